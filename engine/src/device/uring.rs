@@ -1,0 +1,166 @@
+//! A queue on io_uring: one system call submits a whole turn's requests, and completions are read
+//! from shared memory.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use io_uring::types::{Fixed, FsyncFlags};
+use io_uring::{IoUring, Probe, opcode, squeue};
+use slab::Slab;
+
+use super::file::complete;
+use super::{Buffer, Completion, Operation, Pool, Queue, QueueSetup, Request};
+
+const FILE: Fixed = Fixed(0);
+
+pub(super) struct UringQueue {
+    ring: IoUring,
+    in_flight: Slab<Request>,
+    depth: usize,
+    /// The pools that the ring has pinned, by their index in it.
+    registered: Vec<Arc<Pool>>,
+    _file: Arc<File>,
+}
+
+impl UringQueue {
+    /// Whether this process may use io_uring, and the kernel has the requests that are needed.
+    pub fn probe() -> io::Result<()> {
+        let mut probe = Probe::new();
+        IoUring::new(2)?.submitter().register_probe(&mut probe)?;
+        if probe.is_supported(opcode::Read::CODE) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::Unsupported.into())
+        }
+    }
+
+    pub fn new(file: Arc<File>, setup: &QueueSetup<'_>) -> io::Result<Self> {
+        let entries = setup.depth.next_power_of_two() as u32;
+        // A polling core needs no interrupt to learn of completions. Kernels before 5.19 refuse
+        // these flags.
+        let ring = IoUring::builder()
+            .setup_coop_taskrun()
+            .setup_taskrun_flag()
+            .build(entries)
+            .or_else(|_| IoUring::new(entries))?;
+        ring.submitter().register_files(&[file.as_raw_fd()])?;
+        ring.submitter().register_eventfd(setup.doorbell.as_fd().as_raw_fd())?;
+        let registered = register_pools(&ring, setup.pools);
+        let in_flight = Slab::with_capacity(setup.depth);
+        Ok(Self { ring, in_flight, depth: setup.depth, registered, _file: file })
+    }
+
+    fn pool_index(registered: &[Arc<Pool>], buffer: &Buffer) -> Option<u16> {
+        registered.iter().position(|pool| buffer.is_from(pool)).map(|index| index as u16)
+    }
+
+    fn entry(&mut self, slot: usize) -> squeue::Entry {
+        match &mut self.in_flight[slot].operation {
+            Operation::Read { offset, buffer } => {
+                let (start, len) = (buffer.as_mut_ptr(), buffer.len() as u32);
+                match Self::pool_index(&self.registered, buffer) {
+                    Some(pool) => {
+                        opcode::ReadFixed::new(FILE, start, len, pool).offset(*offset).build()
+                    }
+                    None => opcode::Read::new(FILE, start, len).offset(*offset).build(),
+                }
+            }
+            Operation::Write { offset, buffer } => {
+                let (start, len) = (buffer.as_ptr(), buffer.len() as u32);
+                match Self::pool_index(&self.registered, buffer) {
+                    Some(pool) => {
+                        opcode::WriteFixed::new(FILE, start, len, pool).offset(*offset).build()
+                    }
+                    None => opcode::Write::new(FILE, start, len).offset(*offset).build(),
+                }
+            }
+            Operation::Flush => opcode::Fsync::new(FILE).flags(FsyncFlags::DATASYNC).build(),
+            Operation::Discard { .. } => opcode::Nop::new().build(),
+        }
+    }
+
+    fn push(&mut self, slot: usize) {
+        let entry = self.entry(slot).user_data(slot as u64);
+        // SAFETY: the request, and so its buffer, stays in `in_flight` until its completion is
+        // read, and `drop` waits for that.
+        unsafe { self.ring.submission().push(&entry) }.expect("the ring holds `depth` entries");
+    }
+}
+
+/// Pins as many of the pools as the locked-memory limit allows.
+fn register_pools(ring: &IoUring, pools: &[Arc<Pool>]) -> Vec<Arc<Pool>> {
+    for count in (1..=pools.len()).rev() {
+        let spans: Vec<_> = pools[..count]
+            .iter()
+            .map(|pool| pool.span())
+            .map(|(start, iov_len)| libc::iovec { iov_base: start.cast(), iov_len })
+            .collect();
+        // SAFETY: the queue keeps these pools for as long as it keeps the ring.
+        match unsafe { ring.submitter().register_buffers(&spans) } {
+            Ok(()) => return pools[..count].to_vec(),
+            Err(cause) => tracing::debug!("cannot register {count} buffer pools: {cause}"),
+        }
+    }
+    Vec::new()
+}
+
+impl Queue for UringQueue {
+    fn submit(&mut self, request: Request) -> Result<(), Request> {
+        if self.in_flight.len() == self.depth {
+            return Err(request);
+        }
+        let slot = self.in_flight.insert(request);
+        self.push(slot);
+        Ok(())
+    }
+
+    fn poll(&mut self, done: &mut Vec<Completion>) {
+        if self.in_flight.is_empty() {
+            return;
+        }
+        self.ring.completion().disable_eventfd();
+        let submission = self.ring.submission();
+        let enter = !submission.is_empty() || submission.taskrun();
+        drop(submission);
+        if enter {
+            // A refusal for want of memory leaves the entries in the ring for the next turn.
+            let _ = self.ring.submit();
+        }
+        loop {
+            let Some(entry) = self.ring.completion().next() else { break };
+            let slot = entry.user_data() as usize;
+            // A flush is never tried twice: the second could succeed after the first lost data.
+            let again = matches!(-entry.result(), libc::EAGAIN | libc::EINTR)
+                && !matches!(self.in_flight[slot].operation, Operation::Flush);
+            if again {
+                self.push(slot);
+            } else {
+                done.push(complete(self.in_flight.remove(slot), entry.result().into()));
+            }
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        self.ring.completion().enable_eventfd();
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        let (_, submission, completion) = self.ring.split();
+        submission.is_empty() && !submission.taskrun() && completion.is_empty()
+    }
+}
+
+impl Drop for UringQueue {
+    fn drop(&mut self) {
+        while !self.in_flight.is_empty() {
+            let _ = self.ring.submit_and_wait(1);
+            for entry in self.ring.completion() {
+                self.in_flight.remove(entry.user_data() as usize);
+            }
+        }
+        // The kernel tears a ring down in the background, and would hold the file's lock meanwhile.
+        let _ = self.ring.submitter().unregister_files();
+    }
+}

@@ -1,0 +1,58 @@
+//! Wakes a sleeping core.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+const AWAKE: u8 = 0;
+const ASLEEP: u8 = 1;
+const RUNG: u8 = 2;
+
+/// A file descriptor that becomes readable when its core has work: another thread rang, or the
+/// device finished an operation. Ringing a core that is awake costs no system call.
+#[derive(Debug)]
+pub struct Doorbell {
+    event: OwnedFd,
+    state: AtomicU8,
+}
+
+impl Doorbell {
+    pub(crate) fn new() -> io::Result<Self> {
+        let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { event, state: AtomicU8::new(AWAKE) })
+    }
+
+    /// Wakes the core, or keeps it from its next sleep.
+    pub fn ring(&self) {
+        if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
+            // The only failure is a full counter, which is readable already.
+            let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Runs `sleep`, which must return once the descriptor is readable, unless the bell has rung
+    /// since the last call.
+    pub(crate) fn sleep_unless_rung(&self, sleep: impl FnOnce()) {
+        if self.state.swap(ASLEEP, Ordering::AcqRel) != RUNG {
+            sleep();
+            let _ = rustix::io::read(&self.event, &mut [0; 8]);
+        }
+        self.state.swap(AWAKE, Ordering::AcqRel);
+    }
+
+    /// Blocks until the descriptor is readable, for a core that has nothing else to wait on.
+    pub(crate) fn wait(&self, timeout: Duration) {
+        let timeout = Timespec::try_from(timeout).ok();
+        // An interrupted wait is only a short one.
+        let _ = poll(&mut [PollFd::new(&self.event, PollFlags::IN)], timeout.as_ref());
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}
