@@ -25,6 +25,12 @@ pub enum Error {
     )]
     InUse(String),
 
+    /// A write or a flush failed while the store ran.
+    #[error(
+        "a write to {0} failed, so it was not stopped cleanly; check the device, and start again"
+    )]
+    Failed(String),
+
     /// The device holds neither zeros nor a store.
     #[error(
         "{device} holds data that is not a windrow store (at byte {offset}) and was left \

@@ -1,11 +1,52 @@
-//! A key-value log on flash with a compact index in RAM.
-#![allow(dead_code)]
+//! A key-value log on flash, with a compact index in RAM.
+//!
+//! [`Store::open`] gives a [`Core`] for each thread, and each thread drives its [`Worker`] in a
+//! loop of its own. The engine knows nothing of protocols or sockets.
 
+mod budget;
+mod clock;
+mod commit;
+mod config;
 mod device;
 mod doorbell;
+mod drive;
 mod error;
+mod format;
+mod hash;
+mod ids;
+mod index;
+mod io;
+mod lane;
+mod large;
+mod ledger;
+mod log;
+mod lookup;
 mod memory;
+mod partition;
+mod provision;
+mod reclaim;
+mod recovery;
+mod root_file;
+mod rounds;
+mod scan;
+mod shared;
+mod space;
+mod stats;
+mod store;
+mod summary_reader;
+mod task;
+mod worker;
+mod writer;
 
+pub use clock::{Expiry, Now};
+pub use commit::{Barrier, Body, Change, Refusal};
+pub use config::{Config, Durability};
 pub use device::{DeviceSpec, KernelBackend, parse_size};
 pub use doorbell::Doorbell;
 pub use error::{Error, Result};
+pub use format::record::{INLINE_BYTES_MAX, KEY_BYTES_MAX, VALUE_BYTES_MAX};
+pub use large::{Large, LargeReader, Lost, Upload};
+pub use lookup::{Item, Lookup, Value, Want};
+pub use stats::{Counter, Stats};
+pub use store::{Status, Store};
+pub use worker::{Core, Events, Worker};

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
@@ -33,8 +33,11 @@ impl Mapping {
         if bytes < HUGE_PAGE_BYTES {
             return Self::new(bytes);
         }
+        // Reserved pages come whole, and rounding a small mapping up would waste too much.
         let flags = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
-        if let Ok(mapping) = Self::with_flags(bytes.next_multiple_of(HUGE_PAGE_BYTES), flags) {
+        if bytes >= 16 * HUGE_PAGE_BYTES
+            && let Ok(mapping) = Self::with_flags(bytes.next_multiple_of(HUGE_PAGE_BYTES), flags)
+        {
             return Ok(mapping);
         }
         let mapping = Self::new(bytes)?;
@@ -74,6 +77,16 @@ pub(crate) struct Words {
 impl Words {
     pub fn zeroed(len: usize) -> io::Result<Self> {
         Ok(Self { mapping: Mapping::huge(len * size_of::<u64>())?, len })
+    }
+
+    /// Sets every word to zero. Giving the pages back is much quicker than writing to them.
+    pub fn clear(&self) {
+        let (start, bytes) = (self.mapping.start.as_ptr().cast(), self.mapping.mapped_bytes);
+        // SAFETY: the range is the mapping's own. It is reached only as atomics, and to those this
+        // is no different from another thread storing zeros.
+        if unsafe { madvise(start, bytes, Advice::LinuxDontNeed) }.is_err() {
+            self.iter().for_each(|word| word.store(0, Ordering::Release));
+        }
     }
 }
 

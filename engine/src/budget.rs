@@ -1,0 +1,105 @@
+//! Shares the memory limit out. Everything is sized here, once, before it is used.
+
+use crate::config::Config;
+use crate::device::BUFFER_BYTES_MAX;
+use crate::error::{Error, Result};
+use crate::format::Geometry;
+use crate::index::{BUCKET_BYTES, Rebuild};
+
+const MIB: usize = 1 << 20;
+/// A segment's place in the free list or a log, and what readers check it by.
+const BYTES_PER_SEGMENT: usize = 48;
+/// A partition's pending summary entries and its ledger.
+const BYTES_PER_PARTITION: usize = 32 << 10;
+/// Each core's queue, and its lists of entries while it reclaims or recovers.
+const BYTES_PER_QUEUE: usize = 256 << 10;
+/// No device holds enough records to fill a larger index.
+const DEVICE_BYTES_PER_INDEX_BYTE: u64 = 6;
+const INDEX_BYTES_MIN: usize = MIB;
+const SPARE_BYTES_MIN: usize = 2 * MIB;
+
+/// The sizes of one core's pools, for each drive.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CorePools {
+    /// For clients' reads.
+    pub reads_bytes: usize,
+    /// For reclaim and recovery, which so never wait on a client.
+    pub chores_bytes: usize,
+}
+
+impl CorePools {
+    /// The cores share a sixteenth of the memory, so more cores do not shrink the index.
+    fn new(config: &Config) -> Self {
+        let each = config.memory_bytes as usize / 16 / config.cores / config.devices.len();
+        let each = each.clamp(MIB, 9 * MIB) / BUFFER_BYTES_MAX * BUFFER_BYTES_MAX;
+        let chores_bytes = if each >= 3 * MIB { MIB } else { MIB / 2 };
+        Self { reads_bytes: each - chores_bytes, chores_bytes }
+    }
+
+    fn bytes(self) -> usize {
+        self.reads_bytes + self.chores_bytes
+    }
+}
+
+/// Every partition can hold a batch open, wherever in the pool those lie, and leave room to write.
+pub(crate) fn write_pool_bytes(partitions: usize) -> usize {
+    (partitions + 3) * BUFFER_BYTES_MAX
+}
+
+/// The most that one device will be asked to allocate, whatever its geometry.
+pub(crate) fn dma_bytes_max(config: &Config) -> usize {
+    write_pool_bytes(Geometry::PARTITIONS_MAX) + (config.cores + 1) * CorePools::new(config).bytes()
+}
+
+#[derive(Debug)]
+pub(crate) struct Budget {
+    pub core_pools: CorePools,
+    /// Of each partition's index, by drive.
+    pub index_buckets: Vec<usize>,
+    /// Recovery's working memory, and afterwards the caller's.
+    pub spare_bytes: usize,
+}
+
+impl Budget {
+    /// `overhead_bytes` is what the back ends use for themselves.
+    pub fn new(config: &Config, drives: &[Geometry], overhead_bytes: usize) -> Result<Self> {
+        let core_pools = CorePools::new(config);
+        let fixed_of = |drive: &Geometry| {
+            write_pool_bytes(drive.partitions as usize)
+                + drive.partitions as usize * BYTES_PER_PARTITION
+                + drive.segments() * BYTES_PER_SEGMENT
+                + config.cores * (core_pools.bytes() + BYTES_PER_QUEUE)
+        };
+        let fixed = overhead_bytes + drives.iter().map(fixed_of).sum::<usize>();
+        let memory = config.memory_bytes as usize;
+        let least = fixed + drives.len() * INDEX_BYTES_MIN + SPARE_BYTES_MIN;
+        if memory < least {
+            return Err(Error::Invalid(format!(
+                "the memory limit is too low for these devices and {} cores; raise it by {} MiB or \
+                 more, or use fewer cores",
+                config.cores,
+                (least - memory).div_ceil(MIB) * 9 / 8 + 1
+            )));
+        }
+
+        // A drive's share of the index is its share of the flash. The spare must hold the side
+        // notes of the largest partition.
+        let flash: f64 = drives.iter().map(|drive| drive.size_bytes as f64).sum();
+        let share =
+            |drive: &Geometry| drive.size_bytes as f64 / flash / f64::from(drive.partitions);
+        let notes = drives.iter().map(share).fold(0.0, f64::max) * Rebuild::SIZE_FACTOR as f64;
+        let rest = memory - fixed;
+        let index = (rest as f64 / (1.0 + notes.max(0.125))).min((rest - SPARE_BYTES_MIN) as f64);
+        let buckets_of = |drive: &Geometry| {
+            let useful =
+                drive.size_bytes / DEVICE_BYTES_PER_INDEX_BYTE / u64::from(drive.partitions);
+            let bytes = ((index * share(drive)) as usize).min(useful as usize);
+            (bytes / BUCKET_BYTES).clamp(2, config.index_buckets_max)
+        };
+        let index_buckets: Vec<_> = drives.iter().map(buckets_of).collect();
+        let used =
+            drives.iter().zip(&index_buckets).map(|(drive, n)| drive.partitions as usize * n);
+        let spare_bytes = rest - used.sum::<usize>() * BUCKET_BYTES;
+        Ok(Self { core_pools, index_buckets, spare_bytes })
+    }
+}

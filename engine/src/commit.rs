@@ -1,0 +1,290 @@
+//! Changing a key.
+//!
+//! Changes are optimistic. The caller resolves a lookup, decides from what it found, and commits;
+//! the commit goes through only if the index still says what the lookup saw. So no lock is held
+//! across a read, and nothing is logged before it is decided.
+
+use std::task::Poll;
+
+use zerocopy::IntoBytes;
+
+use crate::clock::Expiry;
+use crate::config::Durability;
+use crate::format::record::{Head, INLINE_BYTES_MAX, Kind};
+use crate::index::{Pointer, Slot};
+use crate::lane::Lane;
+use crate::large::Upload;
+use crate::ledger::Charge;
+use crate::log::{Busy, Record};
+use crate::lookup::{Lookup, Other, Spot, Want};
+use crate::partition::{Books, Partition};
+use crate::space::Claimant;
+use crate::worker::Worker;
+
+/// The value of a [`Change::Store`].
+#[derive(Clone, Copy, Debug)]
+pub enum Body<'a> {
+    /// At most [`INLINE_BYTES_MAX`].
+    Bytes(&'a [u8]),
+    /// A finished upload for the same key.
+    Upload(&'a Upload),
+}
+
+/// What to do to a key.
+#[derive(Clone, Copy, Debug)]
+pub enum Change<'a> {
+    /// Gives it a value, with a new CAS.
+    Store {
+        /// The client's own bits.
+        flags: u32,
+        /// When the item goes.
+        expiry: Expiry,
+        /// The value.
+        body: Body<'a>,
+    },
+    /// Gives the item a new expiry, and keeps its CAS. The lookup must have found its value.
+    Touch(Expiry),
+    /// Makes sure that it has no value.
+    Delete,
+}
+
+/// Why a change was not made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The key has changed since the lookup was resolved. Resolve it, and decide again.
+    Stale,
+    /// There is no room yet. Try again when [`Events::retry`](crate::Events::retry) is set.
+    Busy,
+    /// There is no room, and none can be made.
+    Full,
+    /// The key's device has failed.
+    Failed,
+}
+
+/// What must be durable before some changes may be acknowledged.
+#[derive(Debug, Default)]
+pub struct Barrier {
+    /// The round to wait for, by drive.
+    rounds: Vec<u64>,
+}
+
+impl Barrier {
+    /// Whether there is nothing to wait for.
+    pub fn is_empty(&self) -> bool {
+        self.rounds.is_empty()
+    }
+
+    fn add(&mut self, drive: usize, round: u64) {
+        if self.rounds.len() <= drive {
+            self.rounds.resize(drive + 1, 0);
+        }
+        self.rounds[drive] = round;
+    }
+}
+
+impl Worker {
+    /// Makes a change, if the key still is as `lookup` last resolved it. Returns the item's CAS,
+    /// or 0 for a delete. The change is visible at once, and may be acknowledged when `barrier`
+    /// has been [reached](Self::reached).
+    pub fn commit(
+        &self,
+        lookup: &Lookup,
+        key: &[u8],
+        change: Change<'_>,
+        barrier: &mut Barrier,
+    ) -> Result<u64, Refusal> {
+        let lane = self.lane_of(lookup.hash);
+        let drive = lane.drive();
+        if drive.has_failed() {
+            return Err(Refusal::Failed);
+        }
+        // The value's checksum is the slow part, so it is taken before the lock.
+        let record = record_for(lookup, key, change);
+        let number = drive.partition_of(lookup.hash);
+        let partition = &drive.partitions[number];
+        let mut edit = Edit { lane, lookup, partition, books: &mut partition.lock() };
+        let (cas, needs_flush) = match change {
+            Change::Store { body, .. } => (edit.store(record, body)?, true),
+            Change::Touch(_) => (edit.touch(record)?, true),
+            Change::Delete => (0, edit.delete(record)?),
+        };
+        self.turn.again.set(true);
+
+        let waits = match lane.store().config.durability {
+            Durability::Always => true,
+            Durability::Periodic => record.head.kind == Kind::Tombstone,
+            Durability::Shutdown => false,
+        };
+        if needs_flush && waits {
+            barrier.add(lane.number(), drive.rounds.ask_for_flush(number));
+            drive.writer_bell.ring();
+        } else if needs_flush && drive.rounds.mark_dirty(number) {
+            drive.writer_bell.ring();
+        }
+        Ok(cas)
+    }
+
+    /// Empties the store at `at`, or now if that has passed. It replaces a clearing that is still
+    /// to come.
+    pub fn clear(&self, at: Expiry, barrier: &mut Barrier) -> Result<(), Refusal> {
+        for (number, drive) in self.turn.store.drives.iter().enumerate() {
+            let round = drive.clear(at);
+            if self.turn.store.config.durability != Durability::Shutdown && !drive.has_failed() {
+                barrier.add(number, round);
+            }
+        }
+        // A failed drive's keys would be back after a restart.
+        let failed = self.turn.store.drives.iter().any(|drive| drive.has_failed());
+        if failed { Err(Refusal::Failed) } else { Ok(()) }
+    }
+
+    /// Whether the changes behind `barrier` may be acknowledged. If so, or if they never may, it
+    /// is emptied. Otherwise ask again when [`Events::retry`](crate::Events::retry) is set.
+    pub fn reached(&self, barrier: &mut Barrier) -> Poll<Result<(), Refusal>> {
+        let drives = self.turn.store.drives.iter();
+        let mut behind = drives
+            .zip(&barrier.rounds)
+            .filter(|(drive, round)| !drive.rounds.has_finished(**round));
+        let outcome = match behind.next() {
+            None => Ok(()),
+            Some((drive, _)) if drive.has_failed() => Err(Refusal::Failed),
+            Some(_) => {
+                self.turn.expect_progress();
+                return Poll::Pending;
+            }
+        };
+        barrier.rounds.clear();
+        Poll::Ready(outcome)
+    }
+}
+
+/// The record that a change would append, but for a new CAS.
+fn record_for<'a>(lookup: &'a Lookup, key: &'a [u8], change: Change<'a>) -> Record<'a> {
+    let (head, value, chunks) = match change {
+        Change::Store { flags, expiry, body: Body::Bytes(value) } => {
+            assert!(value.len() <= INLINE_BYTES_MAX, "a longer value must be uploaded");
+            (Head::new(Kind::Value, key, value).with(flags, expiry), value, None)
+        }
+        Change::Store { flags, expiry, body: Body::Upload(upload) } => {
+            let chunks = upload.finished_for(lookup.hash);
+            let value = chunks.as_bytes();
+            (Head::new(Kind::Large, key, value).with(flags, expiry), value, Some(*chunks))
+        }
+        Change::Touch(expiry) => {
+            assert!(
+                lookup.want() != Want::Head && lookup.item().is_some(),
+                "a touch needs the value"
+            );
+            let found = lookup.found().expect("there is an item");
+            (found.head.with(found.head.flags, expiry), found.value(), found.chunks)
+        }
+        Change::Delete => (Head::new(Kind::Tombstone, key, &[]), &[][..], None),
+    };
+    Record { hash: lookup.hash, head, key, value, chunks }
+}
+
+/// One change, under its partition's lock.
+struct Edit<'a> {
+    lane: &'a Lane,
+    lookup: &'a Lookup,
+    partition: &'a Partition,
+    books: &'a mut Books,
+}
+
+impl Edit<'_> {
+    fn store(&mut self, mut record: Record<'_>, body: Body<'_>) -> Result<u64, Refusal> {
+        let old = self.entry()?;
+        if let Body::Upload(upload) = body
+            && upload.was_evicted(self.partition, self.books)
+        {
+            return Err(Refusal::Full);
+        }
+        record.head.cas = self.lane.drive().take_ids(1).ok_or_else(|| busy(self.lane))?;
+        self.replace(old, &record)?;
+        let value_bytes = record.chunks.map_or(record.value.len() as u64, |all| all.value_bytes());
+        self.lane.counters().stores.add(1);
+        self.lane.counters().stored_bytes.add(record.key.len() as u64 + value_bytes);
+        Ok(record.head.cas)
+    }
+
+    fn touch(&mut self, record: Record<'_>) -> Result<u64, Refusal> {
+        let old = self.entry()?;
+        if self.lookup.found().is_none_or(|found| found.head != record.head) {
+            self.replace(old, &record)?;
+        }
+        Ok(record.head.cas)
+    }
+
+    /// Returns whether the partition must be flushed for the key to stay gone.
+    fn delete(&mut self, tombstone: Record<'_>) -> Result<bool, Refusal> {
+        let (old, drive) = (self.entry()?, self.lane.drive());
+        // A key that is not in the index may still be in the log, if it was evicted only just now.
+        if old.is_some() || self.books.log.flushed_tail() < self.books.cover.tail {
+            self.books
+                .log
+                .append(drive, &tombstone, Claimant::Delete)
+                .map_err(|Busy| busy(self.lane))?;
+            self.books.cover.position = self.books.log.head();
+        }
+        if let (Some((slot, pointer)), Some(found)) = (old, self.lookup.found()) {
+            self.partition.remove(
+                self.books,
+                drive,
+                slot,
+                pointer.address,
+                found.charge(self.lookup.hash),
+            );
+        }
+        Ok(self.books.log.flushed() < self.books.cover.position)
+    }
+
+    fn replace(
+        &mut self,
+        old: Option<(Slot, Pointer)>,
+        record: &Record<'_>,
+    ) -> Result<(), Refusal> {
+        let drive = self.lane.drive();
+        let slot = old.map(|(slot, pointer)| (slot, pointer.reads));
+        self.partition
+            .put(self.books, drive, record, slot, Claimant::Store)
+            .map_err(|Busy| busy(self.lane))?;
+        if let Some(found) = self.lookup.found() {
+            self.books.ledger.remove(
+                found.charge(self.lookup.hash),
+                drive.segment_at(found.spot.address).since(),
+            );
+        } else if self.partition.index.is_crowded() {
+            drive.want_reclaim();
+        }
+        Ok(())
+    }
+
+    /// The key's entry, if the index is as the lookup saw it.
+    fn entry(&mut self) -> Result<Option<(Slot, Pointer)>, Refusal> {
+        let candidates = self.partition.index.candidates(self.lookup.hash);
+        let spot = |pointer: &Pointer| Spot::of(self.lane, *pointer);
+        if let Some(found) = self.lookup.found() {
+            let entry = candidates.into_iter().find(|(_, pointer)| spot(pointer) == found.spot);
+            return entry.map(Some).ok_or(Refusal::Stale);
+        }
+        if candidates.iter().any(|(_, pointer)| self.lookup.verdict_on(spot(pointer)).is_none()) {
+            return Err(Refusal::Stale);
+        }
+        // An entry that cannot be read may be this key's, and a key must never have two.
+        for (slot, pointer) in candidates {
+            if self.lookup.verdict_on(spot(&pointer)) == Some(Other::Unreadable) {
+                let guess = Charge::guess(pointer);
+                self.partition.remove(self.books, self.lane.drive(), slot, pointer.address, guess);
+                self.books.cover_unknown_key();
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Refuses for now, and sees to it that room is made and the core is told.
+pub(crate) fn busy(lane: &Lane) -> Refusal {
+    lane.drive().want_reclaim();
+    lane.turn.expect_progress();
+    Refusal::Busy
+}

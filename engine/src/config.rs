@@ -1,0 +1,57 @@
+//! The settings of a store.
+
+use crate::device::{DeviceSpec, KernelBackend};
+
+/// What survives a crash or a power cut.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Durability {
+    /// Every acknowledged change.
+    Always,
+    /// Every acknowledged invalidation, and every write but those of the last 100 ms and the flush
+    /// that follows.
+    #[default]
+    Periodic,
+    /// Nothing. A clean stop keeps everything.
+    Shutdown,
+}
+
+/// How to open a store. All of it may change from one start to the next.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where the store lives.
+    pub devices: Vec<DeviceSpec>,
+    /// The size of a new file that is given none.
+    pub default_file_bytes: u64,
+    /// The kernel's path to files and block devices.
+    pub backend: KernelBackend,
+    /// The most RAM that the store uses.
+    pub memory_bytes: u64,
+    /// How many threads will work on the store.
+    pub cores: usize,
+    /// What survives a crash.
+    pub durability: Durability,
+    /// Leaves the index fewer bits of each tag, so that collisions are common.
+    pub(crate) tag_mask: u32,
+    /// Caps each partition's index, so that a small test can fill it.
+    pub(crate) index_buckets_max: usize,
+}
+
+impl Config {
+    /// The most threads that can work on one store.
+    pub const CORES_MAX: usize = 1024;
+
+    /// One core, 64 MiB of RAM and `periodic` durability.
+    pub fn new(devices: Vec<DeviceSpec>) -> Self {
+        Self {
+            devices,
+            default_file_bytes: 1 << 30,
+            backend: KernelBackend::default(),
+            memory_bytes: 64 << 20,
+            cores: 1,
+            durability: Durability::default(),
+            tag_mask: u32::MAX,
+            index_buckets_max: usize::MAX,
+        }
+    }
+}

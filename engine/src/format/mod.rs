@@ -1,0 +1,70 @@
+//! The bytes on a device, as `docs/format.md` describes them. Nothing here does I/O.
+//!
+//! ```text
+//! device   │ roots │ segment 1 │ segment 2 │ …
+//! segment  │ batch │ batch │ … →        ← … │ summary 1 │ summary 0 │ seal │
+//! batch    │ header │ record │ record │ … │ zeros up to a multiple of 4 KiB │
+//! ```
+
+pub(crate) mod block;
+mod checksum;
+mod geometry;
+pub(crate) mod record;
+pub(crate) mod root;
+pub(crate) mod summary;
+
+pub(crate) use checksum::{Binding, Salt};
+pub(crate) use geometry::Geometry;
+
+/// The unit of writing. No block is written twice in one use of its segment, so a torn write
+/// cannot harm data that was flushed.
+pub(crate) const BLOCK_BYTES: usize = 4096;
+pub(crate) const BATCH_BYTES_MAX: usize = 128 << 10;
+
+/// A byte's offset on its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Address(pub u64);
+
+impl Address {
+    pub fn plus(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}
+
+/// A segment's number on its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SegmentId(pub u32);
+
+/// One use of one segment. Later uses have higher numbers, and none comes twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Generation(pub u64);
+
+/// A segment's place in its partition's log, counted from 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Sequence(pub u64);
+
+impl Sequence {
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// A place in a partition's log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Position {
+    pub sequence: Sequence,
+    pub offset: u32,
+}
+
+impl Position {
+    const OFFSET_BITS: u32 = 24;
+
+    fn pack(self) -> u64 {
+        self.sequence.0 << Self::OFFSET_BITS | u64::from(self.offset)
+    }
+
+    fn unpack(packed: u64) -> Self {
+        let offset = (packed % (1 << Self::OFFSET_BITS)) as u32;
+        Self { sequence: Sequence(packed >> Self::OFFSET_BITS), offset }
+    }
+}

@@ -1,0 +1,237 @@
+//! A record: a header, a key and a value, packed to a multiple of 8 bytes.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::Binding;
+use super::checksum::crc;
+use crate::clock::Expiry;
+
+/// The longest key.
+pub const KEY_BYTES_MAX: usize = 250;
+/// The longest value that one record holds, and so one read fetches. Longer ones are cut into
+/// chunks.
+pub const INLINE_BYTES_MAX: usize = 64 << 10;
+/// The longest value of all.
+pub const VALUE_BYTES_MAX: u64 = 512 << 20;
+/// Two chunks fill a batch.
+pub(crate) const CHUNK_BYTES: usize = INLINE_BYTES_MAX - 128;
+pub(crate) const ALIGN_BYTES: usize = 8;
+/// Enough of any record to identify it, and all of one that heads a large value.
+pub(crate) const HEAD_BYTES_MAX: usize = size_bytes(KEY_BYTES_MAX, size_of::<Chunks>());
+
+const HEADER_BYTES: usize = size_of::<Header>();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Value = 0,
+    /// The head of a large value. Its own value is a [`Chunks`].
+    Large = 1,
+    /// Part of a large value. Its key is the hash of the item's key, and its CAS is its id.
+    Chunk = 2,
+    Tombstone = 3,
+}
+
+impl Kind {
+    pub(super) fn from_low_bits(bits: u64) -> Self {
+        [Self::Value, Self::Large, Self::Chunk, Self::Tombstone][(bits % 4) as usize]
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Header {
+    /// Of the rest of the header, and the key.
+    checksum: U32,
+    value_crc: U32,
+    cas: U64,
+    flags: U32,
+    expiry: U32,
+    /// From the low end: the value's length (17 bits), the key's (8), the kind (2), zeros (5).
+    shape: U32,
+    tenant: U16,
+}
+
+/// What a record says of its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Head {
+    pub kind: Kind,
+    pub cas: u64,
+    pub flags: u32,
+    pub expiry: Expiry,
+    pub key_bytes: u8,
+    pub value_bytes: u32,
+    value_crc: u32,
+}
+
+impl Head {
+    /// The head of a new record, with no CAS, flags or expiry yet.
+    pub fn new(kind: Kind, key: &[u8], value: &[u8]) -> Self {
+        assert!(key.len() <= KEY_BYTES_MAX && value.len() <= INLINE_BYTES_MAX);
+        Self {
+            kind,
+            cas: 0,
+            flags: 0,
+            expiry: Expiry::NEVER,
+            key_bytes: key.len() as u8,
+            value_bytes: value.len() as u32,
+            value_crc: crc(value),
+        }
+    }
+
+    pub fn with(self, flags: u32, expiry: Expiry) -> Self {
+        Self { flags, expiry, ..self }
+    }
+
+    /// Reads the record that starts `bytes`, if its header and key are sound.
+    pub fn decode(bytes: &[u8], binding: Binding) -> Option<Self> {
+        let (header, _) = Header::ref_from_prefix(bytes).ok()?;
+        let shape = header.shape.get();
+        let head = Self {
+            kind: Kind::from_low_bits((shape >> 25).into()),
+            cas: header.cas.get(),
+            flags: header.flags.get(),
+            expiry: Expiry(header.expiry.get()),
+            key_bytes: (shape >> 17) as u8,
+            value_bytes: shape % (1 << 17),
+            value_crc: header.value_crc.get(),
+        };
+        let sound = binding.verifies(bytes.get(..head.value_start())?)
+            && usize::from(head.key_bytes) <= KEY_BYTES_MAX
+            && head.value_bytes as usize <= INLINE_BYTES_MAX;
+        sound.then_some(head)
+    }
+
+    /// Writes the whole record. `out` must be [`Self::size_bytes`] long.
+    pub fn encode(&self, key: &[u8], value: &[u8], binding: Binding, out: &mut [u8]) {
+        let shape = self.value_bytes | u32::from(self.key_bytes) << 17 | (self.kind as u32) << 25;
+        let header = Header {
+            checksum: 0.into(),
+            value_crc: self.value_crc.into(),
+            cas: self.cas.into(),
+            flags: self.flags.into(),
+            expiry: self.expiry.0.into(),
+            shape: shape.into(),
+            tenant: 0.into(),
+        };
+        let padded = out.len() - ALIGN_BYTES;
+        out[padded..].fill(0);
+        let (front, back) = out.split_at_mut(self.value_start());
+        front[..HEADER_BYTES].copy_from_slice(header.as_bytes());
+        front[HEADER_BYTES..].copy_from_slice(key);
+        binding.sign(front);
+        back[..value.len()].copy_from_slice(value);
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        size_bytes(self.key_bytes.into(), self.value_bytes as usize)
+    }
+
+    /// The key, in the bytes that this was decoded from.
+    pub fn key<'a>(&self, record: &'a [u8]) -> &'a [u8] {
+        &record[HEADER_BYTES..self.value_start()]
+    }
+
+    /// The value, if all of it is there and sound.
+    pub fn checked_value<'a>(&self, record: &'a [u8]) -> Option<&'a [u8]> {
+        record.get(self.value_range()).filter(|value| crc(value) == self.value_crc)
+    }
+
+    pub fn value_range(&self) -> std::ops::Range<usize> {
+        self.value_start()..self.value_start() + self.value_bytes as usize
+    }
+
+    fn value_start(&self) -> usize {
+        HEADER_BYTES + usize::from(self.key_bytes)
+    }
+}
+
+pub(crate) const fn size_bytes(key_bytes: usize, value_bytes: usize) -> usize {
+    (HEADER_BYTES + key_bytes + value_bytes).next_multiple_of(ALIGN_BYTES)
+}
+
+/// The chunks of a large value. Their ids are consecutive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Chunks {
+    first_id: U64,
+    value_bytes: U64,
+}
+
+impl Chunks {
+    pub fn new(first_id: u64, value_bytes: u64) -> Self {
+        Self { first_id: first_id.into(), value_bytes: value_bytes.into() }
+    }
+
+    pub fn decode(value: &[u8]) -> Option<Self> {
+        let chunks = Self::read_from_bytes(value).ok()?;
+        (chunks.value_bytes() <= VALUE_BYTES_MAX && chunks.first_id.get() < 1 << 63)
+            .then_some(chunks)
+    }
+
+    pub fn count_for(value_bytes: u64) -> u64 {
+        value_bytes.div_ceil(CHUNK_BYTES as u64)
+    }
+
+    pub fn value_bytes(&self) -> u64 {
+        self.value_bytes.get()
+    }
+
+    pub fn ids(&self) -> std::ops::Range<u64> {
+        self.first_id.get()..self.first_id.get() + Self::count_for(self.value_bytes())
+    }
+
+    /// How much of the value the chunk `id` holds.
+    pub fn bytes_in(&self, id: u64) -> usize {
+        let before = (id - self.first_id.get()) * CHUNK_BYTES as u64;
+        self.value_bytes().saturating_sub(before).min(CHUNK_BYTES as u64) as usize
+    }
+
+    /// What the chunks take of the log, with their headers and summary entries.
+    pub fn size_bytes(&self) -> u64 {
+        let overheads =
+            Self::count_for(self.value_bytes()) * (INLINE_BYTES_MAX - CHUNK_BYTES) as u64;
+        (self.value_bytes() + overheads).next_multiple_of(ALIGN_BYTES as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::{Address, Generation, Salt};
+
+    fn sample(binding: Binding) -> (Head, Vec<u8>) {
+        let (key, value) = (b"key", b"a value");
+        let head =
+            Head { cas: 7, flags: 8, expiry: Expiry(9), ..Head::new(Kind::Value, key, value) };
+        let mut bytes = vec![0xff; head.size_bytes()];
+        head.encode(key, value, binding, &mut bytes);
+        (head, bytes)
+    }
+
+    #[test]
+    fn a_record_holds_only_where_it_was_written() {
+        let at =
+            |salt, generation, address| Salt(salt).at(Generation(generation), Address(address));
+        let (head, bytes) = sample(at(1, 2, 4096));
+        assert_eq!(Head::decode(&bytes, at(1, 2, 4096)), Some(head));
+        assert_eq!(head.key(&bytes), b"key");
+        assert_eq!(head.checked_value(&bytes), Some(&b"a value"[..]));
+        for elsewhere in [at(5, 2, 4096), at(1, 3, 4096), at(1, 2, 4104)] {
+            assert_eq!(Head::decode(&bytes, elsewhere), None);
+        }
+    }
+
+    #[test]
+    fn every_flipped_bit_is_caught_and_a_damaged_value_keeps_its_key() {
+        let binding = Salt(1).at(Generation(2), Address(3));
+        let (head, bytes) = sample(binding);
+        for bit in 0..head.value_range().end * 8 {
+            let mut damaged = bytes.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            let in_value = head.value_range().contains(&(bit / 8));
+            assert_eq!(Head::decode(&damaged, binding), in_value.then_some(head));
+            assert_eq!(head.checked_value(&damaged).is_none(), in_value);
+        }
+    }
+}

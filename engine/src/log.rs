@@ -1,0 +1,337 @@
+//! One partition's log: appending at its head, and retiring from its tail.
+//!
+//! ```text
+//!   flushed_tail      tail                            flushed      open batch
+//!        │  retired    │         sealed            │     │  open      │
+//!        [ segment ]   [ segment ]   [ segment ]   [ batch batch batch ░░ ]
+//! ```
+//!
+//! Any core appends, under the partition's lock, to a batch in RAM. Closed batches go to the
+//! drive's writer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::device::Buffer;
+use crate::drive::Drive;
+use crate::format::block::{HEADER_BYTES, Header, Identity, Role};
+use crate::format::record::{Chunks, Head};
+use crate::format::root::Bounds;
+use crate::format::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
+use crate::format::{Address, BATCH_BYTES_MAX, BLOCK_BYTES, Position, SegmentId, Sequence};
+use crate::hash::KeyHash;
+use crate::space::Claimant;
+
+/// Summary blocks are written this many at a time.
+const SUMMARY_RUN_BLOCKS: usize = 4;
+
+/// The log has no room until the writer or reclaim has made some.
+#[derive(Debug)]
+pub(crate) struct Busy;
+
+/// A record to append.
+#[derive(Clone, Copy)]
+pub(crate) struct Record<'a> {
+    /// Of the item's key, for a chunk too.
+    pub hash: KeyHash,
+    pub head: Head,
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+    /// Those that a large value's head names.
+    pub chunks: Option<Chunks>,
+}
+
+/// A segment of the log.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Member {
+    pub id: SegmentId,
+    pub previous_end: u32,
+    /// Where its closed batches end.
+    pub end: u32,
+}
+
+/// The last segment, while it takes records.
+struct Open {
+    codec: Codec,
+    records: usize,
+    /// The entries that are in no written block.
+    entries: Vec<Entry>,
+    /// It starts at the segment's `end`.
+    batch: Option<Batch>,
+}
+
+struct Batch {
+    buffer: Buffer,
+    used_bytes: usize,
+}
+
+/// Something that the writer has been given and has not finished.
+enum Unwritten {
+    Batch { address: Address, buffer: Arc<Buffer> },
+    Summary,
+    Seal(Sequence),
+}
+
+#[derive(Default)]
+pub(crate) struct Log {
+    partition: u16,
+    /// Oldest first, with consecutive sequences that end just before `next`.
+    members: VecDeque<Member>,
+    next: Sequence,
+    open: Option<Open>,
+    unwritten: VecDeque<Unwritten>,
+    /// The end of the last closed batch.
+    closed: Position,
+    /// Segments before this one are sealed, and wholly written.
+    written: Sequence,
+    /// Segments before this one are dead.
+    tail: Sequence,
+    /// The tail as the root on the device has it.
+    flushed_tail: Sequence,
+    flushed: Position,
+}
+
+impl Log {
+    /// A log whose sealed segments, `members`, end at `bounds.resumed`.
+    pub fn resume(partition: usize, members: VecDeque<Member>, bounds: Bounds) -> Self {
+        Self {
+            partition: partition as u16,
+            members,
+            next: bounds.resumed.sequence.next(),
+            open: None,
+            unwritten: VecDeque::new(),
+            closed: bounds.resumed,
+            written: bounds.resumed.sequence.next(),
+            tail: bounds.tail,
+            flushed_tail: bounds.tail,
+            flushed: bounds.resumed,
+        }
+    }
+
+    /// Adds a record, or changes nothing that matters.
+    pub fn append(
+        &mut self,
+        drive: &Drive,
+        record: &Record<'_>,
+        claimant: Claimant,
+    ) -> Result<(Address, Entry), Busy> {
+        let size_bytes = record.head.size_bytes();
+        self.make_room(drive, size_bytes, claimant)?;
+        let end = self.open_end();
+        let open = self.open.as_mut().expect("room was made");
+        let batch = open.batch.as_mut().expect("room was made");
+        let offset = end + batch.used_bytes;
+        let address = open.codec.start.plus(offset);
+        let out = &mut batch.buffer[batch.used_bytes..][..size_bytes];
+        let binding = drive.salt.at(open.codec.identity.generation, address);
+        record.head.encode(record.key, record.value, binding, out);
+        batch.used_bytes += size_bytes;
+        let entry = Entry::new(record.hash, &record.head, record.chunks, offset as u32);
+        open.entries.push(entry);
+        open.records += 1;
+        Ok((address, entry))
+    }
+
+    fn make_room(
+        &mut self,
+        drive: &Drive,
+        size_bytes: usize,
+        claimant: Claimant,
+    ) -> Result<(), Busy> {
+        if !drive.space.admits(claimant) {
+            return Err(Busy);
+        }
+        if let Some(open) = &self.open {
+            let (used, capacity) =
+                open.batch.as_ref().map_or((0, 0), |batch| (batch.used_bytes, batch.buffer.len()));
+            let joins = used + size_bytes <= capacity;
+            let before =
+                if joins { used } else { used.next_multiple_of(BLOCK_BYTES) + HEADER_BYTES };
+            let end = (self.open_end() + before + size_bytes).next_multiple_of(BLOCK_BYTES);
+            let fits =
+                end + summary::size_bytes(open.records + 1) <= open.codec.segment_bytes as usize;
+            if !fits || open.codec.identity.sequence < self.tail {
+                self.seal(drive)?;
+            } else {
+                if open.entries.len() == SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK {
+                    self.write_summary(drive, SUMMARY_RUN_BLOCKS)?;
+                }
+                if joins {
+                    return Ok(());
+                }
+                self.close_batch(drive);
+            }
+        }
+        // The buffer comes first, so that no segment is ever opened and left empty.
+        let buffer = drive.write_pool.take(BATCH_BYTES_MAX).ok_or(Busy)?;
+        if self.open.is_none() {
+            self.open_segment(drive, claimant)?;
+        }
+        self.open.as_mut().expect("just opened").batch =
+            Some(Batch { buffer, used_bytes: HEADER_BYTES });
+        Ok(())
+    }
+
+    fn open_segment(&mut self, drive: &Drive, claimant: Claimant) -> Result<(), Busy> {
+        let (id, generation) = drive.begin_segment(claimant).ok_or(Busy)?;
+        let previous_end = self.closed.offset;
+        let identity =
+            Identity { partition: self.partition, sequence: self.next, generation, previous_end };
+        self.members.push_back(Member { id, previous_end, end: 0 });
+        self.next = self.next.next();
+        let entries = Vec::with_capacity(SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK);
+        self.open =
+            Some(Open { codec: drive.codec(id, identity), records: 0, entries, batch: None });
+        Ok(())
+    }
+
+    /// Hands the open batch, if there is one, to the writer.
+    pub fn close_batch(&mut self, drive: &Drive) {
+        let Some(open) = &mut self.open else { return };
+        let Some(Batch { mut buffer, used_bytes }) = open.batch.take() else { return };
+        let member = self.members.back_mut().expect("the open segment is a member");
+        let address = open.codec.start.plus(member.end as usize);
+        buffer.truncate(used_bytes.next_multiple_of(BLOCK_BYTES));
+        buffer[used_bytes..].fill(0);
+        let role = Role::Batch { bytes: used_bytes as u32 };
+        let header = Header { identity: open.codec.identity, flushed: self.flushed, role };
+        header.encode(drive.salt, address, &mut buffer);
+        member.end += buffer.len() as u32;
+        self.closed = Position { sequence: open.codec.identity.sequence, offset: member.end };
+        let buffer = Arc::new(buffer);
+        self.unwritten.push_back(Unwritten::Batch { address, buffer: Arc::clone(&buffer) });
+        drive.queue_write(self.partition, address, buffer);
+    }
+
+    fn write_summary(&mut self, drive: &Drive, blocks: usize) -> Result<(), Busy> {
+        let open = self.open.as_mut().expect("only an open segment has entries");
+        let mut buffer = drive.write_pool.take(blocks * BLOCK_BYTES).ok_or(Busy)?;
+        let first = (open.records - open.entries.len()) / ENTRIES_PER_BLOCK;
+        let entries = open.entries.drain(..blocks * ENTRIES_PER_BLOCK);
+        let address =
+            open.codec.encode_blocks(first, entries.as_slice(), self.flushed, &mut buffer);
+        self.unwritten.push_back(Unwritten::Summary);
+        drive.queue_write(self.partition, address, Arc::new(buffer));
+        Ok(())
+    }
+
+    /// Ends the open segment, if there is one.
+    pub fn seal(&mut self, drive: &Drive) -> Result<(), Busy> {
+        self.close_batch(drive);
+        let Some(open) = &self.open else { return Ok(()) };
+        let mut buffer = drive.write_pool.take(BLOCK_BYTES).ok_or(Busy)?;
+        if let blocks @ 1.. = summary::full_blocks(open.entries.len()) {
+            self.write_summary(drive, blocks)?;
+        }
+        let Open { codec, records, entries, .. } = self.open.take().expect("checked above");
+        codec.encode_seal(&entries, records, self.closed.offset, self.flushed, &mut buffer);
+        self.unwritten.push_back(Unwritten::Seal(codec.identity.sequence));
+        drive.queue_write(self.partition, codec.seal_address(), Arc::new(buffer));
+        Ok(())
+    }
+
+    /// Notes that the oldest write that was handed to the writer has finished.
+    pub fn note_written(&mut self, drive: &Drive) {
+        match self.unwritten.pop_front().expect("each write finishes once") {
+            Unwritten::Batch { address, buffer } => {
+                let (id, offset) = drive.geometry.locate(address);
+                drive.space.segment(id).set_written(offset + buffer.len() as u32);
+            }
+            Unwritten::Summary => {}
+            Unwritten::Seal(sequence) => self.written = sequence.next(),
+        }
+    }
+
+    /// The log from `address` to the end of its batch, if that is still in RAM.
+    pub fn unwritten_from(&self, address: Address) -> Option<&[u8]> {
+        let open = self.open.as_ref().and_then(|open| {
+            let batch = open.batch.as_ref()?;
+            Some((open.codec.start.plus(self.open_end()), &batch.buffer[..batch.used_bytes]))
+        });
+        let closed = self.unwritten.iter().filter_map(|write| match write {
+            Unwritten::Batch { address, buffer } => Some((*address, &buffer[..])),
+            _ => None,
+        });
+        open.into_iter().chain(closed).find_map(|(start, bytes)| {
+            bytes.get(address.0.checked_sub(start.0)? as usize..).filter(|rest| !rest.is_empty())
+        })
+    }
+
+    /// Just past the last record.
+    pub fn head(&self) -> Position {
+        let Some(Open { codec, batch: Some(batch), .. }) = &self.open else { return self.closed };
+        Position {
+            sequence: codec.identity.sequence,
+            offset: (self.open_end() + batch.used_bytes) as u32,
+        }
+    }
+
+    pub fn tail(&self) -> Sequence {
+        self.tail
+    }
+
+    pub fn flushed(&self) -> Position {
+        self.flushed
+    }
+
+    pub fn flushed_tail(&self) -> Sequence {
+        self.flushed_tail
+    }
+
+    pub fn note_flushed(&mut self, position: Position) {
+        self.flushed = position;
+    }
+
+    /// The segment at `sequence`, unless it is dead or yet to come.
+    pub fn member(&self, sequence: Sequence) -> Option<Member> {
+        let from_back = self.next.0.checked_sub(sequence.0).filter(|_| sequence >= self.tail)?;
+        self.members.get(self.members.len().checked_sub(from_back as usize)?).copied()
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = SegmentId> {
+        self.members.iter().map(|member| member.id)
+    }
+
+    pub fn has_open_segment(&self) -> bool {
+        self.open.is_some()
+    }
+
+    pub fn is_open(&self, sequence: Sequence) -> bool {
+        self.open.as_ref().is_some_and(|open| open.codec.identity.sequence == sequence)
+    }
+
+    /// Whether the segment is sealed, and all of it can be read from the device.
+    pub fn is_written(&self, sequence: Sequence) -> bool {
+        sequence < self.written
+    }
+
+    /// Declares the oldest segment dead. It is free once the root says so.
+    pub fn retire_oldest(&mut self) {
+        self.tail = self.tail.next();
+    }
+
+    pub fn retire_all(&mut self) {
+        self.tail = self.next;
+    }
+
+    /// How many sealed segments are dead and not yet free.
+    pub fn retired(&self) -> usize {
+        let sealed_end = self.next.0 - u64::from(self.open.is_some());
+        self.tail.0.min(sealed_end).saturating_sub(self.first().0) as usize
+    }
+
+    /// Notes that the root on the device has `tail`, and gives up the segments before it.
+    pub fn release(&mut self, tail: Sequence) -> impl Iterator<Item = SegmentId> {
+        self.flushed_tail = tail;
+        let count = tail.min(self.written).0.saturating_sub(self.first().0);
+        self.members.drain(..count as usize).map(|member| member.id)
+    }
+
+    fn first(&self) -> Sequence {
+        Sequence(self.next.0 - self.members.len() as u64)
+    }
+
+    fn open_end(&self) -> usize {
+        self.members.back().map_or(0, |member| member.end as usize)
+    }
+}

@@ -1,0 +1,362 @@
+//! Finding a key: from the index to the device, and back.
+//!
+//! A lookup starts its read early, so that many can be in flight. It is only resolved when its
+//! caller needs the answer, and then looks at the index again: the answer is that of the moment of
+//! resolving, whatever has happened to the key or the segment since the start.
+
+use std::fmt;
+
+use crate::clock::Expiry;
+use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, KEY_BYTES_MAX, Kind};
+use crate::format::summary::Entry;
+use crate::format::{Address, Generation};
+use crate::hash::KeyHash;
+use crate::index::{Pointer, Slot};
+use crate::io::{Class, Fetched, Ticket};
+use crate::lane::Lane;
+use crate::large::Large;
+use crate::ledger::Charge;
+use crate::worker::Worker;
+
+/// How much of an item a lookup reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// Enough to replace or delete it.
+    Head,
+    /// The value too.
+    Value,
+    /// The value, for a reader: this counts towards keeping the item.
+    Hit,
+}
+
+/// What a lookup found.
+#[derive(Debug)]
+pub struct Item<'a> {
+    /// The client's own bits.
+    pub flags: u32,
+    /// Differs for each value that the key has had.
+    pub cas: u64,
+    /// When it goes.
+    pub expiry: Expiry,
+    /// Empty if only the head was wanted.
+    pub value: Value<'a>,
+}
+
+/// An item's value.
+#[derive(Clone, Copy, Debug)]
+pub enum Value<'a> {
+    /// All of it.
+    Bytes(&'a [u8]),
+    /// It is too long for one read: see [`Worker::read_large`].
+    Large(Large),
+}
+
+impl Value<'_> {
+    /// The value's length.
+    pub fn size_bytes(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Large(large) => large.chunks.value_bytes(),
+        }
+    }
+}
+
+/// A record's address in one use of its segment. No other record ever has the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Spot {
+    pub address: Address,
+    generation: Generation,
+}
+
+impl Spot {
+    pub fn of(lane: &Lane, pointer: Pointer) -> Self {
+        Self {
+            address: pointer.address,
+            generation: lane.drive().segment_at(pointer.address).generation(),
+        }
+    }
+}
+
+/// Which record a lookup is after.
+#[derive(Clone, Copy)]
+pub(crate) enum Target {
+    /// That of the key which is passed when resolving.
+    Key,
+    /// That of whichever key has the lookup's hash.
+    Hash,
+    Chunk {
+        id: u64,
+    },
+}
+
+/// The record that a lookup is after.
+pub(crate) struct Found {
+    pub spot: Spot,
+    pub head: Head,
+    pub chunks: Option<Chunks>,
+    /// Kept only if the value was wanted.
+    bytes: Option<Fetched>,
+    /// It has not expired, and what was wanted of it is sound.
+    serves: bool,
+}
+
+impl Found {
+    pub fn charge(&self, hash: KeyHash) -> Charge {
+        Charge::of(&Entry::new(hash, &self.head, self.chunks, 0))
+    }
+
+    pub fn value(&self) -> &[u8] {
+        self.bytes.as_ref().map_or(&[], |bytes| &bytes[self.head.value_range()])
+    }
+}
+
+/// What a record with the same tag turned out to be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Other {
+    AnotherKey,
+    /// It may or may not be this key's.
+    Unreadable,
+}
+
+enum Progress {
+    Nothing,
+    Reading { spot: Spot, ticket: Ticket },
+    Found(Found),
+}
+
+/// The search for one key. Dropping it gives up its read.
+pub struct Lookup {
+    /// Of the item's key, for a chunk too.
+    pub(crate) hash: KeyHash,
+    target: Target,
+    want: Want,
+    class: Class,
+    progress: Progress,
+    pub(crate) others: Vec<(Spot, Other)>,
+}
+
+impl Lookup {
+    /// The item, as of the last time that [`Worker::resolve`] returned true.
+    pub fn item(&self) -> Option<Item<'_>> {
+        let found = self.found().filter(|found| found.serves)?;
+        let value = match found.chunks {
+            Some(chunks) => Value::Large(Large { hash: self.hash, chunks }),
+            None => Value::Bytes(found.value()),
+        };
+        Some(Item {
+            flags: found.head.flags,
+            cas: found.head.cas,
+            expiry: found.head.expiry,
+            value,
+        })
+    }
+
+    pub(crate) fn start(
+        lane: &Lane,
+        hash: KeyHash,
+        target: Target,
+        want: Want,
+        class: Class,
+    ) -> Self {
+        let mut lookup =
+            Self { hash, target, want, class, progress: Progress::Nothing, others: Vec::new() };
+        let drive = lane.drive();
+        let candidates =
+            drive.partitions[drive.partition_of(hash)].index.candidates(lookup.index_hash());
+        if let Some(&(_, pointer)) = candidates.first().filter(|_| !drive.has_failed()) {
+            let (id, offset) = drive.geometry.locate(pointer.address);
+            if drive.space.segment(id).is_written(offset) {
+                lookup.read(lane, Spot::of(lane, pointer), pointer);
+            }
+        }
+        lookup
+    }
+
+    /// Brings the lookup up to date with the index. False means that it waits for a read.
+    pub(crate) fn resolve(&mut self, lane: &Lane, key: &[u8]) -> bool {
+        let drive = lane.drive();
+        let partition = &drive.partitions[drive.partition_of(self.hash)];
+        loop {
+            let mut candidates = partition.index.candidates(self.index_hash());
+            candidates.retain(|&mut (_, pointer)| {
+                !drive.has_failed() && self.verdict_on(Spot::of(lane, pointer)).is_none()
+            });
+            let current = candidates
+                .iter()
+                .find(|(_, pointer)| Some(Spot::of(lane, *pointer)) == self.spot());
+            let Some(&(slot, pointer)) = current.or(candidates.first()) else {
+                self.progress = Progress::Nothing;
+                return true;
+            };
+            match &self.progress {
+                Progress::Found(_) if current.is_some() => {}
+                Progress::Reading { spot, ticket } if current.is_some() => {
+                    let Some(result) = ticket.fetched() else { return false };
+                    self.examine(lane, *spot, slot, result.ok(), key);
+                }
+                _ => {
+                    let spot = Spot::of(lane, pointer);
+                    let Some(bytes) = self.copy_unwritten(lane, spot, pointer) else {
+                        self.read(lane, spot, pointer);
+                        return false;
+                    };
+                    self.examine(lane, spot, slot, Some(bytes), key);
+                }
+            }
+            if let Progress::Found(found) = &mut self.progress {
+                if found.head.expiry.has_passed(lane.seconds()) {
+                    // Later misses then cost no read. The record itself covers the older ones.
+                    let mut books = partition.lock();
+                    let still = partition.index.find(self.hash, found.spot.address);
+                    if let Some((slot, _)) =
+                        still.filter(|&(_, now)| Spot::of(lane, now) == found.spot)
+                    {
+                        partition.remove(
+                            &mut books,
+                            drive,
+                            slot,
+                            found.spot.address,
+                            found.charge(self.hash),
+                        );
+                        books.cover.position = books.log.head();
+                    }
+                    continue;
+                }
+                return true;
+            }
+        }
+    }
+
+    /// Forgets what was read.
+    pub(crate) fn restart(&mut self) {
+        self.progress = Progress::Nothing;
+        self.others.clear();
+    }
+
+    /// Takes a chunk that was found unsound or unreadable out of the index. An unreadable record
+    /// is taken for the chunk only if it has the chunk's tag and no other record has.
+    pub(crate) fn drop_damaged_chunk(&self, lane: &Lane) {
+        let drive = lane.drive();
+        let partition = &drive.partitions[drive.partition_of(self.hash)];
+        let books = &mut *partition.lock();
+        if let [(slot, pointer)] = partition.index.candidates(self.index_hash())[..] {
+            let spot = Spot::of(lane, pointer);
+            if self.verdict_on(spot) == Some(Other::Unreadable) {
+                books.cover_unknown_key();
+            } else if self.spot() != Some(spot) {
+                return;
+            }
+            partition.remove(books, drive, slot, pointer.address, Charge::NONE);
+        }
+    }
+
+    pub(crate) fn found(&self) -> Option<&Found> {
+        if let Progress::Found(found) = &self.progress { Some(found) } else { None }
+    }
+
+    pub(crate) fn want(&self) -> Want {
+        self.want
+    }
+
+    pub(crate) fn verdict_on(&self, spot: Spot) -> Option<Other> {
+        self.others.iter().find(|(other, _)| *other == spot).map(|&(_, verdict)| verdict)
+    }
+
+    fn spot(&self) -> Option<Spot> {
+        match &self.progress {
+            Progress::Nothing => None,
+            Progress::Reading { spot, .. } | Progress::Found(Found { spot, .. }) => Some(*spot),
+        }
+    }
+
+    fn index_hash(&self) -> KeyHash {
+        if let Target::Chunk { id } = self.target { self.hash.of_chunk(id) } else { self.hash }
+    }
+
+    fn bytes_wanted(&self, pointer: Pointer) -> usize {
+        pointer.size_bytes_max().min(if self.want == Want::Head {
+            HEAD_BYTES_MAX
+        } else {
+            usize::MAX
+        })
+    }
+
+    fn read(&mut self, lane: &Lane, spot: Spot, pointer: Pointer) {
+        let ticket = lane.io().read(spot.address, self.bytes_wanted(pointer), self.class);
+        self.progress = Progress::Reading { spot, ticket };
+    }
+
+    fn copy_unwritten(&self, lane: &Lane, spot: Spot, pointer: Pointer) -> Option<Fetched> {
+        let drive = lane.drive();
+        let (id, offset) = drive.geometry.locate(spot.address);
+        if drive.space.segment(id).is_written(offset) {
+            return None;
+        }
+        let books = drive.partitions[drive.partition_of(self.hash)].lock();
+        let bytes = books.log.unwritten_from(spot.address)?;
+        Some(lane.io().keep(&bytes[..bytes.len().min(self.bytes_wanted(pointer))]))
+    }
+
+    /// Decides what the record at `spot` is. `bytes` is none if it could not be read.
+    fn examine(&mut self, lane: &Lane, spot: Spot, slot: Slot, bytes: Option<Fetched>, key: &[u8]) {
+        let drive = lane.drive();
+        let binding = drive.salt.at(spot.generation, spot.address);
+        self.progress = Progress::Nothing;
+        let Some((head, bytes)) =
+            bytes.and_then(|bytes| Some((Head::decode(&bytes, binding)?, bytes)))
+        else {
+            lane.counters().damaged.add(1);
+            return self.others.push((spot, Other::Unreadable));
+        };
+        let is_target = match (self.target, head.kind) {
+            (Target::Key, Kind::Value | Kind::Large) => head.key(&bytes) == key,
+            (Target::Hash, Kind::Value | Kind::Large) => {
+                lane.store().hasher.hash(head.key(&bytes)) == self.hash
+            }
+            (Target::Chunk { id }, Kind::Chunk) => {
+                head.cas == id && head.key(&bytes) == self.hash.to_bytes()
+            }
+            _ => false,
+        };
+        if !is_target {
+            return self.others.push((spot, Other::AnotherKey));
+        }
+
+        let partition = &drive.partitions[drive.partition_of(self.hash)];
+        let (mut chunks, mut serves) = (None, true);
+        if self.want != Want::Head || head.kind == Kind::Large {
+            let value = head.checked_value(&bytes);
+            chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
+            serves = value.is_some() && (head.kind != Kind::Large || chunks.is_some());
+            lane.counters().damaged.add((!serves).into());
+            serves &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
+        }
+        if self.want == Want::Hit {
+            partition.index.count_read(slot, spot.address);
+        }
+        let bytes = (serves && self.want != Want::Head).then_some(bytes);
+        self.progress = Progress::Found(Found { spot, head, chunks, bytes, serves });
+    }
+}
+
+impl fmt::Debug for Lookup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lookup").field("want", &self.want).finish_non_exhaustive()
+    }
+}
+
+impl Worker {
+    /// Starts to look for a key of at most [`KEY_BYTES_MAX`]. [`Worker::poll`] reports `token`
+    /// each time that a read of this lookup finishes.
+    pub fn lookup(&self, key: &[u8], want: Want, token: u64) -> Lookup {
+        assert!(key.len() <= KEY_BYTES_MAX, "a key is at most {KEY_BYTES_MAX} bytes");
+        let hash = self.turn.store.hasher.hash(key);
+        Lookup::start(self.lane_of(hash), hash, Target::Key, want, Class::Client { token })
+    }
+
+    /// Brings a lookup of `key` up to date. True means that [`Lookup::item`] is the answer as of
+    /// now; false, that it waits for a read.
+    pub fn resolve(&self, lookup: &mut Lookup, key: &[u8]) -> bool {
+        lookup.resolve(self.lane_of(lookup.hash), key)
+    }
+}

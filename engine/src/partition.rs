@@ -1,0 +1,123 @@
+//! A share of the keys: their index, their log, and the lock that puts their changes in order.
+
+use std::io;
+
+use crossbeam_utils::CachePadded;
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::drive::Drive;
+use crate::format::record::{Chunks, Kind};
+use crate::format::{Address, Position, Sequence};
+use crate::hash::KeyHash;
+use crate::index::{Index, Pointer, Slot};
+use crate::ledger::{Charge, Ledger};
+use crate::log::{Busy, Log, Record};
+use crate::space::Claimant;
+
+pub(crate) struct Partition {
+    pub index: Index,
+    books: CachePadded<Mutex<Books>>,
+}
+
+/// What the lock guards, besides changes to the index.
+#[derive(Default)]
+pub(crate) struct Books {
+    pub log: Log,
+    pub ledger: Ledger,
+    pub cover: Cover,
+    /// Large values that have chunks and no head yet.
+    pub uploads: Vec<Uploading>,
+    /// How often the partition has been emptied.
+    pub clearings: u64,
+    /// A core is reclaiming here.
+    pub reclaiming: bool,
+    /// A new key found no room in the index.
+    pub refused_key: bool,
+    /// The second in which expired items were last swept from the index.
+    pub swept_at: u32,
+}
+
+impl Books {
+    /// Notes that an entry of an unknown key has left the index. That key is still in the log, so
+    /// until the tail has passed it, deletes that miss must write tombstones.
+    pub fn cover_unknown_key(&mut self) {
+        self.cover.tail = self.cover.tail.max(self.log.head().sequence.next());
+    }
+}
+
+pub(crate) struct Uploading {
+    pub chunks: Chunks,
+    /// How much of the value has come.
+    pub bytes: u64,
+}
+
+/// What must be durable before a key that is not in the index is sure to stay gone in a crash.
+#[derive(Default)]
+pub(crate) struct Cover {
+    /// The log up to here, for tombstones and expired records.
+    pub position: Position,
+    /// This tail, for evictions.
+    pub tail: Sequence,
+}
+
+impl Partition {
+    pub fn new(index_buckets: usize, device_bytes: u64) -> io::Result<Self> {
+        Ok(Self { index: Index::new(index_buckets, device_bytes)?, books: CachePadded::default() })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Books> {
+        self.books.lock()
+    }
+
+    /// Appends a record that is not a tombstone, and points `slot` at it. With no slot it is a
+    /// new entry. The caller takes what it replaces off the ledger.
+    pub fn put(
+        &self,
+        books: &mut Books,
+        drive: &Drive,
+        record: &Record<'_>,
+        slot: Option<(Slot, u8)>,
+        claimant: Claimant,
+    ) -> Result<(), Busy> {
+        let hash = match record.head.kind {
+            Kind::Chunk => record.hash.of_chunk(record.head.cas),
+            _ => record.hash,
+        };
+        let Some((slot, reads)) = slot.or_else(|| Some((self.index.vacancy(hash)?, 0))) else {
+            books.refused_key = true;
+            return Err(Busy);
+        };
+        let (address, entry) = books.log.append(drive, record, claimant)?;
+        self.index.set(slot, hash, Pointer::new(address, entry.read_bytes(), reads));
+        books.ledger.add(Charge::of(&entry), drive.segment_at(address).since());
+        Ok(())
+    }
+
+    /// Takes an entry out of the index and off the ledger. The caller sees to its cover.
+    pub fn remove(
+        &self,
+        books: &mut Books,
+        drive: &Drive,
+        slot: Slot,
+        address: Address,
+        charge: Charge,
+    ) {
+        self.index.remove(slot);
+        books.ledger.remove(charge, drive.segment_at(address).since());
+    }
+
+    /// Forgets every key. That is durable once the root is.
+    pub fn clear(&self) {
+        let books = &mut *self.lock();
+        self.index.clear();
+        books.ledger = Ledger::default();
+        books.log.retire_all();
+        books.cover.tail = books.cover.tail.max(books.log.tail());
+        books.clearings += 1;
+    }
+
+    /// Whether every chunk of a large value seems to be in the index.
+    pub fn has_chunks(&self, hash: KeyHash, chunks: &Chunks) -> bool {
+        chunks.ids().all(|id| !self.index.candidates(hash.of_chunk(id)).is_empty())
+    }
+}

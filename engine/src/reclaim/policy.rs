@@ -1,0 +1,157 @@
+//! When to reclaim, where, and what to keep.
+
+use crate::drive::Drive;
+use crate::space::Claimant;
+
+/// Everything live is kept while it is under this share of the device. The promise is 50%; the
+/// rest allows for what changes while a segment is being reclaimed.
+const KEEP_ALL_PERCENT: u64 = 55;
+/// Above that, copies for a second lap may be this share of what is reclaimed.
+const SECOND_LAP_PERCENT: u64 = 20;
+const CREDIT_BYTES_MAX: u64 = 256 << 20;
+/// A crowded index is swept for expired items if they are this share of it.
+const SWEEP_PERCENT: u64 = 2;
+
+/// A piece of reclaim, in a partition that has been claimed for it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Job {
+    pub partition: usize,
+    pub kind: JobKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum JobKind {
+    /// Retire the oldest segment, and copy all that is live in it.
+    Compact,
+    /// Retire the oldest segment, and copy only what has earned another lap.
+    Evict,
+    /// Take expired items out of the index, and leave the log alone.
+    Sweep,
+}
+
+#[derive(Default)]
+pub(crate) struct Policy {
+    /// How many bytes second laps may still copy.
+    credit_bytes: u64,
+    /// How many jobs are running.
+    running: usize,
+}
+
+/// A look at all partitions of a drive.
+#[derive(Default)]
+struct Survey {
+    live_bytes: u64,
+    retired: usize,
+    /// The idle partition whose oldest segment is the drive's oldest.
+    oldest: Option<usize>,
+    /// The idle partition with the fullest index, if that is crowded.
+    crowded: Option<Job>,
+}
+
+impl Survey {
+    fn new(drive: &Drive, now: u32) -> Self {
+        let mut survey = Self::default();
+        let (mut oldest, mut fullest) = (None, 0);
+        for (number, partition) in drive.partitions.iter().enumerate() {
+            let books = partition.lock();
+            survey.live_bytes += books.ledger.live(now).bytes
+                + books.uploads.iter().map(|upload| upload.bytes).sum::<u64>();
+            survey.retired += books.log.retired();
+            let tail = books.log.tail();
+            let Some(member) = books.log.member(tail).filter(|_| !books.reclaiming) else {
+                continue;
+            };
+            let age = Some(drive.space.segment(member.id).generation());
+            if !books.log.is_open(tail) && (oldest.is_none() || age < oldest) {
+                (oldest, survey.oldest) = (age, Some(number));
+            }
+            let index = &partition.index;
+            let fill = if books.refused_key { usize::MAX } else { index.len() };
+            if fill > index.capacity().max(fullest) {
+                let expired = books.ledger.expired(now).items * 100 / index.capacity() as u64;
+                let sweep = expired >= SWEEP_PERCENT && books.swept_at != now;
+                let kind = if sweep { JobKind::Sweep } else { JobKind::Evict };
+                (fullest, survey.crowded) = (fill, Some(Job { partition: number, kind }));
+            }
+        }
+        survey
+    }
+}
+
+impl Policy {
+    /// Claims the job that is most needed, if any is.
+    pub(super) fn claim(&mut self, drive: &Drive, now: u32) -> Option<Job> {
+        let (space, geometry) = (&drive.space, &drive.geometry);
+        let survey = Survey::new(drive, now);
+        // Each root costs two flushes, so one frees several segments unless writers are waiting.
+        let short = space.free() <= space.floor(Claimant::Store);
+        if survey.retired >= space.margin / 2 || (survey.retired > 0 && short) {
+            drive.suggest_root();
+        }
+
+        let keep_all = survey.live_bytes * 100 < geometry.size_bytes * KEEP_ALL_PERCENT;
+        let mut target = space.floor(Claimant::Store) + space.margin;
+        if keep_all {
+            // A long run of live segments frees nothing, so writers need more to go on with.
+            let unused =
+                (geometry.size_bytes - survey.live_bytes) / u64::from(geometry.segment_bytes);
+            target = target.max(unused as usize / 8);
+        }
+        let for_room =
+            survey.oldest.filter(|_| space.free() + survey.retired + self.running < target);
+        let kind = if keep_all { JobKind::Compact } else { JobKind::Evict };
+        let job = survey.crowded.or(for_room.map(|partition| Job { partition, kind }))?;
+        // A job may need two segments for its copies before it frees one.
+        if self.running >= space.reserve / 2 {
+            return None;
+        }
+        self.running += 1;
+        drive.partitions[job.partition].lock().reclaiming = true;
+        if job.kind == JobKind::Evict {
+            let earned = u64::from(geometry.segment_bytes) * SECOND_LAP_PERCENT / 100;
+            self.credit_bytes = (self.credit_bytes + earned).min(credit_max(drive));
+        }
+        Some(job)
+    }
+
+    pub(super) fn finish(&mut self, drive: &Drive, job: Job) {
+        self.running -= 1;
+        let mut books = drive.partitions[job.partition].lock();
+        books.reclaiming = false;
+        books.refused_key = false;
+    }
+
+    /// Whether an item of `size_bytes` has earned another lap, for `part_bytes` of it. Items that
+    /// were read once get only the credit that those read twice leave.
+    pub(super) fn grants_lap(
+        &mut self,
+        drive: &Drive,
+        reads: u8,
+        size_bytes: u64,
+        part_bytes: u64,
+    ) -> bool {
+        let needed = match reads {
+            0 => return false,
+            1 => size_bytes + credit_max(drive) / 2,
+            _ => size_bytes,
+        };
+        let granted = self.credit_bytes >= needed;
+        if granted {
+            self.credit_bytes -= part_bytes.min(self.credit_bytes);
+        }
+        granted
+    }
+
+    /// Whether a copy that finds no free segment can count on one to come.
+    pub(super) fn expects_room(drive: &Drive) -> bool {
+        let retired = drive.partitions.iter().any(|partition| partition.lock().log.retired() > 0);
+        if retired && drive.space.free() == 0 {
+            drive.suggest_root();
+        }
+        retired || drive.space.free() > 0
+    }
+}
+
+fn credit_max(drive: &Drive) -> u64 {
+    (drive.geometry.size_bytes / 10).min(CREDIT_BYTES_MAX)
+}

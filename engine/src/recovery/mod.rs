@@ -1,0 +1,212 @@
+//! Rebuilds the index from the device, on all cores.
+//!
+//! ```text
+//!   a drive's writer core:  survey ──► a job for each partition ──► root ──► ready
+//!   every core:                         └─ chain ─► replay ─┘
+//! ```
+//!
+//! A clean start and one after a crash take the same path. Until the root is written, nothing on
+//! the device changes but summaries that were missing, so recovery can itself be cut short.
+
+mod chain;
+mod replay;
+mod survey;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::clock::Expiry;
+use crate::drive::Drive;
+use crate::error::{Doing, Error, Result};
+use crate::format::root::{Bounds, State};
+use crate::index::{BUCKET_BYTES, Rebuild};
+use crate::lane::Lane;
+use crate::root_file::RootFile;
+use crate::store::Status;
+use chain::Chain;
+use replay::Replay;
+
+/// One partition to replay.
+struct Job {
+    drive: usize,
+    partition: usize,
+    chain: Chain,
+}
+
+struct Work {
+    /// By drive, until its writer takes it.
+    files: Vec<Option<RootFile>>,
+    jobs: VecDeque<Job>,
+    /// By drive: how each replayed partition's log now stands.
+    replayed: Vec<Vec<(usize, Bounds)>>,
+    /// What side notes may use: the spare memory, and the indexes that are still untouched.
+    memory_bytes: usize,
+    running: usize,
+    drives_left: usize,
+    error: Option<Error>,
+}
+
+pub(crate) struct Recovery {
+    work: Mutex<Work>,
+    ready: AtomicBool,
+    failed: AtomicBool,
+    /// Each segment is one step to survey and [`REPLAY_STEPS`] to replay or pass over.
+    steps_done: AtomicUsize,
+    steps: usize,
+}
+
+const REPLAY_STEPS: usize = 9;
+
+impl Recovery {
+    pub fn new(files: Vec<RootFile>, drives: &[Drive], spare_bytes: usize) -> Self {
+        let indexes = drives.iter().map(|drive| drive.partitions.len() * index_bytes(drive));
+        let work = Work {
+            files: files.into_iter().map(Some).collect(),
+            jobs: VecDeque::new(),
+            replayed: vec![Vec::new(); drives.len()],
+            memory_bytes: spare_bytes + indexes.sum::<usize>(),
+            running: 0,
+            drives_left: drives.len(),
+            error: None,
+        };
+        Self {
+            work: Mutex::new(work),
+            ready: AtomicBool::new(false),
+            failed: AtomicBool::new(false),
+            steps_done: AtomicUsize::new(0),
+            steps: drives.iter().map(|drive| drive.geometry.segments() * (1 + REPLAY_STEPS)).sum(),
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Acquire)
+    }
+
+    pub fn status(&self) -> Status {
+        if self.is_ready() {
+            Status::Ready
+        } else if self.has_failed() {
+            Status::Failed
+        } else {
+            let percent = self.steps_done.load(Ordering::Relaxed) * 100 / self.steps;
+            Status::Recovering { percent: percent.min(100) as u8 }
+        }
+    }
+
+    pub fn take_error(&self) -> Option<Error> {
+        self.work.lock().error.take()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Acquire)
+    }
+
+    fn fail(&self, lane: &Lane, error: Error) {
+        self.work.lock().error.get_or_insert(error);
+        self.failed.store(true, Ordering::Release);
+        lane.store().wake_all();
+    }
+
+    fn advance(&self, steps: usize) {
+        self.steps_done.fetch_add(steps, Ordering::Relaxed);
+    }
+
+    /// The next job, if there is memory for it. There always is for one at a time.
+    fn take_job(&self, drives: &[Drive]) -> Option<Job> {
+        let work = &mut *self.work.lock();
+        let needed = index_bytes(&drives[work.jobs.front()?.drive]) * (1 + Rebuild::SIZE_FACTOR);
+        if needed > work.memory_bytes && work.running > 0 {
+            return None;
+        }
+        work.memory_bytes = work.memory_bytes.saturating_sub(needed);
+        work.running += 1;
+        work.jobs.pop_front()
+    }
+}
+
+fn index_bytes(drive: &Drive) -> usize {
+    drive.partitions[0].index.buckets() * BUCKET_BYTES
+}
+
+/// Recovers a drive, as its writer. Returns the root to write, or none if recovery has failed or
+/// the store is being stopped.
+pub(crate) async fn lead(lane: &Lane) -> Option<RootFile> {
+    let (drive, recovery) = (lane.drive(), &lane.store().recovery);
+    let mut file =
+        recovery.work.lock().files[lane.number()].take().expect("a drive has one writer");
+    let abandoned = || recovery.has_failed() || lane.turn.stopping.get();
+    let sightings = survey::survey(lane, &abandoned).await?;
+
+    let lost = file.root.state == State::RunningVolatile;
+    if lost {
+        tracing::warn!("{} crashed under `shutdown` durability, so it starts empty", drive.name());
+    }
+    let cleared = file.root.clear_at.has_passed(lane.seconds());
+    if cleared {
+        file.root.clear_at = Expiry::NEVER;
+        drive.cancel_clearing();
+    }
+    let chains = chain::link(&file.root, sightings, lost || cleared);
+    let linked: usize = chains.iter().map(|chain| chain.links.len()).sum();
+    recovery.advance((drive.geometry.segments() - linked) * REPLAY_STEPS);
+    let job = |(partition, chain)| Job { drive: lane.number(), partition, chain };
+    recovery.work.lock().jobs.extend(chains.into_iter().enumerate().map(job));
+    lane.store().wake_waiters();
+
+    let replayed = lane.patiently(|| {
+        let replayed = &mut recovery.work.lock().replayed[lane.number()];
+        let whole = replayed.len() == drive.partitions.len();
+        (whole || abandoned()).then(|| whole.then(|| std::mem::take(replayed)))
+    });
+    let mut used = vec![false; drive.geometry.segments()];
+    for (partition, bounds) in replayed.await? {
+        file.root.logs[partition] = bounds;
+        drive.partitions[partition].lock().log.segments().for_each(|id| used[id.0 as usize] = true);
+    }
+    drive.space.release(drive.geometry.log_segments().filter(|id| !used[id.0 as usize]));
+    Some(file)
+}
+
+/// Ends a drive's recovery, with the outcome of writing its root.
+pub(crate) fn conclude<T>(lane: &Lane, written: io::Result<T>) -> Option<T> {
+    let recovery = &lane.store().recovery;
+    let started = written.doing(|| format!("write to {}", lane.drive().name()));
+    let started = started.map_err(|error| recovery.fail(lane, error)).ok()?;
+    let mut work = recovery.work.lock();
+    work.drives_left -= 1;
+    if work.drives_left == 0 {
+        recovery.ready.store(true, Ordering::Release);
+        lane.store().wake_all();
+    }
+    Some(started)
+}
+
+/// Replays partitions, on any core, until recovery is over.
+pub(crate) async fn help(lanes: Vec<Lane>) {
+    let store = lanes[0].store();
+    let recovery = &store.recovery;
+    let next = || match recovery.is_ready() || recovery.has_failed() {
+        true => Some(None),
+        false => recovery.take_job(&store.drives).map(Some),
+    };
+    while let Some(job) = lanes[0].patiently(next).await {
+        let lane = &lanes[job.drive];
+        match replay(lane, job.partition, job.chain).await {
+            Ok(bounds) => {
+                let work = &mut *recovery.work.lock();
+                work.replayed[job.drive].push((job.partition, bounds));
+                work.memory_bytes += index_bytes(lane.drive()) * Rebuild::SIZE_FACTOR;
+                work.running -= 1;
+            }
+            Err(error) => recovery.fail(lane, error),
+        }
+        store.wake_waiters();
+    }
+}
+
+async fn replay(lane: &Lane, partition: usize, chain: Chain) -> Result<Bounds> {
+    Replay::new(lane, partition, &chain)?.run(chain).await
+}

@@ -1,0 +1,317 @@
+//! Replays one partition's log into its index, oldest record first.
+//!
+//! Up to where the log is known to have been flushed, a flaw is damage. If it cannot be tied to a
+//! key, any older record may be one that it replaced, so all of them are dropped. Past that point
+//! a flaw is the torn tail, and the log ends there.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::REPLAY_STEPS;
+use super::chain::Chain;
+use super::survey::Sighting;
+use crate::clock::Expiry;
+use crate::device::Operation;
+use crate::drive::Drive;
+use crate::error::{Doing, Result};
+use crate::format::record::Kind;
+use crate::format::root::Bounds;
+use crate::format::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
+use crate::format::{Address, BLOCK_BYTES, Position, Sequence};
+use crate::index::{Pointer, Rebuild};
+use crate::lane::Lane;
+use crate::ledger::{Charge, Ledger};
+use crate::log::{Log, Member};
+use crate::partition::Partition;
+use crate::scan::{Flaw, Scanner};
+use crate::summary_reader::{SummaryReader, Unsound};
+
+/// How far ahead of the entry being applied its successors' buckets are fetched.
+const PREFETCH_ENTRIES: usize = 16;
+
+/// How a segment ended.
+enum Outcome {
+    /// Its records are in the index up to this offset.
+    Ends(u32),
+    Damaged,
+}
+
+pub(super) struct Replay<'a> {
+    lane: &'a Lane,
+    drive: &'a Drive,
+    number: usize,
+    partition: &'a Partition,
+    rebuild: Rebuild<'a>,
+    ledger: Ledger,
+    /// The segments that are kept so far. They start at `tail`.
+    members: VecDeque<Member>,
+    tail: Sequence,
+    flushed: Position,
+    now: u32,
+    evictions: u64,
+}
+
+impl<'a> Replay<'a> {
+    pub fn new(lane: &'a Lane, number: usize, chain: &Chain) -> Result<Self> {
+        let drive = lane.drive();
+        let partition = &drive.partitions[number];
+        Ok(Self {
+            lane,
+            drive,
+            number,
+            partition,
+            rebuild: Rebuild::new(&partition.index)
+                .doing(|| "allocate memory for recovery".to_owned())?,
+            ledger: Ledger::default(),
+            members: VecDeque::new(),
+            tail: chain.bounds.tail,
+            flushed: chain.bounds.flushed,
+            now: lane.seconds(),
+            evictions: 0,
+        })
+    }
+
+    /// Leaves the partition ready to serve, and returns what the root must say of it.
+    pub async fn run(mut self, Chain { links, bounds }: Chain) -> Result<Bounds> {
+        let mut end = Position { sequence: Sequence(self.tail.0 - 1), offset: 0 };
+        for (index, link) in links.iter().enumerate() {
+            let (sequence, later) = (link.identity.sequence, &links[index + 1..]);
+            let follows = sequence == end.sequence.next()
+                && (sequence == self.tail || link.identity.previous_end == end.offset);
+            if !follows {
+                self.learn_flushed(0, &links[index..]).await;
+                if self.flushed <= end.max(Position { sequence: self.tail, offset: 0 }) {
+                    break;
+                }
+                self.drop_before(sequence);
+                end = Position { sequence: Sequence(sequence.0 - 1), offset: 0 };
+            }
+            let known_end = if sequence == bounds.resumed.sequence {
+                Some(bounds.resumed.offset)
+            } else if sequence < self.flushed.sequence {
+                let next = later.first().filter(|next| next.identity.sequence == sequence.next());
+                next.map(|next| next.identity.previous_end).or(link.sealed_end)
+            } else {
+                None
+            };
+            self.drive.space.segment(link.id).begin(link.identity.generation, u32::MAX, self.now);
+            self.members.push_back(Member {
+                id: link.id,
+                previous_end: link.identity.previous_end,
+                end: 0,
+            });
+            end = match self.segment(&links[index..], known_end).await? {
+                Outcome::Ends(0) if sequence >= self.tail => {
+                    self.members.pop_back();
+                    break;
+                }
+                Outcome::Ends(offset) => {
+                    self.members.back_mut().into_iter().for_each(|member| member.end = offset);
+                    Position { sequence, offset }
+                }
+                Outcome::Damaged => {
+                    self.drop_before(sequence.next());
+                    Position { sequence, offset: 0 }
+                }
+            };
+            self.lane.store().recovery.advance(REPLAY_STEPS);
+        }
+        if self.flushed > end && self.flushed.sequence >= self.tail {
+            end = self.flushed;
+            self.drop_before(end.sequence.next());
+        }
+        Ok(self.install(end))
+    }
+
+    fn install(self, end: Position) -> Bounds {
+        if self.evictions > 0 {
+            self.lane.counters().evictions.add(self.evictions);
+            tracing::warn!(
+                "the index is too small for the store, so {} old items were evicted from partition \
+                 {} of {}; raise the memory limit to hold as many again",
+                self.evictions,
+                self.number,
+                self.drive.name()
+            );
+        }
+        let bounds = Bounds { tail: self.tail, flushed: end, resumed: end };
+        let mut books = self.partition.lock();
+        books.log = Log::resume(self.number, self.members, bounds);
+        books.ledger = self.ledger;
+        bounds
+    }
+
+    /// Replays the first of `links`.
+    async fn segment(&mut self, links: &[Sighting], known_end: Option<u32>) -> Result<Outcome> {
+        let codec = self.drive.codec(links[0].id, links[0].identity);
+        if let Some(end) = known_end {
+            if self.summary(codec, end).await.is_ok() {
+                return Ok(Outcome::Ends(end));
+            }
+            self.lane.counters().damaged.add(1);
+            tracing::warn!(
+                "a summary on {} is damaged; rebuilding it from its segment",
+                self.drive.name()
+            );
+        }
+        self.records(codec, links, known_end).await
+    }
+
+    async fn summary(&mut self, codec: Codec, end: u32) -> std::result::Result<(), Unsound> {
+        let mut reader = SummaryReader::open(self.lane.io(), codec, end).await?;
+        while let Some(entries) = reader.next().await? {
+            self.apply(&codec, entries);
+        }
+        Ok(())
+    }
+
+    /// Replays a segment from its batches, and gives it a summary. It is never appended to again:
+    /// a record that outlived a torn neighbour would then become valid.
+    async fn records(
+        &mut self,
+        codec: Codec,
+        links: &[Sighting],
+        known_end: Option<u32>,
+    ) -> Result<Outcome> {
+        let mut scanner = Scanner::new(self.lane.io(), &self.lane.store().hasher, codec);
+        let mut entries = Vec::new();
+        let mut at = Position { sequence: codec.identity.sequence, offset: 0 };
+        let mut looked_ahead = known_end.is_some();
+        // The next segment says where this one ends, even if neither is known to be flushed.
+        let next = links.get(1).filter(|next| next.identity.sequence == at.sequence.next());
+        let stated_end = known_end.or(next.map(|next| next.identity.previous_end));
+        while stated_end.is_none_or(|end| at.offset < end) {
+            let batch = scanner.batch(at.offset).await;
+            let sound = batch.as_ref().is_ok_and(|batch| batch.damaged_values == 0);
+            if !sound && at >= self.flushed && !std::mem::replace(&mut looked_ahead, true) {
+                self.flushed = self.flushed.max(scanner.flushed_after(at.offset).await);
+                self.learn_flushed(1, links).await;
+            }
+            let was_flushed = at < self.flushed;
+            let batch = match batch {
+                Ok(batch) if sound || was_flushed => batch,
+                Err(Flaw::Unsound) | Ok(_) if !was_flushed => {
+                    let torn = batch.map_or(0, |batch| batch.end - at.offset) as usize;
+                    if scanner.flaw_in(at.offset as usize, torn) == Flaw::Unreadable {
+                        return Ok(Outcome::Damaged);
+                    }
+                    break;
+                }
+                _ => return Ok(Outcome::Damaged),
+            };
+            self.lane.counters().damaged.add(batch.damaged_values);
+            self.flushed = self.flushed.max(batch.flushed);
+            self.apply(&codec, &batch.entries);
+            entries.extend(batch.entries);
+            at.offset = batch.end;
+        }
+        if at.offset as usize + summary::size_bytes(entries.len()) > codec.segment_bytes as usize {
+            return Ok(Outcome::Damaged);
+        }
+        if at.offset > 0 {
+            self.write_summary(codec, &entries, at.offset).await?;
+        }
+        Ok(Outcome::Ends(at.offset))
+    }
+
+    /// Looks through `links`, but for the first `skip`, for word that more was flushed.
+    async fn learn_flushed(&mut self, skip: usize, links: &[Sighting]) {
+        for link in links.iter().skip(skip).filter(|link| link.sealed_end.is_none()) {
+            let codec = self.drive.codec(link.id, link.identity);
+            let mut scanner = Scanner::new(self.lane.io(), &self.lane.store().hasher, codec);
+            self.flushed = self.flushed.max(scanner.flushed_after(0).await);
+        }
+    }
+
+    async fn write_summary(&self, codec: Codec, entries: &[Entry], end: u32) -> Result<()> {
+        let full = summary::full_blocks(entries.len());
+        let (blocks, last) = entries.split_at(full * ENTRIES_PER_BLOCK);
+        for (run, entries) in blocks.chunks(16 * ENTRIES_PER_BLOCK).enumerate() {
+            let bytes = entries.len() / ENTRIES_PER_BLOCK * BLOCK_BYTES;
+            self.write(bytes, |out| codec.encode_blocks(run * 16, entries, self.flushed, out))
+                .await?;
+        }
+        self.write(BLOCK_BYTES, |out| {
+            codec.encode_seal(last, entries.len(), end, self.flushed, out);
+            codec.seal_address()
+        })
+        .await
+    }
+
+    async fn write(&self, bytes: usize, fill: impl FnOnce(&mut [u8]) -> Address) -> Result<()> {
+        let mut buffer = self.lane.io().scratch(bytes).expect("the scan holds no buffer");
+        let offset = fill(&mut buffer).0;
+        let written =
+            self.lane.io().perform(Operation::Write { offset, buffer: Arc::new(buffer) }).await;
+        written.doing(|| format!("write to {}", self.drive.name()))
+    }
+
+    fn apply(&mut self, codec: &Codec, entries: &[Entry]) {
+        for (index, entry) in entries.iter().enumerate() {
+            if let Some(ahead) = entries.get(index + PREFETCH_ENTRIES) {
+                self.rebuild.prefetch(ahead.index_hash());
+            }
+            let hash = entry.index_hash();
+            if let Some(word) = self.rebuild.remove(hash) {
+                self.ledger.remove(unpack(word), self.now);
+            }
+            if entry.kind == Kind::Tombstone || entry.expiry().has_passed(self.now) {
+                continue;
+            }
+            let pointer =
+                Pointer::new(codec.start.plus(entry.offset as usize), entry.read_bytes(), 0);
+            let charge = Charge::of(entry);
+            loop {
+                if codec.identity.sequence < self.tail {
+                    self.evictions += charge.tally().items;
+                    break;
+                } else if self.rebuild.insert(hash, pointer, pack(charge)) {
+                    self.ledger.add(charge, self.now);
+                    break;
+                }
+                self.evict_oldest();
+            }
+        }
+    }
+
+    /// Makes room in an index that is smaller than the one that the log was written under.
+    fn evict_oldest(&mut self) {
+        let count = self.members.len().div_ceil(8);
+        self.members.drain(..count);
+        self.tail.0 += count as u64;
+        let kept =
+            self.members.front().map(|member| self.drive.space.segment(member.id).generation());
+        self.rebuild.remove_if(|pointer, word| {
+            let doomed =
+                kept.is_none_or(|kept| self.drive.segment_at(pointer.address).generation() < kept);
+            if doomed {
+                self.ledger.remove(unpack(word), self.now);
+                self.evictions += unpack(word).tally().items;
+            }
+            doomed
+        });
+    }
+
+    /// Drops all that has been replayed, because of damage before `sequence`.
+    fn drop_before(&mut self, sequence: Sequence) {
+        tracing::error!(
+            "damage in partition {} of {} cannot be tied to a key, so the {} items before it are dropped",
+            self.number,
+            self.drive.name(),
+            self.ledger.live(self.now).items
+        );
+        self.lane.counters().damaged.add(1);
+        self.partition.index.clear();
+        self.ledger = Ledger::default();
+        self.members.clear();
+        self.tail = sequence;
+    }
+}
+
+fn pack(charge: Charge) -> u64 {
+    u64::from(charge.size_bytes) << 32 | u64::from(charge.expiry.0)
+}
+
+fn unpack(word: u64) -> Charge {
+    Charge { size_bytes: (word >> 32) as u32, expiry: Expiry(word as u32) }
+}

@@ -1,0 +1,54 @@
+//! Asks every segment which log it belongs to.
+
+use std::collections::VecDeque;
+
+use crate::format::block::{HEADER_BYTES, Header, Identity, Role};
+use crate::format::{BLOCK_BYTES, Position, SegmentId};
+use crate::io::Class;
+use crate::lane::Lane;
+
+const SEGMENTS_IN_FLIGHT: usize = 48;
+
+/// What a segment's first block and its seal say of its latest use.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sighting {
+    pub id: SegmentId,
+    pub identity: Identity,
+    pub flushed: Position,
+    /// Where its data ends, if it has a seal.
+    pub sealed_end: Option<u32>,
+}
+
+/// Returns none if it was abandoned.
+pub(super) async fn survey(lane: &Lane, abandoned: &impl Fn() -> bool) -> Option<Vec<Sighting>> {
+    let (drive, io) = (lane.drive(), lane.io());
+    let mut segments = drive.geometry.log_segments();
+    let mut reads = VecDeque::new();
+    let mut sightings = Vec::new();
+    while !abandoned() {
+        for id in segments.by_ref().take(SEGMENTS_IN_FLIGHT - reads.len()) {
+            let start = drive.geometry.start(id);
+            let ends = [start, start.plus(drive.geometry.segment_bytes as usize - BLOCK_BYTES)];
+            reads.push_back((
+                id,
+                ends.map(|address| (address, io.read(address, HEADER_BYTES, Class::Chore))),
+            ));
+        }
+        let Some((id, ends)) = reads.pop_front() else { return Some(sightings) };
+        let mut latest: Option<Header> = None;
+        for (address, ticket) in ends {
+            let bytes = io.fetch_started(ticket).await;
+            let header = bytes.ok().and_then(|bytes| Header::decode(&bytes, drive.salt, address));
+            // In a tie the seal wins, as it says more.
+            latest =
+                latest.into_iter().chain(header).max_by_key(|header| header.identity.generation);
+        }
+        sightings.extend(latest.map(|Header { identity, flushed, role }| {
+            let sealed_end =
+                if let Role::Seal { data_end, .. } = role { Some(data_end) } else { None };
+            Sighting { id, identity, flushed, sealed_end }
+        }));
+        lane.store().recovery.advance(1);
+    }
+    None
+}

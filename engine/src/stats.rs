@@ -1,0 +1,99 @@
+//! What a store has done, and what it holds.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A store's figures. Counts run from when it was opened.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The first device's back end: `spdk`, `uring` or `aio`.
+    pub backend: &'static str,
+    /// Items that have not expired.
+    pub items: u64,
+    /// What those take of the log, with their keys and headers.
+    pub live_bytes: u64,
+    /// The size of the devices.
+    pub device_bytes: u64,
+    /// The size of the segments that hold no log.
+    pub free_bytes: u64,
+    /// How many items the index has room for.
+    pub index_capacity: u64,
+    /// The index's size.
+    pub index_bytes: u64,
+    /// Devices that have failed a write or a flush.
+    pub failed_devices: u64,
+    /// Items stored.
+    pub stores: u64,
+    /// The bytes of their keys and values.
+    pub stored_bytes: u64,
+    /// Items dropped for room before they expired.
+    pub evictions: u64,
+    /// Expired items dropped by reclaim.
+    pub expirations: u64,
+    /// Records that reclaim gave another lap.
+    pub copies: u64,
+    /// Segments reclaimed.
+    pub reclaimed_segments: u64,
+    /// Records and summaries that failed their checksum or could not be read.
+    pub damaged: u64,
+    /// Reads of the devices.
+    pub reads: u64,
+    /// The bytes of those.
+    pub read_bytes: u64,
+    /// Writes to the devices.
+    pub writes: u64,
+    /// The bytes of those.
+    pub written_bytes: u64,
+    /// Flushes of the devices.
+    pub flushes: u64,
+}
+
+/// A count that one core raises and any may read.
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    /// Only one thread may call this, which spares it a locked instruction.
+    pub fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Ordering::Relaxed);
+    }
+
+    /// The count so far.
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// One core's share of the counts in [`Stats`].
+#[derive(Debug, Default)]
+pub(crate) struct Counters {
+    pub stores: Counter,
+    pub stored_bytes: Counter,
+    pub evictions: Counter,
+    pub expirations: Counter,
+    pub copies: Counter,
+    pub reclaimed_segments: Counter,
+    pub damaged: Counter,
+    pub reads: Counter,
+    pub read_bytes: Counter,
+    pub writes: Counter,
+    pub written_bytes: Counter,
+    pub flushes: Counter,
+}
+
+impl Counters {
+    pub fn add_to(&self, stats: &mut Stats) {
+        stats.stores += self.stores.get();
+        stats.stored_bytes += self.stored_bytes.get();
+        stats.evictions += self.evictions.get();
+        stats.expirations += self.expirations.get();
+        stats.copies += self.copies.get();
+        stats.reclaimed_segments += self.reclaimed_segments.get();
+        stats.damaged += self.damaged.get();
+        stats.reads += self.reads.get();
+        stats.read_bytes += self.read_bytes.get();
+        stats.writes += self.writes.get();
+        stats.written_bytes += self.written_bytes.get();
+        stats.flushes += self.flushes.get();
+    }
+}

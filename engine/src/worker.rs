@@ -1,0 +1,196 @@
+//! One core's share of a store, and the turn of its loop.
+//!
+//! The operations on keys are in `lookup.rs`, `commit.rs` and `large.rs`.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use crate::clock::{Expiry, Now};
+use crate::doorbell::Doorbell;
+use crate::error::{Error, Result};
+use crate::hash::KeyHash;
+use crate::io::{Io, IoParts};
+use crate::lane::{Lane, Turn};
+use crate::shared::Shared;
+use crate::task::{Task, step};
+use crate::writer::{Flusher, pump};
+use crate::{reclaim, recovery};
+
+/// A queue wants polling at least this often, and a delayed clearing is due on the second.
+const SLEEP_US_MAX: u64 = 500_000;
+
+/// A core that has not started yet. Send it to its thread, and start it there.
+pub struct Core {
+    // Declared first, so that the queues are dropped before the devices.
+    queues: Vec<IoParts>,
+    store: Arc<Shared>,
+    number: usize,
+}
+
+impl Core {
+    pub(crate) fn new(store: Arc<Shared>, number: usize, queues: Vec<IoParts>) -> Self {
+        Self { queues, store, number }
+    }
+
+    /// What wakes this core from [`Worker::sleep`].
+    pub fn doorbell(&self) -> Arc<Doorbell> {
+        Arc::clone(&self.store.cores[self.number].doorbell)
+    }
+
+    /// Binds the core to the calling thread.
+    pub fn start(self) -> Worker {
+        let turn = Rc::new(Turn {
+            core: self.number,
+            now: Cell::default(),
+            wake_at_us: Cell::new(0),
+            again: Cell::new(true),
+            waiting: Cell::new(false),
+            recheck: Cell::new(false),
+            stopping: Cell::new(false),
+            store: self.store,
+        });
+        let lane = |(drive, parts)| Lane::new(Rc::clone(&turn), drive, Io::new(parts));
+        let lanes: Vec<_> = self.queues.into_iter().enumerate().map(lane).collect();
+        let mut chores: Vec<Task> = vec![Box::pin(recovery::help(lanes.clone()))];
+        let mut writers: Vec<Task> = Vec::new();
+        for lane in &lanes {
+            chores.push(Box::pin(reclaim::run(lane.clone())));
+            if Shared::writer_of(lane.number(), turn.store.cores.len()) == turn.core {
+                writers.push(Box::pin(write(lane.clone())));
+            }
+        }
+        Worker { chores, writers, lanes, turn }
+    }
+}
+
+/// The life of a drive, on the core that writes to it.
+async fn write(lane: Lane) {
+    let Some(file) = recovery::lead(&lane).await else { return };
+    let written = Rc::new(Cell::new(0));
+    let started = Flusher::start(lane.clone(), file, Rc::clone(&written)).await;
+    let Some(flusher) = recovery::conclude(&lane, started) else { return };
+    let mut pump: Option<Task> = Some(Box::pin(pump(lane, written)));
+    let mut flusher = std::pin::pin!(flusher.run());
+    std::future::poll_fn(|_| {
+        pump.take_if(|pump| step(pump.as_mut()).is_ready());
+        step(flusher.as_mut())
+    })
+    .await;
+}
+
+/// What a turn brought.
+#[derive(Debug, Default)]
+pub struct Events {
+    /// The tokens of lookups that are worth resolving again. The caller empties it.
+    pub tokens: Vec<u64>,
+    /// Whatever was [`Refusal::Busy`](crate::Refusal::Busy) or waited for a barrier is worth
+    /// trying again.
+    pub retry: bool,
+}
+
+/// A running core. No call blocks but [`Self::sleep`] and [`Self::close`].
+pub struct Worker {
+    chores: Vec<Task>,
+    writers: Vec<Task>,
+    pub(crate) lanes: Vec<Lane>,
+    pub(crate) turn: Rc<Turn>,
+}
+
+impl Worker {
+    /// Does the core's I/O and background work. Returns whether there was any.
+    pub fn poll(&mut self, now: Now, events: &mut Events) -> bool {
+        let (turn, store) = (&self.turn, &self.turn.store);
+        turn.now.set(now);
+        turn.wake_at_us.set(now.monotonic_us + SLEEP_US_MAX);
+        if self.is_ready() {
+            store.clock.advance(now, |second| {
+                store.drives.iter().for_each(|drive| drive.clear_if_due(second));
+            });
+        }
+        let woken = turn.waiting.get() && !store.cores[turn.core].is_waiting();
+        if woken {
+            turn.waiting.set(false);
+        }
+        events.retry = turn.recheck.take() || woken;
+        let mut worked = turn.again.take() || events.retry;
+        for lane in &self.lanes {
+            worked |= lane.io().poll(lane.counters(), &mut events.tokens);
+        }
+        for tasks in [&mut self.chores, &mut self.writers] {
+            tasks.retain_mut(|task| step(task.as_mut()).is_pending());
+        }
+        worked
+    }
+
+    /// Whether recovery is over. Keys may not be looked up or changed before.
+    pub fn is_ready(&self) -> bool {
+        self.turn.store.recovery.is_ready()
+    }
+
+    /// Calls `wait` unless the core has work. It must return when the timeout is over or the
+    /// [`Doorbell`] is readable, and may return sooner.
+    pub fn sleep(&mut self, wait: impl FnOnce(Duration)) {
+        let turn = &self.turn;
+        if turn.again.get() || turn.recheck.get() || !self.lanes.iter().all(|lane| lane.io().arm())
+        {
+            return;
+        }
+        let timeout_us = turn.wake_at_us.get().saturating_sub(turn.now.get().monotonic_us);
+        let doorbell = &turn.store.cores[turn.core].doorbell;
+        doorbell.sleep_unless_rung(|| wait(Duration::from_micros(timeout_us)));
+    }
+
+    /// The expiry that is `seconds` from now, which is at once if that is not above zero.
+    pub fn expiry_in(&self, seconds: i64) -> Expiry {
+        Expiry::after(self.turn.store.clock.seconds(), seconds)
+    }
+
+    /// The expiry at a Unix time.
+    pub fn expiry_at(&self, unix_seconds: i64) -> Expiry {
+        self.expiry_in(unix_seconds.saturating_sub((self.turn.now.get().wall_ms / 1000) as i64))
+    }
+
+    /// Stops this core. The store is stopped cleanly, with everything durable, once all its cores
+    /// have returned from this; some do not return until all have called it.
+    pub fn close(mut self) -> Result<()> {
+        let mut events = Events::default();
+        while !self.wind_down() {
+            if !self.poll(Now::read(), &mut events) && !self.writers.is_empty() {
+                self.idle();
+            }
+        }
+        self.verdict()
+    }
+
+    /// Sleeps on the doorbell alone.
+    pub(crate) fn idle(&mut self) {
+        let doorbell = Arc::clone(&self.turn.store.cores[self.turn.core].doorbell);
+        self.sleep(|timeout| doorbell.wait(timeout));
+    }
+
+    /// Gives up background work. Returns whether the core has nothing left to poll for.
+    pub(crate) fn wind_down(&mut self) -> bool {
+        if !self.turn.stopping.replace(true) {
+            self.chores.clear();
+            self.turn.store.cores_running.fetch_sub(1, Ordering::SeqCst);
+            self.turn.store.wake_all();
+        }
+        self.writers.is_empty()
+    }
+
+    pub(crate) fn verdict(&self) -> Result<()> {
+        let store = &self.turn.store;
+        let writes =
+            |lane: &&Lane| Shared::writer_of(lane.number(), store.cores.len()) == self.turn.core;
+        let failed = self.lanes.iter().filter(writes).find(|lane| lane.drive().has_failed());
+        let failure = || failed.map(|lane| Error::Failed(lane.drive().name().to_owned()));
+        store.recovery.take_error().or_else(failure).map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn lane_of(&self, hash: KeyHash) -> &Lane {
+        &self.lanes[self.turn.store.drive_of(hash)]
+    }
+}
