@@ -13,10 +13,12 @@
 //! # }
 //! ```
 
+pub mod commands;
 mod control;
 mod host;
 mod interrupt;
 mod load;
+mod peers;
 mod progress;
 
 pub use control::{Control, Stats};

@@ -1,0 +1,70 @@
+//! The command line: one module a subcommand.
+
+mod churn;
+mod flash;
+mod import;
+mod load;
+mod options;
+
+use std::fmt::Display;
+use std::io::Write;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::interrupt;
+
+/// Load for any memcached server, and windrow's benchmarks.
+#[derive(Debug, clap::Parser)]
+#[command(name = "windrow-bench", version)]
+pub struct Command {
+    #[command(subcommand)]
+    action: Action,
+    /// Print the results as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Send verified gets and sets to a running server
+    Load(load::Options),
+    /// Store many small records in windrow, restart it, and read them all back
+    Import(import::Options),
+    /// Write many times a device's size to windrow, and watch for wrong or older values
+    Churn(churn::Options),
+    /// Compare gets from the device on one core: windrow, memcached with extstore, and fio
+    Flash(flash::Options),
+}
+
+/// A subcommand's results, which are printed whether or not they pass.
+trait Outcome: Display + Serialize {
+    fn check(&self) -> Result<()>;
+}
+
+impl Command {
+    /// Runs the subcommand and prints its results. Takes over SIGINT, SIGTERM and SIGHUP.
+    pub fn run(self) -> Result<()> {
+        interrupt::install()?;
+        let result = match &self.action {
+            Action::Load(options) => self.conclude(load::run(options)),
+            Action::Import(options) => self.conclude(import::run(options)),
+            Action::Churn(options) => self.conclude(churn::run(options)),
+            Action::Flash(options) => self.conclude(flash::run(options)),
+        };
+        // Ctrl-C reaches the servers too, and their end is then not their fault.
+        interrupt::check().and(result)
+    }
+
+    fn conclude(&self, outcome: Result<impl Outcome>) -> Result<()> {
+        let outcome = outcome?;
+        let text =
+            if self.json { serde_json::to_string_pretty(&outcome)? } else { outcome.to_string() };
+        writeln!(std::io::stdout(), "{}", text.trim_end())?;
+        outcome.check()
+    }
+}
+
+fn mib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}

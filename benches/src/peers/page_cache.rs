@@ -1,0 +1,43 @@
+//! Keeping a file out of the page cache, so that a server which reads through it reads the device.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::fs::{Advice, fadvise};
+
+/// In this time, 100,000 gets a second bring in about 1% of a file of 1 GB.
+const INTERVAL: Duration = Duration::from_millis(25);
+
+/// Drops a file's cached pages again and again, on the cores of the thread that started it.
+pub(crate) struct Evictor {
+    stop: Sender<()>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Evictor {
+    pub fn start(path: &Path) -> Result<Self> {
+        let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+        // Dirty pages cannot be dropped.
+        file.sync_data()?;
+        fadvise(&file, 0, None, Advice::DontNeed).context("cannot drop cached pages")?;
+        let (stop, stopped) = mpsc::channel();
+        let thread = std::thread::spawn(move || {
+            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                // A failure shows in the device's bytes for each get, which are checked.
+                let _ = fadvise(&file, 0, None, Advice::DontNeed);
+            }
+        });
+        Ok(Self { stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Evictor {
+    fn drop(&mut self) {
+        let _ = self.stop.send(());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
