@@ -1,0 +1,104 @@
+//! The generator passes a sound server, and catches each way of being unsound.
+
+mod support;
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use support::{Fault, mock};
+use windrow_bench::{Control, Dataset, Generator, Report, Until, Workload};
+
+const KEYS: u32 = 40;
+
+fn generator(value_bytes: usize) -> Generator {
+    Generator::new(Dataset::new(KEYS, 8, value_bytes).unwrap(), 1)
+}
+
+/// Stores every key twice, and reads each once.
+fn overwrite_and_read(fault: Fault, timeout: Duration) -> Result<Report> {
+    let (server, mut generator) = (mock(fault), generator(100));
+    generator.run(server, &Workload::fill(0..KEYS))?;
+    generator.run(server, &Workload::fill(0..KEYS))?;
+    generator.run(server, &Workload { timeout, ..Workload::read_back(0..KEYS).pipelined(2, 1) })
+}
+
+#[test]
+fn every_get_is_counted_as_what_it_was() {
+    let all = u64::from(KEYS);
+    for (fault, expected) in [
+        (Fault::None, [all, 0, 0, 0]),
+        (Fault::Dribbles, [all, 0, 0, 0]),
+        (Fault::Forgets, [0, all, 0, 0]),
+        (Fault::FlipsABit, [0, 0, all, 0]),
+        (Fault::ShortensValue, [0, 0, all, 0]),
+        (Fault::GivesAnotherKeysValue, [0, 0, all, 0]),
+        (Fault::NamesAnotherKey, [0, 0, all, 0]),
+        (Fault::KeepsFirstValue, [0, 0, 0, all]),
+    ] {
+        let report = overwrite_and_read(fault, Duration::from_secs(30)).unwrap();
+        assert_eq!([report.hits, report.misses, report.wrong, report.older], expected, "{fault:?}");
+        assert_eq!(report.check().is_ok(), expected[2..] == [0, 0], "{fault:?}");
+        assert_eq!(report.check_all_hit().is_ok(), expected[0] == all, "{fault:?}");
+    }
+}
+
+#[test]
+fn a_broken_server_is_an_error_that_says_how() {
+    for (fault, timeout_ms, expected) in [
+        (Fault::HangsUpMidReply, 30_000, "closed a connection in the middle of a reply"),
+        (Fault::StallsMidReply, 200, "stalled"),
+        (Fault::TalksNonsense, 30_000, "HTTP/1.1 400"),
+        (Fault::AnswersGetWithStored, 30_000, "with STORED"),
+        (Fault::RefusesSets, 30_000, "SERVER_ERROR out of memory"),
+    ] {
+        let error = overwrite_and_read(fault, Duration::from_millis(timeout_ms)).unwrap_err();
+        assert!(format!("{error:#}").contains(expected), "{fault:?}: {error:#}");
+    }
+}
+
+#[test]
+fn racing_sets_of_few_keys_raise_no_false_alarm() {
+    let workload = Workload::uniform(0..KEYS, 0.5, Until::Sets(5000));
+    let report = generator(100).run(mock(Fault::None), &workload).unwrap();
+    report.check().unwrap();
+    assert_eq!(report.sets, 5000);
+    assert!(report.hits > 4000);
+}
+
+#[test]
+fn a_get_must_see_the_set_ahead_of_it_in_a_pipeline() {
+    let (server, mut generator) = (mock(Fault::KeepsFirstValue), generator(100));
+    generator.run(server, &Workload::fill(0..1)).unwrap();
+    // All are sent before any is acknowledged.
+    let workload = Workload::uniform(0..1, 0.5, Until::Requests(32)).pipelined(1, 32);
+    assert!(generator.run(server, &workload).unwrap().older > 0);
+}
+
+#[test]
+fn values_may_be_larger_than_every_buffer() {
+    let (server, mut generator) = (mock(Fault::None), generator(3 << 20));
+    generator.run(server, &Workload::fill(0..6).pipelined(1, 4)).unwrap();
+    assert_eq!(generator.run(server, &Workload::read_back(0..6)).unwrap().hits, 6);
+}
+
+#[test]
+fn a_server_that_hangs_up_on_stats_is_an_error() {
+    let mut control = Control::connect(mock(Fault::None), Duration::from_secs(30)).unwrap();
+    assert!(format!("{:#}", control.stats().unwrap_err()).contains("closed the connection"));
+}
+
+#[test]
+fn the_load_command_prints_its_counts_and_fails_on_a_wrong_value() {
+    for (fault, status, wrong) in [(Fault::None, 0, 0), (Fault::FlipsABit, 1, 200)] {
+        let output = Command::new(env!("CARGO_BIN_EXE_windrow-bench"))
+            .args(["load", "--server", &mock(fault).to_string()])
+            .args("--keys 50 --fill --set-percent 0 --requests 200 --json".split(' '))
+            .output()
+            .unwrap();
+        let results: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(output.status.code(), Some(status));
+        assert_eq!(results["load"]["wrong"], wrong);
+        assert_eq!(results["load"]["hits"], 200 - wrong);
+    }
+}
