@@ -1,0 +1,111 @@
+//! `get`, `gets`, `gat` and `gats`, one key at a time.
+
+use std::task::Poll;
+
+use windrow_engine::{Change, INLINE_BYTES_MAX, LargeReader, Lost, Refusal, Value};
+
+use super::{Call, Halt, Step, Stop};
+use crate::protocol::text::{LINE_END, write_value_header};
+use crate::protocol::{Retrieval, Span};
+
+/// A large value up to this size is read whole before any of it is sent, if memory allows, so
+/// that a lost chunk is a miss. A longer one streams, and a lost chunk closes the connection.
+const WITHHELD_BYTES_MAX: u64 = 1 << 20;
+/// A value's header, at most, and its line end.
+const FRAMING_BYTES: usize = 320;
+
+/// A large value that is being sent.
+pub(super) struct Outgoing {
+    reader: LargeReader,
+    /// Where its reply starts in the output, while none of it has gone.
+    withheld_from: Option<usize>,
+}
+
+impl Call<'_, '_> {
+    pub(super) fn get(&mut self, step: &mut Step, key: Span, how: Retrieval) -> Result<(), Stop> {
+        let hit = match self.transfer {
+            None => self.start_value(step, key, how)?,
+            Some(_) => true,
+        };
+        let hit = hit && (self.transfer.is_none() || self.stream_value()?);
+        let counters = self.cx.counters;
+        let (asked, hits, misses) = match how.touch {
+            None => (&counters.cmd_get, &counters.get_hits, &counters.get_misses),
+            Some(_) => (&counters.cmd_touch, &counters.touch_hits, &counters.touch_misses),
+        };
+        asked.add(1);
+        if hit { hits } else { misses }.add(1);
+        Ok(())
+    }
+
+    /// Writes the value, or the start of a large one. Returns whether there is one.
+    fn start_value(&mut self, step: &mut Step, key: Span, how: Retrieval) -> Result<bool, Stop> {
+        if !self.cx.buffers.grants(self.held_bytes, step.reply_bytes) {
+            return Err(Halt::Memory.into());
+        }
+        let lookup = self.resolve(step)?;
+        let Some(item) = lookup.item() else { return Ok(false) };
+        let value_bytes = item.value.size_bytes();
+        let reply_bytes = value_bytes.min(INLINE_BYTES_MAX as u64) as usize + FRAMING_BYTES;
+        if !self.cx.buffers.grants(self.held_bytes, reply_bytes) {
+            // Other connections need the read's buffer meanwhile.
+            (step.lookup, step.reply_bytes) = (None, reply_bytes);
+            return Err(Halt::Memory.into());
+        }
+        if let Some(exptime) = how.touch {
+            match self.commit(lookup, key, Change::Touch(self.expiry(exptime))) {
+                // An error in a list of values would put the client out of step.
+                Err(Refusal::Full | Refusal::Failed) => return Ok(false),
+                outcome => outcome?,
+            };
+        }
+
+        let out = &mut self.output.filling;
+        let start = out.len();
+        let whole_bytes = value_bytes as usize + FRAMING_BYTES;
+        let withheld = matches!(item.value, Value::Large(_))
+            && value_bytes <= WITHHELD_BYTES_MAX
+            && self.cx.buffers.can_spare(whole_bytes);
+        out.reserve(if withheld { whole_bytes } else { reply_bytes });
+        let cas = how.with_cas.then_some(item.cas);
+        write_value_header(out, key.of(self.input.bytes()), item.flags, value_bytes, cas);
+        match item.value {
+            Value::Bytes(value) => {
+                out.extend_from_slice(value);
+                out.extend_from_slice(LINE_END);
+            }
+            Value::Large(large) => {
+                let reader = LargeReader::new(large, self.token);
+                let outgoing = Outgoing { reader, withheld_from: withheld.then_some(start) };
+                self.transfer.get_or_insert_default().outgoing = Some(outgoing);
+                self.output.provisional = withheld;
+                step.lookup = None;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Goes on with a large value. Returns whether all of it was there.
+    fn stream_value(&mut self) -> Result<bool, Halt> {
+        loop {
+            let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
+            let Outgoing { reader, withheld_from } = transfer.expect("the value was started");
+            let Poll::Ready(chunk) = self.cx.worker.read_large(reader) else {
+                return Err(Halt::Read);
+            };
+            match chunk {
+                Ok([]) => self.output.filling.extend_from_slice(LINE_END),
+                Ok(bytes) => {
+                    self.output.filling.reserve_exact(bytes.len() + LINE_END.len());
+                    self.output.filling.extend_from_slice(bytes);
+                    reader.advance();
+                    self.await_output()?;
+                    continue;
+                }
+                Err(Lost) => self.output.filling.truncate(withheld_from.ok_or(Halt::Broken)?),
+            }
+            self.output.provisional = false;
+            return Ok(chunk.is_ok());
+        }
+    }
+}

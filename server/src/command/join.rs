@@ -1,0 +1,80 @@
+//! Makes one large value of two, a chunk at a time, for `append` and `prepend`.
+
+use std::task::Poll;
+
+use windrow_engine::{INLINE_BYTES_MAX, LargeReader, Upload, Value, Worker};
+
+use super::{Halt, Stop};
+
+pub(super) struct Join {
+    upload: Upload,
+    /// The CAS of the item that is being extended. If that changes, the join starts over.
+    cas: u64,
+    /// The part being copied, and how much of it or of its current chunk has been.
+    part: usize,
+    offset: usize,
+    reader: Option<LargeReader>,
+    /// The next chunk of the upload, so far.
+    staged: Vec<u8>,
+}
+
+impl Join {
+    pub fn new(upload: Upload, cas: u64) -> Self {
+        Self {
+            upload,
+            cas,
+            part: 0,
+            offset: 0,
+            reader: None,
+            staged: Vec::with_capacity(INLINE_BYTES_MAX),
+        }
+    }
+
+    pub fn is_for(&self, cas: u64) -> bool {
+        self.cas == cas
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.staged.capacity()
+    }
+
+    /// Goes on copying. Returns the finished upload, or none if a part has been lost.
+    pub fn run(
+        &mut self,
+        worker: &Worker,
+        parts: [Value<'_>; 2],
+        token: u64,
+    ) -> Result<Option<&Upload>, Stop> {
+        while self.upload.wants_bytes() > 0 {
+            let room = self.upload.wants_bytes() - self.staged.len();
+            if room == 0 {
+                worker.upload(&mut self.upload, &self.staged)?;
+                self.staged.clear();
+                return Err(Halt::Turn.into());
+            }
+            let source = match parts[self.part] {
+                Value::Bytes(bytes) => bytes,
+                Value::Large(large) => {
+                    match worker.read_large(
+                        self.reader.get_or_insert_with(|| LargeReader::new(large, token)),
+                    ) {
+                        Poll::Pending => return Err(Halt::Read.into()),
+                        Poll::Ready(Err(_)) => return Ok(None),
+                        Poll::Ready(Ok(chunk)) => chunk,
+                    }
+                }
+            };
+            let (source_bytes, rest) = (source.len(), &source[self.offset..]);
+            self.staged.extend_from_slice(&rest[..rest.len().min(room)]);
+            self.offset += rest.len().min(room);
+            if self.offset == source_bytes {
+                self.offset = 0;
+                match &mut self.reader {
+                    Some(reader) if source_bytes > 0 => reader.advance(),
+                    _ => (self.part, self.reader) = (self.part + 1, None),
+                }
+            }
+        }
+        Ok(Some(&self.upload))
+    }
+}

@@ -1,0 +1,228 @@
+//! What each command means.
+//!
+//! A step is run again and again until it finishes, and until then it leaves no trace but its
+//! lookup and its [`Transfer`]. So a step whose key changed under it simply starts over.
+
+mod change;
+mod get;
+mod join;
+mod stats;
+mod store;
+
+use windrow_engine::{Change, Expiry, Lookup, Refusal, Upload, Want, Worker};
+
+use crate::connection::{Buffers, Input, Output};
+use crate::counters::Counters;
+use crate::instance::Instance;
+use crate::logging;
+use crate::protocol::text::{write_reply, write_stat};
+use crate::protocol::{Command, Exptime, Fault, Payload, Reply, Request, Span, StoreMode};
+
+/// Replies past this much wait for the client to take those before.
+const BACKLOG_BYTES_MAX: usize = 64 << 10;
+/// The same while memory is tight.
+const BACKLOG_BYTES_MAX_TIGHT: usize = 4 << 10;
+/// A longer expiry is a Unix time.
+const RELATIVE_SECONDS_MAX: i32 = 30 * 24 * 60 * 60;
+
+/// What a core lends to its connections.
+pub struct Context<'a> {
+    pub worker: &'a Worker,
+    pub instance: &'a Instance,
+    pub counters: &'a Counters,
+    pub buffers: &'a mut Buffers,
+    pub now_us: u64,
+}
+
+/// Why a step has not finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Halt {
+    /// It waits for a read.
+    Read,
+    /// It waits for room in the log.
+    Engine,
+    /// It waits until the input is this long.
+    Input(usize),
+    /// It waits for the client to take earlier replies.
+    Output,
+    /// It waits for buffer memory.
+    Memory,
+    /// It can go on at once, after others have had a turn.
+    Turn,
+    /// The client is done.
+    Quit,
+    /// Part of a reply has gone that cannot be completed.
+    Broken,
+}
+
+/// Ends a step early.
+enum Stop {
+    Halt(Halt),
+    Fault(Fault),
+    /// The key changed between the lookup and the commit.
+    Stale,
+}
+
+impl From<Halt> for Stop {
+    fn from(halt: Halt) -> Self {
+        Self::Halt(halt)
+    }
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Stale => Self::Stale,
+            Refusal::Busy => Self::Halt(Halt::Engine),
+            Refusal::Full => Self::Fault(Fault::OutOfMemory),
+            Refusal::Failed => Self::Fault(Fault::DeviceFailed),
+        }
+    }
+}
+
+/// A request in a connection's pipeline.
+pub struct Step {
+    request: Request,
+    /// How much of the input it uses up.
+    pub request_bytes: usize,
+    lookup: Option<Lookup>,
+    /// The memory that its reply is known to need.
+    reply_bytes: usize,
+}
+
+impl Step {
+    /// Starts the request's lookup, if it has one. `bytes` start with the request.
+    pub fn start(
+        request: Request,
+        bytes: &[u8],
+        request_bytes: usize,
+        worker: &Worker,
+        token: u64,
+    ) -> Self {
+        let lookup =
+            target(&request.command).map(|(key, want)| worker.lookup(key.of(bytes), want, token));
+        Self { request, request_bytes, lookup, reply_bytes: 0 }
+    }
+}
+
+/// A command's key, and how much it must know of the item.
+fn target(command: &Command) -> Option<(Span, Want)> {
+    match *command {
+        Command::Get { key, .. } | Command::Arithmetic { key, .. } | Command::Touch { key, .. } => {
+            Some((key, Want::Hit))
+        }
+        Command::Delete { key } => Some((key, Want::Head)),
+        Command::Store(storage) => match (storage.mode, storage.payload) {
+            (StoreMode::Set, _) => Some((storage.key, Want::Head)),
+            (_, Payload::TooLarge(_)) => None,
+            // An item whose value is damaged is a miss, to these as to a get.
+            _ => Some((storage.key, Want::Value)),
+        },
+        _ => None,
+    }
+}
+
+/// The work that a step has done on values too large to buffer.
+#[derive(Default)]
+pub struct Transfer {
+    /// The request's own value, as far as it has come.
+    upload: Option<Upload>,
+    /// How much of it, and its line end, is still to come from the client.
+    incoming_bytes: usize,
+    /// Why it is being passed over.
+    refused: Option<Fault>,
+    join: Option<join::Join>,
+    outgoing: Option<get::Outgoing>,
+}
+
+impl Transfer {
+    pub fn capacity(&self) -> usize {
+        size_of::<Self>() + self.join.as_ref().map_or(0, join::Join::capacity)
+    }
+}
+
+/// One attempt at a connection's first step, whose request starts the input.
+pub struct Call<'a, 'b> {
+    pub cx: &'a mut Context<'b>,
+    pub token: u64,
+    pub input: &'a mut Input,
+    pub output: &'a mut Output,
+    pub transfer: &'a mut Option<Box<Transfer>>,
+    /// The memory that the connection holds.
+    pub held_bytes: usize,
+}
+
+impl Call<'_, '_> {
+    pub fn run(&mut self, step: &mut Step) -> Result<(), Halt> {
+        self.await_output()?;
+        let reply = loop {
+            match self.attempt(step) {
+                Ok(reply) => break reply,
+                Err(Stop::Fault(fault)) => break Some(Reply::Fault(fault)),
+                Err(Stop::Halt(halt)) => return Err(halt),
+                Err(Stop::Stale) => {}
+            }
+        };
+        if let Some(reply) = reply.filter(|_| !step.request.noreply) {
+            write_reply(&mut self.output.filling, reply);
+        }
+        Ok(())
+    }
+
+    fn attempt(&mut self, step: &mut Step) -> Result<Option<Reply>, Stop> {
+        Ok(Some(match step.request.command {
+            Command::Get { key, how } => return self.get(step, key, how).map(|()| None),
+            Command::GetMany { .. } => Reply::End,
+            Command::Store(storage) => self.store(step, storage)?,
+            Command::Arithmetic { key, delta, increment } => {
+                self.arithmetic(step, key, delta, increment)?
+            }
+            Command::Touch { key, exptime } => self.touch(step, key, exptime)?,
+            Command::Delete { key } => self.delete(step, key)?,
+            Command::FlushAll { delay } => self.flush_all(delay)?,
+            Command::Stats => {
+                stats::general(self.cx.instance, |name, value| {
+                    write_stat(&mut self.output.filling, name, value)
+                });
+                Reply::End
+            }
+            Command::Version => Reply::Version,
+            Command::Verbosity(level) => {
+                logging::set_verbosity(level);
+                Reply::Ok
+            }
+            Command::Quit => return Err(Halt::Quit.into()),
+            Command::Malformed(fault) => Reply::Fault(fault),
+        }))
+    }
+
+    fn await_output(&self) -> Result<(), Halt> {
+        let most =
+            if self.cx.buffers.is_tight() { BACKLOG_BYTES_MAX_TIGHT } else { BACKLOG_BYTES_MAX };
+        if self.output.backlog_bytes() < most || self.output.provisional {
+            Ok(())
+        } else {
+            Err(Halt::Output)
+        }
+    }
+
+    /// The step's lookup, as of now.
+    fn resolve<'s>(&self, step: &'s mut Step) -> Result<&'s Lookup, Halt> {
+        let (key, want) = target(&step.request.command).expect("the command has a key");
+        let (worker, key) = (self.cx.worker, key.of(self.input.bytes()));
+        let lookup = step.lookup.get_or_insert_with(|| worker.lookup(key, want, self.token));
+        if worker.resolve(lookup, key) { Ok(lookup) } else { Err(Halt::Read) }
+    }
+
+    fn commit(&mut self, lookup: &Lookup, key: Span, change: Change<'_>) -> Result<u64, Refusal> {
+        self.cx.worker.commit(lookup, key.of(self.input.bytes()), change, &mut self.output.barrier)
+    }
+
+    fn expiry(&self, Exptime(exptime): Exptime) -> Expiry {
+        match exptime {
+            0 => Expiry::NEVER,
+            ..=RELATIVE_SECONDS_MAX => self.cx.worker.expiry_in(exptime.into()),
+            _ => self.cx.worker.expiry_at(exptime.into()),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! `set`, `add`, `replace`, `append`, `prepend` and `cas`.
+
+use windrow_engine::{Body, Change, INLINE_BYTES_MAX, Item, Lookup, Refusal, Value};
+
+use super::join::Join;
+use super::{Call, Halt, Step, Stop, Transfer};
+use crate::protocol::text::LINE_END;
+use crate::protocol::{Fault, Payload, Reply, Storage, StoreMode, item_bytes};
+
+impl Call<'_, '_> {
+    pub(super) fn store(&mut self, step: &mut Step, storage: Storage) -> Result<Reply, Stop> {
+        let refused = match storage.payload {
+            Payload::Inline(_) => self.transfer.as_ref().and_then(|transfer| transfer.refused),
+            Payload::Streamed(bytes) => self.receive_value(step, storage, bytes)?,
+            Payload::TooLarge(_) => Some(Fault::TooLarge),
+        };
+        let counters = self.cx.counters;
+        let fault = match refused
+            .map_or_else(|| self.decide(step, storage), |fault| Err(Stop::Fault(fault)))
+        {
+            Ok(reply) => {
+                counters.cmd_set.add(1);
+                return Ok(reply);
+            }
+            Err(Stop::Fault(fault @ (Fault::TooLarge | Fault::OutOfMemory))) => fault,
+            Err(stop) => return Err(stop),
+        };
+        // The client meant to replace the value, so the old one must not be served again.
+        if storage.mode == StoreMode::Set {
+            self.transfer.get_or_insert_default().refused = Some(fault);
+            let lookup = self.resolve(step)?;
+            self.commit(lookup, storage.key, Change::Delete)?;
+        }
+        if fault == Fault::TooLarge {
+            &counters.store_too_large
+        } else {
+            &counters.store_no_memory
+        }
+        .add(1);
+        Err(Stop::Fault(fault))
+    }
+
+    /// Moves a streamed value from the input to the log. Returns why it is refused, if it is; the
+    /// value is then passed over, so that the connection stays in step.
+    fn receive_value(
+        &mut self,
+        step: &Step,
+        storage: Storage,
+        bytes: u32,
+    ) -> Result<Option<Fault>, Stop> {
+        let (worker, at) = (self.cx.worker, step.request_bytes);
+        let refusal = |refusal: Refusal| match Stop::from(refusal) {
+            Stop::Fault(fault) => Ok(Some(fault)),
+            stop => Err(stop),
+        };
+        if self.transfer.is_none() {
+            let upload = worker.begin_upload(storage.key.of(self.input.bytes()), bytes.into());
+            let refused = upload.as_ref().err().map_or(Ok(None), |&cause| refusal(cause))?;
+            let incoming_bytes = bytes as usize + LINE_END.len();
+            let transfer =
+                Transfer { upload: upload.ok(), incoming_bytes, refused, ..Transfer::default() };
+            *self.transfer = Some(Box::new(transfer));
+        }
+        let transfer = self.transfer.as_mut().expect("just made");
+        while transfer.incoming_bytes > 0 {
+            let arrived = &self.input.bytes()[at..];
+            let value_left = transfer.incoming_bytes - LINE_END.len();
+            let len = match &transfer.upload {
+                _ if value_left == 0 => LINE_END.len(),
+                Some(upload) => upload.wants_bytes(),
+                None => value_left.min(arrived.len().max(1)),
+            };
+            let piece = arrived.get(..len).ok_or(Halt::Input(at + len))?;
+            if value_left == 0 {
+                transfer.refused =
+                    transfer.refused.or((piece != LINE_END).then_some(Fault::BadChunk));
+            } else if let Some(Err(cause)) =
+                transfer.upload.as_mut().map(|upload| worker.upload(upload, piece))
+            {
+                (transfer.refused, transfer.upload) = (refusal(cause)?, None);
+            }
+            self.input.cut(at, len);
+            transfer.incoming_bytes -= len;
+        }
+        Ok(transfer.refused)
+    }
+
+    fn decide(&mut self, step: &mut Step, storage: Storage) -> Result<Reply, Stop> {
+        let lookup = self.resolve(step)?;
+        let counters = self.cx.counters;
+        match (storage.mode, lookup.item()) {
+            (StoreMode::Add, Some(_))
+            | (StoreMode::Replace | StoreMode::Append | StoreMode::Prepend, None) => {
+                return Ok(Reply::NotStored);
+            }
+            (StoreMode::Cas(_), None) => {
+                counters.cas_misses.add(1);
+                return Ok(Reply::NotFound);
+            }
+            (StoreMode::Cas(cas), Some(item)) if item.cas != cas => {
+                counters.cas_badval.add(1);
+                return Ok(Reply::Exists);
+            }
+            (StoreMode::Append | StoreMode::Prepend, Some(item)) => {
+                return self.extend(lookup, &item, storage);
+            }
+            _ => {}
+        }
+        let (request, expiry) = (self.input.bytes(), self.expiry(storage.exptime));
+        let change = Change::Store {
+            flags: storage.flags,
+            expiry,
+            body: body(storage, request, self.transfer),
+        };
+        self.cx.worker.commit(lookup, storage.key.of(request), change, &mut self.output.barrier)?;
+        counters.cas_hits.add(matches!(storage.mode, StoreMode::Cas(_)).into());
+        Ok(Reply::Stored)
+    }
+
+    /// Appends or prepends. The item keeps its flags and its expiry.
+    fn extend(
+        &mut self,
+        lookup: &Lookup,
+        item: &Item<'_>,
+        storage: Storage,
+    ) -> Result<Reply, Stop> {
+        let (worker, request) = (self.cx.worker, self.input.bytes());
+        let key = storage.key.of(request);
+        let transfer = self.transfer.get_or_insert_default();
+        let addition = match storage.payload {
+            Payload::Inline(value) => Value::Bytes(value.of(request)),
+            _ => Value::Large(transfer.upload.as_ref().expect("the value has come").large()),
+        };
+        let value_bytes = item.value.size_bytes() + addition.size_bytes();
+        if item_bytes(key.len(), item.flags, value_bytes) > self.cx.instance.limits.item_bytes {
+            return Ok(Reply::NotStored);
+        }
+        let parts = if storage.mode == StoreMode::Append {
+            [item.value, addition]
+        } else {
+            [addition, item.value]
+        };
+
+        let joined;
+        let body = match parts {
+            [Value::Bytes(first), Value::Bytes(second)]
+                if value_bytes <= INLINE_BYTES_MAX as u64 =>
+            {
+                joined = [first, second].concat();
+                Body::Bytes(&joined)
+            }
+            _ => {
+                if transfer.join.as_ref().is_none_or(|join| !join.is_for(item.cas)) {
+                    if !self.cx.buffers.grants(self.held_bytes, INLINE_BYTES_MAX) {
+                        return Err(Halt::Memory.into());
+                    }
+                    transfer.join =
+                        Some(Join::new(worker.begin_upload(key, value_bytes)?, item.cas));
+                }
+                match transfer.join.as_mut().expect("just made").run(worker, parts, self.token)? {
+                    Some(upload) => Body::Upload(upload),
+                    None => return Ok(Reply::NotStored),
+                }
+            }
+        };
+        let change = Change::Store { flags: item.flags, expiry: item.expiry, body };
+        worker.commit(lookup, key, change, &mut self.output.barrier)?;
+        Ok(Reply::Stored)
+    }
+}
+
+fn body<'a>(storage: Storage, request: &'a [u8], transfer: &'a Option<Box<Transfer>>) -> Body<'a> {
+    match storage.payload {
+        Payload::Inline(value) => Body::Bytes(value.of(request)),
+        _ => Body::Upload(
+            transfer.as_ref().and_then(|all| all.upload.as_ref()).expect("the value has come"),
+        ),
+    }
+}

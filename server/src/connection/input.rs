@@ -1,0 +1,53 @@
+//! What a client has sent, from the first request that is not finished.
+
+use super::Buffers;
+
+#[derive(Default)]
+pub struct Input {
+    buffer: Vec<u8>,
+    start: usize,
+}
+
+impl Input {
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[self.start..]
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.buffer.capacity()
+    }
+
+    pub fn push(&mut self, bytes: &[u8], buffers: &mut Buffers) {
+        buffers.supply(&mut self.buffer);
+        self.reserve(self.bytes().len() + bytes.len());
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// Makes room for `len` bytes in all. It grows by a quarter at least, as doubling would
+    /// spend much of the memory limit on nothing.
+    pub fn reserve(&mut self, len: usize) {
+        if self.start + len > self.capacity() {
+            self.buffer.drain(..std::mem::take(&mut self.start));
+            if len > self.capacity() {
+                self.buffer.reserve_exact(len.max(self.capacity() / 4 * 5) - self.buffer.len());
+            }
+        }
+    }
+
+    pub fn consume(&mut self, len: usize) {
+        self.start += len;
+    }
+
+    /// Takes `len` bytes out at `at`, which is cheap while `at` is small.
+    pub fn cut(&mut self, at: usize, len: usize) {
+        self.buffer.copy_within(self.start..self.start + at, self.start + len);
+        self.start += len;
+    }
+
+    /// Gives the buffer up if it is empty, so that an idle connection costs next to nothing.
+    pub fn release(&mut self, buffers: &mut Buffers) {
+        if self.bytes().is_empty() {
+            buffers.recycle(std::mem::take(self).buffer);
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! One client's pipeline.
+//!
+//! Requests are parsed ahead and their lookups started, so that many reads are in flight. They are
+//! carried out and answered strictly in order, and each sees what those before it did.
+//!
+//! ```text
+//! input  │ step │ step │ step │ not yet parsed …
+//!           ▲ carried out next        ▲ parsed_bytes
+//! ```
+
+mod buffers;
+mod input;
+mod output;
+
+use std::collections::VecDeque;
+use std::task::Poll;
+
+pub use buffers::Buffers;
+pub use input::Input;
+pub use output::Output;
+
+use crate::command::{self, Context, Halt, Step, Transfer};
+use crate::counters::Counters;
+use crate::net::{Event, Net, RECEIVE_BYTES};
+use crate::protocol::text::{self, LINE_END};
+use crate::protocol::{Command, Parsed, Payload, Request, Retrieval, Span, Storage};
+
+/// How many requests, or keys of a multiget, are in flight at once.
+const STEPS_MAX: usize = 64;
+/// The same while memory is tight.
+const STEPS_MAX_TIGHT: usize = 8;
+/// How many are carried out before other connections have their turn.
+const STEPS_PER_TURN: usize = 256;
+
+/// What a connection needs next from its core, besides its own events.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    /// Another turn.
+    pub turn: bool,
+    /// A turn when the engine has made room or flushed.
+    pub engine: bool,
+    /// A turn when buffers have been freed.
+    pub memory: bool,
+    pub close: bool,
+}
+
+/// A multiget whose keys have not all been started.
+struct Keys {
+    rest: Span,
+    /// The step that ends it.
+    request: Request,
+    how: Retrieval,
+    request_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Connection {
+    input: Input,
+    output: Output,
+    steps: VecDeque<Step>,
+    /// How much of the input belongs to `steps`.
+    parsed_bytes: usize,
+    /// The input must hold this much past `parsed_bytes` before parsing is worth another try.
+    awaited_bytes: usize,
+    keys: Option<Keys>,
+    /// How much of the input to come is the body of a refused value.
+    skip_bytes: usize,
+    /// The first step's work on a large value.
+    transfer: Option<Box<Transfer>>,
+    /// The last step must finish before any more is parsed.
+    fenced: bool,
+    receiving: bool,
+    /// No more input will come.
+    ended: bool,
+    /// No more requests will be carried out.
+    finished: bool,
+    broken: bool,
+    /// What [`Buffers`] has been told.
+    held_bytes: usize,
+    /// When the outstanding receive, and the outstanding send, were started.
+    receive_at_us: u64,
+    send_at_us: u64,
+}
+
+impl Connection {
+    pub fn handle(&mut self, event: Event<'_>, counters: &Counters, buffers: &mut Buffers) {
+        match event {
+            Event::Received(bytes) => {
+                counters.bytes_read.add(bytes.len() as u64);
+                self.receiving = false;
+                self.input.push(bytes, buffers);
+            }
+            Event::Sent(buffer) => {
+                counters.bytes_written.add(buffer.len() as u64);
+                self.output.sent();
+                buffers.recycle(buffer);
+            }
+            Event::Ended => (self.receiving, self.ended) = (false, true),
+            Event::Broken => self.broken = true,
+        }
+    }
+
+    /// Takes no more input, and closes once what has come is answered.
+    pub fn wind_down(&mut self) {
+        self.ended = true;
+    }
+
+    /// Does all that can be done now.
+    pub fn serve(&mut self, id: usize, cx: &mut Context<'_>, net: &mut impl Net) -> Needs {
+        let mut needs = Needs::default();
+        let halt = if self.broken { Halt::Broken } else { self.advance(id, cx) };
+        match halt {
+            Halt::Turn => needs.turn = true,
+            Halt::Engine => needs.engine = true,
+            Halt::Memory => needs.memory = true,
+            Halt::Input(_) if self.ended => self.finished = true,
+            Halt::Quit => self.finished = true,
+            Halt::Broken => return Needs { close: true, ..needs },
+            Halt::Input(_) | Halt::Read | Halt::Output => {}
+        }
+        // The rest of a pipeline's reads are about to finish too, and one send is much cheaper
+        // than several.
+        if halt != Halt::Read || self.output.backlog_bytes() >= RECEIVE_BYTES {
+            match self.output.next(cx.worker) {
+                Poll::Ready(Ok(Some(bytes))) => {
+                    self.send_at_us = cx.now_us;
+                    net.send(id, bytes);
+                }
+                Poll::Ready(Ok(None)) => {}
+                Poll::Ready(Err(_)) => needs.close = true,
+                Poll::Pending => needs.engine = true,
+            }
+        }
+        if !self.receiving && !self.ended && !self.finished {
+            match self.admit_input(halt, cx.buffers) {
+                Ok(false) => {}
+                Ok(true) => {
+                    (self.receiving, self.receive_at_us) = (true, cx.now_us);
+                    net.receive(id);
+                }
+                Err(()) => needs.memory = true,
+            }
+        }
+        needs.close |= self.finished && self.output.is_empty();
+        self.settle_memory(cx.buffers);
+        needs
+    }
+
+    /// Since when it has held memory while waiting for its client, if it does.
+    pub fn stalled_since_us(&self) -> Option<u64> {
+        let awaits_rest =
+            self.receiving && (self.input.bytes().len() > self.parsed_bytes || self.fenced);
+        let sending = self.output.is_sending().then_some(self.send_at_us);
+        sending.or(awaits_rest.then_some(self.receive_at_us))
+    }
+
+    pub fn close(self, buffers: &mut Buffers) {
+        buffers.report(self.held_bytes, 0);
+    }
+
+    /// Carries out steps until one cannot go on, and says why.
+    fn advance(&mut self, id: usize, cx: &mut Context<'_>) -> Halt {
+        if self.finished {
+            return Halt::Quit;
+        }
+        cx.buffers.supply(&mut self.output.filling);
+        for _ in 0..STEPS_PER_TURN {
+            self.parse_ahead(id, cx);
+            let Some(step) = self.steps.front_mut() else { return Halt::Input(self.awaited_bytes) };
+            let mut call = command::Call {
+                cx,
+                token: id as u64,
+                input: &mut self.input,
+                output: &mut self.output,
+                transfer: &mut self.transfer,
+                held_bytes: self.held_bytes,
+            };
+            if let Err(halt) = call.run(step) {
+                return halt;
+            }
+            self.input.consume(step.request_bytes);
+            self.parsed_bytes -= step.request_bytes;
+            self.steps.pop_front();
+            self.transfer = None;
+            self.fenced &= !self.steps.is_empty();
+        }
+        Halt::Turn
+    }
+
+    fn parse_ahead(&mut self, id: usize, cx: &Context<'_>) {
+        let steps_max = if cx.buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
+        while self.steps.len() < steps_max && !self.fenced {
+            let Some((request, request_bytes)) = self.next_request(cx) else { return };
+            let bytes = &self.input.bytes()[self.parsed_bytes..];
+            self.steps.push_back(Step::start(request, bytes, request_bytes, cx.worker, id as u64));
+            self.parsed_bytes += request_bytes;
+        }
+    }
+
+    /// The next step's request, and how much input it uses up. Only the last step of a multiget
+    /// uses up its line.
+    fn next_request(&mut self, cx: &Context<'_>) -> Option<(Request, usize)> {
+        if self.skip_bytes > 0 {
+            let len = self.skip_bytes.min(self.input.bytes().len() - self.parsed_bytes);
+            self.input.cut(self.parsed_bytes, len);
+            self.skip_bytes -= len;
+        }
+        let bytes = &self.input.bytes()[self.parsed_bytes..];
+        if self.keys.is_none() {
+            if bytes.len() < self.awaited_bytes.max(1) {
+                return None;
+            }
+            let (request, len) = match text::parse(bytes, cx.instance.limits.item_bytes) {
+                Parsed::Request { request, len } => (request, len),
+                Parsed::Hopeless => (Request { command: Command::Quit, noreply: true }, 0),
+                Parsed::Partial { len } => {
+                    self.awaited_bytes = len;
+                    return None;
+                }
+            };
+            self.awaited_bytes = 0;
+            match request.command {
+                Command::GetMany { keys: rest, how } => {
+                    self.keys = Some(Keys { rest, request, how, request_bytes: len });
+                }
+                Command::Store(Storage { payload: Payload::TooLarge(body), .. }) => {
+                    self.skip_bytes = body as usize + LINE_END.len();
+                }
+                Command::Store(Storage { payload: Payload::Streamed(_), .. }) | Command::Quit => {
+                    self.fenced = true;
+                }
+                _ => {}
+            }
+            if self.keys.is_none() {
+                return Some((request, len));
+            }
+        }
+        let keys = self.keys.as_mut()?;
+        match text::next_word(bytes, &mut keys.rest) {
+            Some(key) => {
+                Some((Request { command: Command::Get { key, how: keys.how }, noreply: false }, 0))
+            }
+            None => self.keys.take().map(|keys| (keys.request, keys.request_bytes)),
+        }
+    }
+
+    /// Whether to ask for more input, or an error if that must wait for memory. A client that
+    /// does not take its replies is not read from, which is what holds it back.
+    fn admit_input(&mut self, halt: Halt, buffers: &Buffers) -> Result<bool, ()> {
+        match halt {
+            Halt::Input(len) if !buffers.grants(self.held_bytes, len) => Err(()),
+            Halt::Input(len) => {
+                if len > RECEIVE_BYTES {
+                    self.input.reserve(len + RECEIVE_BYTES);
+                }
+                Ok(true)
+            }
+            Halt::Read => Ok(self.steps.len() < STEPS_MAX / 2
+                && self.input.bytes().len() < RECEIVE_BYTES
+                && !buffers.is_tight()),
+            _ => Ok(false),
+        }
+    }
+
+    fn settle_memory(&mut self, buffers: &mut Buffers) {
+        self.input.release(buffers);
+        self.output.release(buffers);
+        if self.steps.is_empty() && buffers.is_tight() {
+            self.steps = VecDeque::new();
+        }
+        let held_bytes = self.input.capacity()
+            + self.output.capacity()
+            + self.steps.capacity() * size_of::<Step>()
+            + self.transfer.as_ref().map_or(0, |transfer| transfer.capacity());
+        buffers.report(std::mem::replace(&mut self.held_bytes, held_bytes), held_bytes);
+    }
+}

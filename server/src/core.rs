@@ -1,0 +1,254 @@
+//! A core's loop: poll the sockets, serve, poll the device, serve. Nothing in it blocks but the
+//! sleep of a core that has nothing to do.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use core_affinity::CoreId;
+use windrow_engine::{Events, Now, Worker};
+
+use crate::command::Context;
+use crate::connection::{Buffers, Connection};
+use crate::instance::{CoreHandle, Instance};
+use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring};
+
+/// A core goes on polling this long after its last work, as waking costs about as much.
+const SPIN_US: u64 = 50;
+/// When memory runs out, a connection that has waited this long for its client may be closed.
+const STALL_US: u64 = 200_000;
+/// How often connections that wait for memory are tried, and stalled ones looked for.
+const RELIEF_PERIOD_US: u64 = 10_000;
+/// How long clients have to take their last replies when the server stops.
+const DRAIN_US: u64 = 1_000_000;
+
+/// The body of a core's thread.
+pub fn run(
+    instance: &Instance,
+    number: usize,
+    cpu: CoreId,
+    engine: windrow_engine::Core,
+    net: NetKind,
+) -> Result<()> {
+    if !core_affinity::set_for_current(cpu) {
+        tracing::warn!("cannot pin core {number} to CPU {}; it runs unpinned", cpu.id);
+    }
+    let handle = &instance.cores[number];
+    let mut worker = engine.start();
+    let memory_bytes = instance.store.spare_bytes() / instance.cores.len();
+    let served = match net {
+        NetKind::Uring => {
+            let count = 1 << (memory_bytes / 8 / RECEIVE_BYTES).clamp(4, 128).ilog2();
+            let memory_bytes = memory_bytes.saturating_sub(usize::from(count) * RECEIVE_BYTES);
+            let net = Uring::new(Arc::clone(&handle.doorbell), count);
+            net.map(|net| Core::new(instance, handle, net, memory_bytes).run(&mut worker))
+        }
+        NetKind::Epoll => {
+            let net = Epoll::new(&handle.doorbell);
+            net.map(|net| Core::new(instance, handle, net, memory_bytes).run(&mut worker))
+        }
+    };
+    instance.stop();
+    worker.close()?;
+    served.context("cannot set a core's sockets up (raise `ulimit -l`, or use `--net epoll`)")
+}
+
+/// Connections, each listed at most once.
+#[derive(Default)]
+struct Roster {
+    ids: Vec<usize>,
+    listed: Vec<bool>,
+}
+
+impl Roster {
+    fn add(&mut self, id: usize) {
+        if self.listed.len() <= id {
+            self.listed.resize(id + 1, false);
+        }
+        if !std::mem::replace(&mut self.listed[id], true) {
+            self.ids.push(id);
+        }
+    }
+
+    fn drain(&mut self) -> impl Iterator<Item = usize> {
+        self.ids.drain(..).inspect(|&id| self.listed[id] = false)
+    }
+}
+
+struct Core<'a, N> {
+    instance: &'a Instance,
+    handle: &'a CoreHandle,
+    net: N,
+    /// By their sockets' numbers. A number that a roster still holds may have been closed, or
+    /// given out again; serving a connection for no reason does no harm.
+    connections: Vec<Option<Box<Connection>>>,
+    buffers: Buffers,
+    runnable: Roster,
+    /// Empty, but while `runnable` is being served.
+    serving: Roster,
+    await_engine: Roster,
+    await_memory: Roster,
+    now_us: u64,
+    relieved_at_us: u64,
+}
+
+impl<'a, N: Net> Core<'a, N> {
+    fn new(instance: &'a Instance, handle: &'a CoreHandle, net: N, memory_bytes: usize) -> Self {
+        Self {
+            instance,
+            handle,
+            net,
+            connections: Vec::new(),
+            buffers: Buffers::new(memory_bytes),
+            runnable: Roster::default(),
+            serving: Roster::default(),
+            await_engine: Roster::default(),
+            await_memory: Roster::default(),
+            now_us: 0,
+            relieved_at_us: 0,
+        }
+    }
+
+    fn run(mut self, worker: &mut Worker) {
+        let mut events = Events::default();
+        let mut worked_at_us = 0;
+        let mut drain_until_us = None;
+        loop {
+            let now = Now::read();
+            self.now_us = now.monotonic_us();
+            let mut worked = worker.poll(now, &mut events);
+            events.tokens.drain(..).for_each(|id| self.runnable.add(id as usize));
+            if events.retry {
+                self.await_engine.drain().for_each(|id| self.runnable.add(id));
+            }
+            worked |= self.admit();
+            worked |= self.serve(worker);
+            self.poll_sockets(Duration::ZERO);
+            self.relieve();
+            worked |= self.serve(worker);
+
+            if self.instance.is_stopping() {
+                let until_us = *drain_until_us.get_or_insert_with(|| self.wind_down());
+                let drained = self.handle.connections.load(Ordering::Relaxed) == 0;
+                if drained || !worker.is_ready() || self.now_us >= until_us {
+                    return;
+                }
+            } else if worked {
+                worked_at_us = self.now_us;
+            } else if self.now_us - worked_at_us >= SPIN_US {
+                let pressed = self.buffers.is_exhausted() || !self.await_memory.ids.is_empty();
+                let most =
+                    if pressed { Duration::from_micros(RELIEF_PERIOD_US) } else { Duration::MAX };
+                worker.sleep(|timeout| self.poll_sockets(timeout.min(most)));
+            }
+        }
+    }
+
+    /// Takes on new connections. Returns whether there were any.
+    fn admit(&mut self) -> bool {
+        let any = !self.handle.arrivals.is_empty();
+        while let Some(socket) = any.then(|| self.handle.arrivals.pop()).flatten() {
+            match self.net.add(socket) {
+                Ok(id) => {
+                    self.connections.resize_with(self.connections.len().max(id + 1), || None);
+                    self.connections[id] = Some(Box::default());
+                    self.runnable.add(id);
+                }
+                Err(cause) => {
+                    tracing::warn!("cannot serve a new connection: {cause}");
+                    self.handle.connections.fetch_sub(1, Ordering::Relaxed);
+                }
+            }
+        }
+        any
+    }
+
+    fn poll_sockets(&mut self, timeout: Duration) {
+        self.net.poll(timeout, |id, event| {
+            if let Some(connection) = &mut self.connections[id] {
+                connection.handle(event, &self.handle.counters, &mut self.buffers);
+                self.runnable.add(id);
+            }
+        });
+    }
+
+    /// Gives each runnable connection a turn. Returns whether there were any. Until recovery is
+    /// over none is served, so its requests wait in its socket.
+    fn serve(&mut self, worker: &Worker) -> bool {
+        if self.runnable.ids.is_empty() || !worker.is_ready() {
+            return false;
+        }
+        let mut serving = std::mem::replace(&mut self.runnable, std::mem::take(&mut self.serving));
+        for id in serving.drain() {
+            let Some(connection) = &mut self.connections[id] else { continue };
+            let mut cx = Context {
+                worker,
+                instance: self.instance,
+                counters: &self.handle.counters,
+                buffers: &mut self.buffers,
+                now_us: self.now_us,
+            };
+            let needs = connection.serve(id, &mut cx, &mut self.net);
+            if needs.close {
+                self.close(id);
+                continue;
+            }
+            let rosters = [&mut self.runnable, &mut self.await_engine, &mut self.await_memory];
+            for (roster, needed) in
+                rosters.into_iter().zip([needs.turn, needs.engine, needs.memory])
+            {
+                if needed {
+                    roster.add(id);
+                }
+            }
+        }
+        self.serving = serving;
+        true
+    }
+
+    /// Frees memory by closing the connections that have been stalled longest, and lets those
+    /// that wait for memory try again.
+    fn relieve(&mut self) {
+        let due = self.now_us >= self.relieved_at_us + RELIEF_PERIOD_US;
+        if due && self.buffers.is_exhausted() {
+            self.relieved_at_us = self.now_us;
+            let since = |(id, connection): (usize, &Option<Box<Connection>>)| {
+                let since_us = connection.as_ref()?.stalled_since_us()?;
+                (since_us + STALL_US <= self.now_us).then_some((since_us, id))
+            };
+            let mut stalled: Vec<_> =
+                self.connections.iter().enumerate().filter_map(since).collect();
+            stalled.sort_unstable();
+            for (_, id) in stalled {
+                if self.buffers.is_exhausted() {
+                    tracing::debug!("closing a stalled connection to free memory");
+                    self.handle.counters.stalled_kicks.add(1);
+                    self.close(id);
+                }
+            }
+        }
+        if due || !self.buffers.is_exhausted() {
+            self.await_memory.drain().for_each(|id| self.runnable.add(id));
+        }
+    }
+
+    /// Takes no more requests. Returns when to give up on the replies to those taken.
+    fn wind_down(&mut self) -> u64 {
+        for (id, connection) in self.connections.iter_mut().enumerate() {
+            if let Some(connection) = connection {
+                connection.wind_down();
+                self.runnable.add(id);
+            }
+        }
+        self.now_us + DRAIN_US
+    }
+
+    fn close(&mut self, id: usize) {
+        if let Some(connection) = self.connections[id].take() {
+            connection.close(&mut self.buffers);
+            self.net.close(id);
+            self.handle.connections.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Where the store lives when no device is named.
+
+use std::env;
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+/// The size of a new file for a server with this much RAM.
+pub fn size_bytes(memory_bytes: u64) -> u64 {
+    (4 * memory_bytes).max(1 << 30)
+}
+
+/// The file for a port, in a folder that exists.
+pub fn path(port: u16) -> Result<PathBuf> {
+    let folder = state_folder().map_or_else(temporary_folder, Ok)?;
+    Ok(folder.join(format!("{port}.windrow")))
+}
+
+fn state_folder() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+    // systemd joins several state directories with colons.
+    if let Some(first) = variable("STATE_DIRECTORY").and_then(|all| env::split_paths(&all).next()) {
+        return Some(first);
+    }
+    let home = || variable("HOME").map(|home| Path::new(&home).join(".local/state"));
+    let folder = variable("XDG_STATE_HOME").map(PathBuf::from).or_else(home)?.join("windrow");
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
+    rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK).ok().map(|()| folder)
+}
+
+fn temporary_folder() -> Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let folder = env::temp_dir().join(format!("windrow-{user}"));
+    let advice =
+        || format!("cannot keep the store in {}; name one with --device", folder.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder).with_context(advice)?;
+    // Anyone could have made this name first.
+    let found = fs::symlink_metadata(&folder).with_context(advice)?;
+    let private = found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0;
+    ensure!(private, "{}: it is not this user's alone", advice());
+    Ok(folder)
+}

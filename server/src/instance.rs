@@ -1,0 +1,69 @@
+//! What all threads of a running server share.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::Instant;
+
+use crossbeam_queue::ArrayQueue;
+use windrow_engine::{Doorbell, Store};
+
+use crate::counters::Counters;
+
+/// How many accepted connections may wait for one core.
+const ARRIVALS_MAX: usize = 1024;
+
+/// The limits that the command line sets.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub memory_bytes: u64,
+    pub connections: usize,
+    pub item_bytes: u64,
+}
+
+/// What other threads see of a core.
+pub struct CoreHandle {
+    pub arrivals: ArrayQueue<OwnedFd>,
+    /// Its open connections, and those in `arrivals`.
+    pub connections: AtomicUsize,
+    pub doorbell: Arc<Doorbell>,
+    pub counters: Counters,
+}
+
+impl CoreHandle {
+    pub fn new(doorbell: Arc<Doorbell>) -> Self {
+        Self {
+            arrivals: ArrayQueue::new(ARRIVALS_MAX),
+            connections: AtomicUsize::new(0),
+            doorbell,
+            counters: Counters::default(),
+        }
+    }
+}
+
+pub struct Instance {
+    pub store: Store,
+    pub limits: Limits,
+    /// `uring` or `epoll`.
+    pub net_backend: &'static str,
+    pub cores: Vec<CoreHandle>,
+    pub started: Instant,
+    pub total_connections: AtomicU64,
+    pub rejected_connections: AtomicU64,
+    pub stopping: AtomicBool,
+}
+
+impl Instance {
+    pub fn connections(&self) -> usize {
+        self.cores.iter().map(|core| core.connections.load(Ordering::Relaxed)).sum()
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, Ordering::Release);
+        self.cores.iter().for_each(|core| core.doorbell.ring());
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Acquire)
+    }
+}

@@ -1,0 +1,41 @@
+//! windrow: a memcached server whose data lives on flash and survives a power cut.
+//!
+//! ```text
+//! serve ── accepts ──► core ── net ──► connection ── protocol ──► command ──► the engine
+//! ```
+
+mod cli;
+mod command;
+mod connection;
+mod core;
+mod counters;
+mod cpus;
+mod default_store;
+mod instance;
+mod listen;
+mod logging;
+mod net;
+mod protocol;
+mod serve;
+mod user;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use cli::{Cli, Tool};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    logging::start(cli.serve.verbose);
+    let outcome = match cli.tool {
+        None => serve::run(&cli.serve),
+        Some(Tool::Format(options)) => options.run(),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

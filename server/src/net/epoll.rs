@@ -1,0 +1,148 @@
+//! Sockets on edge-triggered epoll.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
+use slab::Slab;
+use windrow_engine::Doorbell;
+
+use super::{Event, Net, RECEIVE_BYTES};
+
+const DOORBELL: u64 = u64::MAX;
+const EVENTS_MAX: usize = 256;
+
+struct Socket {
+    fd: OwnedFd,
+    receiving: bool,
+    /// There may be input that no edge is still to announce.
+    readable: bool,
+    /// The client has closed its end, so a short read is not the last.
+    hung_up: bool,
+    /// What is being sent, and how much of it has gone.
+    sending: Option<(Vec<u8>, usize)>,
+}
+
+pub struct Epoll {
+    epoll: OwnedFd,
+    sockets: Slab<Socket>,
+    to_read: Vec<usize>,
+    to_write: Vec<usize>,
+    events: Vec<epoll::Event>,
+    scratch: Box<[u8]>,
+}
+
+impl Epoll {
+    pub fn new(doorbell: &Doorbell) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, doorbell, EventData::new_u64(DOORBELL), EventFlags::IN)?;
+        Ok(Self {
+            epoll,
+            sockets: Slab::new(),
+            to_read: Vec::new(),
+            to_write: Vec::new(),
+            events: Vec::with_capacity(EVENTS_MAX),
+            scratch: vec![0; RECEIVE_BYTES].into(),
+        })
+    }
+
+    fn write_all(&mut self, report: &mut impl FnMut(usize, Event<'_>)) {
+        for id in self.to_write.drain(..) {
+            let Some(socket) = self.sockets.get_mut(id) else { continue };
+            while let Some((bytes, sent)) = &mut socket.sending {
+                match rustix::net::send(&socket.fd, &bytes[*sent..], SendFlags::NOSIGNAL) {
+                    Ok(count) if *sent + count < bytes.len() => *sent += count,
+                    Err(Errno::INTR) => {}
+                    Err(Errno::AGAIN) => break,
+                    outcome => {
+                        let (bytes, _) = socket.sending.take().expect("matched above");
+                        report(id, outcome.map_or(Event::Broken, |_| Event::Sent(bytes)));
+                    }
+                }
+            }
+        }
+    }
+
+    fn read_all(&mut self, report: &mut impl FnMut(usize, Event<'_>)) {
+        for id in self.to_read.drain(..) {
+            let Some(socket) = self.sockets.get_mut(id).filter(|socket| socket.receiving) else {
+                continue;
+            };
+            let received = rustix::io::retry_on_intr(|| {
+                rustix::net::recv(&socket.fd, &mut self.scratch[..], RecvFlags::empty())
+            });
+            socket.readable =
+                socket.hung_up || received.is_ok_and(|(count, _)| count == RECEIVE_BYTES);
+            socket.receiving = received == Err(Errno::AGAIN);
+            match received {
+                Ok((0, _)) => report(id, Event::Ended),
+                Ok((count, _)) => report(id, Event::Received(&self.scratch[..count])),
+                Err(Errno::AGAIN) => {}
+                Err(_) => report(id, Event::Broken),
+            }
+        }
+    }
+}
+
+impl Net for Epoll {
+    fn add(&mut self, fd: OwnedFd) -> io::Result<usize> {
+        let entry = self.sockets.vacant_entry();
+        let id = entry.key();
+        let interest = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::ET;
+        epoll::add(&self.epoll, &fd, EventData::new_u64(id as u64), interest)?;
+        entry.insert(Socket {
+            fd,
+            receiving: false,
+            readable: false,
+            hung_up: false,
+            sending: None,
+        });
+        Ok(id)
+    }
+
+    fn receive(&mut self, id: usize) {
+        self.sockets[id].receiving = true;
+        if self.sockets[id].readable {
+            self.to_read.push(id);
+        }
+    }
+
+    fn send(&mut self, id: usize, bytes: Vec<u8>) {
+        self.sockets[id].sending = Some((bytes, 0));
+        self.to_write.push(id);
+    }
+
+    fn close(&mut self, id: usize) {
+        self.sockets.remove(id);
+    }
+
+    fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {
+        let idle = self.to_read.is_empty() && self.to_write.is_empty();
+        self.write_all(&mut report);
+        // Whole milliseconds, which every kernel takes.
+        let millis = if idle { timeout.as_micros().div_ceil(1000) as u64 } else { 0 };
+        let timeout = Timespec::try_from(Duration::from_millis(millis)).ok();
+        // An interrupted wait is only a short one.
+        let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), timeout.as_ref());
+        for epoll::Event { flags, data, .. } in self.events.drain(..) {
+            let id = data.u64() as usize;
+            let Some(socket) = self.sockets.get_mut(id) else { continue };
+            socket.hung_up |=
+                flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
+            socket.readable |= socket.hung_up || flags.contains(EventFlags::IN);
+            if socket.readable && socket.receiving {
+                self.to_read.push(id);
+            }
+            if socket.sending.is_some() {
+                self.to_write.push(id);
+            }
+        }
+        self.write_all(&mut report);
+        self.read_all(&mut report);
+    }
+}

@@ -1,0 +1,86 @@
+//! The seam between a core and its sockets.
+
+mod epoll;
+mod receive_ring;
+mod uring;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+pub use epoll::Epoll;
+pub use uring::Uring;
+
+/// The most that one [`Event::Received`] brings.
+pub const RECEIVE_BYTES: usize = 16 << 10;
+
+/// What `--net` asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum NetChoice {
+    Auto,
+    Uring,
+    Epoll,
+}
+
+/// The path that is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NetKind {
+    Uring,
+    Epoll,
+}
+
+impl NetChoice {
+    pub fn decide(self) -> Result<NetKind> {
+        match self {
+            Self::Epoll => Ok(NetKind::Epoll),
+            Self::Uring => Uring::probe()
+                .map(|()| NetKind::Uring)
+                .context("cannot use io_uring for sockets (allow it, or use `--net epoll`)"),
+            Self::Auto => Ok(Uring::probe().map_or_else(
+                |cause| {
+                    tracing::info!("io_uring is not available for sockets ({cause}); using epoll");
+                    NetKind::Epoll
+                },
+                |()| NetKind::Uring,
+            )),
+        }
+    }
+}
+
+impl NetKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Uring => "uring",
+            Self::Epoll => "epoll",
+        }
+    }
+}
+
+/// The answer to a [`Net::receive`] or a [`Net::send`].
+pub enum Event<'a> {
+    Received(&'a [u8]),
+    /// The client will send no more, but may still read.
+    Ended,
+    /// All of the buffer has gone.
+    Sent(Vec<u8>),
+    Broken,
+}
+
+/// One core's sockets, by small numbers. Each has at most one receive and one send outstanding,
+/// which is what holds a client back.
+pub trait Net {
+    fn add(&mut self, socket: OwnedFd) -> io::Result<usize>;
+
+    /// Asks for one more piece of input.
+    fn receive(&mut self, id: usize);
+
+    fn send(&mut self, id: usize, bytes: Vec<u8>);
+
+    /// No event follows, and the number may be given out again.
+    fn close(&mut self, id: usize);
+
+    /// Starts what was asked for, and reports what has happened. If nothing has, it waits up to
+    /// `timeout` for that or for the core's doorbell.
+    fn poll(&mut self, timeout: Duration, report: impl FnMut(usize, Event<'_>));
+}
