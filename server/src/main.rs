@@ -25,6 +25,12 @@ use clap::Parser;
 use cli::{Cli, Tool};
 
 fn main() -> ExitCode {
+    // A core that panics may leave a partition half changed. Recovery is the way back.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     let cli = Cli::parse();
     logging::start(cli.serve.verbose);
     let outcome = match cli.tool {

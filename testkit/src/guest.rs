@@ -32,6 +32,7 @@ mount -t proc proc /proc
 mount -t sysfs sys /sys
 ip link set lo up
 echo '127.0.0.1 localhost' > /etc/hosts
+echo 'root:x:0:0::/tmp:/bin/sh' > /etc/passwd
 echo 64 > /proc/sys/vm/nr_hugepages
 for module in /modules/*; do
     [ ! -e "$module" ] || insmod "$module"

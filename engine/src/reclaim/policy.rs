@@ -31,8 +31,8 @@ pub(super) enum JobKind {
 
 #[derive(Default)]
 pub(crate) struct Policy {
-    /// How many bytes second laps may still copy.
-    credit_bytes: u64,
+    /// How much of their credit second laps have used, and eviction has not yet paid back.
+    debt_bytes: u64,
     /// How many jobs are running.
     running: usize,
 }
@@ -109,7 +109,7 @@ impl Policy {
         drive.partitions[job.partition].lock().reclaiming = true;
         if job.kind == JobKind::Evict {
             let earned = u64::from(geometry.segment_bytes) * SECOND_LAP_PERCENT / 100;
-            self.credit_bytes = (self.credit_bytes + earned).min(credit_max(drive));
+            self.debt_bytes = self.debt_bytes.saturating_sub(earned);
         }
         Some(job)
     }
@@ -135,9 +135,9 @@ impl Policy {
             1 => size_bytes + credit_max(drive) / 2,
             _ => size_bytes,
         };
-        let granted = self.credit_bytes >= needed;
+        let granted = self.debt_bytes + needed <= credit_max(drive);
         if granted {
-            self.credit_bytes -= part_bytes.min(self.credit_bytes);
+            self.debt_bytes += part_bytes;
         }
         granted
     }

@@ -1,0 +1,82 @@
+//! A full log, and a full index.
+
+use windrow_bench::{Dataset, Generator, Until, Workload};
+
+use crate::support::{PATHS, Server, Setup};
+
+fn generator(keys: u32, value_bytes: usize) -> Generator {
+    Generator::new(Dataset::new(keys, 16, value_bytes).unwrap(), 1)
+}
+
+#[test]
+fn ten_times_the_device_is_written_with_no_wrong_or_older_value() {
+    for paths in PATHS {
+        let (setup, flags) = (Setup::new(), format!("--device store:32M {paths}"));
+        let mut load = generator(60_000, 1000);
+        let server = setup.start(&flags);
+        let churn = Workload::uniform(0..60_000, 0.7, Until::Sets(330_000)).pipelined(8, 16);
+        load.run(server.address(), &churn).unwrap().check().unwrap();
+        let items = server.client().stat("curr_items");
+        server.stop();
+
+        let server = setup.start(&flags);
+        let report = load.run(server.address(), &Workload::read_back(0..60_000)).unwrap();
+        report.check().unwrap();
+        assert!(
+            report.hits > 16_000 && report.hits.abs_diff(items) < 1000,
+            "{} of {items}",
+            report.hits
+        );
+    }
+}
+
+#[test]
+fn nothing_is_evicted_while_under_half_the_device_is_live() {
+    let server = Server::fresh("");
+    let mut load = generator(31_000, 1000);
+    load.run(server.address(), &Workload::fill(0..31_000)).unwrap();
+    // Most keys are never touched again, so reclaim must carry them round and round.
+    let churn = Workload::uniform(0..2000, 1.0, Until::Sets(200_000)).pipelined(4, 32);
+    load.run(server.address(), &churn).unwrap();
+    load.run(server.address(), &Workload::read_back(0..31_000)).unwrap().check_all_hit().unwrap();
+    assert_eq!(server.client().stat("evictions"), 0);
+}
+
+#[test]
+fn expired_items_do_not_count_as_live() {
+    let server = Server::fresh("");
+    let mut client = server.client();
+    client.set("kept", b"value");
+    for number in 0..6000 {
+        assert_eq!(client.store(&format!("set k{number} 0 -1"), &[0; 30_000]), "STORED");
+    }
+    assert_eq!(client.get("kept").unwrap(), b"value");
+    assert_eq!((client.stat("evictions"), client.stat("curr_items")), (0, 1));
+}
+
+#[test]
+fn items_that_are_read_get_another_lap() {
+    let server = Server::fresh("");
+    let mut load = generator(200_000, 1000);
+    load.run(server.address(), &Workload::fill(0..2000)).unwrap();
+    for first in (2000..200_000).step_by(18_000) {
+        load.run(server.address(), &Workload::read_back(0..1000)).unwrap().check_all_hit().unwrap();
+        load.run(server.address(), &Workload::fill(first..first + 18_000)).unwrap();
+    }
+    assert_eq!(load.run(server.address(), &Workload::read_back(1000..2000)).unwrap().hits, 0);
+}
+
+#[test]
+fn a_full_index_evicts_the_oldest_within_the_memory_limit() {
+    let setup = Setup::new();
+    let server = setup.start("--device store:256M -m 18 -t 1");
+    let capacity = server.client().stat("index_capacity") as u32;
+    let mut load = generator(2 * capacity, 16);
+    load.run(server.address(), &Workload::fill(0..capacity / 10 * 9)).unwrap();
+    assert_eq!(server.client().stat("evictions"), 0);
+    load.run(server.address(), &Workload::fill(capacity / 10 * 9..2 * capacity)).unwrap();
+    let newest = Workload::read_back(capacity / 4 * 5..2 * capacity);
+    load.run(server.address(), &newest).unwrap().check_all_hit().unwrap();
+    assert_eq!(load.run(server.address(), &Workload::read_back(0..capacity / 2)).unwrap().hits, 0);
+    server.check_peak_memory(18);
+}

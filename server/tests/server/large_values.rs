@@ -1,0 +1,90 @@
+//! Values that are stored in chunks.
+
+use crate::support::{PATHS, Server, Setup, noise};
+
+const CHUNK: usize = 65_408;
+
+#[test]
+fn values_of_every_length_come_back_across_a_restart() {
+    let sizes = [65_536, 65_537, 2 * CHUNK - 1, 2 * CHUNK, 2 * CHUNK + 1, 1 << 20, 30 << 20];
+    for paths in PATHS {
+        let (setup, flags) =
+            (Setup::new(), format!("--device store:128M -m 24 -t 1 -I 32m {paths}"));
+        let server = setup.start(&flags);
+        let mut client = server.client();
+        for size in sizes {
+            client.set(&format!("k{size}"), &noise(size as u64, size));
+            assert!(client.get(&format!("k{size}")) == Some(noise(size as u64, size)));
+        }
+        server.check_peak_memory(24);
+        client.settle();
+        server.kill();
+
+        let server = setup.start(&flags);
+        let mut client = server.client();
+        client.send(format!("get {}\r\n", sizes.map(|size| format!("k{size}")).join(" ")));
+        for size in sizes {
+            assert!(client.value().unwrap().1 == noise(size as u64, size));
+        }
+        assert_eq!(client.value(), None);
+        assert_eq!(client.stat("curr_items"), sizes.len() as u64);
+    }
+}
+
+#[test]
+fn append_and_prepend_join_values_of_any_size() {
+    let server = Server::fresh("-I 2m");
+    let mut client = server.client();
+    let sizes = [0, 10, 40_000, 65_536, 2 * CHUNK, 300_000];
+    for (old, new) in sizes.iter().flat_map(|&old| sizes.map(|new| (noise(1, old), noise(2, new))))
+    {
+        assert_eq!(client.store("set k 7 0", &old), "STORED");
+        assert_eq!(client.store("append k 0 0", &new), "STORED");
+        assert_eq!(client.store("prepend k 0 0", &new), "STORED");
+        client.send("gat 100 k\r\n");
+        let (words, value) = client.value().unwrap();
+        assert!(words[2] == "7" && value == [&new[..], &old, &new].concat());
+        assert_eq!(client.value(), None);
+    }
+}
+
+#[test]
+fn a_large_value_that_is_refused_or_cut_short_changes_nothing() {
+    let server = Server::fresh("");
+    let mut client = server.client();
+    client.set("k", b"old");
+    assert_eq!(client.store("add k 0 0", &noise(1, 200_000)), "NOT_STORED");
+    client.send([&b"set k 0 0 200000\r\n"[..], &noise(1, 200_002)].concat());
+    assert_eq!(client.line(), "CLIENT_ERROR bad data chunk");
+
+    let mut quitter = server.client();
+    quitter.send([&b"set k 0 0 200000\r\n"[..], &noise(1, 150_000)].concat());
+    quitter.stream().shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(quitter.rest(), b"");
+    assert_eq!(client.get("k").unwrap(), b"old");
+}
+
+#[test]
+fn live_large_values_outlast_many_laps_of_the_log() {
+    let server = Server::fresh("");
+    let mut client = server.client();
+    (0..10).for_each(|number| client.set(&format!("kept{number}"), &noise(number, 1_000_000)));
+    (0..300).for_each(|number| client.set("churned", &noise(number, 900_000)));
+    assert!(
+        (0..10)
+            .all(|number| client.get(&format!("kept{number}")) == Some(noise(number, 1_000_000)))
+    );
+    assert_eq!(client.stat("evictions"), 0);
+    assert!(client.stat("extstore_compact_rescues") > 0);
+}
+
+#[test]
+fn an_evicted_large_value_is_a_clean_miss() {
+    let server = Server::fresh("");
+    let mut client = server.client();
+    (0..150).for_each(|number| client.set(&format!("k{number}"), &noise(number, 1_000_000)));
+    let found = (0..150).filter_map(|number| Some((number, client.get(&format!("k{number}"))?)));
+    let hits =
+        found.inspect(|(number, value)| assert!(*value == noise(*number, 1_000_000))).count();
+    assert!((32..64).contains(&hits), "{hits} values of 1 MB on 64 MiB");
+}

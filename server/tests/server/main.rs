@@ -1,0 +1,13 @@
+//! Tests of the real binary, as its users meet it.
+
+mod back_ends;
+mod command_line;
+mod connections;
+mod eviction;
+mod large_values;
+mod protocol;
+mod refusals;
+mod restart;
+#[cfg(feature = "spdk")]
+mod spdk;
+mod support;

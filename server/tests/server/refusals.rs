@@ -1,0 +1,103 @@
+//! Devices that must be left alone.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use windrow_testkit::LoopDevice;
+
+use crate::support::Setup;
+
+/// Checks that serving is refused in words that hold all of `phrases`, and changes nothing.
+fn check_refused(setup: &Setup, device: &str, phrases: &[&str]) {
+    let before = fs::read(setup.path("store")).unwrap();
+    let message = setup.refusal(&format!("-p -1 --device {device}"));
+    assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message}");
+    assert!(fs::read(setup.path("store")).unwrap() == before, "the device was changed");
+}
+
+fn stopped_store() -> (Setup, File) {
+    let setup = Setup::new();
+    let server = setup.start("--device store:16M");
+    server.client().set("k", b"value");
+    server.stop();
+    let file = File::options().write(true).open(setup.path("store")).unwrap();
+    (setup, file)
+}
+
+#[test]
+fn foreign_data_is_refused_wherever_it_is_until_a_forced_format() {
+    for (size, offset) in
+        [(5, 0), (20 << 20, 9000), (20 << 20, (20 << 20) - 5), ((20 << 20) + 7, 20 << 20)]
+    {
+        let setup = Setup::new();
+        let file = File::create(setup.path("store")).unwrap();
+        file.set_len(size).and_then(|()| file.write_all_at(b"hello", offset)).unwrap();
+        check_refused(
+            &setup,
+            "store:16M",
+            &[&format!("at byte {offset}"), "windrow format --force"],
+        );
+        assert!(setup.refusal("format --device store:16M").contains("--force"));
+        setup.run("format --force --device store:16M");
+        setup.start("--device store").client().set("k", b"value");
+    }
+}
+
+#[test]
+fn zeros_are_taken_for_a_blank_device_of_their_size() {
+    let setup = Setup::new();
+    fs::write(setup.path("store"), vec![0; 20 << 20]).unwrap();
+    assert_eq!(setup.start("--device store").client().stat("extstore_limit_maxbytes"), 20 << 20);
+}
+
+#[test]
+fn a_store_in_use_is_refused_and_goes_on_serving() {
+    let setup = Setup::new();
+    let server = setup.start("--device store:16M");
+    server.client().set("k", b"value");
+    for command in ["-p -1 --device store", "format --force --device store"] {
+        assert!(setup.refusal(command).contains("store is in use"));
+    }
+    assert_eq!(server.client().get("k").unwrap(), b"value");
+}
+
+#[test]
+fn a_newer_format_is_refused() {
+    let (setup, file) = stopped_store();
+    [12, 4096 + 12].iter().for_each(|&offset| file.write_all_at(&[99], offset).unwrap());
+    check_refused(&setup, "store", &["format 99", "upgrade windrow"]);
+}
+
+#[test]
+fn a_size_that_contradicts_the_store_is_refused() {
+    let (setup, file) = stopped_store();
+    check_refused(&setup, "store:32M", &["16777216 bytes", "33554432", "leave the size out"]);
+    file.set_len(8 << 20).unwrap();
+    check_refused(&setup, "store", &["only 8388608 bytes long"]);
+}
+
+#[test]
+fn one_damaged_root_is_survived_and_two_are_refused() {
+    let (setup, file) = stopped_store();
+    for offset in [12, 4096 + 40] {
+        file.write_all_at(&[99], offset).unwrap();
+        assert_eq!(setup.start("--device store").client().get("k").unwrap(), b"value");
+    }
+    [200, 4096 + 200].iter().for_each(|&offset| file.write_all_at(b"damage", offset).unwrap());
+    check_refused(&setup, "store", &["damaged", "windrow format --force"]);
+}
+
+#[test]
+fn a_forced_format_leaves_nothing_of_a_store() {
+    let (setup, _) = stopped_store();
+    assert!(setup.refusal("format --device store").contains("already holds a windrow store"));
+    setup.run("format --force --device store");
+    assert_eq!(setup.start("--device store").client().get("k"), None);
+}
+
+#[test]
+fn a_block_device_cannot_be_given_more_than_its_size() {
+    let Some(disk) = LoopDevice::attach(32 << 20, 512) else { return };
+    let message = Setup::new().refusal(&format!("-p -1 --device {}:64M", disk.path().display()));
+    assert!(message.contains("only 33554432 bytes long"), "{message}");
+}

@@ -1,0 +1,49 @@
+//! A server to test, and a client for it.
+
+mod client;
+mod server;
+
+use std::process::Command;
+
+pub use client::Client;
+pub use server::{Server, Setup, WINDROW};
+use windrow_testkit::{skip, tool};
+
+/// The flags of each pair of storage and network paths that the tests cover.
+pub const PATHS: [&str; 2] = ["--backend uring --net uring", "--backend aio --net epoll"];
+
+/// Bytes that differ with the seed and along their length.
+pub fn noise(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// A command for an installed tool, or none if the test is skipped for want of it.
+pub fn installed(name: &str) -> Option<Command> {
+    let found = tool(name).map(Command::new);
+    found.or_else(|| {
+        skip(&format!("{name} is not installed"));
+        None
+    })
+}
+
+/// Has memaslap verify every value that it gets from 128 connections.
+pub fn memaslap_verifies(server: &Server) {
+    let Some(mut memaslap) = installed("memcaslap") else { return };
+    let address = server.address().to_string();
+    let arguments = ["-s", &address, "-T", "1", "-c", "128", "-v", "1.0", "-x", "60000"];
+    let output = memaslap.args(arguments).output().unwrap();
+    assert!(output.status.success());
+    check_memaslap_report(&String::from_utf8_lossy(&output.stdout));
+    assert!(server.client().stat("device_reads") > 5000, "the values did not come from the device");
+}
+
+pub fn check_memaslap_report(report: &str) {
+    let figure = |name: &str| -> u64 {
+        let line = report.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+        line.unwrap_or_else(|| panic!("no {name} in:\n{report}")).trim().parse().unwrap()
+    };
+    assert!(figure("cmd_get") > 1000, "{report}");
+    assert_eq!(["get_misses", "verify_misses", "verify_failed"].map(figure), [0; 3], "{report}");
+}

@@ -1,0 +1,160 @@
+//! Starts and stops the binary.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::Client;
+
+pub const WINDROW: &str = env!("CARGO_BIN_EXE_windrow");
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A folder for stores. It is on the build's file system, as the temporary one may be RAM.
+pub struct Setup(TempDir);
+
+impl Setup {
+    pub fn new() -> Self {
+        Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// The binary, to be run in the folder with arguments that are apart by spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(WINDROW);
+        command.args(arguments.split_whitespace()).current_dir(self.0.path());
+        command.env("STATE_DIRECTORY", self.0.path());
+        command
+    }
+
+    /// Serves on any free port, unless the arguments name one.
+    pub fn start(&self, arguments: &str) -> Server {
+        Server::spawn(self.command(&format!("-p -1 {arguments}")))
+    }
+
+    /// Runs a command that must fail, and returns what it said.
+    pub fn refusal(&self, arguments: &str) -> String {
+        let mut server = Server::launch(self.command(arguments));
+        while let Some(line) = server.next_line() {
+            assert!(!line.contains("ready after"), "`{arguments}` was not refused");
+        }
+        assert!(matches!(server.child.wait().unwrap().code(), Some(1 | 2)), "{}", server.log);
+        std::mem::take(&mut server.log)
+    }
+
+    /// Runs a command that must succeed, and returns its standard output.
+    pub fn run(&self, arguments: &str) -> String {
+        let output = self.command(arguments).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+}
+
+/// A running server, killed when dropped.
+pub struct Server {
+    child: Child,
+    lines: Receiver<String>,
+    log: String,
+    address: Option<SocketAddr>,
+    _setup: Option<Setup>,
+}
+
+impl Server {
+    /// A server on a small store of its own.
+    pub fn fresh(arguments: &str) -> Self {
+        let setup = Setup::new();
+        let mut server = setup.start(&format!("--device store:64M {arguments}"));
+        server._setup = Some(setup);
+        server
+    }
+
+    /// Returns once it listens, which may be before it has recovered.
+    pub fn spawn(command: Command) -> Self {
+        let mut server = Self::launch(command);
+        let line = server.await_log("listening on ");
+        server.address = line.rsplit(' ').next().map(|address| address.parse().unwrap());
+        server
+    }
+
+    fn launch(mut command: Command) -> Self {
+        let mut child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let stderr = BufReader::new(child.stderr.take().unwrap());
+        let (sender, lines) = channel();
+        std::thread::spawn(move || {
+            stderr.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        Self { child, lines, log: String::new(), address: None, _setup: None }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address.unwrap()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(self.address())
+    }
+
+    /// The first line of the log that holds `text`.
+    pub fn await_log(&mut self, text: &str) -> String {
+        loop {
+            if let Some(line) = self.log.lines().find(|line| line.contains(text)) {
+                return line.to_owned();
+            }
+            assert!(self.next_line().is_some(), "{text:?} was never logged");
+        }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn stop_with(mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        while self.next_line().is_some() {}
+        self.child.wait().unwrap()
+    }
+
+    pub fn stop(self) {
+        assert!(self.stop_with(Signal::TERM).success());
+    }
+
+    pub fn kill(self) {
+        self.stop_with(Signal::KILL);
+    }
+
+    /// Checks the memory promise for a server that was started with `-m limit_mib`.
+    pub fn check_peak_memory(&self, limit_mib: u64) {
+        let peak_bytes = windrow_bench::peak_memory_bytes(self.pid()).unwrap();
+        assert!(peak_bytes <= (limit_mib << 20) * 11 / 10, "{} MiB were used", peak_bytes >> 20);
+    }
+
+    /// None once the server has ended.
+    fn next_line(&mut self) -> Option<String> {
+        let line = self.lines.recv_timeout(PATIENCE);
+        assert_ne!(line, Err(std::sync::mpsc::RecvTimeoutError::Timeout), "the server hangs");
+        line.ok().inspect(|line| self.log.extend([line, "\n"]))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            self.log.extend(self.lines.iter().map(|line| line + "\n"));
+            eprintln!("the server's log:\n{}", self.log);
+        }
+    }
+}
