@@ -43,7 +43,7 @@ impl CorePools {
 
 /// Every partition can hold a batch open, wherever in the pool those lie, and leave room to write.
 pub(crate) fn write_pool_bytes(partitions: usize) -> usize {
-    (partitions + 3) * BUFFER_BYTES_MAX
+    (partitions + 4) * BUFFER_BYTES_MAX
 }
 
 /// The most that one device will be asked to allocate, whatever its geometry.

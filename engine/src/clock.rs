@@ -4,6 +4,7 @@
 //! rate, and across a restart moves on by the wall clock's difference, but never back.
 
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -39,9 +40,13 @@ impl Expiry {
     /// Of an item that does not expire.
     pub const NEVER: Self = Self(0);
 
-    /// The expiry `seconds` after `now`, which may be in the past.
+    /// The expiry `seconds` after `now`. One that is not in the future has passed on any clock.
     pub(crate) fn after(now: u32, seconds: i64) -> Self {
-        Self(i64::from(now).saturating_add(seconds).clamp(1, u32::MAX.into()) as u32)
+        if seconds <= 0 {
+            Self(1)
+        } else {
+            Self(now.saturating_add(seconds.try_into().unwrap_or(u32::MAX)))
+        }
     }
 
     pub(crate) fn has_passed(self, now: u32) -> bool {
@@ -56,6 +61,18 @@ pub(crate) struct Reading {
     pub wall_ms: u64,
 }
 
+impl Reading {
+    /// The store's time at `now`, which is `at_least_ms` or more after this.
+    pub fn resumed_ms(self, at_least_ms: u64, now: Now) -> u64 {
+        self.store_ms.saturating_add(now.wall_ms.saturating_sub(self.wall_ms).max(at_least_ms))
+    }
+
+    /// How long before `now` this was, or none if the wall clock has gone back since.
+    pub fn age(self, now: Now) -> Option<Duration> {
+        now.wall_ms.checked_sub(self.wall_ms).map(Duration::from_millis)
+    }
+}
+
 pub(crate) struct Clock {
     start_store_ms: u64,
     start_monotonic_us: u64,
@@ -64,10 +81,7 @@ pub(crate) struct Clock {
 }
 
 impl Clock {
-    /// Goes on from `last`, by `at_least_ms` or more.
-    pub fn resume(last: Reading, at_least_ms: u64, now: Now) -> Self {
-        let elapsed_ms = now.wall_ms.saturating_sub(last.wall_ms).max(at_least_ms);
-        let start_store_ms = last.store_ms.saturating_add(elapsed_ms);
+    pub fn new(start_store_ms: u64, now: Now) -> Self {
         let seconds = AtomicU32::new(whole_seconds(start_store_ms));
         Self { start_store_ms, start_monotonic_us: now.monotonic_us, seconds }
     }

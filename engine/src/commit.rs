@@ -11,6 +11,7 @@ use zerocopy::IntoBytes;
 use crate::clock::Expiry;
 use crate::config::Durability;
 use crate::format::record::{Head, INLINE_BYTES_MAX, Kind};
+use crate::format::summary::Entry;
 use crate::index::{Pointer, Slot};
 use crate::lane::Lane;
 use crate::large::Upload;
@@ -18,6 +19,7 @@ use crate::ledger::Charge;
 use crate::log::{Busy, Record};
 use crate::lookup::{Lookup, Other, Spot, Want};
 use crate::partition::{Books, Partition};
+use crate::planted::{Fault, planted};
 use crate::space::Claimant;
 use crate::worker::Worker;
 
@@ -108,6 +110,7 @@ impl Worker {
             Change::Touch(_) => (edit.touch(record)?, true),
             Change::Delete => (0, edit.delete(record)?),
         };
+        partition.publish(edit.books);
         self.turn.again.set(true);
 
         let waits = match lane.store().config.durability {
@@ -116,12 +119,20 @@ impl Worker {
             Durability::Shutdown => false,
         };
         if needs_flush && waits {
-            barrier.add(lane.number(), drive.rounds.ask_for_flush(number));
+            barrier.add(lane.number(), drive.rounds.ask_for_flush(1 << number));
             drive.writer_bell.ring();
         } else if needs_flush && drive.rounds.mark_dirty(number) {
             drive.writer_bell.ring();
         }
         Ok(cas)
+    }
+
+    /// Adds to `barrier` every change that any core has made so far, whatever the durability.
+    pub fn flush(&self, barrier: &mut Barrier) {
+        for (number, drive) in self.turn.store.drives.iter().enumerate() {
+            barrier.add(number, drive.rounds.ask_for_flush(u64::MAX));
+            drive.writer_bell.ring();
+        }
     }
 
     /// Empties the store at `at`, or now if that has passed. It replaces a clearing that is still
@@ -219,7 +230,8 @@ impl Edit<'_> {
     fn delete(&mut self, tombstone: Record<'_>) -> Result<bool, Refusal> {
         let (old, drive) = (self.entry()?, self.lane.drive());
         // A key that is not in the index may still be in the log, if it was evicted only just now.
-        if old.is_some() || self.books.log.flushed_tail() < self.books.cover.tail {
+        let exposed = self.books.log.flushed_tail() < self.books.cover.tail;
+        if old.is_some() || (exposed && !planted(Fault::MissWritesNoTombstone)) {
             self.books
                 .log
                 .append(drive, &tombstone, Claimant::Delete)
@@ -244,10 +256,17 @@ impl Edit<'_> {
         record: &Record<'_>,
     ) -> Result<(), Refusal> {
         let drive = self.lane.drive();
+        if !self.lane.store().config.evict {
+            // An upload's chunks were admitted as they came.
+            let new = Charge::of(&Entry::new(record.hash, &record.head, None, 0)).tally().bytes;
+            let old =
+                self.lookup.found().map_or(0, |found| found.charge(record.hash).tally().bytes);
+            let growth_bytes = if record.chunks.is_some() { 0 } else { new.saturating_sub(old) };
+            admit(self.lane, growth_bytes)?;
+        }
         let slot = old.map(|(slot, pointer)| (slot, pointer.reads));
-        self.partition
-            .put(self.books, drive, record, slot, Claimant::Store)
-            .map_err(|Busy| busy(self.lane))?;
+        let put = self.partition.put(self.books, drive, record, slot, Claimant::Store);
+        put.map_err(|Busy| no_room(self.lane, self.partition, self.books))?;
         if let Some(found) = self.lookup.found() {
             self.books.ledger.remove(
                 found.charge(self.lookup.hash),
@@ -282,9 +301,37 @@ impl Edit<'_> {
     }
 }
 
+/// Refuses what a drive that may not evict has no room for.
+pub(crate) fn admit(lane: &Lane, growth_bytes: u64) -> Result<(), Refusal> {
+    let drive = lane.drive();
+    if lane.store().config.evict || drive.fullness.admits(drive, growth_bytes) {
+        Ok(())
+    } else {
+        Err(Refusal::Full)
+    }
+}
+
+/// The refusal for a record that [`Partition::put`] did not take.
+pub(crate) fn no_room(lane: &Lane, partition: &Partition, books: &mut Books) -> Refusal {
+    let index_is_full = !lane.store().config.evict
+        && books.refused_key
+        && !books.reclaiming
+        && !partition.is_worth_sweeping(books, lane.seconds());
+    if index_is_full {
+        books.refused_key = false;
+        return Refusal::Full;
+    }
+    busy(lane)
+}
+
 /// Refuses for now, and sees to it that room is made and the core is told.
 pub(crate) fn busy(lane: &Lane) -> Refusal {
-    lane.drive().want_reclaim();
+    let drive = lane.drive();
+    if drive.fullness.is_wedged() {
+        return Refusal::Full;
+    }
+    drive.fullness.starve();
+    drive.want_reclaim();
     lane.turn.expect_progress();
     Refusal::Busy
 }

@@ -1,5 +1,7 @@
 //! The settings of a store.
 
+use std::time::Duration;
+
 use crate::device::{DeviceSpec, KernelBackend};
 
 /// What survives a crash or a power cut.
@@ -19,7 +21,7 @@ pub enum Durability {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// Where the store lives.
+    /// Where the store lives: up to 16 devices, in any order.
     pub devices: Vec<DeviceSpec>,
     /// The size of a new file that is given none.
     pub default_file_bytes: u64,
@@ -31,6 +33,14 @@ pub struct Config {
     pub cores: usize,
     /// What survives a crash.
     pub durability: Durability,
+    /// Whether old items make way for new ones. If not, a full store refuses them.
+    pub evict: bool,
+    /// Lets a store that does not evict start although damage has cost it keys.
+    pub accept_damage: bool,
+    /// Empties the store. It may then start without a majority of its drives.
+    pub start_empty: bool,
+    /// Empties the store if it has been down for longer than this.
+    pub discard_after: Option<Duration>,
     /// Leaves the index fewer bits of each tag, so that collisions are common.
     pub(crate) tag_mask: u32,
     /// Caps each partition's index, so that a small test can fill it.
@@ -41,7 +51,7 @@ impl Config {
     /// The most threads that can work on one store.
     pub const CORES_MAX: usize = 1024;
 
-    /// One core, 64 MiB of RAM and `periodic` durability.
+    /// A cache with one core, 64 MiB of RAM and `periodic` durability.
     pub fn new(devices: Vec<DeviceSpec>) -> Self {
         Self {
             devices,
@@ -50,6 +60,10 @@ impl Config {
             memory_bytes: 64 << 20,
             cores: 1,
             durability: Durability::default(),
+            evict: true,
+            accept_damage: false,
+            start_empty: false,
+            discard_after: None,
             tag_mask: u32::MAX,
             index_buckets_max: usize::MAX,
         }

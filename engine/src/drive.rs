@@ -15,11 +15,12 @@ use crate::error::{Doing, Result};
 use crate::format::block::Identity;
 use crate::format::summary::Codec;
 use crate::format::{Address, Generation, Geometry, Salt, SegmentId};
+use crate::fullness::Fullness;
 use crate::hash::KeyHash;
 use crate::ids::Ids;
+use crate::muster::Mounted;
 use crate::partition::Partition;
 use crate::reclaim::Policy;
-use crate::root_file::RootFile;
 use crate::rounds::Rounds;
 use crate::space::{Claimant, Segment, Space};
 
@@ -44,6 +45,7 @@ pub(crate) struct Drive {
     /// Of the core that runs the writer.
     pub writer_bell: Arc<Doorbell>,
     pub policy: Mutex<Policy>,
+    pub fullness: Fullness,
     reclaim_wanted: AtomicBool,
     /// When a delayed clearing is due. It changes only under `clearing`.
     clear_at: AtomicU32,
@@ -58,8 +60,7 @@ pub(crate) struct Drive {
 
 impl Drive {
     pub fn new(
-        device: Arc<dyn Device>,
-        file: &RootFile,
+        Mounted { device, file, .. }: &Mounted,
         index_buckets: usize,
         writer_bell: Arc<Doorbell>,
         ids: Arc<Ids>,
@@ -81,6 +82,7 @@ impl Drive {
             rounds: CachePadded::default(),
             writer_bell,
             policy: Mutex::default(),
+            fullness: Fullness::default(),
             reclaim_wanted: AtomicBool::new(true),
             clear_at: AtomicU32::new(file.root.clear_at.0),
             clearing: Mutex::default(),
@@ -88,12 +90,25 @@ impl Drive {
             failed: AtomicBool::new(false),
             ids,
             clock,
-            device,
+            device: Arc::clone(device),
         })
     }
 
     pub fn name(&self) -> &str {
         &self.device.info().name
+    }
+
+    /// What the logs can fill: all but the free segments that reclaim keeps, and the unused part
+    /// of the open ones.
+    pub fn log_bytes(&self) -> u64 {
+        let kept =
+            1 + self.space.floor(Claimant::Store) + self.space.margin + self.partitions.len() / 2;
+        (self.geometry.segments() - kept) as u64 * u64::from(self.geometry.segment_bytes)
+    }
+
+    /// As each partition last published it.
+    pub fn live_bytes(&self) -> u64 {
+        self.partitions.iter().map(Partition::live_bytes).sum()
     }
 
     pub fn partition_of(&self, hash: KeyHash) -> usize {

@@ -12,7 +12,7 @@ pub(crate) fn mix(mut bits: u64) -> u64 {
 /// 96 bits of a key's hash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct KeyHash {
-    /// The low bits choose the partition, and the high ones the bucket.
+    /// The low bits choose the partition and the drive, and the high ones the bucket.
     pub place: u64,
     /// The index keeps as much of this as an entry has room for.
     pub tag: u32,
@@ -22,6 +22,11 @@ impl KeyHash {
     pub const BYTES: usize = 12;
     /// The bits of `place` that decide where on flash a key lives.
     const HOME_MASK: u64 = (1 << 24) - 1;
+
+    /// Which share of the keys this is in. That decides its drive.
+    pub fn share(self) -> usize {
+        usize::from((self.place >> 16) as u8)
+    }
 
     pub fn partition(self, partitions: usize) -> usize {
         (usize::from(self.place as u16) * partitions) >> 16

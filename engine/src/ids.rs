@@ -13,8 +13,10 @@ const LEASE: u64 = 3_000_000_019;
 pub(crate) struct Ids(CachePadded<AtomicU64>);
 
 impl Ids {
-    /// Starting from the time keeps the ids of a store that was formatted anew apart too.
-    pub fn resume(ceiling: u64, now: Now) -> Self {
+    /// Starting from the time keeps the ids of a store that was formatted anew apart too. A drive
+    /// that is missing may have had a later ceiling than those that are present.
+    pub fn resume(ceiling: u64, drive_missing: bool, now: Now) -> Self {
+        let ceiling = ceiling.saturating_add(if drive_missing { LEASE } else { 0 });
         Self(AtomicU64::new(ceiling.max(now.wall_ms.saturating_mul(1000)).clamp(1, 1 << 62)).into())
     }
 

@@ -278,7 +278,7 @@ impl State {
                 counters.written_bytes.add(buffer.len() as u64);
             }
             Operation::Flush => counters.flushes.add(1),
-            Operation::Discard { .. } => {}
+            Operation::Discard { bytes, .. } => counters.discarded_bytes.add(bytes),
         }
         self.changed = true;
         if matches!(slot.stage, Stage::Abandoned) {

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 
-use crate::commit::{Refusal, busy};
+use crate::commit::{Refusal, admit, busy, no_room};
 use crate::format::record::{CHUNK_BYTES, Chunks, Head, Kind, VALUE_BYTES_MAX};
 use crate::hash::KeyHash;
 use crate::io::Class;
@@ -69,7 +69,9 @@ impl Drop for Upload {
     fn drop(&mut self) {
         let drive = &self.store.drives[self.store.drive_of(self.large.hash)];
         let partition = &drive.partitions[drive.partition_of(self.large.hash)];
-        partition.lock().uploads.retain(|other| other.chunks != self.large.chunks);
+        let books = &mut *partition.lock();
+        books.uploads.retain(|other| other.chunks != self.large.chunks);
+        partition.publish(books);
     }
 }
 
@@ -141,12 +143,16 @@ impl Worker {
         let record = Record { hash, head, key, value, chunks: None };
         let partition = &drive.partitions[drive.partition_of(hash)];
         let books = &mut *partition.lock();
-        partition.put(books, drive, &record, None, Claimant::Store).map_err(|Busy| busy(lane))?;
+        admit(lane, head.size_bytes() as u64)?;
+        partition
+            .put(books, drive, &record, None, Claimant::Store)
+            .map_err(|Busy| no_room(lane, partition, books))?;
         if let Some(own) =
             books.uploads.iter_mut().find(|other| other.chunks == upload.large.chunks)
         {
             own.bytes += value.len() as u64;
         }
+        partition.publish(books);
         upload.next_id += 1;
         self.turn.again.set(true);
         Ok(())

@@ -114,13 +114,12 @@ impl Ledger {
         }
     }
 
-    /// Folds away the steps that have ended. Returns whether any item is still to expire.
-    pub fn advance(&mut self, now: u32) -> bool {
+    /// Folds away the steps that have ended.
+    pub fn advance(&mut self, now: u32) {
         self.lapsed_through = self.lapsed_through.max(now.into());
         while let Some(step) = self.steps.first_entry().filter(|step| *step.key() <= now.into()) {
             self.lapsed += step.remove().tally;
         }
-        self.steps.values().any(|step| step.last_expiry > now && step.tally.items > 0)
     }
 
     /// What is in the index and certain to have expired.
@@ -130,6 +129,11 @@ impl Ledger {
             expired += step.tally;
         }
         expired
+    }
+
+    /// The live bytes as of the last [`Self::advance`], or a few more. This costs nothing.
+    pub fn unlapsed_bytes(&self) -> u64 {
+        self.indexed.bytes.saturating_sub(self.lapsed.bytes)
     }
 
     pub fn live(&self, now: u32) -> Tally {

@@ -25,6 +25,9 @@ use crate::space::Claimant;
 /// Summary blocks are written this many at a time.
 const SUMMARY_RUN_BLOCKS: usize = 4;
 
+/// Small records go in half a batch, as its padding is then a small share anyway.
+const SMALL_RECORD_BYTES_MAX: usize = 8 << 10;
+
 /// The log has no room until the writer or reclaim has made some.
 #[derive(Debug)]
 pub(crate) struct Busy;
@@ -63,6 +66,7 @@ struct Open {
 struct Batch {
     buffer: Buffer,
     used_bytes: usize,
+    only_copies: bool,
 }
 
 /// Something that the writer has been given and has not finished.
@@ -89,6 +93,8 @@ pub(crate) struct Log {
     /// The tail as the root on the device has it.
     flushed_tail: Sequence,
     flushed: Position,
+    /// The size of all batches so far that clients have added to.
+    pub taken_bytes: u64,
 }
 
 impl Log {
@@ -105,6 +111,7 @@ impl Log {
             tail: bounds.tail,
             flushed_tail: bounds.tail,
             flushed: bounds.resumed,
+            taken_bytes: 0,
         }
     }
 
@@ -126,6 +133,7 @@ impl Log {
         let binding = drive.salt.at(open.codec.identity.generation, address);
         record.head.encode(record.key, record.value, binding, out);
         batch.used_bytes += size_bytes;
+        batch.only_copies &= claimant == Claimant::Reclaim;
         let entry = Entry::new(record.hash, &record.head, record.chunks, offset as u32);
         open.entries.push(entry);
         open.records += 1;
@@ -163,12 +171,15 @@ impl Log {
             }
         }
         // The buffer comes first, so that no segment is ever opened and left empty.
-        let buffer = drive.write_pool.take(BATCH_BYTES_MAX).ok_or(Busy)?;
+        let whole =
+            (size_bytes > SMALL_RECORD_BYTES_MAX).then(|| drive.write_pool.take(BATCH_BYTES_MAX));
+        let buffer =
+            whole.flatten().or_else(|| drive.write_pool.take(BATCH_BYTES_MAX / 2)).ok_or(Busy)?;
         if self.open.is_none() {
             self.open_segment(drive, claimant)?;
         }
         self.open.as_mut().expect("just opened").batch =
-            Some(Batch { buffer, used_bytes: HEADER_BYTES });
+            Some(Batch { buffer, used_bytes: HEADER_BYTES, only_copies: true });
         Ok(())
     }
 
@@ -188,15 +199,16 @@ impl Log {
     /// Hands the open batch, if there is one, to the writer.
     pub fn close_batch(&mut self, drive: &Drive) {
         let Some(open) = &mut self.open else { return };
-        let Some(Batch { mut buffer, used_bytes }) = open.batch.take() else { return };
+        let Some(Batch { mut buffer, used_bytes, only_copies }) = open.batch.take() else { return };
         let member = self.members.back_mut().expect("the open segment is a member");
         let address = open.codec.start.plus(member.end as usize);
         buffer.truncate(used_bytes.next_multiple_of(BLOCK_BYTES));
         buffer[used_bytes..].fill(0);
-        let role = Role::Batch { bytes: used_bytes as u32 };
+        let role = Role::Batch { bytes: used_bytes as u32, only_copies };
         let header = Header { identity: open.codec.identity, flushed: self.flushed, role };
         header.encode(drive.salt, address, &mut buffer);
         member.end += buffer.len() as u32;
+        self.taken_bytes += if only_copies { 0 } else { buffer.len() as u64 };
         self.closed = Position { sequence: open.codec.identity.sequence, offset: member.end };
         let buffer = Arc::new(buffer);
         self.unwritten.push_back(Unwritten::Batch { address, buffer: Arc::clone(&buffer) });
@@ -286,6 +298,19 @@ impl Log {
     pub fn member(&self, sequence: Sequence) -> Option<Member> {
         let from_back = self.next.0.checked_sub(sequence.0).filter(|_| sequence >= self.tail)?;
         self.members.get(self.members.len().checked_sub(from_back as usize)?).copied()
+    }
+
+    /// How to read the segment at `sequence`, and where its batches end.
+    pub fn codec(&self, drive: &Drive, sequence: Sequence) -> Option<(Codec, u32)> {
+        let Member { id, previous_end, end } = self.member(sequence)?;
+        let generation = drive.space.segment(id).generation();
+        Some((
+            drive.codec(
+                id,
+                Identity { partition: self.partition, sequence, generation, previous_end },
+            ),
+            end,
+        ))
     }
 
     pub fn segments(&self) -> impl Iterator<Item = SegmentId> {

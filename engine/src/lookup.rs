@@ -16,6 +16,7 @@ use crate::io::{Class, Fetched, Ticket};
 use crate::lane::Lane;
 use crate::large::Large;
 use crate::ledger::Charge;
+use crate::planted::{Fault, planted};
 use crate::worker::Worker;
 
 /// How much of an item a lookup reads.
@@ -309,7 +310,9 @@ impl Lookup {
             return self.others.push((spot, Other::Unreadable));
         };
         let is_target = match (self.target, head.kind) {
-            (Target::Key, Kind::Value | Kind::Large) => head.key(&bytes) == key,
+            (Target::Key, Kind::Value | Kind::Large) => {
+                head.key(&bytes) == key || planted(Fault::KeyNotCompared)
+            }
             (Target::Hash, Kind::Value | Kind::Large) => {
                 lane.store().hasher.hash(head.key(&bytes)) == self.hash
             }

@@ -1,6 +1,7 @@
 //! A share of the keys: their index, their log, and the lock that puts their changes in order.
 
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
@@ -14,9 +15,13 @@ use crate::ledger::{Charge, Ledger};
 use crate::log::{Busy, Log, Record};
 use crate::space::Claimant;
 
+/// A crowded index is swept for expired items if they are this share of it.
+const SWEEP_PERCENT: u64 = 2;
+
 pub(crate) struct Partition {
     pub index: Index,
     books: CachePadded<Mutex<Books>>,
+    live_bytes: CachePadded<AtomicU64>,
 }
 
 /// What the lock guards, besides changes to the index.
@@ -38,6 +43,10 @@ pub(crate) struct Books {
 }
 
 impl Books {
+    pub fn uploaded_bytes(&self) -> u64 {
+        self.uploads.iter().map(|upload| upload.bytes).sum()
+    }
+
     /// Notes that an entry of an unknown key has left the index. That key is still in the log, so
     /// until the tail has passed it, deletes that miss must write tombstones.
     pub fn cover_unknown_key(&mut self) {
@@ -62,11 +71,31 @@ pub(crate) struct Cover {
 
 impl Partition {
     pub fn new(index_buckets: usize, device_bytes: u64) -> io::Result<Self> {
-        Ok(Self { index: Index::new(index_buckets, device_bytes)?, books: CachePadded::default() })
+        Ok(Self {
+            index: Index::new(index_buckets, device_bytes)?,
+            books: CachePadded::default(),
+            live_bytes: CachePadded::default(),
+        })
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Books> {
         self.books.lock()
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.live_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Lets other partitions see how much is live here, without the lock.
+    pub fn publish(&self, books: &Books) {
+        self.live_bytes
+            .store(books.ledger.unlapsed_bytes() + books.uploaded_bytes(), Ordering::Relaxed);
+    }
+
+    /// Whether enough has expired that a walk through the summaries would make room in the index.
+    pub fn is_worth_sweeping(&self, books: &Books, now: u32) -> bool {
+        books.swept_at != now
+            && books.ledger.expired(now).items * 100 >= self.index.capacity() as u64 * SWEEP_PERCENT
     }
 
     /// Appends a record that is not a tombstone, and points `slot` at it. With no slot it is a
@@ -114,6 +143,7 @@ impl Partition {
         books.log.retire_all();
         books.cover.tail = books.cover.tail.max(books.log.tail());
         books.clearings += 1;
+        self.publish(books);
     }
 
     /// Whether every chunk of a large value seems to be in the index.

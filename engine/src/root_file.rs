@@ -7,6 +7,7 @@ use crate::device::{Buffer, Device, Operation};
 use crate::format::Address;
 use crate::format::root::{Found, ROOT_BYTES, Root};
 use crate::io::Io;
+use crate::planted::{Fault, planted};
 
 /// A root, and how its copies on the device stand.
 #[derive(Clone)]
@@ -48,7 +49,9 @@ impl RootFile {
         for copy in [self.weaker_copy, 1 - self.weaker_copy] {
             let offset = (copy * ROOT_BYTES) as u64;
             io.perform(Operation::Write { offset, buffer: Arc::clone(buffer) }).await?;
-            flush(io, device).await?;
+            if copy != self.weaker_copy || !planted(Fault::RootsWrittenTogether) {
+                flush(io, device).await?;
+            }
         }
         Ok(())
     }

@@ -38,9 +38,9 @@ impl Rounds {
         self.dirty.load(SeqCst) != 0
     }
 
-    /// Returns the round after which all that is now in the partition is durable.
-    pub fn ask_for_flush(&self, partition: usize) -> u64 {
-        self.urgent.fetch_or(1 << partition, SeqCst);
+    /// Returns the round after which all that is now in these partitions is durable.
+    pub fn ask_for_flush(&self, partitions: u64) -> u64 {
+        self.urgent.fetch_or(partitions, SeqCst);
         self.ask()
     }
 

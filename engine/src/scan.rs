@@ -18,6 +18,7 @@ pub(crate) struct Batch {
     /// Where the next batch starts.
     pub end: u32,
     pub flushed: Position,
+    pub only_copies: bool,
 }
 
 /// Why there is no batch at an offset.
@@ -48,7 +49,7 @@ impl<'a> Scanner<'a> {
     pub async fn batch(&mut self, offset: u32) -> Result<Batch, Flaw> {
         let start = offset as usize;
         let header = self.header(start).await?;
-        let Role::Batch { bytes } = header.role else { return Err(Flaw::Unsound) };
+        let Role::Batch { bytes, only_copies } = header.role else { return Err(Flaw::Unsound) };
         let bytes = bytes as usize;
         if !(HEADER_BYTES..=BATCH_BYTES_MAX).contains(&bytes) {
             return Err(Flaw::Unsound);
@@ -57,8 +58,13 @@ impl<'a> Scanner<'a> {
         let flaw = self.flaw_in(start, bytes);
         let data = &self.window[start - self.window_start..][..bytes];
         let end = (start + bytes.next_multiple_of(BLOCK_BYTES)) as u32;
-        let mut batch =
-            Batch { entries: Vec::new(), damaged_values: 0, end, flushed: header.flushed };
+        let mut batch = Batch {
+            entries: Vec::new(),
+            damaged_values: 0,
+            end,
+            flushed: header.flushed,
+            only_copies,
+        };
         let mut at = HEADER_BYTES;
         while at < bytes {
             let binding =

@@ -10,6 +10,7 @@ use crate::clock::Clock;
 use crate::config::{Config, Durability};
 use crate::doorbell::Doorbell;
 use crate::drive::Drive;
+use crate::format::membership::SHARES;
 use crate::format::root::State;
 use crate::hash::{Hasher, KeyHash};
 use crate::ids::Ids;
@@ -41,9 +42,12 @@ impl CoreState {
 pub(crate) struct Shared {
     pub config: Config,
     pub hasher: Hasher,
+    /// The number of the drive that holds each share of the keys.
+    pub holders: [u8; SHARES],
     pub ids: Arc<Ids>,
     pub clock: Arc<Clock>,
     pub drives: Box<[Drive]>,
+    pub drives_missing: usize,
     pub cores: Box<[CoreState]>,
     pub recovery: Recovery,
     pub spare_bytes: usize,
@@ -52,8 +56,8 @@ pub(crate) struct Shared {
 
 impl Shared {
     /// The number of the drive that holds a key.
-    pub fn drive_of(&self, _hash: KeyHash) -> usize {
-        0
+    pub fn drive_of(&self, hash: KeyHash) -> usize {
+        self.holders[hash.share()].into()
     }
 
     /// The number of the core that runs a drive's writer.

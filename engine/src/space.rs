@@ -55,6 +55,10 @@ pub(crate) struct Space {
     /// Oldest first, which spreads wear and keeps writes in order.
     free: Mutex<VecDeque<SegmentId>>,
     free_len: AtomicUsize,
+    /// Those that wait to be discarded before they are free.
+    dead: Mutex<VecDeque<SegmentId>>,
+    /// Counts those that are being discarded too.
+    dead_len: AtomicUsize,
     /// The segments that only reclaim may take.
     pub reserve: usize,
     /// How many more it keeps free, so that writers seldom wait.
@@ -68,6 +72,8 @@ impl Space {
             segments: (0..count).map(|_| Segment::default()).collect(),
             free: Mutex::default(),
             free_len: AtomicUsize::new(0),
+            dead: Mutex::default(),
+            dead_len: AtomicUsize::new(0),
             reserve: (count / 128).clamp(2, 128),
             margin: (count / 64).clamp(2, 256),
         }
@@ -100,6 +106,33 @@ impl Space {
         let mut free = self.free.lock();
         free.extend(ids);
         self.free_len.store(free.len(), Ordering::Relaxed);
+    }
+
+    pub fn dead(&self) -> usize {
+        self.dead_len.load(Ordering::Relaxed)
+    }
+
+    /// Hands segments to the trimmer.
+    pub fn bury(&self, ids: impl Iterator<Item = SegmentId>) {
+        let mut dead = self.dead.lock();
+        let before = dead.len();
+        dead.extend(ids);
+        self.dead_len.fetch_add(dead.len() - before, Ordering::Relaxed);
+    }
+
+    /// The next segments to discard, which are neighbours.
+    pub fn next_dead_run(&self, most: usize) -> Option<Vec<SegmentId>> {
+        let mut dead = (self.dead() > 0).then(|| self.dead.lock())?;
+        let neighbours =
+            dead.iter().zip(dead.front()?.0..).take(most).take_while(|(id, next)| id.0 == *next);
+        let count = neighbours.count();
+        Some(dead.drain(..count).collect())
+    }
+
+    pub fn revive(&self, run: Vec<SegmentId>) {
+        let count = run.len();
+        self.release(run);
+        self.dead_len.fetch_sub(count, Ordering::Relaxed);
     }
 
     /// How many free segments `claimant` must leave.

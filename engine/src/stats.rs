@@ -14,12 +14,18 @@ pub struct Stats {
     pub live_bytes: u64,
     /// The size of the devices.
     pub device_bytes: u64,
+    /// What is left of that when reclaim has its reserve and each log its open segment.
+    pub log_bytes: u64,
     /// The size of the segments that hold no log.
     pub free_bytes: u64,
     /// How many items the index has room for.
     pub index_capacity: u64,
     /// The index's size.
     pub index_bytes: u64,
+    /// Devices that are in use.
+    pub devices: u64,
+    /// Devices of the store that were not there when it was opened.
+    pub missing_devices: u64,
     /// Devices that have failed a write or a flush.
     pub failed_devices: u64,
     /// Items stored.
@@ -46,6 +52,8 @@ pub struct Stats {
     pub written_bytes: u64,
     /// Flushes of the devices.
     pub flushes: u64,
+    /// The bytes that the devices were told are unused.
+    pub discarded_bytes: u64,
 }
 
 /// A count that one core raises and any may read.
@@ -79,6 +87,7 @@ pub(crate) struct Counters {
     pub writes: Counter,
     pub written_bytes: Counter,
     pub flushes: Counter,
+    pub discarded_bytes: Counter,
 }
 
 impl Counters {
@@ -95,5 +104,6 @@ impl Counters {
         stats.writes += self.writes.get();
         stats.written_bytes += self.written_bytes.get();
         stats.flushes += self.flushes.get();
+        stats.discarded_bytes += self.discarded_bytes.get();
     }
 }

@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use crate::budget::{Budget, dma_bytes_max};
+use crate::budget::Budget;
 use crate::clock::{Clock, Now};
 use crate::config::Config;
-use crate::device::{self, Device, OpenOptions};
+use crate::device::Access;
 use crate::doorbell::Doorbell;
 use crate::drive::Drive;
 use crate::error::{Doing, Error, Result};
 use crate::format::record::VALUE_BYTES_MAX;
 use crate::format::root::State;
 use crate::hash::Hasher;
-use crate::ids::Ids;
+use crate::host::{Host, System};
 use crate::index::BUCKET_BYTES;
 use crate::io::IoParts;
-use crate::provision::{Entropy, Provisioner};
+use crate::muster::{Mounted, Muster};
 use crate::recovery::Recovery;
-use crate::root_file::RootFile;
+use crate::roll_call::Roll;
 use crate::shared::{CoreState, Shared};
 use crate::stats::Stats;
 use crate::worker::Core;
@@ -43,72 +43,71 @@ pub enum Status {
 }
 
 impl Store {
-    /// Opens the devices, and formats those that are blank. The store recovers once each of the
+    /// Opens the devices, and formats them if all are blank. The store recovers once each of the
     /// returned cores has been started on a thread of its own.
     pub fn open(config: &Config) -> Result<(Self, Vec<Core>)> {
-        Self::open_on(config, open_devices(config)?, Now::read(), &mut system_entropy)
+        Self::open_on(config, &System)
     }
 
     /// Makes the devices an empty store. Unless `force` is set, they must be blank.
     pub fn format(config: &Config, force: bool) -> Result<()> {
-        let devices = open_devices(config)?;
-        let mut plans = Vec::new();
-        for (device, spec) in devices.iter().zip(&config.devices) {
-            let provisioner = Provisioner::new(&**device)?;
-            if !force && provisioner.examine(spec.size_bytes)?.is_some() {
-                let name = &device.info().name;
-                return Err(Error::Invalid(format!(
-                    "{name} already holds a windrow store; add --force to erase it"
-                )));
-            }
-            plans
-                .push((provisioner.plan(spec.size_bytes, config.default_file_bytes)?, provisioner));
+        if force {
+            return Muster::unexamined(config, &System)?.format_vacant(false);
         }
-        for (geometry, provisioner) in plans {
-            provisioner.format(geometry, Now::read(), &mut system_entropy)?;
+        let mut muster = Muster::new(config, &System, Access::Write)?;
+        muster.unusable.pop().map_or(Ok(()), Err)?;
+        if let Some(Mounted { spec, .. }) = muster.mounted.first() {
+            return Err(Error::Invalid(format!(
+                "{spec} already holds a windrow store; add --force to erase it"
+            )));
         }
-        Ok(())
+        muster.check_blank()?;
+        muster.format_vacant(false)
     }
 
-    pub(crate) fn open_on(
-        config: &Config,
-        devices: Vec<Arc<dyn Device>>,
-        now: Now,
-        entropy: Entropy<'_>,
-    ) -> Result<(Self, Vec<Core>)> {
-        let (files, budget) = provision(config, &devices, now, entropy)?;
+    pub(crate) fn open_on(config: &Config, host: &dyn Host) -> Result<(Self, Vec<Core>)> {
+        Self::start(config, Roll::call(config, host)?, host.now())
+    }
+
+    pub(crate) fn start(config: &Config, roll: Roll, now: Now) -> Result<(Self, Vec<Core>)> {
+        let roots = || roll.drives.iter().map(|drive| &drive.file.root);
+        let geometries: Vec<_> = roots().map(|root| root.geometry).collect();
+        let overhead_bytes =
+            roll.drives.iter().map(|drive| drive.device.info().overhead_bytes).sum();
+        let budget = Budget::new(config, &geometries, overhead_bytes)?;
         let bells = (0..config.cores).map(|_| Doorbell::new().map(Arc::new));
         let bells: Vec<_> = bells
             .collect::<std::io::Result<_>>()
             .doing(|| "make an event descriptor".to_owned())?;
 
-        let first = &files[0].root;
-        let ids = Arc::new(Ids::resume(first.id_ceiling, now));
         // After a crash the clock may have run a heartbeat past the root, and items expired by it.
-        let unrecorded_ms = if first.state == State::Stopped { 0 } else { HEARTBEAT_US / 900 };
-        let clock = Arc::new(Clock::resume(first.written_at, unrecorded_ms, now));
+        let unrecorded_ms = |state| if state == State::Stopped { 0 } else { HEARTBEAT_US / 900 };
+        let resumed =
+            roots().map(|root| root.written_at.resumed_ms(unrecorded_ms(root.state), now));
+        let clock = Arc::new(Clock::new(resumed.max().unwrap_or(0), now));
+        let first = &roll.drives[0].file.root;
         let hasher = Hasher::new(&first.secret, config.tag_mask);
+        let holder = |share| roots().position(|root| root.salt == first.membership.holder(share));
+        let holders =
+            std::array::from_fn(|share| holder(share).expect("holders are present") as u8);
 
+        let ids = Arc::new(roll.ids);
         let mut drives = Vec::new();
-        for (number, (device, file)) in devices.into_iter().zip(&files).enumerate() {
+        for (number, drive) in roll.drives.iter().enumerate() {
             let bell = Arc::clone(&bells[Shared::writer_of(number, config.cores)]);
             let buckets = budget.index_buckets[number];
-            drives.push(Drive::new(
-                device,
-                file,
-                buckets,
-                bell,
-                Arc::clone(&ids),
-                Arc::clone(&clock),
-            )?);
+            drives.push(Drive::new(drive, buckets, bell, Arc::clone(&ids), Arc::clone(&clock))?);
         }
+        let files = roll.drives.into_iter().map(|drive| drive.file).collect();
         let shared = Arc::new(Shared {
             config: config.clone(),
             hasher,
+            holders,
             ids,
             clock,
             recovery: Recovery::new(files, &drives, budget.spare_bytes),
             drives: drives.into(),
+            drives_missing: roll.missing,
             cores: bells.into_iter().map(CoreState::new).collect(),
             spare_bytes: budget.spare_bytes,
             cores_running: AtomicUsize::new(config.cores),
@@ -147,10 +146,15 @@ impl Store {
 
     /// The store's figures as they are now.
     pub fn stats(&self) -> Stats {
-        let mut stats =
-            Stats { backend: self.0.drives[0].device.info().backend, ..Stats::default() };
+        let mut stats = Stats {
+            backend: self.0.drives[0].device.info().backend,
+            devices: self.0.drives.len() as u64,
+            missing_devices: self.0.drives_missing as u64,
+            ..Stats::default()
+        };
         for drive in &self.0.drives {
             stats.device_bytes += drive.geometry.size_bytes;
+            stats.log_bytes += drive.log_bytes();
             stats.free_bytes += drive.space.free() as u64 * u64::from(drive.geometry.segment_bytes);
             stats.failed_devices += u64::from(drive.has_failed());
             for partition in &drive.partitions {
@@ -166,49 +170,4 @@ impl Store {
         self.0.cores.iter().for_each(|core| core.counters.add_to(&mut stats));
         stats
     }
-}
-
-fn system_entropy(bytes: &mut [u8]) -> std::io::Result<()> {
-    getrandom::fill(bytes).map_err(|cause| std::io::Error::other(cause.to_string()))
-}
-
-fn open_devices(config: &Config) -> Result<Vec<Arc<dyn Device>>> {
-    if config.devices.len() != 1 {
-        return Err(Error::Invalid("a store has exactly one device; name one".to_owned()));
-    }
-    if !(1..=Config::CORES_MAX).contains(&config.cores) {
-        return Err(Error::Invalid(format!("a store has from 1 to {} cores", Config::CORES_MAX)));
-    }
-    let options = OpenOptions {
-        backend: config.backend,
-        dma_bytes: dma_bytes_max(config),
-        queues: config.cores,
-    };
-    config.devices.iter().map(|spec| device::open(spec, options)).collect()
-}
-
-/// Finds or makes each device's root. Nothing is written until all is known to be in order.
-fn provision(
-    config: &Config,
-    devices: &[Arc<dyn Device>],
-    now: Now,
-    entropy: Entropy<'_>,
-) -> Result<(Vec<RootFile>, Budget)> {
-    let mut found = Vec::new();
-    let mut geometries = Vec::new();
-    for (device, spec) in devices.iter().zip(&config.devices) {
-        let provisioner = Provisioner::new(&**device)?;
-        let file = provisioner.examine(spec.size_bytes)?;
-        geometries.push(match &file {
-            Some(file) => file.root.geometry,
-            None => provisioner.plan(spec.size_bytes, config.default_file_bytes)?,
-        });
-        found.push((provisioner, file));
-    }
-    let overhead_bytes = devices.iter().map(|device| device.info().overhead_bytes).sum();
-    let budget = Budget::new(config, &geometries, overhead_bytes)?;
-    let files = found.into_iter().zip(geometries).map(|((provisioner, file), geometry)| {
-        file.map_or_else(|| provisioner.format(geometry, now, entropy), Ok)
-    });
-    Ok((files.collect::<Result<_>>()?, budget))
 }

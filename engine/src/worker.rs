@@ -12,12 +12,14 @@ use crate::clock::{Expiry, Now};
 use crate::doorbell::Doorbell;
 use crate::error::{Error, Result};
 use crate::hash::KeyHash;
+use crate::host::{Host, System};
 use crate::io::{Io, IoParts};
 use crate::lane::{Lane, Turn};
 use crate::shared::Shared;
+use crate::store::Status;
 use crate::task::{Task, step};
 use crate::writer::{Flusher, pump};
-use crate::{reclaim, recovery};
+use crate::{reclaim, recovery, trimmer};
 
 /// A queue wants polling at least this often, and a delayed clearing is due on the second.
 const SLEEP_US_MAX: u64 = 500_000;
@@ -60,6 +62,7 @@ impl Core {
             chores.push(Box::pin(reclaim::run(lane.clone())));
             if Shared::writer_of(lane.number(), turn.store.cores.len()) == turn.core {
                 writers.push(Box::pin(write(lane.clone())));
+                chores.push(Box::pin(trimmer::run(lane.clone())));
             }
         }
         Worker { chores, writers, lanes, turn }
@@ -133,14 +136,20 @@ impl Worker {
     /// Calls `wait` unless the core has work. It must return when the timeout is over or the
     /// [`Doorbell`] is readable, and may return sooner.
     pub fn sleep(&mut self, wait: impl FnOnce(Duration)) {
-        let turn = &self.turn;
-        if turn.again.get() || turn.recheck.get() || !self.lanes.iter().all(|lane| lane.io().arm())
-        {
-            return;
+        if let Some(timeout) = self.may_sleep() {
+            self.turn.store.cores[self.turn.core].doorbell.sleep_unless_rung(|| wait(timeout));
         }
-        let timeout_us = turn.wake_at_us.get().saturating_sub(turn.now.get().monotonic_us);
-        let doorbell = &turn.store.cores[turn.core].doorbell;
-        doorbell.sleep_unless_rung(|| wait(Duration::from_micros(timeout_us)));
+    }
+
+    /// For how long the core has nothing to do, unless its doorbell rings.
+    pub(crate) fn may_sleep(&self) -> Option<Duration> {
+        let turn = &self.turn;
+        let idle = !turn.again.get()
+            && !turn.recheck.get()
+            && self.lanes.iter().all(|lane| lane.io().arm());
+        idle.then(|| {
+            Duration::from_micros(turn.wake_at_us.get().saturating_sub(turn.now.get().monotonic_us))
+        })
     }
 
     /// The expiry that is `seconds` from now, which is at once if that is not above zero.
@@ -155,14 +164,41 @@ impl Worker {
 
     /// Stops this core. The store is stopped cleanly, with everything durable, once all its cores
     /// have returned from this; some do not return until all have called it.
-    pub fn close(mut self) -> Result<()> {
-        let mut events = Events::default();
+    pub fn close(self) -> Result<()> {
+        self.close_on(&System)
+    }
+
+    pub(crate) fn close_on(mut self, host: &dyn Host) -> Result<()> {
         while !self.wind_down() {
-            if !self.poll(Now::read(), &mut events) && !self.writers.is_empty() {
+            if !self.poll(host.now(), &mut Events::default()) && !self.writers.is_empty() {
                 self.idle();
             }
         }
         self.verdict()
+    }
+
+    /// Runs the core until `task` ends, and calls `each_turn` meanwhile. Returns none if recovery
+    /// or a drive fails first.
+    pub(crate) fn block_on<T>(
+        &mut self,
+        host: &dyn Host,
+        task: impl Future<Output = T>,
+        mut each_turn: impl FnMut(),
+    ) -> Option<T> {
+        let (mut task, store) = (std::pin::pin!(task), Arc::clone(&self.turn.store));
+        while !matches!(store.recovery.status(), Status::Failed)
+            && !store.drives.iter().any(|drive| drive.has_failed())
+        {
+            let worked = self.poll(host.now(), &mut Events::default());
+            if let std::task::Poll::Ready(output) = step(task.as_mut()) {
+                return Some(output);
+            }
+            each_turn();
+            if !worked {
+                self.idle();
+            }
+        }
+        None
     }
 
     /// Sleeps on the doorbell alone.

@@ -11,17 +11,16 @@ use crate::device::{Buffer, Operation};
 use crate::drive::Drive;
 use crate::format::root::{Bounds, ROOT_BYTES, State};
 use crate::lane::Lane;
+use crate::planted::{Fault, planted};
 use crate::root_file::{RootFile, flush};
 use crate::rounds::Round;
 use crate::task::until;
 
 /// A change waits this long for its flush to start, which leaves a margin under 100 ms.
 const FLUSH_PERIOD_US: u64 = 80_000;
-/// While anything changes or is yet to expire, the root is written this often. It then tells
-/// recovery how far the logs were flushed and the clock had run, to within this time.
+/// The root is written at least this often. So it tells recovery, to within this time, how far the
+/// logs were flushed, how far the clock had run, and when the outage began.
 pub(crate) const HEARTBEAT_US: u64 = 1_000_000;
-/// Otherwise it only dates the start of an outage.
-const IDLE_HEARTBEAT_US: u64 = 5_000_000;
 
 /// Submits what the logs hand over, and tells them in the same order what has been written.
 pub(crate) async fn pump(lane: Lane, written: Rc<Cell<u64>>) {
@@ -57,12 +56,11 @@ pub(crate) struct Flusher {
     buffer: Arc<Buffer>,
     /// How many writes the pump has seen finish.
     written: Rc<Cell<u64>>,
-    /// How many had when the last flush, and the last root, were started.
+    /// How many had when the last flush was started.
     flushed_writes: u64,
-    rooted_writes: u64,
+
     dirty_since_us: Option<u64>,
     root_at_us: u64,
-    expiring: bool,
 }
 
 impl Flusher {
@@ -75,10 +73,9 @@ impl Flusher {
             buffer,
             written,
             flushed_writes: 0,
-            rooted_writes: 0,
+
             dirty_since_us: None,
             root_at_us: 0,
-            expiring: true,
         };
         flusher.file.root.resumed_generation.0 = flusher.lane.store().ids.take(0);
         flusher.file.root.state = flusher.lane.store().running_state();
@@ -111,8 +108,8 @@ impl Flusher {
         let dirty = drive.rounds.is_dirty();
         self.dirty_since_us = self.dirty_since_us.or(Some(now_us)).filter(|_| dirty);
         let flush_at_us = self.dirty_since_us.map_or(u64::MAX, |since| since + FLUSH_PERIOD_US);
-        let active = self.expiring || self.rooted_writes != self.written.get();
-        let root_at_us = self.root_at_us + if active { HEARTBEAT_US } else { IDLE_HEARTBEAT_US };
+
+        let root_at_us = self.root_at_us + HEARTBEAT_US;
         let (flush_due, root_due) = (now_us >= flush_at_us, now_us >= root_at_us);
         if !flush_due && !root_due && !drive.rounds.is_wanted() {
             self.lane.wake_by(flush_at_us.min(root_at_us));
@@ -135,7 +132,6 @@ impl Flusher {
         if round.root {
             // Read before the tails: a clearing that is no longer pending has moved them.
             self.file.root.clear_at = drive.clear_at();
-            self.expiring = self.file.root.clear_at != crate::Expiry::NEVER;
         }
         for (number, partition) in members() {
             let books = &mut *partition.lock();
@@ -144,7 +140,11 @@ impl Flusher {
             let bounds = &mut self.file.root.logs[number];
             *bounds = Bounds { tail: books.log.tail(), flushed: books.log.head(), ..*bounds };
             if round.root {
-                self.expiring |= books.ledger.advance(lane.seconds());
+                books.ledger.advance(lane.seconds());
+                partition.publish(books);
+                if planted(Fault::SegmentFreedEarly) {
+                    drive.space.release(books.log.release(bounds.tail));
+                }
             }
         }
         self.flush_queued(drive).await?;
@@ -169,9 +169,13 @@ impl Flusher {
         if drive.has_failed() {
             return Err(io::Error::other("an earlier write failed"));
         }
-        if self.flushed_writes < queued {
+        if self.flushed_writes < queued && !planted(Fault::DroppedFlush) {
             self.flushed_writes = self.written.get();
-            flush(self.lane.io(), &*drive.device).await?;
+            let flushed = flush(self.lane.io(), &*drive.device).await;
+            if flushed.is_err() && planted(Fault::FailedFlushRetried) {
+                return flush(self.lane.io(), &*drive.device).await;
+            }
+            flushed?;
         }
         Ok(())
     }
@@ -180,14 +184,20 @@ impl Flusher {
     async fn write_root(&mut self) -> io::Result<()> {
         let (drive, store) = (self.lane.drive(), self.lane.store());
         self.root_at_us = self.lane.now().monotonic_us;
-        self.rooted_writes = self.flushed_writes;
+
         self.file.root.written_at = store.clock.reading(self.lane.now());
         self.file.root.id_ceiling = store.ids.lease();
         self.file.write(self.lane.io(), &*drive.device, &mut self.buffer).await?;
         drive.id_ceiling.store(self.file.root.id_ceiling, Ordering::Release);
         for (partition, bounds) in drive.partitions.iter().zip(&self.file.root.logs) {
-            drive.space.release(partition.lock().log.release(bounds.tail));
+            let log = &mut partition.lock().log;
+            if drive.device.info().discards {
+                drive.space.bury(log.release(bounds.tail));
+            } else {
+                drive.space.release(log.release(bounds.tail));
+            }
         }
+        self.lane.turn.again.set(true);
         drive.want_reclaim();
         Ok(())
     }

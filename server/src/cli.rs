@@ -1,12 +1,14 @@
 //! The command line.
 
-use anyhow::Result;
+use std::time::Duration;
+
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgAction, Args, Parser, Subcommand};
-use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, Store, parse_size};
+use clap::{ArgAction, Args, Parser};
+use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, parse_size};
 
 use crate::cpus::CpuList;
 use crate::net::NetChoice;
+use crate::tools::Tool;
 
 /// A memcached server whose data lives on flash and survives a power cut.
 #[derive(Debug, Parser)]
@@ -16,12 +18,6 @@ pub struct Cli {
     pub serve: ServeOptions,
     #[command(subcommand)]
     pub tool: Option<Tool>,
-}
-
-#[derive(Debug, Subcommand)]
-pub enum Tool {
-    /// Make a device an empty store
-    Format(FormatOptions),
 }
 
 #[derive(Debug, Args)]
@@ -54,6 +50,10 @@ pub struct ServeOptions {
     #[arg(short, long)]
     pub user: Option<String>,
 
+    /// Refuse new items when full, instead of evicting old ones
+    #[arg(short = 'M', long)]
+    pub disable_evictions: bool,
+
     /// Log more; twice logs every connection
     #[arg(short, long, action = ArgAction::Count)]
     pub verbose: u8,
@@ -73,6 +73,18 @@ pub struct ServeOptions {
     ]))]
     pub durability: Durability,
 
+    /// Start empty after an outage longer than this, as in 90s, 15m or 2h
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub discard_after: Option<Duration>,
+
+    /// Start empty, even without a majority of the drives
+    #[arg(long)]
+    pub start_empty: bool,
+
+    /// With -M, start although damage has cost keys
+    #[arg(long)]
+    pub accept_damage: bool,
+
     /// Cap on values cached in RAM; this release caches none, which meets any cap
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub hot_cache: Option<u64>,
@@ -84,7 +96,8 @@ pub struct ServeOptions {
 
 #[derive(Debug, Args)]
 pub struct StorageOptions {
-    /// A file or block device as PATH[:SIZE], or spdk:0000:5e:00.0, or spdk:tcp://HOST:PORT/NQN
+    /// A file or block device as PATH[:SIZE], or spdk:0000:5e:00.0, or spdk:tcp://HOST:PORT/NQN;
+    /// repeat it for several drives
     #[arg(long)]
     pub device: Vec<DeviceSpec>,
 
@@ -102,25 +115,6 @@ impl StorageOptions {
         let mut config = Config::new(self.device.clone());
         config.backend = self.backend;
         config
-    }
-}
-
-#[derive(Debug, Args)]
-#[command(mut_arg("device", |device| device.required(true)))]
-pub struct FormatOptions {
-    #[command(flatten)]
-    storage: StorageOptions,
-
-    /// Erase whatever the device holds
-    #[arg(long)]
-    force: bool,
-}
-
-impl FormatOptions {
-    pub fn run(&self) -> Result<()> {
-        Store::format(&self.storage.config(), self.force)?;
-        tracing::info!("formatted an empty store");
-        Ok(())
     }
 }
 
@@ -145,12 +139,20 @@ fn count<const MAX: usize>(text: &str) -> Result<usize, String> {
     count.ok_or_else(|| format!("give a number from 1 to {MAX}"))
 }
 
-fn mebibytes(text: &str) -> Result<u64, String> {
+pub fn mebibytes(text: &str) -> Result<u64, String> {
     let bytes = match text.trim().parse::<u32>() {
         Ok(count) => u64::from(count) << 20,
         Err(_) => parse_size(text).map_err(|error| error.to_string())?,
     };
     Some(bytes).filter(|bytes| (1 << 20..=1 << 44).contains(bytes)).ok_or("give 1M to 16T".into())
+}
+
+/// A bare number is seconds.
+fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().map(Duration::from_secs);
+    seconds
+        .or_else(|_| humantime::parse_duration(text.trim()))
+        .map_err(|_| "give a time such as 90s, 15m or 2h".into())
 }
 
 fn item_size(text: &str) -> Result<u64, String> {

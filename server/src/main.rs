@@ -17,12 +17,13 @@ mod logging;
 mod net;
 mod protocol;
 mod serve;
+mod tools;
 mod user;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-use cli::{Cli, Tool};
+use cli::Cli;
 
 fn main() -> ExitCode {
     // A core that panics may leave a partition half changed. Recovery is the way back.
@@ -35,7 +36,7 @@ fn main() -> ExitCode {
     logging::start(cli.serve.verbose);
     let outcome = match cli.tool {
         None => serve::run(&cli.serve),
-        Some(Tool::Format(options)) => options.run(),
+        Some(tool) => tool.run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

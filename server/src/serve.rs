@@ -33,6 +33,10 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let mut config = options.storage.config();
     config.cores = cpus.len();
     config.durability = options.durability;
+    config.evict = !options.disable_evictions;
+    config.accept_damage = options.accept_damage;
+    config.start_empty = options.start_empty;
+    config.discard_after = options.discard_after;
     config.default_file_bytes = default_store::size_bytes(options.memory_limit);
     config.memory_bytes =
         options.memory_limit.saturating_sub(BASE_BYTES + BASE_BYTES_PER_CORE * cpus.len() as u64);

@@ -17,8 +17,8 @@ use super::aio::AioQueue;
 use super::discard::WithDiscard;
 use super::uring::UringQueue;
 use super::{
-    Completion, Device, DeviceInfo, KernelBackend, Operation, PAGE_BYTES, Queue, QueueSetup,
-    Region, Request,
+    Access, Completion, Device, DeviceInfo, KernelBackend, OpenOptions, Operation, PAGE_BYTES,
+    Queue, QueueSetup, Region, Request,
 };
 use crate::error::{Doing, Error, Result};
 
@@ -40,7 +40,7 @@ pub(super) struct FileDevice {
 }
 
 impl FileDevice {
-    pub fn open(path: &Path, backend: KernelBackend) -> Result<Self> {
+    pub fn open(path: &Path, OpenOptions { access, backend, .. }: OpenOptions) -> Result<Self> {
         let name = path.display().to_string();
         let kind = std::fs::metadata(path).map(|metadata| metadata.file_type()).ok();
         let is_block = kind.is_some_and(|kind| kind.is_block_device());
@@ -56,7 +56,12 @@ impl FileDevice {
 
         let open = |flags: i32| {
             let mut options = File::options();
-            options.read(true).write(true).create(!is_block).mode(0o600).custom_flags(flags);
+            options
+                .read(true)
+                .write(true)
+                .create(access == Access::Create && !is_block)
+                .mode(0o600)
+                .custom_flags(flags);
             options.open(path)
         };
         // On a block device O_EXCL also shuts out mounts, RAID and LVM.

@@ -116,9 +116,18 @@ pub(crate) struct Completion {
     pub result: io::Result<()>,
 }
 
+/// What will be done to a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Write,
+    /// As `Write`, and a file that does not exist is made.
+    Create,
+}
+
 /// What a back end must know before it opens a device.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct OpenOptions {
+    pub access: Access,
     pub backend: KernelBackend,
     /// The most that will be asked of [`Device::allocate`] in all.
     pub dma_bytes: usize,
@@ -126,10 +135,10 @@ pub(crate) struct OpenOptions {
     pub queues: usize,
 }
 
-/// Opens and locks a device, and makes it if it is a file that does not exist.
+/// Opens and locks a device.
 pub(crate) fn open(spec: &DeviceSpec, options: OpenOptions) -> Result<Arc<dyn Device>> {
     match &spec.place {
-        Place::Path(path) => Ok(Arc::new(file::FileDevice::open(path, options.backend)?)),
+        Place::Path(path) => Ok(Arc::new(file::FileDevice::open(path, options)?)),
         #[cfg(feature = "spdk")]
         Place::Spdk(target) => spdk::open(target, options),
         #[cfg(not(feature = "spdk"))]

@@ -47,6 +47,14 @@ impl DeviceSpec {
     pub fn path(path: impl Into<PathBuf>, size_bytes: Option<u64>) -> Self {
         Self { place: Place::Path(path.into()), size_bytes }
     }
+
+    pub(crate) fn is_path(&self) -> bool {
+        matches!(self.place, Place::Path(_))
+    }
+
+    pub(crate) fn is_pcie(&self) -> bool {
+        matches!(self.place, Place::Spdk(SpdkTarget::Pcie { .. }))
+    }
 }
 
 impl FromStr for DeviceSpec {
@@ -124,6 +132,16 @@ pub fn parse_size(text: &str) -> Result<u64> {
             "{text:?} is not a size; write a whole number with K, M, G or T, as in 2200M"
         ))
     })
+}
+
+/// Without the size.
+impl fmt::Display for DeviceSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.place {
+            Place::Path(path) => path.display().fmt(f),
+            Place::Spdk(target) => target.fmt(f),
+        }
+    }
 }
 
 impl fmt::Display for SpdkTarget {

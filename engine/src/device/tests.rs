@@ -9,8 +9,12 @@ use super::*;
 use crate::Error;
 
 pub(super) const DEVICE_BYTES: u64 = 32 << 20;
-pub(super) const OPTIONS: OpenOptions =
-    OpenOptions { backend: KernelBackend::Auto, dma_bytes: 16 << 20, queues: 2 };
+pub(super) const OPTIONS: OpenOptions = OpenOptions {
+    access: Access::Create,
+    backend: KernelBackend::Auto,
+    dma_bytes: 16 << 20,
+    queues: 2,
+};
 const DEPTH: usize = 16;
 
 /// A queue with a pool, driven as a core drives it.

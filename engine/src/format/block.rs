@@ -34,8 +34,9 @@ pub(crate) struct Identity {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// `bytes` counts this header and the records, but not the padding.
-    Batch { bytes: u32 },
+    /// `bytes` counts this header and the records, but not the padding. `only_copies` is set if
+    /// reclaim wrote all of them.
+    Batch { bytes: u32, only_copies: bool },
     /// A full block of summary entries.
     Summary { body_crc: u32 },
     /// The last block of a summary. `count` is of the whole segment's records.
@@ -54,7 +55,7 @@ pub(crate) struct Header {
 impl Header {
     pub fn encode(&self, salt: Salt, address: Address, out: &mut [u8]) {
         let (role, bytes, count, body_crc) = match self.role {
-            Role::Batch { bytes } => (1, bytes, 0, 0),
+            Role::Batch { bytes, only_copies } => (1, bytes, only_copies.into(), 0),
             Role::Summary { body_crc } => (2, 0, 0, body_crc),
             Role::Seal { data_end, count, body_crc } => (3, data_end, count, body_crc),
         };
@@ -79,7 +80,7 @@ impl Header {
         let (raw, _) = Raw::ref_from_prefix(block).ok()?;
         let (bytes, body_crc) = (raw.bytes.get(), raw.body_crc.get());
         let role = match raw.role.get() {
-            1 => Role::Batch { bytes },
+            1 => Role::Batch { bytes, only_copies: raw.count.get() == 1 },
             2 => Role::Summary { body_crc },
             3 => Role::Seal { data_end: bytes, count: raw.count.get(), body_crc },
             _ => return None,

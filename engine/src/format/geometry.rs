@@ -1,11 +1,11 @@
 //! How a device is cut into segments, and its keys into partitions.
 
-use super::{Address, SegmentId};
+use super::{Address, BLOCK_BYTES, SegmentId};
 
 const SEGMENT_BYTES_MIN: u64 = 256 << 10;
 const SEGMENT_BYTES_MAX: u64 = 4 << 20;
 
-/// Fixed when a device is formatted.
+/// Fixed when a device is formatted, but for its size, which can grow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub size_bytes: u64,
@@ -20,17 +20,22 @@ impl Geometry {
     /// Sets of partitions are kept as the bits of a word.
     pub const PARTITIONS_MAX: usize = 64;
 
-    /// At least 1,024 segments where the size allows, and one partition for every 64 at most, so
-    /// that the open segments are a small share of the device.
+    /// At least 512 segments where the size allows, and one partition for every 64 at most, so that
+    /// the open segments are a small share of the device. Segments reach 1 MiB early, because the
+    /// room that is left at their ends is wasted.
     pub fn for_size(size_bytes: u64) -> Option<Self> {
-        let segment_bytes =
-            1 << (size_bytes / 1024).clamp(SEGMENT_BYTES_MIN, SEGMENT_BYTES_MAX).ilog2();
+        let target = (size_bytes / 1024).max((size_bytes / 512).min(1 << 20));
+        let segment_bytes = 1 << target.clamp(SEGMENT_BYTES_MIN, SEGMENT_BYTES_MAX).ilog2();
         let partitions = match size_bytes >> 30 {
             0..128 => (size_bytes / u64::from(segment_bytes) / 64).min(16) as u32,
             128..1024 => 32,
             _ => 64,
         };
         Some(Self { size_bytes, segment_bytes, partitions }).filter(Self::is_valid)
+    }
+
+    pub fn whole_blocks(bytes: u64) -> u64 {
+        bytes - bytes % BLOCK_BYTES as u64
     }
 
     pub fn is_valid(&self) -> bool {

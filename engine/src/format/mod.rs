@@ -9,6 +9,7 @@
 pub(crate) mod block;
 mod checksum;
 mod geometry;
+pub(crate) mod membership;
 pub(crate) mod record;
 pub(crate) mod root;
 pub(crate) mod summary;
@@ -19,7 +20,7 @@ pub(crate) use geometry::Geometry;
 /// The unit of writing. No block is written twice in one use of its segment, so a torn write
 /// cannot harm data that was flushed.
 pub(crate) const BLOCK_BYTES: usize = 4096;
-pub(crate) const BATCH_BYTES_MAX: usize = 128 << 10;
+pub(crate) const BATCH_BYTES_MAX: usize = 256 << 10;
 
 /// A byte's offset on its device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

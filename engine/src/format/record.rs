@@ -14,7 +14,7 @@ pub const KEY_BYTES_MAX: usize = 250;
 pub const INLINE_BYTES_MAX: usize = 64 << 10;
 /// The longest value of all.
 pub const VALUE_BYTES_MAX: u64 = 512 << 20;
-/// Two chunks fill a batch.
+/// Four chunks fill a batch.
 pub(crate) const CHUNK_BYTES: usize = INLINE_BYTES_MAX - 128;
 pub(crate) const ALIGN_BYTES: usize = 8;
 /// Enough of any record to identify it, and all of one that heads a large value.

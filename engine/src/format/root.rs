@@ -1,12 +1,13 @@
 //! The root: what a device is, and where its logs begin. It is the only thing written in place,
 //! so there are two copies, and one is durable before the other is touched.
 
-use zerocopy::little_endian::{U32, U64};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::checksum::crc;
+use super::membership::{self, Membership};
 use super::{BLOCK_BYTES, Generation, Geometry, Position, Salt, Sequence};
-use crate::clock::{Expiry, Reading};
+use crate::clock::{Expiry, Now, Reading};
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const ROOT_BYTES: usize = BLOCK_BYTES;
@@ -14,6 +15,7 @@ const MAGIC: [u8; 8] = *b"windrow\0";
 /// The checksum covers a copy from here on. Every version keeps the fields before in place.
 const CHECKED_FROM: usize = 12;
 
+/// All that a new root holds is in its first sector, so a format is not torn by a power cut.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Raw {
@@ -31,7 +33,8 @@ struct Raw {
     store_ms: U64,
     wall_ms: U64,
     clear_at: U32,
-    state: U32,
+    state: U16,
+    membership: membership::Raw,
     logs: [[U64; 3]; Geometry::PARTITIONS_MAX],
 }
 
@@ -71,6 +74,7 @@ pub(crate) struct Root {
     /// When a delayed clearing is due.
     pub clear_at: Expiry,
     pub state: State,
+    pub membership: Membership,
     pub logs: Vec<Bounds>,
 }
 
@@ -90,6 +94,33 @@ pub(crate) enum Found {
 }
 
 impl Root {
+    /// That of an empty drive.
+    pub fn new(
+        salt: Salt,
+        secret: [u8; 16],
+        geometry: Geometry,
+        membership: Membership,
+        now: Now,
+    ) -> Self {
+        Self {
+            salt,
+            secret,
+            geometry,
+            counter: 0,
+            id_ceiling: 0,
+            resumed_generation: Generation(0),
+            written_at: Reading { store_ms: now.wall_ms, wall_ms: now.wall_ms },
+            clear_at: Expiry::NEVER,
+            state: State::Stopped,
+            membership,
+            logs: vec![Bounds::default(); geometry.partitions as usize],
+        }
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.id_ceiling != 0
+    }
+
     pub fn encode(&self, out: &mut [u8]) {
         let mut raw = Raw {
             magic: MAGIC,
@@ -106,7 +137,8 @@ impl Root {
             store_ms: self.written_at.store_ms.into(),
             wall_ms: self.written_at.wall_ms.into(),
             clear_at: self.clear_at.0.into(),
-            state: (self.state as u32).into(),
+            state: (self.state as u16).into(),
+            membership: self.membership.encode(),
             logs: FromZeros::new_zeroed(),
         };
         for (raw, log) in raw.logs.iter_mut().zip(&self.logs) {
@@ -171,7 +203,8 @@ impl Root {
             resumed_generation: Generation(raw.resumed_generation.get()),
             written_at: Reading { store_ms: raw.store_ms.get(), wall_ms: raw.wall_ms.get() },
             clear_at: Expiry(raw.clear_at.get()),
-            state: *states.get(raw.state.get() as usize)?,
+            state: *states.get(usize::from(raw.state.get()))?,
+            membership: Membership::decode(&raw.membership)?,
             logs: raw.logs[..geometry.partitions as usize].iter().map(bounds).collect(),
         })
     }

@@ -21,7 +21,10 @@ pub(crate) async fn run(lane: Lane) {
     until(|| lane.store().recovery.is_ready().then_some(())).await;
     while !drive.has_failed() {
         until(|| drive.take_reclaim_wish().then_some(())).await;
-        let Some(job) = drive.policy.lock().claim(drive, lane.seconds()) else { continue };
+        let Some(job) = drive.policy.lock().claim(drive, lane.seconds(), lane.store().config.evict)
+        else {
+            continue;
+        };
         match job.kind {
             JobKind::Sweep => sweep(&lane, job).await,
             JobKind::Compact | JobKind::Evict => retire_oldest(&lane, job).await,
@@ -47,7 +50,13 @@ async fn retire_oldest(lane: &Lane, job: Job) {
     })
     .await;
     if let Some(victim) = Victim::new(lane, job, sequence) {
-        victim.empty().await;
+        if victim.empty().await.is_err() {
+            tracing::error!(
+                "{} has no free segment to reclaim with, so it takes no changes; enlarge it with `windrow resize`",
+                drive.name()
+            );
+            return drive.fullness.exhaust(0);
+        }
         let log = &mut partition.lock().log;
         // A clearing may have retired it meanwhile.
         if log.tail() == sequence {

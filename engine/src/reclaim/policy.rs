@@ -9,8 +9,6 @@ const KEEP_ALL_PERCENT: u64 = 55;
 /// Above that, copies for a second lap may be this share of what is reclaimed.
 const SECOND_LAP_PERCENT: u64 = 20;
 const CREDIT_BYTES_MAX: u64 = 256 << 20;
-/// A crowded index is swept for expired items if they are this share of it.
-const SWEEP_PERCENT: u64 = 2;
 
 /// A piece of reclaim, in a partition that has been claimed for it.
 #[derive(Clone, Copy, Debug)]
@@ -35,12 +33,16 @@ pub(crate) struct Policy {
     debt_bytes: u64,
     /// How many jobs are running.
     running: usize,
+    /// The most room that reclaim has made so far, in segments, and the jobs since it last rose.
+    best_room: u64,
+    barren_jobs: usize,
 }
 
 /// A look at all partitions of a drive.
 #[derive(Default)]
 struct Survey {
     live_bytes: u64,
+    taken_bytes: u64,
     retired: usize,
     /// The idle partition whose oldest segment is the drive's oldest.
     oldest: Option<usize>,
@@ -49,13 +51,13 @@ struct Survey {
 }
 
 impl Survey {
-    fn new(drive: &Drive, now: u32) -> Self {
+    fn new(drive: &Drive, now: u32, evict: bool) -> Self {
         let mut survey = Self::default();
         let (mut oldest, mut fullest) = (None, 0);
         for (number, partition) in drive.partitions.iter().enumerate() {
             let books = partition.lock();
-            survey.live_bytes += books.ledger.live(now).bytes
-                + books.uploads.iter().map(|upload| upload.bytes).sum::<u64>();
+            survey.live_bytes += books.ledger.live(now).bytes + books.uploaded_bytes();
+            survey.taken_bytes += books.log.taken_bytes;
             survey.retired += books.log.retired();
             let tail = books.log.tail();
             let Some(member) = books.log.member(tail).filter(|_| !books.reclaiming) else {
@@ -68,10 +70,10 @@ impl Survey {
             let index = &partition.index;
             let fill = if books.refused_key { usize::MAX } else { index.len() };
             if fill > index.capacity().max(fullest) {
-                let expired = books.ledger.expired(now).items * 100 / index.capacity() as u64;
-                let sweep = expired >= SWEEP_PERCENT && books.swept_at != now;
-                let kind = if sweep { JobKind::Sweep } else { JobKind::Evict };
-                (fullest, survey.crowded) = (fill, Some(Job { partition: number, kind }));
+                let sweep = partition.is_worth_sweeping(&books, now).then_some(JobKind::Sweep);
+                if let Some(kind) = sweep.or(evict.then_some(JobKind::Evict)) {
+                    (fullest, survey.crowded) = (fill, Some(Job { partition: number, kind }));
+                }
             }
         }
         survey
@@ -80,9 +82,9 @@ impl Survey {
 
 impl Policy {
     /// Claims the job that is most needed, if any is.
-    pub(super) fn claim(&mut self, drive: &Drive, now: u32) -> Option<Job> {
+    pub(super) fn claim(&mut self, drive: &Drive, now: u32, evict: bool) -> Option<Job> {
         let (space, geometry) = (&drive.space, &drive.geometry);
-        let survey = Survey::new(drive, now);
+        let survey = Survey::new(drive, now, evict);
         // Each root costs two flushes, so one frees several segments unless writers are waiting.
         let short = space.free() <= space.floor(Claimant::Store);
         if survey.retired >= space.margin / 2 || (survey.retired > 0 && short) {
@@ -97,15 +99,22 @@ impl Policy {
                 (geometry.size_bytes - survey.live_bytes) / u64::from(geometry.segment_bytes);
             target = target.max(unused as usize / 8);
         }
-        let for_room =
-            survey.oldest.filter(|_| space.free() + survey.retired + self.running < target);
-        let kind = if keep_all { JobKind::Compact } else { JobKind::Evict };
+        let coming = space.free() + space.dead() + survey.retired + self.running;
+        let needed = coming < target && (evict || !drive.fullness.should_rest(drive.live_bytes()));
+        let for_room = survey.oldest.filter(|_| needed);
+        let kind = if keep_all || !evict { JobKind::Compact } else { JobKind::Evict };
         let job = survey.crowded.or(for_room.map(|partition| Job { partition, kind }))?;
         // A job may need two segments for its copies before it frees one.
         if self.running >= space.reserve / 2 {
             return None;
         }
         self.running += 1;
+        if !evict && !keep_all && job.kind == JobKind::Compact {
+            self.watch_for_exhaustion(
+                drive,
+                coming as u64 + survey.taken_bytes / u64::from(geometry.segment_bytes),
+            );
+        }
         drive.partitions[job.partition].lock().reclaiming = true;
         if job.kind == JobKind::Evict {
             let earned = u64::from(geometry.segment_bytes) * SECOND_LAP_PERCENT / 100;
@@ -114,11 +123,24 @@ impl Policy {
         Some(job)
     }
 
+    /// Notes a job. If a whole lap of them has made no room, the drive is as full as it can be.
+    fn watch_for_exhaustion(&mut self, drive: &Drive, room: u64) {
+        self.barren_jobs += 1;
+        if room > self.best_room {
+            (self.best_room, self.barren_jobs) = (room, 0);
+        } else if self.barren_jobs > drive.geometry.segments() {
+            (self.best_room, self.barren_jobs) = (0, 0);
+            let hysteresis = drive.space.margin as u64 * u64::from(drive.geometry.segment_bytes);
+            drive.fullness.exhaust(drive.live_bytes().saturating_sub(hysteresis).max(1));
+        }
+    }
+
     pub(super) fn finish(&mut self, drive: &Drive, job: Job) {
         self.running -= 1;
         let mut books = drive.partitions[job.partition].lock();
         books.reclaiming = false;
         books.refused_key = false;
+        drive.partitions[job.partition].publish(&books);
     }
 
     /// Whether an item of `size_bytes` has earned another lap, for `part_bytes` of it. Items that
@@ -148,7 +170,7 @@ impl Policy {
         if retired && drive.space.free() == 0 {
             drive.suggest_root();
         }
-        retired || drive.space.free() > 0
+        retired || drive.space.dead() > 0 || drive.space.free() > 0
     }
 }
 

@@ -1,13 +1,10 @@
 //! Takes every index entry out of one segment, by dropping it or by copying its record.
 
-use std::collections::VecDeque;
-
 use super::policy::{Job, JobKind, Policy};
 use crate::drive::Drive;
-use crate::format::block::Identity;
-use crate::format::record::{Chunks, Head, Kind};
+use crate::format::record::{Chunks, Kind};
 use crate::format::summary::{Codec, Entry};
-use crate::format::{Address, BATCH_BYTES_MAX, BLOCK_BYTES, Sequence};
+use crate::format::{BLOCK_BYTES, Sequence};
 use crate::hash::KeyHash;
 use crate::index::{Pointer, Slot};
 use crate::io::Class;
@@ -16,6 +13,7 @@ use crate::ledger::Charge;
 use crate::log::Record;
 use crate::lookup::{Lookup, Other, Target, Want};
 use crate::partition::{Books, Partition};
+use crate::record_reader::{address, read_records};
 use crate::scan::Scanner;
 use crate::space::Claimant;
 use crate::stats::Counter;
@@ -24,11 +22,25 @@ use crate::task::until;
 
 /// How many entries are judged in one turn of the core.
 const ENTRIES_PER_TURN: usize = 512;
-/// Records this close together are fetched with one read.
-const GAP_BYTES_MAX: usize = 16 << 10;
-/// With alignment, two such reads fit one word of a pool.
-const READ_BYTES_MAX: usize = BATCH_BYTES_MAX - 2 * BLOCK_BYTES;
-const READS_IN_FLIGHT: usize = 3;
+/// A record that must be kept has no segment to go to.
+pub(super) struct NoRoom;
+
+enum Stop {
+    Unsound,
+    NoRoom,
+}
+
+impl From<Unsound> for Stop {
+    fn from(_: Unsound) -> Self {
+        Self::Unsound
+    }
+}
+
+impl From<NoRoom> for Stop {
+    fn from(_: NoRoom) -> Self {
+        Self::NoRoom
+    }
+}
 
 /// The large value, if any, that a key has or is about to have.
 #[derive(Clone, Copy)]
@@ -52,28 +64,22 @@ impl<'a> Victim<'a> {
     pub fn new(lane: &'a Lane, job: Job, sequence: Sequence) -> Option<Self> {
         let drive = lane.drive();
         let partition = &drive.partitions[job.partition];
-        let books = partition.lock();
-        let member = books.log.member(sequence)?;
-        let identity = Identity {
-            partition: job.partition as u16,
-            sequence,
-            generation: drive.space.segment(member.id).generation(),
-            previous_end: member.previous_end,
-        };
-        let codec = drive.codec(member.id, identity);
-        Some(Self { lane, drive, partition, kind: job.kind, codec, end: member.end })
+        let (codec, end) = partition.lock().log.codec(drive, sequence)?;
+        Some(Self { lane, drive, partition, kind: job.kind, codec, end })
     }
 
-    pub async fn empty(&self) {
-        if self.through_summary().await.is_ok() || !self.is_alive(&self.partition.lock()) {
-            return;
+    pub async fn empty(&self) -> Result<(), NoRoom> {
+        match self.through_summary().await {
+            Err(Stop::NoRoom) => return Err(NoRoom),
+            Err(Stop::Unsound) if self.is_alive(&self.partition.lock()) => {}
+            _ => return Ok(()),
         }
         self.lane.counters().damaged.add(1);
         tracing::warn!(
             "a summary on {} is damaged; reading its segment instead",
             self.drive.name()
         );
-        self.through_records().await;
+        self.through_records().await
     }
 
     pub async fn drop_expired(&self) {
@@ -81,21 +87,21 @@ impl<'a> Victim<'a> {
         let _ = self.through_summary().await;
     }
 
-    async fn through_summary(&self) -> Result<(), Unsound> {
+    async fn through_summary(&self) -> Result<(), Stop> {
         let mut reader = SummaryReader::open(self.lane.io(), self.codec, self.end).await?;
         while let Some(entries) = reader.next().await? {
-            self.settle(entries).await;
+            self.settle(entries).await?;
         }
         Ok(())
     }
 
-    async fn through_records(&self) {
+    async fn through_records(&self) -> Result<(), NoRoom> {
         let mut scanner = Scanner::new(self.lane.io(), &self.lane.store().hasher, self.codec);
         let (mut offset, mut whole) = (0, true);
         while offset < self.end {
             match scanner.batch(offset).await {
                 Ok(batch) => {
-                    self.settle(&batch.entries).await;
+                    self.settle(&batch.entries).await?;
                     offset = batch.end;
                 }
                 Err(_) => (offset, whole) = (offset + BLOCK_BYTES as u32, false),
@@ -103,7 +109,7 @@ impl<'a> Victim<'a> {
         }
         let books = &mut *self.partition.lock();
         if whole || !self.is_alive(books) {
-            return;
+            return Ok(());
         }
         // Nothing says which keys the rest were, but none of their entries may outlive the segment.
         let inside = self.codec.start..self.codec.start.plus(self.codec.segment_bytes as usize);
@@ -116,10 +122,11 @@ impl<'a> Victim<'a> {
             doomed
         });
         books.cover.tail = books.cover.tail.max(self.codec.identity.sequence.next());
+        Ok(())
     }
 
     /// Drops or copies whichever of the entries are in the index.
-    async fn settle(&self, entries: &[Entry]) {
+    async fn settle(&self, entries: &[Entry]) -> Result<(), NoRoom> {
         let mut keep = Vec::new();
         let mut owner = None;
         for turn in entries.chunks(ENTRIES_PER_TURN) {
@@ -148,7 +155,10 @@ impl<'a> Victim<'a> {
             }
             self.lane.pause().await;
         }
-        self.copy_all(&keep).await;
+        read_records(self.lane.io(), &self.codec, &keep, async |entry, record| {
+            self.copy(entry, record).await
+        })
+        .await
     }
 
     fn keeps(&self, reads: u8, item_bytes: u64, entry: &Entry) -> bool {
@@ -194,40 +204,19 @@ impl<'a> Victim<'a> {
         Some(Owner { hash: chunk.hash, chunks, reads }).filter(owns)
     }
 
-    /// Copies records, which are in the order of their offsets, to the head of the log.
-    async fn copy_all(&self, mut entries: &[Entry]) {
-        let io = self.lane.io();
-        let mut reads = VecDeque::new();
-        loop {
-            while reads.len() < READS_IN_FLIGHT && !entries.is_empty() {
-                let (run, bytes) = next_run(&mut entries);
-                reads.push_back((run, io.read(self.address(&run[0]), bytes, Class::Chore)));
-            }
-            let Some((run, ticket)) = reads.pop_front() else { return };
-            let fetched = io.fetch_started(ticket).await;
-            for entry in run {
-                match &fetched {
-                    Ok(bytes) => {
-                        self.copy(entry, &bytes[(entry.offset - run[0].offset) as usize..]).await
-                    }
-                    // One bad sector should cost only the records on it.
-                    Err(_) => {
-                        let alone = io.fetch(self.address(entry), entry.read_bytes()).await;
-                        self.copy(entry, alone.as_deref().unwrap_or_default()).await;
-                    }
-                }
-            }
-        }
-    }
-
-    async fn copy(&self, entry: &Entry, bytes: &[u8]) {
+    /// Copies a record to the head of the log.
+    async fn copy(&self, entry: &Entry, record: Option<Record<'_>>) -> Result<(), NoRoom> {
         let counters = self.lane.counters();
-        let Some(record) = self.decode(entry, bytes) else {
-            return self.drop_entry(entry, Some(&counters.damaged));
+        let whole = |record: &Record<'_>| {
+            record.chunks.is_none_or(|chunks| self.partition.has_chunks(entry.hash, &chunks))
         };
-        if record.chunks.is_some_and(|chunks| !self.partition.has_chunks(entry.hash, &chunks)) {
-            return self.drop_entry(entry, Some(&counters.evictions));
-        }
+        let evicts = self.lane.store().config.evict;
+        let Some(record) = record.filter(whole) else {
+            let cause =
+                if record.is_some() && evicts { &counters.evictions } else { &counters.damaged };
+            self.drop_entry(entry, Some(cause));
+            return Ok(());
+        };
         let attempt = || {
             let books = &mut *self.partition.lock();
             let Some((slot, pointer)) = self.find(entry).filter(|_| self.is_alive(books)) else {
@@ -258,19 +247,13 @@ impl<'a> Victim<'a> {
             false if self.partition.lock().log.has_open_segment() => None,
             false => Some(attempt()),
         };
-        if !self.lane.patiently(copied).await {
-            self.drop_entry(entry, Some(&counters.evictions).filter(|_| entry.kind != Kind::Chunk));
+        match self.lane.patiently(copied).await {
+            true => {}
+            false if evicts => self
+                .drop_entry(entry, Some(&counters.evictions).filter(|_| entry.kind != Kind::Chunk)),
+            false => return Err(NoRoom),
         }
-    }
-
-    fn decode<'b>(&self, entry: &Entry, bytes: &'b [u8]) -> Option<Record<'b>> {
-        let head = Head::decode(
-            bytes,
-            self.drive.salt.at(self.codec.identity.generation, self.address(entry)),
-        )?;
-        let value = head.checked_value(bytes)?;
-        let chunks = if head.kind == Kind::Large { Some(Chunks::decode(value)?) } else { None };
-        Some(Record { hash: entry.hash, head, key: head.key(bytes), value, chunks })
+        Ok(())
     }
 
     fn drop_entry(&self, entry: &Entry, counter: Option<&Counter>) {
@@ -293,25 +276,6 @@ impl<'a> Victim<'a> {
     }
 
     fn find(&self, entry: &Entry) -> Option<(Slot, Pointer)> {
-        self.partition.index.find(entry.index_hash(), self.address(entry))
+        self.partition.index.find(entry.index_hash(), address(&self.codec, entry))
     }
-
-    fn address(&self, entry: &Entry) -> Address {
-        self.codec.start.plus(entry.offset as usize)
-    }
-}
-
-/// Splits off the first entries, as many as one read should fetch, and gives that read's length.
-fn next_run<'a>(entries: &mut &'a [Entry]) -> (&'a [Entry], usize) {
-    let start = entries[0].offset as usize;
-    let (mut count, mut end) = (0, start);
-    for entry in *entries {
-        let (from, to) = (entry.offset as usize, entry.offset as usize + entry.read_bytes());
-        if count > 0 && (from < start || from > end + GAP_BYTES_MAX || to > start + READ_BYTES_MAX)
-        {
-            break;
-        }
-        (count, end) = (count + 1, end.max(to));
-    }
-    (entries.split_off(..count).expect("there are that many"), end - start)
 }

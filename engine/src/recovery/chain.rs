@@ -12,19 +12,23 @@ pub(super) struct Chain {
     pub links: Vec<Sighting>,
     /// As in the root, but with the furthest `flushed` that any link knows of.
     pub bounds: Bounds,
+    /// The root's own `flushed`.
+    pub rooted: Position,
 }
 
 /// A chain for each partition. With `empty`, each has its tail moved past all that was found.
 pub(super) fn link(root: &Root, mut sightings: Vec<Sighting>, empty: bool) -> Vec<Chain> {
     let chain = |&bounds: &Bounds| Chain {
         links: Vec::new(),
+        rooted: bounds.flushed,
         bounds: Bounds { tail: bounds.tail.max(Sequence(1)), ..bounds },
     };
     let mut chains: Vec<_> = root.logs.iter().map(chain).collect();
     sightings
         .sort_unstable_by_key(|seen| (seen.identity.sequence, Reverse(seen.identity.generation)));
     for seen in sightings {
-        let Some(Chain { links, bounds }) = chains.get_mut(usize::from(seen.identity.partition))
+        let Some(Chain { links, bounds, .. }) =
+            chains.get_mut(usize::from(seen.identity.partition))
         else {
             continue;
         };
@@ -39,7 +43,7 @@ pub(super) fn link(root: &Root, mut sightings: Vec<Sighting>, empty: bool) -> Ve
             links.push(seen);
         }
     }
-    for Chain { links, bounds } in chains.iter_mut().filter(|_| empty) {
+    for Chain { links, bounds, .. } in chains.iter_mut().filter(|_| empty) {
         let last = links.last().map_or(Sequence(0), |last| last.identity.sequence);
         let sequence = last.max(bounds.flushed.sequence).max(Sequence(bounds.tail.0 - 1));
         let end = Position { sequence, offset: 0 };

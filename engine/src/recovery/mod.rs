@@ -14,26 +14,28 @@ mod survey;
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
 use crate::clock::Expiry;
 use crate::drive::Drive;
-use crate::error::{Doing, Error, Result};
-use crate::format::root::{Bounds, State};
+use crate::error::{Doing, Error};
+use crate::format::root::{Bounds, Root, State};
 use crate::index::{BUCKET_BYTES, Rebuild};
 use crate::lane::Lane;
 use crate::root_file::RootFile;
 use crate::store::Status;
 use chain::Chain;
-use replay::Replay;
+use replay::{HeldShares, Replay};
 
 /// One partition to replay.
 struct Job {
     drive: usize,
     partition: usize,
     chain: Chain,
+    shares: Arc<HeldShares>,
 }
 
 struct Work {
@@ -140,10 +142,7 @@ pub(crate) async fn lead(lane: &Lane) -> Option<RootFile> {
     let abandoned = || recovery.has_failed() || lane.turn.stopping.get();
     let sightings = survey::survey(lane, &abandoned).await?;
 
-    let lost = file.root.state == State::RunningVolatile;
-    if lost {
-        tracing::warn!("{} crashed under `shutdown` durability, so it starts empty", drive.name());
-    }
+    let lost = is_forfeit(lane, &file.root);
     let cleared = file.root.clear_at.has_passed(lane.seconds());
     if cleared {
         file.root.clear_at = Expiry::NEVER;
@@ -152,7 +151,16 @@ pub(crate) async fn lead(lane: &Lane) -> Option<RootFile> {
     let chains = chain::link(&file.root, sightings, lost || cleared);
     let linked: usize = chains.iter().map(|chain| chain.links.len()).sum();
     recovery.advance((drive.geometry.segments() - linked) * REPLAY_STEPS);
-    let job = |(partition, chain)| Job { drive: lane.number(), partition, chain };
+    let membership = &file.root.membership;
+    let since =
+        |share| (membership.holder(share) == drive.salt).then(|| membership.shares[share].since);
+    let shares = Arc::new(std::array::from_fn(since));
+    let job = |(partition, chain)| Job {
+        drive: lane.number(),
+        partition,
+        chain,
+        shares: Arc::clone(&shares),
+    };
     recovery.work.lock().jobs.extend(chains.into_iter().enumerate().map(job));
     lane.store().wake_waiters();
 
@@ -168,6 +176,35 @@ pub(crate) async fn lead(lane: &Lane) -> Option<RootFile> {
     }
     drive.space.release(drive.geometry.log_segments().filter(|id| !used[id.0 as usize]));
     Some(file)
+}
+
+/// Logs how the drive was left, and decides whether its contents must go.
+fn is_forfeit(lane: &Lane, root: &Root) -> bool {
+    if !root.has_run() {
+        return false;
+    }
+    let (config, name, down) =
+        (&lane.store().config, lane.drive().name(), root.written_at.age(lane.now()));
+    let how = if root.state == State::Stopped { "a clean stop" } else { "a crash" };
+    match down {
+        Some(down) => {
+            tracing::info!("{name} was down for {:.1} s, after {how}", down.as_secs_f64())
+        }
+        None => tracing::warn!(
+            "{name} was down for an unknown time, after {how}: the clock has gone back"
+        ),
+    }
+    let reason = if config.start_empty {
+        "--start-empty was given"
+    } else if config.discard_after.is_some_and(|limit| down.is_none_or(|down| down > limit)) {
+        "it may have been down for longer than --discard-after"
+    } else if root.state == State::RunningVolatile {
+        "it crashed under `shutdown` durability"
+    } else {
+        return false;
+    };
+    tracing::warn!("{name} starts empty, because {reason}");
+    true
 }
 
 /// Ends a drive's recovery, with the outcome of writing its root.
@@ -194,7 +231,11 @@ pub(crate) async fn help(lanes: Vec<Lane>) {
     };
     while let Some(job) = lanes[0].patiently(next).await {
         let lane = &lanes[job.drive];
-        match replay(lane, job.partition, job.chain).await {
+        match async {
+            Replay::new(lane, job.partition, &job.chain, &job.shares)?.run(&job.chain).await
+        }
+        .await
+        {
             Ok(bounds) => {
                 let work = &mut *recovery.work.lock();
                 work.replayed[job.drive].push((job.partition, bounds));
@@ -205,8 +246,4 @@ pub(crate) async fn help(lanes: Vec<Lane>) {
         }
         store.wake_waiters();
     }
-}
-
-async fn replay(lane: &Lane, partition: usize, chain: Chain) -> Result<Bounds> {
-    Replay::new(lane, partition, &chain)?.run(chain).await
 }

@@ -13,21 +13,26 @@ use super::survey::Sighting;
 use crate::clock::Expiry;
 use crate::device::Operation;
 use crate::drive::Drive;
-use crate::error::{Doing, Result};
+use crate::error::{Doing, Error, Result};
+use crate::format::membership::SHARES;
 use crate::format::record::Kind;
 use crate::format::root::Bounds;
 use crate::format::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
-use crate::format::{Address, BLOCK_BYTES, Position, Sequence};
+use crate::format::{Address, BLOCK_BYTES, Generation, Position, Sequence};
 use crate::index::{Pointer, Rebuild};
 use crate::lane::Lane;
 use crate::ledger::{Charge, Ledger};
 use crate::log::{Log, Member};
 use crate::partition::Partition;
+use crate::planted::{Fault, planted};
 use crate::scan::{Flaw, Scanner};
 use crate::summary_reader::{SummaryReader, Unsound};
 
 /// How far ahead of the entry being applied its successors' buckets are fetched.
 const PREFETCH_ENTRIES: usize = 16;
+
+/// For each share of the keys that the drive holds, the generation that its records count from.
+pub(super) type HeldShares = [Option<Generation>; SHARES];
 
 /// How a segment ended.
 enum Outcome {
@@ -42,6 +47,7 @@ pub(super) struct Replay<'a> {
     number: usize,
     partition: &'a Partition,
     rebuild: Rebuild<'a>,
+    shares: &'a HeldShares,
     ledger: Ledger,
     /// The segments that are kept so far. They start at `tail`.
     members: VecDeque<Member>,
@@ -49,10 +55,18 @@ pub(super) struct Replay<'a> {
     flushed: Position,
     now: u32,
     evictions: u64,
+    damaged: bool,
+    /// How far the root says that the log was flushed. Reclaim freed nothing that it copied later.
+    rooted: Position,
 }
 
 impl<'a> Replay<'a> {
-    pub fn new(lane: &'a Lane, number: usize, chain: &Chain) -> Result<Self> {
+    pub fn new(
+        lane: &'a Lane,
+        number: usize,
+        chain: &Chain,
+        shares: &'a HeldShares,
+    ) -> Result<Self> {
         let drive = lane.drive();
         let partition = &drive.partitions[number];
         Ok(Self {
@@ -68,11 +82,14 @@ impl<'a> Replay<'a> {
             flushed: chain.bounds.flushed,
             now: lane.seconds(),
             evictions: 0,
+            damaged: false,
+            rooted: chain.rooted,
+            shares,
         })
     }
 
     /// Leaves the partition ready to serve, and returns what the root must say of it.
-    pub async fn run(mut self, Chain { links, bounds }: Chain) -> Result<Bounds> {
+    pub async fn run(mut self, Chain { links, bounds, .. }: &Chain) -> Result<Bounds> {
         let mut end = Position { sequence: Sequence(self.tail.0 - 1), offset: 0 };
         for (index, link) in links.iter().enumerate() {
             let (sequence, later) = (link.identity.sequence, &links[index + 1..]);
@@ -116,11 +133,32 @@ impl<'a> Replay<'a> {
             };
             self.lane.store().recovery.advance(REPLAY_STEPS);
         }
-        if self.flushed > end && self.flushed.sequence >= self.tail {
+        if self.flushed > end
+            && self.flushed.sequence >= self.tail
+            && !planted(Fault::DamageTakenForTornTail)
+        {
             end = self.flushed;
             self.drop_before(end.sequence.next());
         }
+        self.check_losses()?;
         Ok(self.install(end))
+    }
+
+    /// A store that may not evict does not start with fewer keys than it had, unless told to.
+    fn check_losses(&self) -> Result<()> {
+        let (config, name) = (&self.lane.store().config, self.drive.name());
+        if !config.evict && self.evictions > 0 {
+            return Err(Error::Invalid(format!(
+                "the index is too small for the keys on {name}; raise the memory limit"
+            )));
+        }
+        if !config.evict && self.damaged && !config.accept_damage {
+            return Err(Error::Invalid(format!(
+                "damage on {name} would cost keys, and the store was left as it is; restore it, or \
+                 accept the loss with --accept-damage"
+            )));
+        }
+        Ok(())
     }
 
     fn install(self, end: Position) -> Bounds {
@@ -138,6 +176,7 @@ impl<'a> Replay<'a> {
         let mut books = self.partition.lock();
         books.log = Log::resume(self.number, self.members, bounds);
         books.ledger = self.ledger;
+        self.partition.publish(&books);
         bounds
     }
 
@@ -177,6 +216,7 @@ impl<'a> Replay<'a> {
         let mut entries = Vec::new();
         let mut at = Position { sequence: codec.identity.sequence, offset: 0 };
         let mut looked_ahead = known_end.is_some();
+        let mut only_copies = true;
         // The next segment says where this one ends, even if neither is known to be flushed.
         let next = links.get(1).filter(|next| next.identity.sequence == at.sequence.next());
         let stated_end = known_end.or(next.map(|next| next.identity.previous_end));
@@ -187,7 +227,8 @@ impl<'a> Replay<'a> {
                 self.flushed = self.flushed.max(scanner.flushed_after(at.offset).await);
                 self.learn_flushed(1, links).await;
             }
-            let was_flushed = at < self.flushed;
+            let was_flushed =
+                at < self.flushed && (sound || !planted(Fault::DamageTakenForTornTail));
             let batch = match batch {
                 Ok(batch) if sound || was_flushed => batch,
                 Err(Flaw::Unsound) | Ok(_) if !was_flushed => {
@@ -201,14 +242,27 @@ impl<'a> Replay<'a> {
             };
             self.lane.counters().damaged.add(batch.damaged_values);
             self.flushed = self.flushed.max(batch.flushed);
-            self.apply(&codec, &batch.entries);
+            only_copies &= batch.only_copies;
             entries.extend(batch.entries);
             at.offset = batch.end;
         }
         if at.offset as usize + summary::size_bytes(entries.len()) > codec.segment_bytes as usize {
             return Ok(Outcome::Damaged);
         }
+        // The originals of these are all still there. Giving the segment back keeps crash after
+        // crash from using up reclaim's reserve.
+        if only_copies && links.len() == 1 && at.sequence > self.rooted.sequence {
+            let previous = Position {
+                sequence: Sequence(at.sequence.0 - 1),
+                offset: codec.identity.previous_end,
+            };
+            if self.flushed <= at {
+                self.flushed = self.flushed.min(previous);
+                return Ok(Outcome::Ends(0));
+            }
+        }
         if at.offset > 0 {
+            self.apply(&codec, &entries);
             self.write_summary(codec, &entries, at.offset).await?;
         }
         Ok(Outcome::Ends(at.offset))
@@ -250,6 +304,10 @@ impl<'a> Replay<'a> {
         for (index, entry) in entries.iter().enumerate() {
             if let Some(ahead) = entries.get(index + PREFETCH_ENTRIES) {
                 self.rebuild.prefetch(ahead.index_hash());
+            }
+            if self.shares[entry.hash.share()].is_none_or(|since| codec.identity.generation < since)
+            {
+                continue;
             }
             let hash = entry.index_hash();
             if let Some(word) = self.rebuild.remove(hash) {
@@ -295,12 +353,13 @@ impl<'a> Replay<'a> {
     /// Drops all that has been replayed, because of damage before `sequence`.
     fn drop_before(&mut self, sequence: Sequence) {
         tracing::error!(
-            "damage in partition {} of {} cannot be tied to a key, so the {} items before it are dropped",
+            "damage in partition {} of {} cannot be tied to a key, so the {} items before it are lost",
             self.number,
             self.drive.name(),
             self.ledger.live(self.now).items
         );
         self.lane.counters().damaged.add(1);
+        self.damaged = true;
         self.partition.index.clear();
         self.ledger = Ledger::default();
         self.members.clear();

@@ -50,10 +50,14 @@ pub(super) fn general(instance: &Instance, mut stat: impl FnMut(&str, &dyn Displ
         ("extstore_page_reclaims", store.reclaimed_segments),
         ("badcrc_from_extstore", store.damaged),
         ("index_capacity", store.index_capacity),
+        ("log_bytes", store.log_bytes),
         ("stored_bytes", store.stored_bytes),
         ("device_reads", store.reads),
         ("device_writes", store.writes),
         ("device_flushes", store.flushes),
+        ("discarded_bytes", store.discarded_bytes),
+        ("devices", store.devices),
+        ("devices_missing", store.missing_devices),
         ("devices_failed", store.failed_devices),
     ];
     let of_cores = Counters::totals(instance.cores.iter().map(|core| &core.counters));
