@@ -43,6 +43,12 @@ impl Doorbell {
         self.state.swap(AWAKE, Ordering::AcqRel);
     }
 
+    /// Whether the bell has rung since the last call.
+    #[cfg(test)]
+    pub(crate) fn take_ring(&self) -> bool {
+        self.state.swap(AWAKE, Ordering::AcqRel) == RUNG
+    }
+
     /// Blocks until the descriptor is readable, for a core that has nothing else to wait on.
     pub(crate) fn wait(&self, timeout: Duration) {
         let timeout = Timespec::try_from(timeout).ok();

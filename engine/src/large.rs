@@ -58,6 +58,17 @@ impl Upload {
         &self.large.chunks
     }
 
+    #[cfg(test)]
+    pub(crate) fn was_cleared(&self) -> bool {
+        !self.partition().has_chunks(self.large.hash, &self.large.chunks)
+            && self.partition().lock().clearings != self.clearings
+    }
+
+    fn partition(&self) -> &Partition {
+        let drive = &self.store.drives[self.store.drive_of(self.large.hash)];
+        &drive.partitions[drive.partition_of(self.large.hash)]
+    }
+
     /// Chunks that a clearing took are no failure: the value was stored, and then cleared.
     pub(crate) fn was_evicted(&self, partition: &Partition, books: &Books) -> bool {
         books.clearings == self.clearings
@@ -67,8 +78,7 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        let drive = &self.store.drives[self.store.drive_of(self.large.hash)];
-        let partition = &drive.partitions[drive.partition_of(self.large.hash)];
+        let partition = self.partition();
         let books = &mut *partition.lock();
         books.uploads.retain(|other| other.chunks != self.large.chunks);
         partition.publish(books);

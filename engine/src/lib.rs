@@ -38,6 +38,8 @@ mod root_file;
 mod rounds;
 mod scan;
 mod shared;
+#[cfg(test)]
+mod sim;
 mod space;
 mod stats;
 mod store;

@@ -1,0 +1,240 @@
+//! A client, which makes one call on the engine at a time, so that others can come in between.
+
+use std::task::Poll;
+
+use super::model::{Content, Model, Version};
+use super::oracle::Oracle;
+use crate::clock::Expiry;
+use crate::config::Durability;
+use crate::{
+    Barrier, Body, Change, INLINE_BYTES_MAX, LargeReader, Lookup, Refusal, Upload, Value, Want,
+    Worker,
+};
+
+pub(super) enum Intent {
+    Get,
+    Store { flags: u32, expiry: Expiry, content: Content },
+    Touch(Expiry),
+    Delete,
+    Clear(Expiry),
+}
+
+/// What a client is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wait {
+    Nothing,
+    Read,
+    Retry,
+    /// It has finished.
+    Done,
+}
+
+enum Stage {
+    Upload {
+        sent: usize,
+    },
+    Resolve,
+    /// `seen` is the CAS that the lookup found.
+    Commit {
+        seen: Option<u64>,
+    },
+    Stream {
+        reader: LargeReader,
+        version: Version,
+        read: usize,
+    },
+    /// The change `number` is durable once the barrier is reached.
+    Acknowledge {
+        number: u64,
+    },
+}
+
+pub(super) struct Client {
+    pub core: usize,
+    pub wait: Wait,
+    pub started_at_us: u64,
+    token: u64,
+    key: usize,
+    name: Vec<u8>,
+    intent: Intent,
+    lookup: Lookup,
+    upload: Option<Upload>,
+    barrier: Barrier,
+    stage: Stage,
+}
+
+impl Client {
+    pub fn start(worker: &Worker, token: u64, key: usize, intent: Intent, now_us: u64) -> Self {
+        let name = Model::name(key);
+        let want =
+            if matches!(intent, Intent::Get | Intent::Touch(_)) { Want::Hit } else { Want::Head };
+        let is_large = matches!(&intent, Intent::Store { content, .. } if content.bytes().len() > INLINE_BYTES_MAX);
+        Self {
+            core: worker.turn.core,
+            wait: Wait::Nothing,
+            started_at_us: now_us,
+            token,
+            key,
+            lookup: worker.lookup(&name, want, token),
+            name,
+            intent,
+            upload: None,
+            barrier: Barrier::default(),
+            stage: if is_large { Stage::Upload { sent: 0 } } else { Stage::Resolve },
+        }
+    }
+
+    pub fn is_clearing(&self) -> bool {
+        matches!(self.intent, Intent::Clear(_)) && self.wait != Wait::Done
+    }
+
+    pub fn step(&mut self, worker: &Worker, oracle: &mut Oracle) {
+        self.wait = match self.try_step(worker, oracle) {
+            Ok(wait) => wait,
+            Err(Refusal::Stale) => {
+                self.stage = Stage::Resolve;
+                Wait::Nothing
+            }
+            Err(Refusal::Busy) => Wait::Retry,
+            Err(refusal) => {
+                oracle.check_refusal(refusal, matches!(self.intent, Intent::Delete));
+                Wait::Done
+            }
+        };
+    }
+
+    fn try_step(&mut self, worker: &Worker, oracle: &mut Oracle) -> Result<Wait, Refusal> {
+        match &mut self.stage {
+            Stage::Upload { sent } => {
+                let Intent::Store { content, .. } = &self.intent else {
+                    unreachable!("only stores upload")
+                };
+                match &mut self.upload {
+                    None => {
+                        self.upload =
+                            Some(worker.begin_upload(&self.name, content.bytes().len() as u64)?)
+                    }
+                    Some(upload) if upload.wants_bytes() == 0 => self.stage = Stage::Resolve,
+                    Some(upload) => {
+                        let piece = &content.bytes()[*sent..][..upload.wants_bytes()];
+                        worker.upload(upload, piece)?;
+                        *sent += piece.len();
+                    }
+                }
+            }
+            Stage::Resolve => return Ok(self.resolve(worker, oracle)),
+            &mut Stage::Commit { seen } => {
+                self.stage = Stage::Acknowledge { number: self.commit(worker, oracle, seen)? }
+            }
+            Stage::Stream { reader, version, read } => match worker.read_large(reader) {
+                Poll::Pending => return Ok(Wait::Read),
+                Poll::Ready(Ok([])) => {
+                    assert_eq!(*read, version.content.bytes().len(), "a large value ended early");
+                    return Ok(Wait::Done);
+                }
+                Poll::Ready(Ok(chunk)) => {
+                    assert!(
+                        version.content.bytes()[*read..].starts_with(chunk),
+                        "a chunk has wrong bytes"
+                    );
+                    *read += chunk.len();
+                    reader.advance();
+                }
+                Poll::Ready(Err(_)) => {
+                    if oracle.model.current(self.key).is_some_and(|now| now.cas == version.cas) {
+                        oracle.check_miss(self.key);
+                    }
+                    return Ok(Wait::Done);
+                }
+            },
+            &mut Stage::Acknowledge { number } => {
+                let Poll::Ready(outcome) = worker.reached(&mut self.barrier) else {
+                    return Ok(Wait::Retry);
+                };
+                outcome?;
+                match (&self.intent, oracle.scenario.durability) {
+                    (_, Durability::Shutdown) => {}
+                    (Intent::Clear(_), _) => oracle.model.make_all_durable(number),
+                    (Intent::Delete, _) | (_, Durability::Always) => {
+                        oracle.model.make_durable(self.key, number)
+                    }
+                    _ => {}
+                }
+                return Ok(Wait::Done);
+            }
+        }
+        Ok(Wait::Nothing)
+    }
+
+    fn resolve(&mut self, worker: &Worker, oracle: &mut Oracle) -> Wait {
+        if !worker.resolve(&mut self.lookup, &self.name) {
+            return Wait::Read;
+        }
+        let item = self.lookup.item();
+        match &item {
+            Some(item) => oracle.model.check_hit(self.key, item, self.lookup.want() != Want::Head),
+            None if oracle.model.current(self.key).is_some() => oracle.check_miss(self.key),
+            None => {}
+        }
+        self.stage = match (&self.intent, item) {
+            (Intent::Get, Some(crate::Item { value: Value::Large(large), .. })) => {
+                let version = oracle.model.current(self.key).expect("the hit was checked").clone();
+                Stage::Stream { reader: LargeReader::new(large, self.token), version, read: 0 }
+            }
+            (Intent::Get, _) | (Intent::Touch(_), None) => return Wait::Done,
+            (_, item) => Stage::Commit { seen: item.map(|item| item.cas) },
+        };
+        Wait::Nothing
+    }
+
+    /// Returns the number of the change in the model.
+    fn commit(
+        &mut self,
+        worker: &Worker,
+        oracle: &mut Oracle,
+        seen: Option<u64>,
+    ) -> Result<u64, Refusal> {
+        let change = match &self.intent {
+            Intent::Store { flags, expiry, content } => {
+                let body = self.upload.as_ref().map_or(Body::Bytes(content.bytes()), Body::Upload);
+                Change::Store { flags: *flags, expiry: *expiry, body }
+            }
+            Intent::Touch(expiry) => Change::Touch(*expiry),
+            Intent::Delete => Change::Delete,
+            Intent::Get => unreachable!("a get changes nothing"),
+            &Intent::Clear(at) => {
+                let outcome = worker.clear(at, &mut self.barrier);
+                let now = at.has_passed(oracle.model.seconds);
+                oracle.model.clear_at = if now { Expiry::NEVER } else { at };
+                let number = if now { oracle.model.clear(oracle.now_us) } else { 0 };
+                return outcome.map(|()| number);
+            }
+        };
+        let cas = worker.commit(&self.lookup, &self.name, change, &mut self.barrier)?;
+        let before = oracle.model.stored(self.key).cloned();
+        match seen {
+            Some(seen) => assert_eq!(
+                before.as_ref().map(|version| version.cas),
+                Some(seen),
+                "a stale commit went through"
+            ),
+            None if oracle.model.current(self.key).is_some() => oracle.check_miss(self.key),
+            None => {}
+        }
+        let version = match &self.intent {
+            Intent::Store { flags, expiry, content } => {
+                oracle.model.check_cas_is_new(cas);
+                let cleared = self.upload.as_ref().is_some_and(|upload| upload.was_cleared());
+                (!cleared).then(|| Version {
+                    cas,
+                    flags: *flags,
+                    expiry: *expiry,
+                    content: content.clone(),
+                })
+            }
+            Intent::Touch(expiry) => before.map(|version| Version { expiry: *expiry, ..version }),
+            _ => None,
+        };
+        Ok(oracle.note_change(self.key, version))
+    }
+}

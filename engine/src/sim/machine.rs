@@ -1,0 +1,279 @@
+//! The simulated host: its clocks, its drives and their queues.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::disk::Disk;
+use crate::clock::Now;
+use crate::device::{
+    Completion, Device, DeviceInfo, DeviceSpec, OpenOptions, Operation, Queue, QueueSetup, Region,
+    Request,
+};
+use crate::doorbell::Doorbell;
+use crate::error::{Doing, Result};
+use crate::host::Host;
+use crate::memory::Mapping;
+
+const LATENCY_US: std::ops::Range<u64> = 10..600;
+
+pub(super) struct State {
+    pub random: Rng,
+    pub now_us: u64,
+    /// The wall clock when `now_us` was 0.
+    pub wall_start_ms: u64,
+    pub disks: Vec<Disk>,
+    /// Requests finish without time passing, for the work that blocks before cores start.
+    pub instant: bool,
+    /// How many more requests finish before the power fails.
+    pub fuse: Option<u32>,
+    /// The chance in 1,000 that a read gives an error which passes.
+    pub read_error_permille: u32,
+    pub read_errors: u64,
+    /// The next request takes this long.
+    pub stall_us: Option<u64>,
+    pub stalled_until_us: u64,
+    queue_depth: usize,
+    /// When each request in flight is due, and whom to tell.
+    alarms: Vec<(u64, Arc<Doorbell>)>,
+    /// Buffers are used again, because fresh pages would cost more than all the rest.
+    spare_memory: Vec<(usize, Mapping)>,
+}
+
+impl State {
+    pub fn now(&self) -> Now {
+        Now { monotonic_us: self.now_us, wall_ms: self.wall_start_ms + self.now_us / 1000 }
+    }
+
+    pub fn has_power(&self) -> bool {
+        self.fuse != Some(0)
+    }
+
+    /// Rings for the requests that are due, and returns when the next one is.
+    pub fn ring_alarms(&mut self) -> u64 {
+        self.alarms
+            .extract_if(.., |(due_us, _)| *due_us <= self.now_us)
+            .for_each(|(_, bell)| bell.ring());
+        self.alarms.iter().map(|&(due_us, _)| due_us).min().unwrap_or(u64::MAX)
+    }
+
+    /// Ends a run of the process, whose queues must be gone.
+    pub fn halt(&mut self, power_cut: bool) {
+        self.alarms.clear();
+        (self.fuse, self.stall_us) = (None, None);
+        for disk in &mut self.disks {
+            (disk.mishap, disk.failed) = (None, false);
+            if power_cut { disk.lose_cache(&mut self.random) } else { disk.outlive_process() }
+        }
+    }
+
+    fn perform(&mut self, disk: usize, flight: &mut Flight) -> io::Result<()> {
+        let finished = self.fuse != Some(1);
+        if !self.has_power() {
+            return Err(io::Error::other("the power is off"));
+        }
+        self.fuse = self.fuse.map(|left| left - 1);
+        let (disk, random) = (&mut self.disks[disk], &mut self.random);
+        let result = match &mut flight.request.operation {
+            Operation::Read { .. }
+                if self.read_error_permille > 0
+                    && random.u32(..1000) < self.read_error_permille =>
+            {
+                self.read_errors += 1;
+                Err(io::Error::other("a passing error"))
+            }
+            Operation::Read { offset, buffer } => disk.read(*offset as usize, buffer),
+            Operation::Write { offset, buffer } => {
+                disk.write(*offset as usize, buffer, finished, random)
+            }
+            Operation::Flush if finished => disk.flush(flight.writes_before, random),
+            // A blank drive is all zeros already.
+            Operation::Discard { offset, bytes } if *bytes < 8 << 20 && disk.mishap.is_none() => {
+                disk.write(*offset as usize, &vec![0; *bytes as usize], finished, random)
+            }
+            Operation::Flush | Operation::Discard { .. } => Ok(()),
+        };
+        if finished { result } else { Err(io::Error::other("the power has failed")) }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Machine(Arc<Mutex<State>>);
+
+impl Machine {
+    pub fn new(mut random: Rng, disks: usize, disk_bytes: usize) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            disks: (0..disks).map(|_| Disk::new(disk_bytes, &mut random)).collect(),
+            queue_depth: [2, 16, 256][random.usize(..3)],
+            random,
+            now_us: 1,
+            wall_start_ms: 1_800_000_000_000,
+            instant: true,
+            fuse: None,
+            read_error_permille: 0,
+            read_errors: 0,
+            stall_us: None,
+            stalled_until_us: 0,
+            alarms: Vec::new(),
+            spare_memory: Vec::new(),
+        })))
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+
+    /// A disk's name is its number.
+    pub fn spec(disk: usize) -> DeviceSpec {
+        DeviceSpec::path(disk.to_string(), None)
+    }
+}
+
+impl Host for Machine {
+    fn open(&self, spec: &DeviceSpec, _: OpenOptions) -> Result<Arc<dyn Device>> {
+        let (name, state) = (spec.to_string(), self.state());
+        let number: usize = name.parse().expect("a disk's number");
+        let disk = &state.disks[number];
+        if !disk.present {
+            return Err(io::Error::other("it has gone")).doing(|| format!("open {name}"));
+        }
+        let info = DeviceInfo {
+            name,
+            backend: "simulated",
+            size_bytes: disk.bytes.len() as u64,
+            sector_bytes: disk.sector_bytes as u32,
+            volatile_cache: disk.volatile_cache,
+            discards: disk.discards,
+            overhead_bytes: 0,
+        };
+        Ok(Arc::new(Drive { machine: self.clone(), number, info }))
+    }
+
+    fn random(&self) -> Result<u64> {
+        Ok(self.state().random.u64(1..))
+    }
+
+    fn now(&self) -> Now {
+        self.state().now()
+    }
+}
+
+struct Drive {
+    machine: Machine,
+    number: usize,
+    info: DeviceInfo,
+}
+
+/// Gives a region's memory back to the machine.
+struct Loan(Machine, Option<(usize, Mapping)>);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.0.state().spare_memory.extend(self.1.take());
+    }
+}
+
+impl Device for Drive {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Region> {
+        let spare =
+            self.machine.state().spare_memory.extract_if(.., |(size, _)| *size == bytes).next();
+        let (_, mapping) = spare.unwrap_or_else(|| (bytes, Mapping::new(bytes).expect("memory")));
+        let start = mapping.start();
+        // SAFETY: the mapping is aligned and initialised, and the loan keeps it from all others.
+        Ok(unsafe {
+            Region::new(start, bytes, Box::new(Loan(self.machine.clone(), Some((bytes, mapping)))))
+        })
+    }
+
+    fn queue(&self, setup: QueueSetup<'_>) -> Result<Box<dyn Queue>> {
+        let (machine, disk) = (self.machine.clone(), self.number);
+        Ok(Box::new(Line { machine, disk, doorbell: setup.doorbell, flights: Vec::new() }))
+    }
+
+    fn next_data(&self, offset: u64) -> Option<u64> {
+        let state = self.machine.state();
+        let disk = &state.disks[self.number];
+        // Before a format has finished, only the roots can have been written.
+        (!disk.blank && offset == 0).then_some(0)
+    }
+}
+
+struct Flight {
+    due_us: u64,
+    /// How many writes had finished when this was submitted.
+    writes_before: u64,
+    request: Request,
+}
+
+/// A queue. A request takes effect when it finishes, as late as a device could make it.
+struct Line {
+    machine: Machine,
+    disk: usize,
+    doorbell: Arc<Doorbell>,
+    flights: Vec<Flight>,
+}
+
+impl Queue for Line {
+    fn submit(&mut self, request: Request) -> std::result::Result<(), Request> {
+        let state = &mut *self.machine.state();
+        if self.flights.len() >= state.queue_depth {
+            return Err(request);
+        }
+        let mut due_us = state.now_us + state.random.u64(LATENCY_US);
+        if let Some(stall_us) = state.stall_us.take() {
+            due_us += stall_us;
+            state.stalled_until_us = state.stalled_until_us.max(due_us);
+        }
+        if !state.instant {
+            state.alarms.push((due_us, Arc::clone(&self.doorbell)));
+        }
+        let flight = Flight { due_us, writes_before: state.disks[self.disk].writes, request };
+        self.flights.insert(self.flights.partition_point(|other| other.due_us <= due_us), flight);
+        Ok(())
+    }
+
+    fn poll(&mut self, done: &mut Vec<Completion>) {
+        if self.flights.is_empty() {
+            return;
+        }
+        let state = &mut *self.machine.state();
+        let due =
+            self.flights.partition_point(|flight| state.instant || flight.due_us <= state.now_us);
+        for mut flight in self.flights.drain(..due) {
+            let result = state.perform(self.disk, &mut flight);
+            done.push(Completion { request: flight.request, result });
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        !self.machine.state().instant
+    }
+}
+
+impl Drop for Line {
+    /// The process has died. The writes that it had submitted may yet land.
+    fn drop(&mut self) {
+        let state = &mut *self.machine.state();
+        for flight in &self.flights {
+            if let Operation::Write { offset, buffer } = &flight.request.operation
+                && state.has_power()
+                && state.random.bool()
+            {
+                let _ = state.disks[self.disk].write(
+                    *offset as usize,
+                    buffer,
+                    false,
+                    &mut state.random,
+                );
+            }
+        }
+    }
+}

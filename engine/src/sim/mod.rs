@@ -1,0 +1,115 @@
+//! A seeded simulator: the real engine, on simulated drives and time, against a model.
+//!
+//! ```text
+//! world ── starts, troubles and ends ──► process ── clients ──► the engine ──► machine ── disk
+//!                                           └── every answer ──► oracle ── model
+//! ```
+//!
+//! `WINDROW_SIM_SEED` replays one world. `WINDROW_SIM_CUTS` sets how many power cuts to run, and
+//! `WINDROW_SIM_FIRST` the first seed.
+
+mod client;
+mod confinement;
+mod disk;
+mod machine;
+mod model;
+mod oracle;
+mod process;
+mod scenario;
+mod trouble;
+mod world;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fastrand::Rng;
+use scenario::Scenario;
+use world::{Tally, World};
+
+use crate::planted::{Fault, PLANTED};
+
+const CUTS_PER_WORLD: u64 = 100;
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect("a number"))
+}
+
+/// What the world of a seed went through, or how it broke a promise.
+fn run(seed: u64) -> Result<Tally, String> {
+    let mut random = Rng::with_seed(seed);
+    let scenario = Scenario::draw(&mut random);
+    let mut world = World::new(random, scenario.clone());
+    match catch_unwind(AssertUnwindSafe(|| world.run(CUTS_PER_WORLD))) {
+        Ok(()) => Ok(world.tally.clone()),
+        Err(panic) => {
+            let text = panic
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(panic.downcast_ref::<&str>().copied());
+            let (cause, cuts) = (text.unwrap_or("a panic"), world.tally.power_cuts);
+            Err(format!(
+                "{cause}, after {cuts} power cuts; replay with WINDROW_SIM_SEED={seed}; {scenario:?}"
+            ))
+        }
+    }
+}
+
+#[test]
+fn every_promise_holds() {
+    if let Some(seed) = setting("WINDROW_SIM_SEED") {
+        return println!("{:?}", run(seed).unwrap());
+    }
+    let first = setting("WINDROW_SIM_FIRST").unwrap_or(0);
+    let worlds = setting("WINDROW_SIM_CUTS").unwrap_or(10_000).div_ceil(CUTS_PER_WORLD);
+    let (mut tallies, mut failures) = (Vec::new(), Vec::new());
+    for seed in first..first + worlds {
+        run(seed).map_or_else(|failure| failures.push(failure), |tally| tallies.push(tally));
+        if failures.len() == 10 {
+            break;
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+
+    // A simulation that no longer reaches these would pass whatever the engine did.
+    let reached = |name: &str, of: fn(&Tally) -> u64| {
+        let total: u64 = tallies.iter().map(of).sum();
+        println!("{name}: {total}");
+        assert!(total > 0, "there were no {name}");
+    };
+    reached("power cuts", |tally| tally.power_cuts);
+    reached("cuts in a format", |tally| tally.cuts_in_format);
+    reached("cuts in recovery", |tally| tally.cuts_in_recovery);
+    reached("cuts in reclaim", |tally| tally.cuts_in_reclaim);
+    reached("cuts in a resize", |tally| tally.cuts_in_resize);
+    reached("requests", |tally| tally.requests);
+    reached("evictions", |tally| tally.evictions);
+    reached("copies", |tally| tally.copies);
+    reached("findings of damage", |tally| tally.damaged);
+    reached("failed drives", |tally| tally.failed_drives);
+    reached("starts with a drive missing", |tally| tally.missing_drives);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    (0..3).for_each(|seed| assert_eq!(run(seed), run(seed)));
+}
+
+#[test]
+fn every_planted_fault_is_caught() {
+    for fault in [
+        Fault::DroppedFlush,
+        Fault::SegmentFreedEarly,
+        Fault::MissWritesNoTombstone,
+        Fault::DamageTakenForTornTail,
+        Fault::RootsWrittenTogether,
+        Fault::KeyNotCompared,
+        Fault::FailedFlushRetried,
+        Fault::StaleDriveTrusted,
+    ] {
+        PLANTED.set(Some(fault));
+        let caught = (0..400).find_map(|seed| Some((seed, run(seed).err()?)));
+        PLANTED.set(None);
+        let (seed, failure) = caught.unwrap_or_else(|| panic!("{fault:?} went unnoticed"));
+        println!("{fault:?}: {failure}");
+        assert!(run(seed).is_ok(), "seed {seed} fails without {fault:?} too");
+    }
+}

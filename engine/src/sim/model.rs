@@ -1,0 +1,168 @@
+//! What each key must hold, now and after a crash.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use crate::clock::Expiry;
+use crate::lookup::{Item, Value};
+
+/// Part of a shared buffer, so that making and keeping values costs nothing.
+#[derive(Clone)]
+pub(super) struct Content(pub Rc<[u8]>, pub Range<usize>);
+
+impl Content {
+    pub fn bytes(&self) -> &[u8] {
+        &self.0[self.1.clone()]
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Version {
+    pub cas: u64,
+    pub flags: u32,
+    pub expiry: Expiry,
+    pub content: Content,
+}
+
+impl Version {
+    fn is(&self, item: &Item<'_>) -> bool {
+        (self.cas, self.flags, self.expiry) == (item.cas, item.flags, item.expiry)
+    }
+}
+
+/// What a key became by one change.
+struct State {
+    number: u64,
+    at_us: u64,
+    version: Option<Version>,
+}
+
+pub(super) struct Model {
+    /// For each key, every state that a crash could leave it in. The last is the present one.
+    keys: Vec<Vec<State>>,
+    changes: u64,
+    last_cas: u64,
+    /// The furthest that the store's clock has been seen. What has expired by it stays expired.
+    pub seconds: u32,
+    pub live_bytes: u64,
+    /// When an acknowledged, delayed clearing is due.
+    pub clear_at: Expiry,
+}
+
+impl Model {
+    pub fn new(keys: usize) -> Self {
+        let empty = |_| vec![State { number: 0, at_us: 0, version: None }];
+        Self {
+            keys: (0..keys).map(empty).collect(),
+            changes: 0,
+            last_cas: 0,
+            seconds: 0,
+            live_bytes: 0,
+            clear_at: Expiry::NEVER,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub fn name(key: usize) -> Vec<u8> {
+        let mut name = key.to_le_bytes()[..2].to_vec();
+        name.resize(if key.is_multiple_of(50) { 250 } else { 2 + key % 23 }, b'k');
+        name
+    }
+
+    /// The key's value, unless it has none or that has expired.
+    pub fn current(&self, key: usize) -> Option<&Version> {
+        self.stored(key).filter(|version| !version.expiry.has_passed(self.seconds))
+    }
+
+    /// Whether a crash could leave the key in more than one state.
+    pub fn is_in_doubt(&self, key: usize) -> bool {
+        self.keys[key].len() > 1
+    }
+
+    /// Returns the change's number.
+    pub fn change(&mut self, key: usize, version: Option<Version>, at_us: u64) -> u64 {
+        self.live_bytes = self.live_bytes + size(version.as_ref()) - size(self.stored(key));
+        self.changes += 1;
+        self.keys[key].push(State { number: self.changes, at_us, version });
+        self.changes
+    }
+
+    pub fn check_cas_is_new(&mut self, cas: u64) {
+        assert!(cas > std::mem::replace(&mut self.last_cas, cas), "a CAS was given out twice");
+    }
+
+    /// Returns a number that covers the change to every key.
+    pub fn clear(&mut self, at_us: u64) -> u64 {
+        (0..self.len()).map(|key| self.change(key, None, at_us)).max().unwrap_or(0)
+    }
+
+    /// The key can no longer go back to before the change `number`.
+    pub fn make_durable(&mut self, key: usize, number: u64) {
+        let superseded = self.keys[key].iter().rposition(|state| state.number <= number);
+        self.keys[key].drain(..superseded.unwrap_or(0));
+    }
+
+    pub fn make_all_durable(&mut self, number: u64) {
+        (0..self.len()).for_each(|key| self.make_durable(key, number));
+    }
+
+    /// The same, for the changes made before `at_us`.
+    pub fn make_durable_before(&mut self, key: usize, at_us: u64) {
+        if let Some(state) = self.keys[key].iter().rfind(|state| state.at_us < at_us) {
+            self.make_durable(key, state.number);
+        }
+    }
+
+    /// Checks a hit of a running store.
+    pub fn check_hit(&self, key: usize, item: &Item<'_>, with_value: bool) {
+        let version = self.current(key).filter(|version| version.is(item));
+        let version = version.unwrap_or_else(|| {
+            panic!("key {key} has a value that it should not: CAS {}", item.cas)
+        });
+        match item.value {
+            Value::Bytes(bytes) => assert!(
+                !with_value || bytes == version.content.bytes(),
+                "key {key} has wrong bytes"
+            ),
+            large => assert_eq!(large.size_bytes(), version.content.bytes().len() as u64),
+        }
+    }
+
+    /// Takes what a key holds after a start as its only state. Returns false for a miss that none
+    /// of its possible states explains.
+    pub fn settle(&mut self, key: usize, item: Option<&Item<'_>>, at_us: u64) -> bool {
+        let mut versions = self.keys[key].iter().map(|state| state.version.as_ref());
+        let (version, explained) = match item {
+            None => (
+                None,
+                versions
+                    .any(|version| version.is_none_or(|one| one.expiry.has_passed(self.seconds))),
+            ),
+            Some(item) => {
+                let version = versions.flatten().find(|version| version.is(item)).cloned();
+                assert!(
+                    version.is_some(),
+                    "key {key} came back with an older value: CAS {}",
+                    item.cas
+                );
+                (version, true)
+            }
+        };
+        let number = self.change(key, version, at_us);
+        self.make_durable(key, number);
+        explained
+    }
+
+    /// The key's value, even if it has expired.
+    pub fn stored(&self, key: usize) -> Option<&Version> {
+        self.keys[key].last()?.version.as_ref()
+    }
+}
+
+/// At least what the item takes of the log.
+fn size(version: Option<&Version>) -> u64 {
+    version.map_or(0, |version| version.content.bytes().len() as u64 * 101 / 100 + 500)
+}

@@ -1,0 +1,74 @@
+//! Decides which misses and refusals the promises allow. No wrong or older value ever is.
+
+use super::machine::Machine;
+use super::model::{Model, Version};
+use super::scenario::Scenario;
+use crate::commit::Refusal;
+use crate::store::Store;
+
+pub(super) struct Oracle {
+    pub scenario: Scenario,
+    pub machine: Machine,
+    pub model: Model,
+    pub now_us: u64,
+    /// The running store.
+    pub store: Option<Store>,
+    /// The disk of each key, as of the last start.
+    pub disk_of: Vec<usize>,
+    /// The same, as of the last start with no drive missing.
+    pub home_of: Vec<usize>,
+    /// Live data has reached half of a drive.
+    pub filled: bool,
+    /// The medium has been harmed.
+    pub harmed: bool,
+    /// What earlier runs counted as damaged.
+    pub damage_counted: u64,
+}
+
+impl Oracle {
+    pub fn new(scenario: Scenario, machine: Machine) -> Self {
+        Self {
+            model: Model::new(scenario.keys),
+            disk_of: vec![0; scenario.keys],
+            home_of: vec![0; scenario.keys],
+            scenario,
+            machine,
+            now_us: 0,
+            store: None,
+            filled: false,
+            harmed: false,
+            damage_counted: 0,
+        }
+    }
+
+    pub fn note_change(&mut self, key: usize, version: Option<Version>) -> u64 {
+        let number = self.model.change(key, version, self.now_us);
+        self.filled |= self.model.live_bytes * 2 >= self.scenario.disk_bytes as u64;
+        number
+    }
+
+    /// Checks the miss of a key that has a value.
+    pub fn check_miss(&mut self, key: usize) {
+        if self.may_evict() || self.machine.state().disks[self.disk_of[key]].failed {
+            return;
+        }
+        assert!(self.harmed, "key {key} was lost");
+        let counted = self.store.as_ref().map_or(0, |store| store.stats().damaged);
+        assert!(
+            self.damage_counted + counted > 0,
+            "key {key} was lost to damage that was never counted"
+        );
+    }
+
+    pub fn check_refusal(&self, refusal: Refusal, is_delete: bool) {
+        let allowed = match refusal {
+            Refusal::Failed => self.machine.state().disks.iter().any(|disk| disk.failed),
+            _ => !is_delete && (self.filled || self.may_evict() || self.harmed),
+        };
+        assert!(allowed, "a change was refused as {refusal:?}");
+    }
+
+    fn may_evict(&self) -> bool {
+        self.scenario.evict && (self.filled || self.scenario.index_buckets.is_some())
+    }
+}

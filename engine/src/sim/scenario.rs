@@ -1,0 +1,101 @@
+//! What one seed's world is like.
+
+use fastrand::Rng;
+
+use crate::config::Durability;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Load {
+    /// Few keys, mostly small.
+    Light,
+    /// Live data is near half of a drive.
+    Half,
+    /// More than fits.
+    Heavy,
+}
+
+/// What goes wrong besides crashes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Trouble {
+    None,
+    /// Flipped bits, bad sectors, read errors, and lost and misdirected writes.
+    Media,
+    /// Failed writes and flushes, and a full file system.
+    Failures,
+    Stalls,
+    /// The wall clock jumps, either way, while the store is down.
+    Clock,
+    /// Drives go missing, and come back.
+    Absences,
+    /// The store is resized between runs, through power cuts too.
+    Resizes,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Scenario {
+    pub load: Load,
+    pub trouble: Trouble,
+    pub durability: Durability,
+    pub evict: bool,
+    pub disks: usize,
+    pub disk_bytes: usize,
+    pub keys: usize,
+    pub tag_mask: u32,
+    /// Too few for the keys.
+    pub index_buckets: Option<usize>,
+}
+
+impl Scenario {
+    pub fn draw(random: &mut Rng) -> Self {
+        use Trouble::{Absences, Clock, Failures, Media, Resizes, Stalls};
+        let trouble = [Media, Media, Media, Failures, Stalls, Clock, Absences, Resizes]
+            .get(random.usize(..14));
+        let trouble = trouble.copied().unwrap_or(Trouble::None);
+        let disks = match trouble {
+            Absences => random.usize(2..=3),
+            Resizes => 3,
+            _ => 1 + usize::from(random.u8(..8) == 0),
+        };
+        let load = [Load::Half, Load::Heavy]
+            .get(random.usize(..8))
+            .copied()
+            .filter(|_| disks == 1)
+            .unwrap_or(Load::Light);
+        let evict = trouble == Absences || random.u8(..3) != 0;
+        let crowded = evict && trouble != Resizes && random.u8(..5) == 0;
+        Self {
+            load,
+            trouble,
+            durability: match random.u8(..20) {
+                0 => Durability::Shutdown,
+                1..8 => Durability::Always,
+                _ => Durability::Periodic,
+            },
+            evict,
+            disks,
+            // The larger has two partitions.
+            disk_bytes: if load == Load::Light && disks == 1 && random.u8(..4) == 0 {
+                32 << 20
+            } else {
+                16 << 20
+            },
+            keys: match load {
+                Load::Light => random.usize(4..100),
+                Load::Half => 170,
+                Load::Heavy => 500,
+            },
+            tag_mask: if !crowded && random.u8(..3) == 0 { 1 } else { u32::MAX },
+            index_buckets: crowded.then(|| random.usize(3..8)),
+        }
+    }
+
+    pub fn value_bytes(&self, random: &mut Rng) -> usize {
+        match (self.load, random.u8(..100)) {
+            (_, 0..2) => random.usize(65_537..200_000),
+            (Load::Light, 2..6) => random.usize(..=65_536),
+            (Load::Light, 6..25) => random.usize(..6000),
+            (Load::Light, _) | (_, 2..10) => random.usize(..200),
+            _ => random.usize(25_000..=65_536),
+        }
+    }
+}

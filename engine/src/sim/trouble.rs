@@ -1,0 +1,125 @@
+//! What a world does to its store, besides ending it.
+
+use super::disk::Mishap;
+use super::machine::Machine;
+use super::scenario::Trouble;
+use super::world::World;
+use crate::format::BLOCK_BYTES;
+use crate::resize::Resize;
+
+impl World {
+    /// Returns whether it has done harm that the device does not report.
+    pub fn trouble_while_running(&mut self) -> bool {
+        let trouble = self.oracle.scenario.trouble;
+        if self.random.u8(..60) != 0 {
+            return false;
+        }
+        let (machine, random) = (self.oracle.machine.clone(), &mut self.random);
+        let state = &mut *machine.state();
+        let disks = state.disks.len();
+        let disk = &mut state.disks[random.usize(..disks)];
+        match trouble {
+            Trouble::Stalls => state.stall_us = Some(random.u64(..3_000_000)),
+            Trouble::Failures => {
+                disk.mishap =
+                    random.choice([Mishap::FailedWrite, Mishap::NoSpace, Mishap::FailedFlush]);
+            }
+            Trouble::Media => {
+                // The first blocks of segments and their summaries are where most is at stake.
+                let segment = random.usize(1..disk.bytes.len() >> 18) << 18;
+                let block = match random.u8(..10) {
+                    0 => 0,
+                    1..4 => segment / BLOCK_BYTES,
+                    4..7 => (segment + (1 << 18)) / BLOCK_BYTES - 1,
+                    _ => segment / BLOCK_BYTES + (random.usize(..64) >> random.u32(..6)),
+                };
+                match random.u8(..10) {
+                    0 => disk.mishap = Some(Mishap::LostWrite),
+                    1 => disk.mishap = Some(Mishap::MisdirectedWrite),
+                    2 => drop(disk.unreadable.insert(block)),
+                    3 => state.read_error_permille = random.choice([0, 0, 2, 20]).unwrap_or(0),
+                    _ => {
+                        let within = 1 << random.u32(5..=12);
+                        disk.bytes[block * BLOCK_BYTES + random.usize(..within)] ^=
+                            1 << random.u8(..8);
+                    }
+                }
+                self.oracle.harmed = true;
+            }
+            _ => {}
+        }
+        trouble == Trouble::Media
+    }
+
+    pub fn trouble_between_runs(&mut self) {
+        if self.tally.requests == 0 {
+            return;
+        }
+        match self.oracle.scenario.trouble {
+            Trouble::Clock if self.random.u8(..3) == 0 => {
+                let state = &mut *self.oracle.machine.state();
+                state.wall_start_ms =
+                    state.wall_start_ms + self.random.u64(..4000) - self.random.u64(..100_000);
+            }
+            Trouble::Absences => self.swap_drives(),
+            Trouble::Resizes if self.random.u8(..6) == 0 => self.resize(),
+            _ => self.start_empty |= self.random.u8(..100) == 0,
+        }
+        if self.start_empty || self.forked {
+            self.forfeit.fill(true);
+        }
+    }
+
+    /// Changes which drive, if any, is missing.
+    fn swap_drives(&mut self) {
+        let state = &mut *self.oracle.machine.state();
+        let was_away = state.disks.iter().position(|disk| !disk.present);
+        let away = match self.random.u8(..5) {
+            0 => None,
+            1 => Some(self.random.usize(..state.disks.len())),
+            _ => was_away,
+        };
+        state
+            .disks
+            .iter_mut()
+            .enumerate()
+            .for_each(|(number, disk)| disk.present = Some(number) != away);
+        for (key, forfeit) in self.forfeit.iter_mut().enumerate() {
+            // A key that is away from its home is given up when its home comes back.
+            let (disk, home) = (self.oracle.disk_of[key], self.oracle.home_of[key]);
+            *forfeit |= Some(disk) == away || (disk != home && Some(home) != away);
+        }
+        if state.disks.len() == 2 && away.is_some() {
+            (self.start_empty, self.forked) = (true, true);
+        }
+    }
+
+    /// Moves the store to another set of disks, running that again after each power cut.
+    fn resize(&mut self) {
+        let (machine, old) = (self.oracle.machine.clone(), std::mem::take(&mut self.members));
+        let chosen = self.random.u8(1..8);
+        self.members = (0..3).filter(|disk| chosen & 1 << disk != 0).collect();
+        let leaving = old.iter().filter(|disk| !self.members.contains(disk));
+        let resize =
+            Resize { remove: leaving.copied().map(Machine::spec).collect(), forget_missing: false };
+        if self.random.u8(..8) == 0 {
+            let bytes = &mut machine.state().disks[self.members[0]].bytes;
+            bytes.resize(bytes.len() + (1 << 20), 0);
+        }
+        loop {
+            machine.state().instant = true;
+            let requests = 1 << self.random.u32(3..11);
+            machine.state().fuse = self.random.bool().then(|| self.random.u32(1..requests));
+            let outcome = resize.run_on(&self.config(), &machine, &mut |_| {});
+            let had_power = machine.state().has_power();
+            match outcome {
+                Ok(()) if had_power => return machine.state().halt(false),
+                Err(error) if had_power => self.wipe_garbled_format(&error, true),
+                _ => {
+                    self.tally.cuts_in_resize += 1;
+                    self.halt(true);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! One seed's world: a store that is started, used and ended, again and again.
+
+use std::rc::Rc;
+
+use fastrand::Rng;
+
+use super::client::{Client, Intent};
+use super::machine::Machine;
+use super::model::{Content, Model};
+use super::oracle::Oracle;
+use super::process::Process;
+use super::scenario::{Load, Scenario, Trouble};
+use crate::clock::Expiry;
+use crate::config::{Config, Durability};
+use crate::error::Error;
+use crate::lookup::Want;
+use crate::store::Store;
+use crate::worker::Worker;
+
+/// `periodic` promises a write after 100 ms and the flush that follows, which here is quick.
+const PERIODIC_PROMISE_US: u64 = 115_000;
+/// After this long at rest, the root covers all that has been written.
+pub(super) const SETTLE_US: u64 = 2_200_000;
+
+/// How a run ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum End {
+    PowerCut,
+    Kill,
+    Stop,
+}
+
+/// What a world has been through.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Tally {
+    pub power_cuts: u64,
+    pub cuts_in_format: u64,
+    pub cuts_in_recovery: u64,
+    pub cuts_in_reclaim: u64,
+    pub cuts_in_resize: u64,
+    pub requests: u64,
+    pub evictions: u64,
+    pub copies: u64,
+    pub damaged: u64,
+    pub failed_drives: u64,
+    pub missing_drives: u64,
+}
+
+pub(super) struct World {
+    pub oracle: Oracle,
+    pub random: Rng,
+    pub tally: Tally,
+    /// The disks that are named to the store.
+    pub members: Vec<usize>,
+    /// Keys that the next start may have lost.
+    pub forfeit: Vec<bool>,
+    /// The next start is told to be empty.
+    pub start_empty: bool,
+    /// Drives have served apart, and will be emptied when they meet.
+    pub forked: bool,
+    /// A delayed clearing has been asked for in this run, or was pending at its start.
+    has_delayed: bool,
+    noise: Rc<[u8]>,
+}
+
+impl World {
+    pub fn new(mut random: Rng, scenario: Scenario) -> Self {
+        let machine = Machine::new(random.fork(), scenario.disks, scenario.disk_bytes);
+        let mut noise = vec![0; 400_000];
+        random.fill(&mut noise);
+        let members = if scenario.trouble == Trouble::Resizes { 1 } else { scenario.disks };
+        Self {
+            forfeit: vec![false; scenario.keys],
+            oracle: Oracle::new(scenario, machine),
+            random,
+            tally: Tally::default(),
+            members: (0..members).collect(),
+            start_empty: false,
+            forked: false,
+            has_delayed: false,
+            noise: noise.into(),
+        }
+    }
+
+    /// Runs until the power has been cut `cuts` times.
+    pub fn run(&mut self, cuts: u64) {
+        let mut fill = if self.oracle.scenario.load == Load::Light {
+            0
+        } else {
+            3 * self.oracle.scenario.keys
+        };
+        while self.tally.power_cuts < cuts {
+            self.trouble_between_runs();
+            let cut_short =
+                self.random.u8(..8) == 0 || (self.tally.power_cuts == 0 && self.random.bool());
+            let Some(mut process) = self.start(cut_short) else { continue };
+            let requests =
+                std::mem::take(&mut fill) + (1 << self.random.u32(..7)) + self.random.usize(..8);
+            self.serve(&mut process, requests);
+            let end = [End::Kill, End::Stop]
+                .get(self.random.usize(..16))
+                .copied()
+                .unwrap_or(End::PowerCut);
+            self.end(process, end);
+        }
+    }
+
+    pub fn config(&mut self) -> Config {
+        self.random.shuffle(&mut self.members);
+        let scenario = &self.oracle.scenario;
+        Config {
+            cores: self.random.usize(1..=3),
+            memory_bytes: 32 << 20,
+            durability: scenario.durability,
+            evict: scenario.evict,
+            accept_damage: scenario.trouble == Trouble::Media,
+            start_empty: self.start_empty,
+            tag_mask: scenario.tag_mask,
+            index_buckets_max: scenario.index_buckets.unwrap_or(if scenario.load == Load::Light {
+                96
+            } else {
+                192
+            }),
+            ..Config::new(self.members.iter().copied().map(Machine::spec).collect())
+        }
+    }
+
+    /// Starts the store and checks every key, unless the power is cut first.
+    pub fn start(&mut self, cut_short: bool) -> Option<Process> {
+        let (config, machine) = (self.config(), self.oracle.machine.clone());
+        let first = self.tally.requests == 0;
+        machine.state().instant = true;
+        machine.state().fuse = (cut_short && self.random.bool())
+            .then(|| self.random.u32(1..12 * config.devices.len() as u32));
+        let opened = Store::open_on(&config, &machine);
+        let had_power = machine.state().has_power();
+        machine.state().instant = false;
+        machine.state().fuse = None;
+        let (store, cores) = match opened {
+            Ok(opened) if had_power => opened,
+            Err(error) if had_power => {
+                self.wipe_garbled_format(&error, first);
+                return None;
+            }
+            opened => {
+                drop(opened);
+                self.tally.cuts_in_format += u64::from(first);
+                self.halt(true);
+                return None;
+            }
+        };
+        self.oracle.store = Some(store);
+        let mut process = Process::new(cores, self.random.usize(1..=6));
+        let steps =
+            if cut_short { self.random.usize(..150 * config.devices.len()) } else { usize::MAX };
+        if !process.recover(&mut self.oracle, steps) {
+            self.tally.cuts_in_recovery += 1;
+            drop(process);
+            self.halt(true);
+            return None;
+        }
+        self.audit(&mut process);
+        Some(process)
+    }
+
+    /// A power cut that leaves noise in a drive's first root leaves what could be anyone's data.
+    pub fn wipe_garbled_format(&mut self, error: &Error, unformatted: bool) {
+        let (Error::Foreign { device, .. } | Error::DamagedRoot(device)) = error else {
+            panic!("{error}")
+        };
+        let disk = &mut self.oracle.machine.state().disks[device.parse::<usize>().expect("a disk")];
+        assert!(unformatted && disk.garbled_root, "{error}");
+        disk.bytes[..8192].fill(0);
+    }
+
+    fn audit(&mut self, process: &mut Process) {
+        let store = &process.worker().turn.store;
+        let hash = |key| store.hasher.hash(&Model::name(key));
+        let disk = |key| store.drives[store.drive_of(hash(key))].name().parse().expect("a disk");
+        let disks: Vec<usize> = (0..self.oracle.model.len()).map(disk).collect();
+        self.tally.missing_drives += store.drives_missing as u64;
+        // A damaged value misses, and its head does not.
+        let want = |oracle: &Oracle, key| {
+            if oracle.model.is_in_doubt(key) && !oracle.harmed { Want::Value } else { Want::Head }
+        };
+        process.audit(&mut self.oracle, want, |oracle, key, item, want| {
+            if !oracle.model.settle(key, item, oracle.now_us) && !self.forfeit[key] {
+                oracle.check_miss(key);
+            }
+            if let Some(item) = item {
+                assert!(!self.start_empty, "key {key} is in a store that was to start empty");
+                oracle.model.check_hit(key, item, want == Want::Value);
+            }
+        });
+        let whole = self.oracle.machine.state().disks.iter().all(|disk| disk.present);
+        if whole {
+            self.oracle.home_of.clone_from(&disks);
+        }
+        self.oracle.disk_of = disks;
+        self.forfeit.fill(false);
+        self.start_empty = false;
+        self.forked &= !whole;
+    }
+
+    /// Starts `requests` requests, and leaves the last few unfinished.
+    pub fn serve(&mut self, process: &mut Process, requests: usize) {
+        let mut settle = false;
+        for _ in 0..requests {
+            process.run_until(&mut self.oracle, usize::MAX, |process| {
+                process.clients.iter().any(Option::is_none)
+            });
+            let (key, intent) = self.request(process.worker());
+            process.begin(&self.oracle, |_| (key, intent));
+            self.tally.requests += 1;
+            settle |= self.trouble_while_running();
+            let lull_us = match self.random.u8(..200) {
+                0 => self.random.u64(..2_500_000),
+                1..6 => self.random.u64(..200_000),
+                _ => self.random.u64(..100),
+            };
+            process.rest(&mut self.oracle, lull_us);
+        }
+        process.run_until(&mut self.oracle, self.random.usize(..80), |_| false);
+        if settle {
+            // Silent damage to the last second's writes cannot be told from a torn tail.
+            process.run_until(&mut self.oracle, usize::MAX, |process| process.is_idle());
+            self.oracle.machine.state().disks.iter_mut().for_each(|disk| disk.mishap = None);
+            process.rest(&mut self.oracle, SETTLE_US);
+        }
+    }
+
+    fn request(&mut self, worker: &Worker) -> (usize, Intent) {
+        let (random, scenario) = (&mut self.random, &self.oracle.scenario);
+        let light = scenario.load == Load::Light;
+        // Some keys are seldom touched, so that reclaim has to carry them.
+        let keys = if light { random.usize(1..=scenario.keys) } else { scenario.keys };
+        let expiry = match random.u8(..20) {
+            0 => worker.expiry_in(-1),
+            1..4 => worker.expiry_in(random.i64(1..6)),
+            _ => Expiry::NEVER,
+        };
+        let delays =
+            scenario.durability != Durability::Shutdown && scenario.trouble != Trouble::Failures;
+        let intent = match random.u16(..1000) {
+            0..2 if light => {
+                let delay = if delays { random.i64(0..3) } else { 0 };
+                self.has_delayed |= delay > 0;
+                Intent::Clear(worker.expiry_in(delay))
+            }
+            0..250 => Intent::Get,
+            250..300 => Intent::Touch(expiry),
+            300..350 => Intent::Delete,
+            350..450 if light => Intent::Delete,
+            _ => {
+                let len = scenario.value_bytes(random);
+                let content = if random.u8(..30) == 0 {
+                    // Batches and records as they are on the disk, checksums and all.
+                    let disk = &self.oracle.machine.state().disks[0].bytes;
+                    let start = random.usize(1..(disk.len() >> 18) - 1) << 18;
+                    Content(disk[start..start + len].into(), 0..len)
+                } else {
+                    let start = random.usize(..self.noise.len() - len);
+                    Content(Rc::clone(&self.noise), start..start + len)
+                };
+                Intent::Store { flags: random.u32(..), expiry, content }
+            }
+        };
+        (random.usize(..keys), intent)
+    }
+
+    pub fn end(&mut self, mut process: Process, end: End) {
+        let (oracle, store) =
+            (&mut self.oracle, std::sync::Arc::clone(&process.worker().turn.store));
+        // The model follows one delayed clearing, so it must be known whether that is pending.
+        if self.has_delayed {
+            process.run_until(oracle, usize::MAX, |process| {
+                !process.clients.iter().flatten().any(Client::is_clearing)
+            });
+        }
+        self.has_delayed = oracle.model.clear_at != Expiry::NEVER;
+        let reclaiming = |drive: &crate::drive::Drive| {
+            drive
+                .partitions
+                .iter()
+                .map(|partition| partition.lock())
+                .any(|books| books.reclaiming || books.log.retired() > 0)
+        };
+        self.tally.cuts_in_reclaim +=
+            u64::from(end == End::PowerCut && store.drives.iter().any(reclaiming));
+        let steps = if self.random.bool() { usize::MAX } else { self.random.usize(..60) };
+        let stopped = end == End::Stop && process.stop(oracle, steps);
+
+        let state = oracle.machine.state();
+        let flushed_before_us = match oracle.scenario.durability {
+            _ if stopped => u64::MAX,
+            Durability::Periodic
+                if state.stalled_until_us + PERIODIC_PROMISE_US < oracle.now_us =>
+            {
+                oracle.now_us - PERIODIC_PROMISE_US
+            }
+            _ => 0,
+        };
+        for key in (0..oracle.model.len()).filter(|&key| !state.disks[oracle.disk_of[key]].failed) {
+            oracle.model.make_durable_before(key, flushed_before_us);
+        }
+        if oracle.scenario.durability == Durability::Shutdown && end != End::Stop {
+            let number = oracle.model.clear(oracle.now_us);
+            oracle.model.make_all_durable(number);
+        }
+        let clean = stopped && state.disks.iter().all(|disk| !disk.failed);
+        drop(state);
+        drop((process, store));
+        self.halt(end != End::Kill);
+        if clean {
+            self.forfeit.fill(false);
+        }
+    }
+
+    /// Takes the process away, and with `power_cut` what the drives have not flushed.
+    pub fn halt(&mut self, power_cut: bool) {
+        if let Some(stats) = self.oracle.store.take().map(|store| store.stats()) {
+            self.oracle.damage_counted += stats.damaged;
+            self.tally.damaged += stats.damaged;
+            self.tally.evictions += stats.evictions;
+            self.tally.copies += stats.copies;
+            self.tally.failed_drives += stats.failed_devices;
+        }
+        self.tally.power_cuts += u64::from(power_cut);
+        if self.oracle.scenario.durability == Durability::Shutdown {
+            self.forfeit.fill(true);
+        }
+        let state = &mut *self.oracle.machine.state();
+        state.halt(power_cut);
+        state.now_us += self.random.u64(..2_000_000);
+        self.oracle.now_us = state.now_us;
+    }
+}
