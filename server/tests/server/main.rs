@@ -4,6 +4,7 @@ mod back_ends;
 mod command_line;
 mod connections;
 mod eviction;
+mod kill_loop;
 mod large_values;
 mod protocol;
 mod refusals;
