@@ -6,6 +6,7 @@ mod connections;
 mod eviction;
 mod kill_loop;
 mod large_values;
+mod linearizable;
 mod protocol;
 mod refusals;
 mod restart;
