@@ -57,7 +57,7 @@ pub(crate) fn allowed_cores() -> Result<Vec<usize>> {
     Ok((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect())
 }
 
-/// Holds the calling thread on one core until dropped. Threads and processes that it starts
+/// Holds the calling thread on some cores until dropped. Threads and processes that it starts
 /// meanwhile stay there for good.
 pub(crate) struct Pinned {
     before: CpuSet,
@@ -65,11 +65,17 @@ pub(crate) struct Pinned {
 
 impl Pinned {
     pub fn to(core: usize) -> Result<Self> {
-        ensure!(core < CpuSet::MAX_CPU, "there is no core {core}");
+        Self::among(&[core])
+    }
+
+    pub fn among(cores: &[usize]) -> Result<Self> {
         let before = sched_getaffinity(None)?;
         let mut only = CpuSet::new();
-        only.set(core);
-        sched_setaffinity(None, &only).with_context(|| format!("cannot run on core {core}"))?;
+        for &core in cores {
+            ensure!(core < CpuSet::MAX_CPU, "there is no core {core}");
+            only.set(core);
+        }
+        sched_setaffinity(None, &only).with_context(|| format!("cannot run on cores {cores:?}"))?;
         Ok(Self { before })
     }
 }

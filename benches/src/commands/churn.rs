@@ -74,8 +74,8 @@ pub(super) fn run(options: &Options) -> Result<Results> {
         folder: scratch.path(),
         device_bytes: options.device_size,
         memory_mib: options.memory.into(),
-        core: cores.server,
-        hot_cache: true,
+        cores: &[cores.server],
+        flags: &[],
     })?;
 
     let mut run = |label: &str, workload| {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::options::{Client, Host, seconds, size};
-use super::{Outcome, mib};
+use super::{Outcome, check_memory, memory_allowed_bytes, mib};
 use crate::host::Pinned;
 use crate::interrupt;
 use crate::load::{Dataset, Generator, Report, Workload};
@@ -78,8 +78,8 @@ pub(super) fn run(options: &Options) -> Result<Results> {
         folder: scratch.path(),
         device_bytes: options.device_size,
         memory_mib: options.memory.into(),
-        core: cores.server,
-        hot_cache: true,
+        cores: &[cores.server],
+        flags: &[],
     };
 
     let mut phase = |label, workload, end: &dyn Fn(Server) -> Result<u64>| -> Result<Phase> {
@@ -100,7 +100,7 @@ pub(super) fn run(options: &Options) -> Result<Results> {
     Ok(Results {
         records: options.records.into(),
         killed: options.kill,
-        memory_limit_bytes: (u64::from(options.memory) << 20) * 11 / 10,
+        memory_limit_bytes: memory_allowed_bytes(options.memory.into()),
         store: phase("store", Workload::fill(0..options.records), first_end)?,
         read_back: phase("read back", Workload::read_back(0..options.records), &Server::stop)?,
     })
@@ -112,13 +112,7 @@ impl Results {
         phase.load.check_all_hit()?;
         ensure!(evictions == 0, "{evictions} records were evicted");
         ensure!(curr_items == self.records, "curr_items is {curr_items}, not {}", self.records);
-        ensure!(
-            peak_memory_bytes <= self.memory_limit_bytes,
-            "peak memory was {:.1} MiB, and -m plus 10% is {:.1}",
-            mib(peak_memory_bytes),
-            mib(self.memory_limit_bytes)
-        );
-        Ok(())
+        check_memory(peak_memory_bytes, self.memory_limit_bytes)
     }
 }
 

@@ -5,11 +5,12 @@ mod flash;
 mod import;
 mod load;
 mod options;
+mod recovery;
 
 use std::fmt::Display;
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::interrupt;
@@ -35,6 +36,8 @@ enum Action {
     Churn(churn::Options),
     /// Compare gets from the device on one core: windrow, memcached with extstore, and fio
     Flash(flash::Options),
+    /// Fill windrow, kill it, and time its recovery, for several counts of keys and of cores
+    Recovery(recovery::Options),
 }
 
 /// A subcommand's results, which are printed whether or not they pass.
@@ -51,6 +54,7 @@ impl Command {
             Action::Import(options) => self.conclude(import::run(options)),
             Action::Churn(options) => self.conclude(churn::run(options)),
             Action::Flash(options) => self.conclude(flash::run(options)),
+            Action::Recovery(options) => self.conclude(recovery::run(options)),
         };
         // Ctrl-C reaches the servers too, and their end is then not their fault.
         interrupt::check().and(result)
@@ -63,6 +67,21 @@ impl Command {
         writeln!(std::io::stdout(), "{}", text.trim_end())?;
         outcome.check()
     }
+}
+
+/// What a server that is started with `-m limit_mib` promises to stay within.
+fn memory_allowed_bytes(limit_mib: u64) -> u64 {
+    (limit_mib << 20) * 11 / 10
+}
+
+fn check_memory(peak_bytes: u64, allowed_bytes: u64) -> Result<()> {
+    ensure!(
+        peak_bytes <= allowed_bytes,
+        "peak memory was {:.1} MiB, and -m plus 10% is {:.1}",
+        mib(peak_bytes),
+        mib(allowed_bytes)
+    );
+    Ok(())
 }
 
 fn mib(bytes: u64) -> f64 {

@@ -63,6 +63,18 @@ pub(super) struct Cores {
     pub client: usize,
 }
 
+impl Cores {
+    /// `count` cores for a server: its own first, and the client's only if no other is left.
+    /// Call this before the thread is pinned.
+    pub fn for_server(self, count: usize) -> Result<Vec<usize>> {
+        let mut cores = allowed_cores()?;
+        ensure!(count <= cores.len(), "{count} cores are needed, and only {cores:?} are allowed");
+        cores.sort_by_key(|&core| (core != self.server, core == self.client));
+        cores.truncate(count);
+        Ok(cores)
+    }
+}
+
 impl Host {
     /// The two are the same only if so asked, or if there is no other.
     pub fn cores(&self) -> Result<Cores> {

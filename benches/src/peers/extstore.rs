@@ -59,7 +59,7 @@ pub(crate) fn start(setup: &Setup<'_>, dataset: &Dataset) -> Result<Server> {
     if rustix::process::geteuid().is_root() {
         command.args(["-u", "root"]);
     }
-    let mut server = Server::start(command, setup.core)?;
+    let mut server = Server::start(command, &[setup.core])?;
     server.configure("lru mode flat")?;
     Ok(server)
 }

@@ -89,7 +89,7 @@ impl Job<'_> {
         ]);
         // A child's reads are added to its parent's when it is reaped.
         let before = Usage::of(std::process::id())?;
-        let mut process = Process::spawn(&mut command, self.core)?;
+        let mut process = Process::spawn(&mut command, &[self.core])?;
         // fio keeps the time. Looking for its end meanwhile could disturb it.
         interrupt::sleep(duration)?;
         if !process.wait(GRACE, || {})?.success() {

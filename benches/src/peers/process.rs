@@ -20,12 +20,12 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// Every thread of the process runs on `core`, from its first instruction.
-    pub fn spawn(command: &mut Command, core: usize) -> Result<Self> {
+    /// Every thread of the process runs on `cores`, from its first instruction.
+    pub fn spawn(command: &mut Command, cores: &[usize]) -> Result<Self> {
         let name = command.get_program().display().to_string();
         let log = tempfile::tempfile().context("cannot make a temporary log")?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
-        let _pinned = Pinned::to(core)?;
+        let _pinned = Pinned::among(cores)?;
         let child = command.spawn().with_context(|| format!("cannot run {name}"))?;
         Ok(Self { name, child, log })
     }

@@ -30,11 +30,11 @@ pub(crate) struct Server {
 
 impl Server {
     /// Adds `-l` and `-p` to a command, runs it, and waits until it answers.
-    pub fn start(mut command: Command, core: usize) -> Result<Self> {
+    pub fn start(mut command: Command, cores: &[usize]) -> Result<Self> {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         command.args(["-l", &address.ip().to_string(), "-p", &address.port().to_string()]);
         let start = Instant::now();
-        let mut process = Process::spawn(&mut command, core)?;
+        let mut process = Process::spawn(&mut command, cores)?;
         let control = greet(&mut process, address).map_err(|error| process.explain(error))?;
         Ok(Self { process, address, control, startup: start.elapsed() })
     }

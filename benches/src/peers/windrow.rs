@@ -23,8 +23,9 @@ pub(crate) struct Setup<'a> {
     pub folder: &'a Path,
     pub device_bytes: u64,
     pub memory_mib: u64,
-    pub core: usize,
-    pub hot_cache: bool,
+    pub cores: &'a [usize],
+    /// What the benchmark's method needs, such as `--hot-cache 0`.
+    pub flags: &'a [&'a str],
 }
 
 impl Windrow {
@@ -33,13 +34,11 @@ impl Windrow {
         let mut device = setup.folder.join("windrow.store").into_os_string();
         device.push(format!(":{}", setup.device_bytes));
         let mut command = Command::new(self.program()?);
-        command.args(["-m", &setup.memory_mib.to_string(), "-t", "1", "--device"]).arg(device);
-        command.args(["--cores", &setup.core.to_string()]);
-        if !setup.hot_cache {
-            command.args(["--hot-cache", "0"]);
-        }
-        command.args(&self.arguments);
-        Server::start(command, setup.core)
+        command.args(["-m", &setup.memory_mib.to_string(), "--device"]).arg(device);
+        let cores: Vec<_> = setup.cores.iter().map(usize::to_string).collect();
+        command.args(["-t", &cores.len().to_string(), "--cores", &cores.join(",")]);
+        command.args(setup.flags).args(&self.arguments);
+        Server::start(command, setup.cores)
     }
 
     fn program(&self) -> Result<PathBuf> {

@@ -145,8 +145,8 @@ impl<'a> Bench<'a> {
             folder: self.folder,
             device_bytes: self.device_bytes,
             memory_mib: self.memory_mib,
-            core: self.cores.server,
-            hot_cache: false,
+            cores: &[self.cores.server],
+            flags: &["--hot-cache", "0"],
         })?;
         let mut generator = self.generator();
         let fill = self.options.client.shape(Workload::fill(0..self.dataset.keys()));
