@@ -37,6 +37,11 @@ pub fn peak_memory_bytes(pid: u32) -> Result<u64> {
     Ok((peak_kib + field(&status, "HugetlbPages:").unwrap_or(0)) << 10)
 }
 
+/// What all the threads of a process have sent to block devices, or left in the page cache for them.
+pub(crate) fn written_bytes(pid: u32) -> Result<u64> {
+    field(&read(pid, "io")?, "write_bytes:").context("no I/O accounting")
+}
+
 fn read(pid: u32, name: &str) -> Result<String> {
     let path = format!("/proc/{pid}/{name}");
     fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))

@@ -6,6 +6,7 @@ mod import;
 mod load;
 mod options;
 mod recovery;
+mod wear;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -38,6 +39,8 @@ enum Action {
     Flash(flash::Options),
     /// Fill windrow, kill it, and time its recovery, for several counts of keys and of cores
     Recovery(recovery::Options),
+    /// Measure how much of a device windrow can fill, and its write amplification
+    Wear(wear::Options),
 }
 
 /// A subcommand's results, which are printed whether or not they pass.
@@ -55,6 +58,7 @@ impl Command {
             Action::Churn(options) => self.conclude(churn::run(options)),
             Action::Flash(options) => self.conclude(flash::run(options)),
             Action::Recovery(options) => self.conclude(recovery::run(options)),
+            Action::Wear(options) => self.conclude(wear::run(options)),
         };
         // Ctrl-C reaches the servers too, and their end is then not their fault.
         interrupt::check().and(result)

@@ -23,6 +23,7 @@ use anyhow::{Context, Result, ensure};
 use mio::{Events, Poll, Token};
 
 pub use dataset::Dataset;
+pub(crate) use reply::Full;
 pub use report::{Latency, Report};
 pub use workload::{Order, Until, Workload};
 

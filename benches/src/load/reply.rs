@@ -1,11 +1,24 @@
 //! Replies to `set` and to `get` of one key, as a pure function of bytes.
 
+use std::fmt;
+
 use anyhow::{Context, Result, bail, ensure};
 
 /// Bounds what a server can make the client hold.
 pub(super) const VALUE_BYTES_MAX: usize = 128 << 20;
 const LINE_BYTES_MAX: usize = 1024;
 const TRAILER: &[u8] = b"\r\nEND\r\n";
+const OUT_OF_MEMORY: &[u8] = b"SERVER_ERROR out of memory storing object\r\n";
+
+/// The error of a run in which the server had no room for a set.
+#[derive(Debug)]
+pub(crate) struct Full;
+
+impl fmt::Display for Full {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "it answered {}", quote(OUT_OF_MEMORY))
+    }
+}
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Reply<'a> {
@@ -24,6 +37,7 @@ pub(super) fn parse(input: &[u8]) -> Result<Option<(Reply<'_>, usize)>> {
     match line {
         b"STORED\r\n" => return Ok(Some((Reply::Stored, line.len()))),
         b"END\r\n" => return Ok(Some((Reply::Miss, line.len()))),
+        OUT_OF_MEMORY => bail!(Full),
         _ => {}
     }
     let (key, flags, bytes) =
@@ -82,6 +96,12 @@ mod tests {
             assert_eq!(replies, expected, "split at {split}");
             assert_eq!(consumed, stream.len());
         }
+    }
+
+    #[test]
+    fn a_full_server_is_told_from_a_failed_one() {
+        assert!(parse(OUT_OF_MEMORY).context("in a run").unwrap_err().is::<Full>());
+        assert!(!parse(b"SERVER_ERROR device failed\r\n").unwrap_err().is::<Full>());
     }
 
     #[test]

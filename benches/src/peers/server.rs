@@ -4,14 +4,14 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::Signal;
 
 use super::process::Process;
 use crate::control::{Control, Stats};
 use crate::host::peak_memory_bytes;
 use crate::interrupt;
-use crate::load::{Generator, Report, Workload};
+use crate::load::{Full, Generator, Report, Workload};
 use crate::progress::Progress;
 
 const LISTEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -62,6 +62,20 @@ impl Server {
     ) -> Result<Report> {
         let report = generator.run_showing(self.address, workload, progress);
         report.map_err(|error| self.process.explain(error))
+    }
+
+    /// Runs a workload that must be cut short by a set for which the server has no room.
+    pub fn run_until_full(
+        &mut self,
+        generator: &mut Generator,
+        workload: &Workload,
+        progress: &Progress,
+    ) -> Result<()> {
+        match generator.run_showing(self.address, workload, progress) {
+            Err(error) if error.is::<Full>() => Ok(()),
+            Err(error) => Err(self.process.explain(error)),
+            Ok(report) => bail!("the server took all {} sets, and was never full", report.sets),
+        }
     }
 
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
