@@ -210,7 +210,8 @@ impl Edit<'_> {
         {
             return Err(Refusal::Full);
         }
-        record.head.cas = self.lane.drive().take_ids(1).ok_or_else(|| busy(self.lane))?;
+        let id = self.lane.drive().take_ids(1).ok_or_else(|| busy(self.lane))?;
+        record.head.cas = self.lane.store().ids.cas(id);
         self.replace(old, &record)?;
         let value_bytes = record.chunks.map_or(record.value.len() as u64, |all| all.value_bytes());
         self.lane.counters().stores.add(1);

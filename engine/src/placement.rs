@@ -6,7 +6,7 @@
 //! the membership that was last served under is always found, whenever the power failed.
 
 use crate::format::membership::{DRIVES_MAX, Membership, SHARES, Share};
-use crate::format::root::Root;
+use crate::format::root::{Root, State};
 use crate::format::{Generation, Salt};
 use crate::planted::{Fault, planted};
 
@@ -116,7 +116,7 @@ impl<'a> Census<'a> {
 
     /// Whether the store has run without this drive, or with a later copy of it.
     pub fn is_stale(&self, root: &Root) -> bool {
-        root.membership.promised < self.newest.membership.epoch
+        (root.membership.promised < self.newest.membership.epoch || root.state == State::Stale)
             && !planted(Fault::StaleDriveTrusted)
     }
 
@@ -166,8 +166,8 @@ impl<'a> Census<'a> {
                 counts[number] += 1;
                 number as u8
             });
-            let stale = root_of(holder).is_some_and(|root| self.is_stale(root));
-            if restart || stale || (holder != share.holder && !planted(Fault::StaleDriveTrusted)) {
+
+            if restart || (holder != share.holder && !planted(Fault::StaleDriveTrusted)) {
                 share.since = since;
             }
             share.holder = holder;

@@ -5,12 +5,13 @@ use crate::device::Access;
 use crate::error::{Error, Result};
 use crate::format::Generation;
 use crate::format::membership::Membership;
-use crate::format::root::Root;
+use crate::format::root::{Root, State};
 use crate::host::Host;
 use crate::ids::Ids;
 use crate::muster::{Mounted, Muster};
 use crate::placement::Census;
 use crate::provision::Provisioner;
+use crate::root_file::RootFile;
 
 /// The drives of a store that is about to start, with its membership in each root.
 pub(crate) struct Roll {
@@ -61,18 +62,21 @@ impl Roll {
         go_home: bool,
     ) -> Result<Self> {
         let ceiling = drives.iter().map(|drive| drive.file.root.id_ceiling).max().unwrap_or(0);
-        let ids = Ids::resume(ceiling, census.missing() > 0, host.now());
+        let number = |drive: &Mounted| drive.file.root.membership.number_of(drive.file.root.salt);
+        let side = drives.iter().filter_map(number).min().unwrap_or(0);
+        let ids = Ids::resume(ceiling, census.missing() > 0, side, host.now());
         let membership = census.next(Generation(ids.take(0)), host.random()?, go_home);
+        for Mounted { file: RootFile { root, .. }, .. } in &mut drives {
+            // Once it has promised, only this mark shows that it was away. It has missed any
+            // delayed clearing too.
+            if census.is_stale(root) {
+                (root.state, root.clear_at) = (State::Stale, census.newest.clear_at);
+            }
+        }
         if membership.members.len() > 1 || drives.len() > 1 {
             promise(&mut drives, &membership)?;
         }
-        for drive in &mut drives {
-            // A drive that was away has missed any delayed clearing.
-            if census.is_stale(&drive.file.root) {
-                drive.file.root.clear_at = census.newest.clear_at;
-            }
-            drive.file.root.membership = membership.clone();
-        }
+        drives.iter_mut().for_each(|drive| drive.file.root.membership = membership.clone());
         Ok(Self { drives, missing: census.missing(), ids })
     }
 }

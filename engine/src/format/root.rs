@@ -45,6 +45,8 @@ pub(crate) enum State {
     Running = 1,
     /// Running without durable invalidations: after a crash nothing in the logs may be served.
     RunningVolatile = 2,
+    /// The store has run without this drive, so nothing in its logs may be served.
+    Stale = 3,
 }
 
 /// What the root knows of one partition's log.
@@ -187,7 +189,7 @@ impl Root {
             segment_bytes: raw.segment_bytes.get(),
             partitions: raw.partitions.get(),
         };
-        let states = [State::Stopped, State::Running, State::RunningVolatile];
+        let states = [State::Stopped, State::Running, State::RunningVolatile, State::Stale];
         let bounds = |&[tail, flushed, resumed]: &[U64; 3]| Bounds {
             tail: Sequence(tail.get()),
             flushed: Position::unpack(flushed.get()),

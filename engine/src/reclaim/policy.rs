@@ -7,7 +7,7 @@ use crate::space::Claimant;
 /// rest allows for what changes while a segment is being reclaimed.
 const KEEP_ALL_PERCENT: u64 = 55;
 /// Above that, copies for a second lap may be this share of what is reclaimed.
-const SECOND_LAP_PERCENT: u64 = 20;
+const SECOND_LAP_PERCENT: u64 = 15;
 const CREDIT_BYTES_MAX: u64 = 256 << 20;
 
 /// A piece of reclaim, in a partition that has been claimed for it.

@@ -180,8 +180,8 @@ pub(crate) async fn lead(lane: &Lane) -> Option<RootFile> {
 
 /// Logs how the drive was left, and decides whether its contents must go.
 fn is_forfeit(lane: &Lane, root: &Root) -> bool {
-    if !root.has_run() {
-        return false;
+    if root.state == State::Stale || !root.has_run() {
+        return root.state == State::Stale;
     }
     let (config, name, down) =
         (&lane.store().config, lane.drive().name(), root.written_at.age(lane.now()));

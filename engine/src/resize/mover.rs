@@ -164,7 +164,10 @@ async fn put(target: &Lane, record: &Record<'_>) -> Result<()> {
     target
         .patiently(|| {
             let books = &mut *partition.lock();
-            if partition.put(books, drive, record, None, Claimant::Store).is_ok() {
+            // A delayed clearing that has come due since the record was read has taken it too.
+            if books.clearings > 0
+                || partition.put(books, drive, record, None, Claimant::Store).is_ok()
+            {
                 Some(Ok(()))
             } else if books.refused_key {
                 refuse("would have more keys than its index holds, so raise the memory limit")

@@ -224,13 +224,15 @@ impl Client {
         let version = match &self.intent {
             Intent::Store { flags, expiry, content } => {
                 oracle.model.check_cas_is_new(cas);
-                let cleared = self.upload.as_ref().is_some_and(|upload| upload.was_cleared());
-                (!cleared).then(|| Version {
-                    cas,
-                    flags: *flags,
-                    expiry: *expiry,
-                    content: content.clone(),
-                })
+                let version =
+                    Some(Version { cas, flags: *flags, expiry: *expiry, content: content.clone() });
+                if self.upload.as_ref().is_some_and(Upload::was_cleared) {
+                    // It is gone with the clearing, but whole if a crash undoes that.
+                    oracle.note_change(self.key, version);
+                    None
+                } else {
+                    version
+                }
             }
             Intent::Touch(expiry) => before.map(|version| Version { expiry: *expiry, ..version }),
             _ => None,

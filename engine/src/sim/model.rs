@@ -1,5 +1,6 @@
 //! What each key must hold, now and after a crash.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -41,7 +42,7 @@ pub(super) struct Model {
     /// For each key, every state that a crash could leave it in. The last is the present one.
     keys: Vec<Vec<State>>,
     changes: u64,
-    last_cas: u64,
+    cas_values: HashSet<u64>,
     /// The furthest that the store's clock has been seen. What has expired by it stays expired.
     pub seconds: u32,
     pub live_bytes: u64,
@@ -55,7 +56,7 @@ impl Model {
         Self {
             keys: (0..keys).map(empty).collect(),
             changes: 0,
-            last_cas: 0,
+            cas_values: HashSet::new(),
             seconds: 0,
             live_bytes: 0,
             clear_at: Expiry::NEVER,
@@ -91,7 +92,7 @@ impl Model {
     }
 
     pub fn check_cas_is_new(&mut self, cas: u64) {
-        assert!(cas > std::mem::replace(&mut self.last_cas, cas), "a CAS was given out twice");
+        assert!(self.cas_values.insert(cas), "a CAS was given out twice");
     }
 
     /// Returns a number that covers the change to every key.
@@ -145,8 +146,9 @@ impl Model {
                 let version = versions.flatten().find(|version| version.is(item)).cloned();
                 assert!(
                     version.is_some(),
-                    "key {key} came back with an older value: CAS {}",
-                    item.cas
+                    "key {key} came back at {at_us} with the older value {}; it may be {:?}",
+                    item.cas,
+                    self.history(key)
                 );
                 (version, true)
             }
@@ -154,6 +156,14 @@ impl Model {
         let number = self.change(key, version, at_us);
         self.make_durable(key, number);
         explained
+    }
+
+    /// When each possible state began, and its CAS.
+    fn history(&self, key: usize) -> Vec<(u64, Option<u64>)> {
+        self.keys[key]
+            .iter()
+            .map(|state| (state.at_us, state.version.as_ref().map(|version| version.cas)))
+            .collect()
     }
 
     /// The key's value, even if it has expired.

@@ -207,7 +207,7 @@ impl Process {
     }
 
     fn follow_clock(&self, oracle: &mut Oracle) {
-        if !self.worker().is_ready() {
+        if !self.worker().is_ready() || self.worker().turn.stopping.get() {
             return;
         }
         let (model, seconds) = (&mut oracle.model, self.worker().turn.store.clock.seconds());

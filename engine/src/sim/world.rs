@@ -150,6 +150,10 @@ impl World {
             }
         };
         self.oracle.store = Some(store);
+        // Drives that were away have not kept up with the clock, and nothing of theirs is served.
+        if self.forked {
+            self.oracle.model.seconds = 0;
+        }
         let mut process = Process::new(cores, self.random.usize(1..=6));
         let steps =
             if cut_short { self.random.usize(..150 * config.devices.len()) } else { usize::MAX };
