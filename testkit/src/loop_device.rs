@@ -11,7 +11,7 @@ use crate::{skip, tool};
 pub struct LoopDevice {
     path: PathBuf,
     losetup: PathBuf,
-    _backing: NamedTempFile,
+    backing: NamedTempFile,
 }
 
 impl LoopDevice {
@@ -35,7 +35,12 @@ impl LoopDevice {
             return Err(String::from_utf8_lossy(&output.stderr).trim().to_owned());
         }
         let path = String::from_utf8_lossy(&output.stdout).trim().into();
-        Ok(Self { path, losetup, _backing: backing })
+        Ok(Self { path, losetup, backing })
+    }
+
+    /// The file that holds the device's contents.
+    pub fn backing(&self) -> &Path {
+        self.backing.path()
     }
 
     /// The device's node.

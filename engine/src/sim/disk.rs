@@ -118,6 +118,7 @@ impl Disk {
 
     /// Makes the first `writes` writes final.
     pub fn flush(&mut self, writes: u64, random: &mut Rng) -> io::Result<()> {
+        assert!(self.volatile_cache, "a drive without a volatile cache was flushed");
         if self.mishap.take_if(|mishap| *mishap == Mishap::FailedFlush).is_some() {
             self.lose_cache(random);
             return self.fail(io::ErrorKind::Other);

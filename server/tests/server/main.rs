@@ -3,10 +3,12 @@
 mod back_ends;
 mod command_line;
 mod connections;
+mod drives;
 mod eviction;
 mod kill_loop;
 mod large_values;
 mod linearizable;
+mod persistent;
 mod protocol;
 mod refusals;
 mod restart;

@@ -127,3 +127,30 @@ fn requests_wait_for_recovery_and_a_smaller_index_keeps_the_newest() {
     load.run(server.address(), &newest).unwrap().check_all_hit().unwrap();
     server.check_peak_memory(18);
 }
+
+#[test]
+fn a_long_outage_or_the_flag_empties_the_store_for_good() {
+    let setup = Setup::new();
+    for (flags, kept) in
+        [("--discard-after 1h", true), ("--discard-after 200ms", false), ("--start-empty", false)]
+    {
+        let server = setup.start(STORE);
+        server.client().set("k", b"value");
+        server.stop();
+        std::thread::sleep(Duration::from_millis(300));
+        let mut server = setup.start(&format!("{STORE} {flags}"));
+        assert!(server.await_log("was down for").contains("s, after a clean stop"));
+        assert_eq!(server.client().get("k").is_some(), kept, "{flags}");
+        server.kill();
+        assert_eq!(setup.start(STORE).client().get("k").is_some(), kept, "after {flags}");
+    }
+}
+
+#[test]
+fn durable_sets_of_many_clients_share_flushes() {
+    let server = Server::fresh("--durability always -t 1");
+    let mut load = Generator::new(Dataset::new(20_000, 16, 100).unwrap(), 1);
+    load.run(server.address(), &Workload::fill(0..20_000).pipelined(128, 1)).unwrap();
+    let flushes = server.client().stat("device_flushes");
+    assert!((20_000 / 128..20_000 / 4).contains(&flushes), "{flushes} flushes");
+}

@@ -59,26 +59,53 @@ fn what_spdk_wrote_over_pcie_opens_whole_through_io_uring() {
     let Some(guest) = Guest::new() else { return };
     let Some(memaslap) = tool("memcaslap") else { return skip_spdk("memcaslap is not installed") };
     let setup = Setup::new();
-    let file = setup.path("drive");
-    std::fs::File::create(&file).unwrap().set_len(64 << 20).unwrap();
+    let files = ["first", "second"].map(|name| setup.path(name));
+    files.iter().for_each(|file| std::fs::File::create(file).unwrap().set_len(32 << 20).unwrap());
     let script = format!(
         "set -e
-        windrow --device {} -t 1 2>log &
+        windrow --device {} --device {} -t 1 2>log &
         until grep -q 'ready after' log; do kill -0 $! || {{ cat log; exit 1; }}; sleep 0.2; done
         memcaslap -s 127.0.0.1:11211 -T 1 -c 128 -v 1.0 -x 10000
         printf 'set from 0 0 5\\r\\nguest\\r\\nstats\\r\\nquit\\r\\n' | nc 127.0.0.1 11211
         kill $!
         wait $!",
-        Guest::device(0)
+        Guest::device(0),
+        Guest::device(1)
     );
-    let run = guest.program(WINDROW).program(memaslap).run(&[Drive::new(&file)], &script);
+    let run = guest.program(WINDROW).program(memaslap).run(
+        &[Drive::new(&files[0]), Drive { sector_bytes: 4096, ..Drive::new(&files[1]) }],
+        &script,
+    );
     assert_eq!(run.status, 0, "{}", run.output);
     check_memaslap_report(&run.output);
     assert!(run.output.contains("STAT io_backend spdk"), "{}", run.output);
 
-    let server = setup.start("--device drive --backend uring");
+    let server = setup.start("--device second --device first --backend uring");
     let mut client = server.client();
     assert_eq!(client.get("from").unwrap(), b"guest");
     let items = format!("STAT curr_items {}", client.stat("curr_items"));
     assert!(run.output.lines().any(|line| line.trim() == items), "{}", run.output);
+}
+
+#[test]
+fn a_cache_on_several_targets_serves_on_without_one() {
+    let Some(mut targets) =
+        (0..3).map(|_| NvmfTarget::start(32 << 20, 512)).collect::<Option<Vec<_>>>()
+    else {
+        return;
+    };
+    let flags: String =
+        targets.iter().map(|target| format!("--device {} ", target.device())).collect();
+    let (setup, mut load) =
+        (Setup::new(), Generator::new(Dataset::new(9000, 16, 1000).unwrap(), 1));
+    let server = setup.start(&format!("{flags} -t 1"));
+    load.run(server.address(), &Workload::fill(0..9000)).unwrap();
+    server.stop();
+
+    targets[0].stop();
+    let server = setup.start(&format!("{flags} -t 1"));
+    let report = load.run(server.address(), &Workload::read_back(0..9000)).unwrap();
+    report.check().unwrap();
+    assert!((5500..6500).contains(&report.hits), "{} hits", report.hits);
+    assert_eq!(server.client().stat("devices_missing"), 1);
 }
