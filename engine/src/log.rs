@@ -49,6 +49,7 @@ pub(crate) struct Record<'a> {
 pub(crate) struct Member {
     pub id: SegmentId,
     pub previous_end: u32,
+    pub opened_at: u32,
     /// Where its closed batches end.
     pub end: u32,
 }
@@ -185,10 +186,10 @@ impl Log {
 
     fn open_segment(&mut self, drive: &Drive, claimant: Claimant) -> Result<(), Busy> {
         let (id, generation) = drive.begin_segment(claimant).ok_or(Busy)?;
-        let previous_end = self.closed.offset;
-        let identity =
-            Identity { partition: self.partition, sequence: self.next, generation, previous_end };
-        self.members.push_back(Member { id, previous_end, end: 0 });
+        let (partition, sequence) = (self.partition, self.next);
+        let (previous_end, opened_at) = (self.closed.offset, drive.space.segment(id).since());
+        let identity = Identity { partition, sequence, generation, previous_end, opened_at };
+        self.members.push_back(Member { id, previous_end, opened_at, end: 0 });
         self.next = self.next.next();
         let entries = Vec::with_capacity(SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK);
         self.open =
@@ -302,15 +303,11 @@ impl Log {
 
     /// How to read the segment at `sequence`, and where its batches end.
     pub fn codec(&self, drive: &Drive, sequence: Sequence) -> Option<(Codec, u32)> {
-        let Member { id, previous_end, end } = self.member(sequence)?;
+        let Member { id, previous_end, opened_at, end } = self.member(sequence)?;
         let generation = drive.space.segment(id).generation();
-        Some((
-            drive.codec(
-                id,
-                Identity { partition: self.partition, sequence, generation, previous_end },
-            ),
-            end,
-        ))
+        let identity =
+            Identity { partition: self.partition, sequence, generation, previous_end, opened_at };
+        Some((drive.codec(id, identity), end))
     }
 
     pub fn segments(&self) -> impl Iterator<Item = SegmentId> {

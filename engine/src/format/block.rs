@@ -20,6 +20,9 @@ struct Raw {
     bytes: U32,
     count: U32,
     body_crc: U32,
+    opened_at: U32,
+    /// Zeros. They keep the records that follow on multiples of 8 bytes.
+    spare: U32,
 }
 
 /// Which log a segment belongs to, and where in it.
@@ -30,6 +33,8 @@ pub(crate) struct Identity {
     pub generation: Generation,
     /// Where the batches of the segment before end, which proves that none is missing.
     pub previous_end: u32,
+    /// The second, on the store's clock, in which the segment took its first record.
+    pub opened_at: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +75,8 @@ impl Header {
             bytes: bytes.into(),
             count: count.into(),
             body_crc: body_crc.into(),
+            opened_at: self.identity.opened_at.into(),
+            spare: 0.into(),
         };
         out[..HEADER_BYTES].copy_from_slice(raw.as_bytes());
         salt.at(self.identity.generation, address).sign(&mut out[..HEADER_BYTES]);
@@ -90,6 +97,7 @@ impl Header {
             sequence: Sequence(raw.sequence.get()),
             generation: Generation(raw.generation.get()),
             previous_end: raw.previous_end.get(),
+            opened_at: raw.opened_at.get(),
         };
         let sound = salt.at(identity.generation, address).verifies(raw.as_bytes())
             && identity.sequence <= Position::unpack(u64::MAX).sequence;

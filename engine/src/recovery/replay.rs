@@ -115,6 +115,7 @@ impl<'a> Replay<'a> {
             self.members.push_back(Member {
                 id: link.id,
                 previous_end: link.identity.previous_end,
+                opened_at: link.identity.opened_at,
                 end: 0,
             });
             end = match self.segment(&links[index..], known_end).await? {
