@@ -29,7 +29,7 @@ pub struct Config {
     pub backend: KernelBackend,
     /// The most RAM that the store uses.
     pub memory_bytes: u64,
-    /// How many threads will work on the store.
+    /// How many threads will work on the store at once. A [`Db`](crate::Db) adds its own to these.
     pub cores: usize,
     /// What survives a crash.
     pub durability: Durability,

@@ -1,8 +1,10 @@
-//! Why a store cannot be opened or has stopped working.
+//! Why a store cannot be opened, has stopped working, or refuses a call.
 
 use std::io;
 
-/// A failure of a whole store. Each message names the thing, the cause and the way out.
+use crate::format::record::KEY_BYTES_MAX;
+
+/// A failure of a store, or of a call on it. Each message names the thing, the cause and the way out.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -92,9 +94,40 @@ pub enum Error {
         /// The device's present size.
         device_bytes: u64,
     },
+
+    /// A key is empty or too long. This is its length.
+    #[error("a key of {0} bytes cannot be used; give one of 1 to {KEY_BYTES_MAX} bytes")]
+    KeyLength(usize),
+
+    /// A value is longer than the store takes.
+    #[error(
+        "a value of {value_bytes} bytes is over this store's limit of {limit_bytes} bytes; split \
+         it, or use larger devices"
+    )]
+    ValueTooLarge {
+        /// The value's length.
+        value_bytes: u64,
+        /// The longest that the store takes.
+        limit_bytes: u64,
+    },
+
+    /// A device or its index has no room, and none may be made.
+    #[error(
+        "{0} or its index is full; delete items, enlarge the store with `windrow resize`, or raise \
+         the memory limit"
+    )]
+    Full(String),
+
+    /// A device has failed a write or a flush, so its keys cannot be read or changed.
+    #[error("a write to {0} failed, so it is used no more; check the device, and reopen the store")]
+    OutOfService(String),
+
+    /// A handle has outlived its store.
+    #[error("the store has been closed; open it again, and take a new handle")]
+    Closed,
 }
 
-/// The result of an operation on a whole store.
+/// The result of an operation on a store.
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Adds what was being done to an operating-system error.

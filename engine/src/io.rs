@@ -188,6 +188,17 @@ impl Io {
         !state.changed && state.parts.queue.arm()
     }
 
+    /// Whether no request is left, not even one that was given up.
+    pub fn is_idle(&self) -> bool {
+        self.0.borrow().slots.is_empty()
+    }
+
+    /// Undoes [`Self::new`], if this is idle and has no clone.
+    pub fn into_parts(self) -> Option<IoParts> {
+        let state = Rc::into_inner(self.0)?.into_inner();
+        state.slots.is_empty().then_some(state.parts)
+    }
+
     /// Runs one task to its end, for work that comes before the cores start.
     pub fn block_on<T>(&self, doorbell: &Doorbell, task: impl Future<Output = T>) -> T {
         let mut task = pin!(task);

@@ -1,7 +1,20 @@
 //! A key-value log on flash, with a compact index in RAM.
 //!
-//! [`Store::open`] gives a [`Core`] for each thread, and each thread drives its [`Worker`] in a
-//! loop of its own. The engine knows nothing of protocols or sockets.
+//! [`Db::open`] opens or makes a store, and each thread works on it through a [`Handle`].
+//!
+//! ```
+//! use windrow_engine::{Config, Db, DeviceSpec};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("store");
+//! let db = Db::open(&Config::new(vec![DeviceSpec::path(path, Some(16 << 20))]))?;
+//! let handle = db.handle();
+//! handle.put(b"greeting", b"hello", None)?;
+//! assert_eq!(handle.get(b"greeting")?, Some(b"hello".to_vec()));
+//! assert!(handle.delete(b"greeting")?);
+//! db.close()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod budget;
 mod clock;
@@ -10,6 +23,7 @@ mod config;
 mod device;
 mod doorbell;
 mod drive;
+mod embed;
 mod error;
 mod format;
 mod fullness;
@@ -49,16 +63,26 @@ mod trimmer;
 mod worker;
 mod writer;
 
-pub use clock::{Expiry, Now};
-pub use commit::{Barrier, Body, Change, Refusal};
 pub use config::{Config, Durability};
-pub use device::{DeviceSpec, KernelBackend, parse_size};
-pub use doorbell::Doorbell;
+pub use device::{DeviceSpec, KernelBackend};
+pub use embed::{Db, Handle};
 pub use error::{Error, Result};
-pub use format::record::{INLINE_BYTES_MAX, KEY_BYTES_MAX, VALUE_BYTES_MAX};
-pub use large::{Large, LargeReader, Lost, Upload};
-pub use lookup::{Item, Lookup, Value, Want};
-pub use resize::Resize;
-pub use stats::{Counter, Stats};
-pub use store::{Status, Store};
-pub use worker::{Core, Events, Worker};
+pub use format::record::{KEY_BYTES_MAX, VALUE_BYTES_MAX};
+pub use stats::Stats;
+
+// The server's interface, which may change in any release. `Store::open` gives a `Core` for each
+// thread, and each thread drives its `Worker` in a loop of its own that never blocks.
+#[doc(hidden)]
+pub use {
+    clock::{Expiry, Now},
+    commit::{Barrier, Body, Change, Refusal},
+    device::parse_size,
+    doorbell::Doorbell,
+    format::record::INLINE_BYTES_MAX,
+    large::{Large, LargeReader, Lost, Upload},
+    lookup::{Item, Lookup, Value, Want},
+    resize::Resize,
+    stats::Counter,
+    store::{Status, Store},
+    worker::{Core, Events, Worker},
+};

@@ -44,6 +44,21 @@ impl Core {
 
     /// Binds the core to the calling thread.
     pub fn start(self) -> Worker {
+        let Worker { lanes, turn, .. } = self.start_bare();
+        let mut chores: Vec<Task> = vec![Box::pin(recovery::help(lanes.clone()))];
+        let mut writers: Vec<Task> = Vec::new();
+        for lane in &lanes {
+            chores.push(Box::pin(reclaim::run(lane.clone())));
+            if Shared::writer_of(lane.number(), turn.store.cores.len()) == turn.core {
+                writers.push(Box::pin(write(lane.clone())));
+                chores.push(Box::pin(trimmer::run(lane.clone())));
+            }
+        }
+        Worker { chores, writers, lanes, turn }
+    }
+
+    /// Like [`Self::start`], but the core does no background work, not even a writer's.
+    pub(crate) fn start_bare(self) -> Worker {
         let turn = Rc::new(Turn {
             core: self.number,
             now: Cell::default(),
@@ -56,16 +71,7 @@ impl Core {
         });
         let lane = |(drive, parts)| Lane::new(Rc::clone(&turn), drive, Io::new(parts));
         let lanes: Vec<_> = self.queues.into_iter().enumerate().map(lane).collect();
-        let mut chores: Vec<Task> = vec![Box::pin(recovery::help(lanes.clone()))];
-        let mut writers: Vec<Task> = Vec::new();
-        for lane in &lanes {
-            chores.push(Box::pin(reclaim::run(lane.clone())));
-            if Shared::writer_of(lane.number(), turn.store.cores.len()) == turn.core {
-                writers.push(Box::pin(write(lane.clone())));
-                chores.push(Box::pin(trimmer::run(lane.clone())));
-            }
-        }
-        Worker { chores, writers, lanes, turn }
+        Worker { chores: Vec::new(), writers: Vec::new(), lanes, turn }
     }
 }
 
