@@ -25,6 +25,8 @@ mod doorbell;
 mod drive;
 mod embed;
 mod error;
+#[doc(hidden)]
+pub mod examine;
 mod format;
 mod fullness;
 mod hash;

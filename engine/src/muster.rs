@@ -58,7 +58,10 @@ impl<'a> Muster<'a> {
                 .iter()
                 .filter_map(|vacant| Some((&vacant.spec, &vacant.unused.as_ref()?.root)))
         };
-        let Some((first, Root { secret, .. })) = roots().find(|(_, root)| root.has_run()) else {
+        // A reader cannot format such drives anew, so it takes them as they are.
+        let never_run = roots().next().filter(|_| access == Access::Read);
+        let has_run = roots().find(|(_, root)| root.has_run());
+        let Some((first, Root { secret, .. })) = has_run.or(never_run) else {
             return Ok(muster);
         };
         if let Some((other, _)) = roots().find(|(_, root)| root.has_run() && root.secret != *secret)

@@ -21,6 +21,13 @@ pub(crate) struct Batch {
     pub only_copies: bool,
 }
 
+/// A record whose header and key are sound.
+pub(crate) struct Scanned {
+    pub entry: Entry,
+    size_bytes: usize,
+    pub value_is_sound: bool,
+}
+
 /// Why there is no batch at an offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Flaw {
@@ -39,14 +46,24 @@ pub(crate) struct Scanner<'a> {
     window: Vec<u8>,
     window_start: usize,
     unreadable: Vec<usize>,
+    reached: u32,
 }
 
 impl<'a> Scanner<'a> {
     pub fn new(io: &'a Io, hasher: &'a Hasher, codec: Codec) -> Self {
-        Self { io, hasher, codec, window: Vec::new(), window_start: 0, unreadable: Vec::new() }
+        Self {
+            io,
+            hasher,
+            codec,
+            window: Vec::new(),
+            window_start: 0,
+            unreadable: Vec::new(),
+            reached: 0,
+        }
     }
 
     pub async fn batch(&mut self, offset: u32) -> Result<Batch, Flaw> {
+        self.reached = offset;
         let start = offset as usize;
         let header = self.header(start).await?;
         let Role::Batch { bytes, only_copies } = header.role else { return Err(Flaw::Unsound) };
@@ -67,23 +84,46 @@ impl<'a> Scanner<'a> {
         };
         let mut at = HEADER_BYTES;
         while at < bytes {
-            let binding =
-                self.codec.salt.at(header.identity.generation, self.codec.start.plus(start + at));
-            let record = &data[at..];
-            let head = Head::decode(record, binding)
-                .filter(|head| head.size_bytes() <= record.len())
-                .ok_or(flaw)?;
-            let hash = match head.kind {
-                Kind::Chunk => KeyHash::from_bytes(head.key(record).try_into().map_err(|_| flaw)?),
-                _ => self.hasher.hash(head.key(record)),
-            };
-            let value = head.checked_value(record);
-            batch.damaged_values += u64::from(value.is_none());
-            let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
-            batch.entries.push(Entry::new(hash, &head, chunks, (start + at) as u32));
-            at += head.size_bytes();
+            self.reached = (start + at) as u32;
+            let record = self.decode(&data[at..], self.reached).ok_or(flaw)?;
+            batch.damaged_values += u64::from(!record.value_is_sound);
+            batch.entries.push(record.entry);
+            at += record.size_bytes;
         }
         Ok(batch)
+    }
+
+    /// The offset of the last header, a batch's or a record's, that [`Self::batch`] looked at.
+    pub fn reached(&self) -> u32 {
+        self.reached
+    }
+
+    /// The record that `entry` names, whatever the state of its batch.
+    pub async fn record(&mut self, entry: &Entry) -> Option<Scanned> {
+        let offset = entry.offset as usize;
+        let start = offset - offset % BLOCK_BYTES;
+        let end = (offset + entry.read_bytes()).min(self.data_bytes_max());
+        self.load(start, end.checked_sub(start)?).await.ok()?;
+        self.decode(self.window.get(offset - self.window_start..)?, entry.offset)
+    }
+
+    /// The record that starts `record`, if its header and key are sound.
+    fn decode(&self, record: &[u8], offset: u32) -> Option<Scanned> {
+        let address = self.codec.start.plus(offset as usize);
+        let binding = self.codec.salt.at(self.codec.identity.generation, address);
+        let head =
+            Head::decode(record, binding).filter(|head| head.size_bytes() <= record.len())?;
+        let hash = match head.kind {
+            Kind::Chunk => KeyHash::from_bytes(head.key(record).try_into().ok()?),
+            _ => self.hasher.hash(head.key(record)),
+        };
+        let value = head.checked_value(record);
+        let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
+        Some(Scanned {
+            entry: Entry::new(hash, &head, chunks, offset),
+            size_bytes: head.size_bytes(),
+            value_is_sound: value.is_some(),
+        })
     }
 
     /// The furthest that any block from `offset` on says the log was flushed.

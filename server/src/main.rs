@@ -35,11 +35,11 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     logging::start(cli.serve.verbose);
     let outcome = match cli.tool {
-        None => serve::run(&cli.serve),
+        None => serve::run(&cli.serve).map(|()| ExitCode::SUCCESS),
         Some(tool) => tool.run(),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::FAILURE

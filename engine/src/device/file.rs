@@ -58,17 +58,17 @@ impl FileDevice {
             let mut options = File::options();
             options
                 .read(true)
-                .write(true)
+                .write(access != Access::Read)
                 .create(access == Access::Create && !is_block)
                 .mode(0o600)
                 .custom_flags(flags);
             options.open(path)
         };
         // On a block device O_EXCL also shuts out mounts, RAID and LVM.
-        let owner = lock(&name, OWNER_WAIT, OWNER_LOCK_BYTE, || {
+        let owner = lock(&name, OWNER_WAIT, OWNER_LOCK_BYTE, access, || {
             open(if is_block { libc::O_EXCL } else { 0 })
         })?;
-        let file = lock(&name, IO_WAIT, IO_LOCK_BYTE, || open(0))?;
+        let file = lock(&name, IO_WAIT, IO_LOCK_BYTE, access, || open(0))?;
         if kind.is_none() {
             sync_parent(path).doing(|| format!("flush the folder of {name}"))?;
         }
@@ -192,13 +192,14 @@ fn lock(
     name: &str,
     wait: Duration,
     byte: i64,
+    access: Access,
     open: impl Fn() -> io::Result<File>,
 ) -> Result<File> {
     let deadline = Instant::now() + wait;
     loop {
         let locked = open().and_then(|file| {
             let range = libc::flock {
-                l_type: libc::F_WRLCK as _,
+                l_type: if access == Access::Read { libc::F_RDLCK } else { libc::F_WRLCK } as _,
                 l_whence: libc::SEEK_SET as _,
                 l_start: byte,
                 l_len: 1,

@@ -119,6 +119,8 @@ pub(crate) struct Completion {
 /// What will be done to a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
+    /// Other readers may have a file too, but no writer.
+    Read,
     Write,
     /// As `Write`, and a file that does not exist is made.
     Create,

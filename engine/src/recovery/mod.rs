@@ -9,6 +9,7 @@
 //! the device changes but summaries that were missing, so recovery can itself be cut short.
 
 mod chain;
+pub(crate) mod rehearsal;
 mod replay;
 mod survey;
 

@@ -1,7 +1,12 @@
 //! The subcommands, which work on a stopped store.
 
+mod check;
+mod inspect;
 mod progress;
+mod report;
 mod resize;
+
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -15,14 +20,22 @@ pub enum Tool {
     Format(Format),
     /// Enlarge a stopped store, or add, replace or remove drives, keeping the data
     Resize(resize::Options),
+    /// Verify a stopped store, read-only; exits with 0 if it is sound, 3 if it is damaged, and 1 if
+    /// it could not be checked
+    Check(report::Options),
+    /// Show a stopped store's format, drives, fill, and items' sizes and ages, read-only
+    Inspect(report::Options),
 }
 
 impl Tool {
-    pub fn run(&self) -> Result<()> {
+    pub fn run(&self) -> Result<ExitCode> {
         match self {
-            Self::Format(options) => options.run(),
-            Self::Resize(options) => options.run(),
+            Self::Format(options) => options.run()?,
+            Self::Resize(options) => options.run()?,
+            Self::Check(options) => return check::run(options),
+            Self::Inspect(options) => inspect::run(options)?,
         }
+        Ok(ExitCode::SUCCESS)
     }
 }
 

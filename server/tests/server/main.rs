@@ -15,3 +15,4 @@ mod restart;
 #[cfg(feature = "spdk")]
 mod spdk;
 mod support;
+mod tools;
