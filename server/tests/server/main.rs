@@ -5,6 +5,7 @@ mod command_line;
 mod connections;
 mod drives;
 mod eviction;
+mod fixtures;
 mod kill_loop;
 mod large_values;
 mod linearizable;
