@@ -23,6 +23,8 @@ pub(crate) struct Turn {
     pub waiting: Cell<bool>,
     /// It has only just asked, and may have missed that progress.
     pub recheck: Cell<bool>,
+    /// Recovery was over when this turn began, so the clock is current.
+    pub ready: Cell<bool>,
     /// The core makes no more changes.
     pub stopping: Cell<bool>,
     pub store: Arc<Shared>,

@@ -6,6 +6,8 @@
 
 use std::fmt;
 
+use zerocopy::IntoBytes;
+
 use crate::clock::Expiry;
 use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, KEY_BYTES_MAX, Kind};
 use crate::format::summary::Entry;
@@ -107,7 +109,11 @@ impl Found {
     }
 
     pub fn value(&self) -> &[u8] {
-        self.bytes.as_ref().map_or(&[], |bytes| &bytes[self.head.value_range()])
+        match (&self.chunks, &self.bytes) {
+            (Some(chunks), _) => chunks.as_bytes(),
+            (None, Some(bytes)) => &bytes[self.head.value_range()],
+            (None, None) => &[],
+        }
     }
 }
 
@@ -150,6 +156,16 @@ impl Lookup {
             expiry: found.head.expiry,
             value,
         })
+    }
+
+    /// Moves the value out of the core's read buffers. Whoever keeps a resolved lookup while
+    /// waiting for another read must call this, or that read may never get a buffer.
+    pub fn detach(&mut self) {
+        if let Progress::Found(Found { bytes: Some(bytes @ Fetched::Pooled { .. }), .. }) =
+            &mut self.progress
+        {
+            *bytes = Fetched::Copied(bytes[..].into());
+        }
     }
 
     pub(crate) fn start(
@@ -337,7 +353,7 @@ impl Lookup {
         if self.want == Want::Hit {
             partition.index.count_read(slot, spot.address);
         }
-        let bytes = (serves && self.want != Want::Head).then_some(bytes);
+        let bytes = (serves && self.want != Want::Head && chunks.is_none()).then_some(bytes);
         self.progress = Progress::Found(Found { spot, head, chunks, bytes, serves });
     }
 }

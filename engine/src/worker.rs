@@ -67,6 +67,7 @@ impl Core {
             waiting: Cell::new(false),
             recheck: Cell::new(false),
             stopping: Cell::new(false),
+            ready: Cell::new(false),
             store: self.store,
         });
         let lane = |(drive, parts)| Lane::new(Rc::clone(&turn), drive, Io::new(parts));
@@ -114,6 +115,7 @@ impl Worker {
         let (turn, store) = (&self.turn, &self.turn.store);
         turn.now.set(now);
         turn.wake_at_us.set(now.monotonic_us + SLEEP_US_MAX);
+        turn.ready.set(store.recovery.is_ready());
         if self.is_ready() {
             store.clock.advance(now, |second| {
                 store.drives.iter().for_each(|drive| drive.clear_if_due(second));
@@ -136,7 +138,7 @@ impl Worker {
 
     /// Whether recovery is over. Keys may not be looked up or changed before.
     pub fn is_ready(&self) -> bool {
-        self.turn.store.recovery.is_ready()
+        self.turn.ready.get()
     }
 
     /// Calls `wait` unless the core has work. It must return when the timeout is over or the

@@ -60,6 +60,8 @@ pub(crate) struct Flusher {
     flushed_writes: u64,
 
     dirty_since_us: Option<u64>,
+    /// When the round that has just ended began. What became dirty meanwhile may be that old.
+    looked_at_us: Option<u64>,
     root_at_us: u64,
 }
 
@@ -75,6 +77,7 @@ impl Flusher {
             flushed_writes: 0,
 
             dirty_since_us: None,
+            looked_at_us: None,
             root_at_us: 0,
         };
         flusher.file.root.resumed_generation.0 = flusher.lane.store().ids.take(0);
@@ -106,7 +109,10 @@ impl Flusher {
             return Some(None);
         }
         let dirty = drive.rounds.is_dirty();
-        self.dirty_since_us = self.dirty_since_us.or(Some(now_us)).filter(|_| dirty);
+        self.dirty_since_us = self
+            .dirty_since_us
+            .or(Some(self.looked_at_us.take().unwrap_or(now_us)))
+            .filter(|_| dirty);
         let flush_at_us = self.dirty_since_us.map_or(u64::MAX, |since| since + FLUSH_PERIOD_US);
 
         let root_at_us = self.root_at_us + HEARTBEAT_US;
@@ -119,6 +125,7 @@ impl Flusher {
         if flush_due || round.root {
             self.dirty_since_us = None;
         }
+        self.looked_at_us = Some(now_us);
         Some(Some(round))
     }
 

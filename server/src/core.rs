@@ -246,7 +246,7 @@ impl<'a, N: Net> Core<'a, N> {
 
     fn close(&mut self, id: usize) {
         if let Some(connection) = self.connections[id].take() {
-            connection.close(&mut self.buffers);
+            connection.close(id, &mut self.buffers);
             self.net.close(id);
             self.handle.connections.fetch_sub(1, Ordering::Relaxed);
         }

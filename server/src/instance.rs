@@ -19,6 +19,7 @@ pub struct Limits {
     pub memory_bytes: u64,
     pub connections: usize,
     pub item_bytes: u64,
+    pub evict: bool,
 }
 
 /// What other threads see of a core.

@@ -62,6 +62,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
             memory_bytes: options.memory_limit,
             connections: options.conn_limit,
             item_bytes: options.max_item_size,
+            evict: config.evict,
         },
         net_backend: net.name(),
         cores: cores.iter().map(|core| CoreHandle::new(core.doorbell())).collect(),

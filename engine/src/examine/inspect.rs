@@ -162,7 +162,7 @@ fn describe(member: &Member, census: &Census<'_>, live: Tally) -> DriveReport {
             State::Stopped if root.has_run() => Left::Stopped,
             State::Stopped => Left::New,
             State::Running => Left::Crashed,
-            State::RunningVolatile => Left::CrashedEmpty,
+            State::RunningVolatile | State::Stale => Left::CrashedEmpty,
         },
         left_at: SystemTime::UNIX_EPOCH + Duration::from_millis(wall_ms),
         stale: census.is_forked() || census.is_stale(root),

@@ -17,5 +17,7 @@ mod shield;
 mod subject;
 
 pub use check::check;
+#[cfg(test)]
+pub(crate) use check::check_on;
 pub use findings::{Cost, Damage, FINDINGS_MAX, Finding, Verdict};
 pub use inspect::{Bucket, DriveReport, Inspection, Left, inspect};

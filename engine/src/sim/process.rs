@@ -147,7 +147,8 @@ impl Process {
         self.clients.fill_with(|| None);
         self.threads.iter_mut().for_each(|thread| thread.asleep_until_us = 0);
         self.run_until(oracle, steps, |process| {
-            process.threads.iter_mut().fold(true, |all, thread| thread.worker.wind_down() && all)
+            let stopped = process.threads.iter_mut().map(|thread| thread.worker.wind_down());
+            stopped.filter(|&stopped| !stopped).count() == 0
         })
     }
 

@@ -4,6 +4,7 @@ use super::disk::Mishap;
 use super::machine::Machine;
 use super::scenario::Trouble;
 use super::world::World;
+use crate::examine::{Damage, check_on};
 use crate::format::BLOCK_BYTES;
 use crate::resize::Resize;
 
@@ -63,11 +64,22 @@ impl World {
             }
             Trouble::Absences => self.swap_drives(),
             Trouble::Resizes if self.random.u8(..6) == 0 => self.resize(),
+            Trouble::None if self.random.u8(..50) == 0 => self.check_finds_nothing(),
             _ => self.start_empty |= self.random.u8(..100) == 0,
         }
         if self.start_empty || self.forked {
             self.forfeit.fill(true);
         }
+    }
+
+    /// Whatever a crash tore, `windrow check` must not take it for damage. A torn root is rewritten.
+    fn check_finds_nothing(&mut self) {
+        self.oracle.machine.state().instant = true;
+        let verdict = check_on(&self.config(), &self.oracle.machine, &mut |_| {}).unwrap();
+        assert!(
+            verdict.findings.iter().all(|finding| finding.damage == Damage::RootCopy),
+            "{verdict:?}"
+        );
     }
 
     /// Changes which drive, if any, is missing.

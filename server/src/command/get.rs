@@ -17,6 +17,7 @@ const FRAMING_BYTES: usize = 320;
 /// A large value that is being sent.
 pub(super) struct Outgoing {
     reader: LargeReader,
+    cas: u64,
     /// Where its reply starts in the output, while none of it has gone.
     withheld_from: Option<usize>,
 }
@@ -27,7 +28,9 @@ impl Call<'_, '_> {
             None => self.start_value(step, key, how)?,
             Some(_) => true,
         };
-        let hit = hit && (self.transfer.is_none() || self.stream_value()?);
+        if self.transfer.is_some() {
+            self.stream_value(step)?;
+        }
         let counters = self.cx.counters;
         let (asked, hits, misses) = match how.touch {
             None => (&counters.cmd_get, &counters.get_hits, &counters.get_misses),
@@ -40,18 +43,13 @@ impl Call<'_, '_> {
 
     /// Writes the value, or the start of a large one. Returns whether there is one.
     fn start_value(&mut self, step: &mut Step, key: Span, how: Retrieval) -> Result<bool, Stop> {
-        if !self.cx.buffers.grants(self.held_bytes, step.reply_bytes) {
-            return Err(Halt::Memory.into());
-        }
-        let lookup = self.resolve(step)?;
-        let Some(item) = lookup.item() else { return Ok(false) };
-        let value_bytes = item.value.size_bytes();
+        let lost_cas = step.lost_cas;
+        let item = self.resolve(step)?.item().filter(|item| Some(item.cas) != lost_cas);
+        let Some(value_bytes) = item.map(|item| item.value.size_bytes()) else { return Ok(false) };
         let reply_bytes = value_bytes.min(INLINE_BYTES_MAX as u64) as usize + FRAMING_BYTES;
-        if !self.cx.buffers.grants(self.held_bytes, reply_bytes) {
-            // Other connections need the read's buffer meanwhile.
-            (step.lookup, step.reply_bytes) = (None, reply_bytes);
-            return Err(Halt::Memory.into());
-        }
+        self.await_memory(step, reply_bytes)?;
+        let lookup = step.lookup.as_ref().expect("it was resolved");
+        let item = lookup.item().expect("it was found");
         if let Some(exptime) = how.touch {
             match self.commit(lookup, key, Change::Touch(self.expiry(exptime))) {
                 // An error in a list of values would put the client out of step.
@@ -76,7 +74,8 @@ impl Call<'_, '_> {
             }
             Value::Large(large) => {
                 let reader = LargeReader::new(large, self.token);
-                let outgoing = Outgoing { reader, withheld_from: withheld.then_some(start) };
+                let outgoing =
+                    Outgoing { reader, cas: item.cas, withheld_from: withheld.then_some(start) };
                 self.transfer.get_or_insert_default().outgoing = Some(outgoing);
                 self.output.provisional = withheld;
                 step.lookup = None;
@@ -85,27 +84,34 @@ impl Call<'_, '_> {
         Ok(true)
     }
 
-    /// Goes on with a large value. Returns whether all of it was there.
-    fn stream_value(&mut self) -> Result<bool, Halt> {
+    /// Goes on with a large value, to its end.
+    fn stream_value(&mut self, step: &mut Step) -> Result<(), Stop> {
         loop {
             let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
-            let Outgoing { reader, withheld_from } = transfer.expect("the value was started");
+            let Outgoing { reader, cas, withheld_from } = transfer.expect("the value was started");
             let Poll::Ready(chunk) = self.cx.worker.read_large(reader) else {
-                return Err(Halt::Read);
+                return Err(Halt::Read.into());
             };
             match chunk {
-                Ok([]) => self.output.filling.extend_from_slice(LINE_END),
+                Ok([]) => {
+                    self.output.filling.extend_from_slice(LINE_END);
+                    self.output.provisional = false;
+                    return Ok(());
+                }
                 Ok(bytes) => {
                     self.output.filling.reserve_exact(bytes.len() + LINE_END.len());
                     self.output.filling.extend_from_slice(bytes);
                     reader.advance();
                     self.await_output()?;
-                    continue;
                 }
-                Err(Lost) => self.output.filling.truncate(withheld_from.ok_or(Halt::Broken)?),
+                // It is a miss unless the key has been given another value meanwhile.
+                Err(Lost) => {
+                    self.output.filling.truncate(withheld_from.ok_or(Halt::Broken)?);
+                    (self.output.provisional, step.lost_cas) = (false, Some(*cas));
+                    *self.transfer = None;
+                    return Err(Stop::Stale);
+                }
             }
-            self.output.provisional = false;
-            return Ok(chunk.is_ok());
         }
     }
 }

@@ -19,6 +19,9 @@ pub(super) struct Join {
 }
 
 impl Join {
+    /// The staged chunk, and the old value if that is a small one.
+    pub const MEMORY_BYTES: usize = 2 * INLINE_BYTES_MAX;
+
     pub fn new(upload: Upload, cas: u64) -> Self {
         Self {
             upload,
@@ -32,10 +35,6 @@ impl Join {
 
     pub fn is_for(&self, cas: u64) -> bool {
         self.cas == cas
-    }
-
-    pub fn capacity(&self) -> usize {
-        self.staged.capacity()
     }
 
     /// Goes on copying. Returns the finished upload, or none if a part has been lost.

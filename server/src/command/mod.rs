@@ -86,8 +86,10 @@ pub struct Step {
     /// How much of the input it uses up.
     pub request_bytes: usize,
     lookup: Option<Lookup>,
-    /// The memory that its reply is known to need.
-    reply_bytes: usize,
+    /// The memory that it is known to need.
+    needed_bytes: usize,
+    /// The CAS of a large value that could not be read to its end.
+    lost_cas: Option<u64>,
 }
 
 impl Step {
@@ -101,7 +103,7 @@ impl Step {
     ) -> Self {
         let lookup =
             target(&request.command).map(|(key, want)| worker.lookup(key.of(bytes), want, token));
-        Self { request, request_bytes, lookup, reply_bytes: 0 }
+        Self { request, request_bytes, lookup, needed_bytes: 0, lost_cas: None }
     }
 }
 
@@ -137,7 +139,7 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn capacity(&self) -> usize {
-        size_of::<Self>() + self.join.as_ref().map_or(0, join::Join::capacity)
+        size_of::<Self>() + self.join.as_ref().map_or(0, |_| join::Join::MEMORY_BYTES)
     }
 }
 
@@ -148,13 +150,16 @@ pub struct Call<'a, 'b> {
     pub input: &'a mut Input,
     pub output: &'a mut Output,
     pub transfer: &'a mut Option<Box<Transfer>>,
-    /// The memory that the connection holds.
-    pub held_bytes: usize,
 }
 
 impl Call<'_, '_> {
     pub fn run(&mut self, step: &mut Step) -> Result<(), Halt> {
         self.await_output()?;
+        if step.lookup.is_none()
+            && self.transfer.as_ref().is_none_or(|transfer| transfer.outgoing.is_none())
+        {
+            self.await_memory(step, step.needed_bytes)?;
+        }
         let reply = loop {
             match self.attempt(step) {
                 Ok(reply) => break reply,
@@ -206,8 +211,18 @@ impl Call<'_, '_> {
         }
     }
 
+    /// Waits until `bytes` of memory may be taken. Other connections need the lookup's read buffer
+    /// meanwhile, so that is given up.
+    fn await_memory(&mut self, step: &mut Step, bytes: usize) -> Result<(), Halt> {
+        if self.cx.buffers.grants(self.token, bytes) {
+            return Ok(());
+        }
+        (step.lookup, step.needed_bytes) = (None, bytes);
+        Err(Halt::Memory)
+    }
+
     /// The step's lookup, as of now.
-    fn resolve<'s>(&self, step: &'s mut Step) -> Result<&'s Lookup, Halt> {
+    fn resolve<'s>(&self, step: &'s mut Step) -> Result<&'s mut Lookup, Halt> {
         let (key, want) = target(&step.request.command).expect("the command has a key");
         let (worker, key) = (self.cx.worker, key.of(self.input.bytes()));
         let lookup = step.lookup.get_or_insert_with(|| worker.lookup(key, want, self.token));

@@ -25,8 +25,10 @@ impl Call<'_, '_> {
             Err(Stop::Fault(fault @ (Fault::TooLarge | Fault::OutOfMemory))) => fault,
             Err(stop) => return Err(stop),
         };
-        // The client meant to replace the value, so the old one must not be served again.
-        if storage.mode == StoreMode::Set {
+        // The client meant to replace the value, so the old one must not be served again. But a
+        // store that evicts nothing must not lose a value only because it is full.
+        let keeps_old = fault == Fault::OutOfMemory && !self.cx.instance.limits.evict;
+        if storage.mode == StoreMode::Set && !keeps_old {
             self.transfer.get_or_insert_default().refused = Some(fault);
             let lookup = self.resolve(step)?;
             self.commit(lookup, storage.key, Change::Delete)?;
@@ -86,7 +88,18 @@ impl Call<'_, '_> {
     }
 
     fn decide(&mut self, step: &mut Step, storage: Storage) -> Result<Reply, Stop> {
-        let lookup = self.resolve(step)?;
+        let old_bytes = self.resolve(step)?.item().map(|item| item.value.size_bytes());
+        let extends = matches!(storage.mode, StoreMode::Append | StoreMode::Prepend);
+        let joins = extends
+            && old_bytes
+                .is_some_and(|old| old + storage.payload.size_bytes() > INLINE_BYTES_MAX as u64);
+        if joins && self.transfer.as_ref().is_none_or(|transfer| transfer.join.is_none()) {
+            self.await_memory(step, Join::MEMORY_BYTES)?;
+        }
+        let lookup = step.lookup.as_mut().expect("it was resolved");
+        if joins {
+            lookup.detach();
+        }
         let counters = self.cx.counters;
         match (storage.mode, lookup.item()) {
             (StoreMode::Add, Some(_))
@@ -151,9 +164,6 @@ impl Call<'_, '_> {
             }
             _ => {
                 if transfer.join.as_ref().is_none_or(|join| !join.is_for(item.cas)) {
-                    if !self.cx.buffers.grants(self.held_bytes, INLINE_BYTES_MAX) {
-                        return Err(Halt::Memory.into());
-                    }
                     transfer.join =
                         Some(Join::new(worker.begin_upload(key, value_bytes)?, item.cas));
                 }

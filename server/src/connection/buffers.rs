@@ -1,7 +1,9 @@
 //! One core's memory for connections: who holds how much, and spare buffers.
 
-/// A connection may always hold this much. More is a loan, which may have to wait.
-pub const ALLOWANCE_BYTES: usize = 48 << 10;
+/// A request or a reply of this size never waits for memory.
+const SMALL_BYTES_MAX: usize = 16 << 10;
+/// A connection that holds no more than this has finished with anything larger.
+const ALLOWANCE_BYTES: usize = 3 * SMALL_BYTES_MAX;
 /// Larger buffers go back to the allocator.
 const SPARE_BUFFER_BYTES_MAX: usize = 32 << 10;
 
@@ -9,15 +11,16 @@ pub struct Buffers {
     limit_bytes: usize,
     /// What connections hold, as each last reported.
     held_bytes: usize,
-    /// How many of them are over their allowance.
-    loans: usize,
+    /// The one connection that may go on growing while memory is exhausted. It finishes or stalls,
+    /// and either frees what it holds, so those that wait cannot all wait for each other.
+    favoured: Option<u64>,
     spare: Vec<Vec<u8>>,
     spare_bytes: usize,
 }
 
 impl Buffers {
     pub fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, held_bytes: 0, loans: 0, spare: Vec::new(), spare_bytes: 0 }
+        Self { limit_bytes, held_bytes: 0, favoured: None, spare: Vec::new(), spare_bytes: 0 }
     }
 
     /// Gives an unallocated vector a spare buffer, if there is one.
@@ -39,10 +42,9 @@ impl Buffers {
     }
 
     /// Notes that a connection holds `now` bytes in place of `before`.
-    pub fn report(&mut self, before: usize, now: usize) {
+    pub fn report(&mut self, token: u64, before: usize, now: usize) {
         self.held_bytes = self.held_bytes + now - before;
-        self.loans =
-            self.loans + usize::from(now > ALLOWANCE_BYTES) - usize::from(before > ALLOWANCE_BYTES);
+        self.favoured.take_if(|favoured| *favoured == token && now <= ALLOWANCE_BYTES);
     }
 
     /// Whether connections should keep as little in flight as they can.
@@ -55,13 +57,11 @@ impl Buffers {
         self.held_bytes > self.limit_bytes / 4 * 3
     }
 
-    /// Whether a connection that holds `held` bytes may take `more`. One that has a loan may go
-    /// on, and there may always be one loan, so every loan can be repaid.
-    pub fn grants(&self, held: usize, more: usize) -> bool {
-        more <= ALLOWANCE_BYTES / 3
-            || held > ALLOWANCE_BYTES
-            || self.loans == 0
+    /// Whether a connection may take the memory for a request or a reply of `bytes`.
+    pub fn grants(&mut self, token: u64, bytes: usize) -> bool {
+        bytes <= SMALL_BYTES_MAX
             || !self.is_exhausted()
+            || *self.favoured.get_or_insert(token) == token
     }
 
     /// Whether there is room for `bytes` that would only be nice to have.

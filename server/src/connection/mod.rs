@@ -132,7 +132,7 @@ impl Connection {
             }
         }
         if !self.receiving && !self.ended && !self.finished {
-            match self.admit_input(halt, cx.buffers) {
+            match self.admit_input(id, halt, cx.buffers) {
                 Ok(false) => {}
                 Ok(true) => {
                     (self.receiving, self.receive_at_us) = (true, cx.now_us);
@@ -142,7 +142,7 @@ impl Connection {
             }
         }
         needs.close |= self.finished && self.output.is_empty();
-        self.settle_memory(cx.buffers);
+        self.settle_memory(id, cx.buffers);
         needs
     }
 
@@ -154,8 +154,8 @@ impl Connection {
         sending.or(awaits_rest.then_some(self.receive_at_us))
     }
 
-    pub fn close(self, buffers: &mut Buffers) {
-        buffers.report(self.held_bytes, 0);
+    pub fn close(self, id: usize, buffers: &mut Buffers) {
+        buffers.report(id as u64, self.held_bytes, 0);
     }
 
     /// Carries out steps until one cannot go on, and says why.
@@ -173,7 +173,6 @@ impl Connection {
                 input: &mut self.input,
                 output: &mut self.output,
                 transfer: &mut self.transfer,
-                held_bytes: self.held_bytes,
             };
             if let Err(halt) = call.run(step) {
                 return halt;
@@ -246,15 +245,18 @@ impl Connection {
 
     /// Whether to ask for more input, or an error if that must wait for memory. A client that
     /// does not take its replies is not read from, which is what holds it back.
-    fn admit_input(&mut self, halt: Halt, buffers: &Buffers) -> Result<bool, ()> {
+    fn admit_input(&mut self, id: usize, halt: Halt, buffers: &mut Buffers) -> Result<bool, ()> {
         match halt {
-            Halt::Input(len) if !buffers.grants(self.held_bytes, len) => Err(()),
-            Halt::Input(len) => {
-                if len > RECEIVE_BYTES {
-                    self.input.reserve(len + RECEIVE_BYTES);
-                }
+            Halt::Input(len)
+                if len > RECEIVE_BYTES && len + RECEIVE_BYTES > self.input.capacity() =>
+            {
+                buffers
+                    .grants(id as u64, len)
+                    .then(|| self.input.reserve(len + RECEIVE_BYTES))
+                    .ok_or(())?;
                 Ok(true)
             }
+            Halt::Input(_) => Ok(true),
             Halt::Read => Ok(self.steps.len() < STEPS_MAX / 2
                 && self.input.bytes().len() < RECEIVE_BYTES
                 && !buffers.is_tight()),
@@ -262,7 +264,7 @@ impl Connection {
         }
     }
 
-    fn settle_memory(&mut self, buffers: &mut Buffers) {
+    fn settle_memory(&mut self, id: usize, buffers: &mut Buffers) {
         self.input.release(buffers);
         self.output.release(buffers);
         if self.steps.is_empty() && buffers.is_tight() {
@@ -272,6 +274,6 @@ impl Connection {
             + self.output.capacity()
             + self.steps.capacity() * size_of::<Step>()
             + self.transfer.as_ref().map_or(0, |transfer| transfer.capacity());
-        buffers.report(std::mem::replace(&mut self.held_bytes, held_bytes), held_bytes);
+        buffers.report(id as u64, std::mem::replace(&mut self.held_bytes, held_bytes), held_bytes);
     }
 }

@@ -43,6 +43,13 @@ pub enum Payload {
     TooLarge(u32),
 }
 
+impl Payload {
+    pub fn size_bytes(self) -> u64 {
+        let (Self::Inline(Span { len, .. }) | Self::Streamed(len) | Self::TooLarge(len)) = self;
+        len.into()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retrieval {
     pub with_cas: bool,

@@ -1,10 +1,10 @@
 //! Many clients, slow clients, and clients that leave.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::time::Duration;
 
-use crate::support::{Client, PATHS, Server, noise};
+use crate::support::{Client, PATHS, Server, Setup, noise};
 
 #[test]
 fn a_client_that_does_not_read_is_held_back_and_loses_nothing() {
@@ -114,4 +114,33 @@ fn concurrent_increments_and_appends_are_each_counted_once() {
     counts.sort_unstable();
     assert!(counts.into_iter().eq(1..=8000));
     assert_eq!(server.client().get("s").unwrap().len(), 8000);
+}
+
+#[test]
+fn many_long_lines_at_once_stay_within_the_memory_limit() {
+    let setup = Setup::new();
+    // A large device, so that the index leaves the connections only their share.
+    let server = setup.start("--device store:1G -m 32 -t 1");
+    let (address, line) =
+        (server.address(), format!("get{}\r\n", format!(" {:0250}", 0).repeat(7500)));
+    let answered = std::thread::scope(|scope| {
+        let ask = || {
+            let client = Client::connect(address);
+            let sent = line.as_bytes().chunks(16 << 10).try_for_each(|piece| {
+                std::thread::sleep(Duration::from_millis(1));
+                client.stream().write_all(piece)
+            });
+            let mut reply = [0; 5];
+            sent.and_then(|()| client.stream().read_exact(&mut reply)).is_ok()
+                && reply == *b"END\r\n"
+        };
+        [(); 60]
+            .map(|()| scope.spawn(ask))
+            .into_iter()
+            .filter_map(|thread| thread.join().ok())
+            .filter(|&ok| ok)
+            .count()
+    });
+    assert!(answered > 0);
+    server.check_peak_memory(32);
 }

@@ -88,3 +88,19 @@ fn an_evicted_large_value_is_a_clean_miss() {
         found.inspect(|(number, value)| assert!(*value == noise(*number, 1_000_000))).count();
     assert!((32..64).contains(&hits), "{hits} values of 1 MB on 64 MiB");
 }
+
+#[test]
+fn many_joins_at_once_do_not_starve_each_other_of_read_buffers() {
+    let server = Server::fresh("-t 1");
+    let mut clients: Vec<_> = (0..150).map(|_| server.client()).collect();
+    (0..150).for_each(|number| clients[0].set(&format!("k{number}"), &noise(number, 65_000)));
+    clients[0].settle();
+    // The bodies come whole, and all the line ends together after them.
+    let body = noise(0, 70_000);
+    for (number, client) in clients.iter_mut().enumerate() {
+        client.send([format!("append k{number} 0 0 70000\r\n").as_bytes(), &body].concat());
+    }
+    clients.iter_mut().for_each(|client| client.send("\r\n"));
+    assert!(clients.iter_mut().all(|client| client.line() == "STORED"));
+    assert!(clients[0].get("k7") == Some([noise(7, 65_000), body].concat()));
+}

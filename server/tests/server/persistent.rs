@@ -35,6 +35,7 @@ fn a_full_store_serves_and_takes_sets_again_after_deletes() {
     assert!((0..count).step_by(8).all(|number| try_set(&mut client, number, 20_000)));
     assert!(client.stat("extstore_compact_rescues") > 0);
     assert!(!try_set(&mut client, count, 20_000));
+    assert!(!try_set(&mut client, count - 1, 60_000), "the old value is checked below");
     (0..50).for_each(|number| assert_eq!(client.ask(&format!("delete k{number}")), "DELETED"));
     let more = fill(&mut client, count, 20_000);
     assert!((49..=51).contains(&(more - count)));

@@ -120,6 +120,17 @@ fn requests_wait_for_recovery_and_a_smaller_index_keeps_the_newest() {
     );
     server.stop();
 
+    // A time to live counts from when its request is carried out, however long recovery took.
+    let server = setup.start("--device store --net epoll -t 1");
+    server.signal(Signal::STOP);
+    let mut client = server.client();
+    client.send("set brief 0 2 1\r\na\r\n");
+    std::thread::sleep(Duration::from_millis(2100));
+    server.signal(Signal::CONT);
+    assert_eq!(client.line(), "STORED");
+    assert_eq!(client.get("brief").unwrap(), b"a");
+    server.stop();
+
     let mut server = setup.start("--device store -m 18 -t 1");
     server.await_log("the index is too small");
     assert_eq!(server.client().get("early").unwrap(), b"oldnew");
