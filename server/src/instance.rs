@@ -9,6 +9,7 @@ use crossbeam_queue::ArrayQueue;
 use windrow_engine::{Doorbell, Store};
 
 use crate::counters::Counters;
+use crate::protocol::Protocol;
 
 /// How many accepted connections may wait for one core.
 const ARRIVALS_MAX: usize = 1024;
@@ -20,6 +21,18 @@ pub struct Limits {
     pub connections: usize,
     pub item_bytes: u64,
     pub evict: bool,
+    /// Without it (`-C`), every CAS is reported as 0 and none matches.
+    pub cas: bool,
+    /// `-F` takes this away.
+    pub may_flush: bool,
+    /// `-A` gives this.
+    pub may_shut_down: bool,
+    /// `-X` takes this away.
+    pub may_dump: bool,
+    /// The only protocol that is spoken (`-B`), if it is not detected.
+    pub protocol: Option<Protocol>,
+    /// How many requests a connection has carried out before the others have their turn (`-R`).
+    pub requests_per_turn: usize,
 }
 
 /// What other threads see of a core.

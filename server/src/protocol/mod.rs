@@ -5,6 +5,13 @@ pub mod text;
 /// What `version` answers. Clients parse it, and choose their features by it.
 pub const MEMCACHED_VERSION: &str = "1.6.18";
 
+/// What a connection speaks. Meta commands are part of the text protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Text,
+    Binary,
+}
+
 /// Part of a request, counted from the request's first byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
