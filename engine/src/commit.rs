@@ -32,20 +32,45 @@ pub enum Body<'a> {
     Upload(&'a Upload),
 }
 
+/// All of an item but its key and its value.
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes {
+    /// The client's own bits.
+    pub flags: u32,
+    /// When the item goes.
+    pub expiry: Expiry,
+    /// Two bits of the caller's.
+    pub marks: u8,
+    /// None for one that has never been given out.
+    pub cas: Option<u64>,
+    /// The change must be as durable as a delete. This is not stored.
+    pub invalidates: bool,
+}
+
+impl Attributes {
+    /// With no marks, and a new CAS.
+    pub fn new(flags: u32, expiry: Expiry) -> Self {
+        Self { flags, expiry, marks: 0, cas: None, invalidates: false }
+    }
+
+    fn on(self, head: Head) -> Head {
+        Head {
+            flags: self.flags,
+            expiry: self.expiry,
+            marks: self.marks,
+            cas: self.cas.unwrap_or(0),
+            ..head
+        }
+    }
+}
+
 /// What to do to a key.
 #[derive(Clone, Copy, Debug)]
 pub enum Change<'a> {
-    /// Gives it a value, with a new CAS.
-    Store {
-        /// The client's own bits.
-        flags: u32,
-        /// When the item goes.
-        expiry: Expiry,
-        /// The value.
-        body: Body<'a>,
-    },
-    /// Gives the item a new expiry, and keeps its CAS. The lookup must have found its value.
-    Touch(Expiry),
+    /// Gives it a value.
+    Store(Attributes, Body<'a>),
+    /// Keeps the item's value, which the lookup must have found.
+    Amend(Attributes),
     /// Makes sure that it has no value.
     Delete,
 }
@@ -101,21 +126,29 @@ impl Worker {
             return Err(Refusal::Failed);
         }
         // The value's checksum is the slow part, so it is taken before the lock.
-        let record = record_for(lookup, key, change);
+        let mut record = record_for(lookup, key, change);
+        let attributes = match change {
+            Change::Store(new, _) | Change::Amend(new) => Some(new),
+            Change::Delete => None,
+        };
         let number = drive.partition_of(lookup.hash);
         let partition = &drive.partitions[number];
         let mut edit = Edit { lane, lookup, partition, books: &mut partition.lock() };
-        let (cas, needs_flush) = match change {
-            Change::Store { body, .. } => (edit.store(record, body)?, true),
-            Change::Touch(_) => (edit.touch(record)?, true),
-            Change::Delete => (0, edit.delete(record)?),
+        if attributes.is_some_and(|new| new.cas.is_none()) {
+            // Under the lock, so that a key's CAS values rise.
+            record.head.cas = lane.store().ids.cas(drive.take_ids(1).ok_or_else(|| busy(lane))?);
+        }
+        let needs_flush = match change {
+            Change::Store(_, body) => edit.store(record, body).map(|()| true)?,
+            Change::Amend(_) => edit.amend(record).map(|()| true)?,
+            Change::Delete => edit.delete(record)?,
         };
         partition.publish(edit.books);
         self.turn.again.set(true);
 
         let waits = match lane.store().config.durability {
             Durability::Always => true,
-            Durability::Periodic => record.head.kind == Kind::Tombstone,
+            Durability::Periodic => attributes.is_none_or(|new| new.invalidates),
             Durability::Shutdown => false,
         };
         if needs_flush && waits {
@@ -124,7 +157,7 @@ impl Worker {
         } else if needs_flush && drive.rounds.mark_dirty(number) {
             drive.writer_bell.ring();
         }
-        Ok(cas)
+        Ok(record.head.cas)
     }
 
     /// Adds to `barrier` every change that any core has made so far, whatever the durability.
@@ -172,22 +205,19 @@ impl Worker {
 /// The record that a change would append, but for a new CAS.
 fn record_for<'a>(lookup: &'a Lookup, key: &'a [u8], change: Change<'a>) -> Record<'a> {
     let (head, value, chunks) = match change {
-        Change::Store { flags, expiry, body: Body::Bytes(value) } => {
+        Change::Store(new, Body::Bytes(value)) => {
             assert!(value.len() <= INLINE_BYTES_MAX, "a longer value must be uploaded");
-            (Head::new(Kind::Value, key, value).with(flags, expiry), value, None)
+            (new.on(Head::new(Kind::Value, key, value)), value, None)
         }
-        Change::Store { flags, expiry, body: Body::Upload(upload) } => {
+        Change::Store(new, Body::Upload(upload)) => {
             let chunks = upload.finished_for(lookup.hash);
             let value = chunks.as_bytes();
-            (Head::new(Kind::Large, key, value).with(flags, expiry), value, Some(*chunks))
+            (new.on(Head::new(Kind::Large, key, value)), value, Some(*chunks))
         }
-        Change::Touch(expiry) => {
-            assert!(
-                lookup.want() != Want::Head && lookup.item().is_some(),
-                "a touch needs the value"
-            );
+        Change::Amend(new) => {
+            assert!(lookup.want() != Want::Head && lookup.item().is_some(), "the value is needed");
             let found = lookup.found().expect("there is an item");
-            (found.head.with(found.head.flags, expiry), found.value(), found.chunks)
+            (new.on(found.head), found.value(), found.chunks)
         }
         Change::Delete => (Head::new(Kind::Tombstone, key, &[]), &[][..], None),
     };
@@ -203,28 +233,27 @@ struct Edit<'a> {
 }
 
 impl Edit<'_> {
-    fn store(&mut self, mut record: Record<'_>, body: Body<'_>) -> Result<u64, Refusal> {
+    fn store(&mut self, record: Record<'_>, body: Body<'_>) -> Result<(), Refusal> {
         let old = self.entry()?;
         if let Body::Upload(upload) = body
             && upload.was_evicted(self.partition, self.books)
         {
             return Err(Refusal::Full);
         }
-        let id = self.lane.drive().take_ids(1).ok_or_else(|| busy(self.lane))?;
-        record.head.cas = self.lane.store().ids.cas(id);
-        self.replace(old, &record)?;
+        // A new value has yet to be read.
+        self.replace(old.map(|(slot, _)| (slot, 0)), &record)?;
         let value_bytes = record.chunks.map_or(record.value.len() as u64, |all| all.value_bytes());
         self.lane.counters().stores.add(1);
         self.lane.counters().stored_bytes.add(record.key.len() as u64 + value_bytes);
-        Ok(record.head.cas)
+        Ok(())
     }
 
-    fn touch(&mut self, record: Record<'_>) -> Result<u64, Refusal> {
+    fn amend(&mut self, record: Record<'_>) -> Result<(), Refusal> {
         let old = self.entry()?;
         if self.lookup.found().is_none_or(|found| found.head != record.head) {
-            self.replace(old, &record)?;
+            self.replace(old.map(|(slot, pointer)| (slot, pointer.reads)), &record)?;
         }
-        Ok(record.head.cas)
+        Ok(())
     }
 
     /// Returns whether the partition must be flushed for the key to stay gone.
@@ -251,11 +280,8 @@ impl Edit<'_> {
         Ok(self.books.log.flushed() < self.books.cover.position)
     }
 
-    fn replace(
-        &mut self,
-        old: Option<(Slot, Pointer)>,
-        record: &Record<'_>,
-    ) -> Result<(), Refusal> {
+    /// `slot` is the key's entry, with its count of reads.
+    fn replace(&mut self, slot: Option<(Slot, u8)>, record: &Record<'_>) -> Result<(), Refusal> {
         let drive = self.lane.drive();
         if !self.lane.store().config.evict {
             // An upload's chunks were admitted as they came.
@@ -265,7 +291,7 @@ impl Edit<'_> {
             let growth_bytes = if record.chunks.is_some() { 0 } else { new.saturating_sub(old) };
             admit(self.lane, growth_bytes)?;
         }
-        let slot = old.map(|(slot, pointer)| (slot, pointer.reads));
+
         let put = self.partition.put(self.books, drive, record, slot, Claimant::Store);
         put.map_err(|Busy| no_room(self.lane, self.partition, self.books))?;
         if let Some(found) = self.lookup.found() {

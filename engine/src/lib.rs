@@ -77,7 +77,7 @@ pub use stats::Stats;
 #[doc(hidden)]
 pub use {
     clock::{Expiry, Now},
-    commit::{Barrier, Body, Change, Refusal},
+    commit::{Attributes, Barrier, Body, Change, Refusal},
     device::parse_size,
     doorbell::Doorbell,
     format::record::INLINE_BYTES_MAX,

@@ -9,6 +9,7 @@ use std::fmt;
 use zerocopy::IntoBytes;
 
 use crate::clock::Expiry;
+use crate::commit::Attributes;
 use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, KEY_BYTES_MAX, Kind};
 use crate::format::summary::Entry;
 use crate::format::{Address, Generation};
@@ -41,8 +42,27 @@ pub struct Item<'a> {
     pub cas: u64,
     /// When it goes.
     pub expiry: Expiry,
+    /// The caller's own two bits.
+    pub marks: u8,
+    /// Of the value.
+    pub checksum: u32,
+    /// How often it was read before, up to 3. Reclaim lowers this.
+    pub reads: u8,
+    /// Since its segment was opened, or since the store was if that is later.
+    pub age_seconds: u32,
     /// Empty if only the head was wanted.
     pub value: Value<'a>,
+}
+
+impl Item<'_> {
+    /// What would leave it as it is.
+    pub fn attributes(&self) -> Attributes {
+        Attributes {
+            marks: self.marks,
+            cas: Some(self.cas),
+            ..Attributes::new(self.flags, self.expiry)
+        }
+    }
 }
 
 /// An item's value.
@@ -101,6 +121,8 @@ pub(crate) struct Found {
     bytes: Option<Fetched>,
     /// It has not expired, and what was wanted of it is sound.
     serves: bool,
+    reads: u8,
+    age_seconds: u32,
 }
 
 impl Found {
@@ -154,6 +176,10 @@ impl Lookup {
             flags: found.head.flags,
             cas: found.head.cas,
             expiry: found.head.expiry,
+            marks: found.head.marks,
+            checksum: found.head.value_crc,
+            reads: found.reads,
+            age_seconds: found.age_seconds,
             value,
         })
     }
@@ -209,7 +235,7 @@ impl Lookup {
                 Progress::Found(_) if current.is_some() => {}
                 Progress::Reading { spot, ticket } if current.is_some() => {
                     let Some(result) = ticket.fetched() else { return false };
-                    self.examine(lane, *spot, slot, result.ok(), key);
+                    self.examine(lane, *spot, (slot, pointer.reads), result.ok(), key);
                 }
                 _ => {
                     let spot = Spot::of(lane, pointer);
@@ -217,7 +243,7 @@ impl Lookup {
                         self.read(lane, spot, pointer);
                         return false;
                     };
-                    self.examine(lane, spot, slot, Some(bytes), key);
+                    self.examine(lane, spot, (slot, pointer.reads), Some(bytes), key);
                 }
             }
             if let Progress::Found(found) = &mut self.progress {
@@ -315,7 +341,14 @@ impl Lookup {
     }
 
     /// Decides what the record at `spot` is. `bytes` is none if it could not be read.
-    fn examine(&mut self, lane: &Lane, spot: Spot, slot: Slot, bytes: Option<Fetched>, key: &[u8]) {
+    fn examine(
+        &mut self,
+        lane: &Lane,
+        spot: Spot,
+        (slot, reads): (Slot, u8),
+        bytes: Option<Fetched>,
+        key: &[u8],
+    ) {
         let drive = lane.drive();
         let binding = drive.salt.at(spot.generation, spot.address);
         self.progress = Progress::Nothing;
@@ -354,7 +387,9 @@ impl Lookup {
             partition.index.count_read(slot, spot.address);
         }
         let bytes = (serves && self.want != Want::Head && chunks.is_none()).then_some(bytes);
-        self.progress = Progress::Found(Found { spot, head, chunks, bytes, serves });
+        let age_seconds = lane.seconds().saturating_sub(drive.segment_at(spot.address).since());
+        self.progress =
+            Progress::Found(Found { spot, head, chunks, bytes, serves, reads, age_seconds });
     }
 }
 

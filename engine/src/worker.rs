@@ -165,6 +165,11 @@ impl Worker {
         Expiry::after(self.turn.store.clock.seconds(), seconds)
     }
 
+    /// How long is left until `expiry`, or none if that is never.
+    pub fn seconds_left(&self, expiry: Expiry) -> Option<u32> {
+        (expiry != Expiry::NEVER).then(|| expiry.0.saturating_sub(self.turn.store.clock.seconds()))
+    }
+
     /// The expiry at a Unix time.
     pub fn expiry_at(&self, unix_seconds: i64) -> Expiry {
         self.expiry_in(unix_seconds.saturating_sub((self.turn.now.get().wall_ms / 1000) as i64))

@@ -6,7 +6,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use crate::clock::{Expiry, Now};
-use crate::commit::{Barrier, Body, Change, Refusal};
+use crate::commit::{Attributes, Barrier, Body, Change, Refusal};
 use crate::error::{Error, Result};
 use crate::format::record::INLINE_BYTES_MAX;
 use crate::large::{Large, LargeReader, Lost, Upload};
@@ -65,7 +65,7 @@ impl Call {
             (value.len() > INLINE_BYTES_MAX).then(|| self.upload(key, value)).transpose()?;
         let body = upload.as_ref().map_or(Body::Bytes(value), Body::Upload);
         let expiry = time_to_live.map_or(Expiry::NEVER, |time| self.expiry_after(time));
-        self.change(key, Change::Store { flags: 0, expiry, body }).map(drop)
+        self.change(key, Change::Store(Attributes::new(0, expiry), body)).map(drop)
     }
 
     pub fn delete(&mut self, key: &[u8]) -> Result<bool> {

@@ -20,6 +20,7 @@ pub(crate) const ALIGN_BYTES: usize = 8;
 /// Enough of any record to identify it, and all of one that heads a large value.
 pub(crate) const HEAD_BYTES_MAX: usize = size_bytes(KEY_BYTES_MAX, size_of::<Chunks>());
 
+const MARKS: u8 = 0b11;
 const HEADER_BYTES: usize = size_of::<Header>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +48,7 @@ struct Header {
     cas: U64,
     flags: U32,
     expiry: U32,
-    /// From the low end: the value's length (17 bits), the key's (8), the kind (2), zeros (5).
+    /// From the low end: the value's length (17 bits), the key's (8), the kind (2), marks (2), zeros (3).
     shape: U32,
     tenant: U16,
 }
@@ -60,8 +61,9 @@ pub(crate) struct Head {
     pub flags: u32,
     pub expiry: Expiry,
     pub key_bytes: u8,
+    pub marks: u8,
     pub value_bytes: u32,
-    value_crc: u32,
+    pub value_crc: u32,
 }
 
 impl Head {
@@ -72,15 +74,12 @@ impl Head {
             kind,
             cas: 0,
             flags: 0,
+            marks: 0,
             expiry: Expiry::NEVER,
             key_bytes: key.len() as u8,
             value_bytes: value.len() as u32,
             value_crc: crc(value),
         }
-    }
-
-    pub fn with(self, flags: u32, expiry: Expiry) -> Self {
-        Self { flags, expiry, ..self }
     }
 
     /// Reads the record that starts `bytes`, if its header and key are sound.
@@ -93,6 +92,7 @@ impl Head {
             flags: header.flags.get(),
             expiry: Expiry(header.expiry.get()),
             key_bytes: (shape >> 17) as u8,
+            marks: (shape >> 27) as u8 & MARKS,
             value_bytes: shape % (1 << 17),
             value_crc: header.value_crc.get(),
         };
@@ -104,7 +104,10 @@ impl Head {
 
     /// Writes the whole record. `out` must be [`Self::size_bytes`] long.
     pub fn encode(&self, key: &[u8], value: &[u8], binding: Binding, out: &mut [u8]) {
-        let shape = self.value_bytes | u32::from(self.key_bytes) << 17 | (self.kind as u32) << 25;
+        let shape = self.value_bytes
+            | u32::from(self.key_bytes) << 17
+            | (self.kind as u32) << 25
+            | u32::from(self.marks & MARKS) << 27;
         let header = Header {
             checksum: 0.into(),
             value_crc: self.value_crc.into(),

@@ -7,8 +7,8 @@ use super::oracle::Oracle;
 use crate::clock::Expiry;
 use crate::config::Durability;
 use crate::{
-    Barrier, Body, Change, INLINE_BYTES_MAX, LargeReader, Lookup, Refusal, Upload, Value, Want,
-    Worker,
+    Attributes, Barrier, Body, Change, INLINE_BYTES_MAX, LargeReader, Lookup, Refusal, Upload,
+    Value, Want, Worker,
 };
 
 pub(super) enum Intent {
@@ -197,9 +197,12 @@ impl Client {
         let change = match &self.intent {
             Intent::Store { flags, expiry, content } => {
                 let body = self.upload.as_ref().map_or(Body::Bytes(content.bytes()), Body::Upload);
-                Change::Store { flags: *flags, expiry: *expiry, body }
+                Change::Store(Attributes::new(*flags, *expiry), body)
             }
-            Intent::Touch(expiry) => Change::Touch(*expiry),
+            Intent::Touch(expiry) => Change::Amend(Attributes {
+                expiry: *expiry,
+                ..self.lookup.item().expect("it was found").attributes()
+            }),
             Intent::Delete => Change::Delete,
             Intent::Get => unreachable!("a get changes nothing"),
             &Intent::Clear(at) => {

@@ -1,79 +1,99 @@
-//! The changes that carry no value: `incr`, `decr`, `touch`, `delete` and `flush_all`.
+//! The changes that carry no value: arithmetic, deletion and `flush_all`.
 
-use windrow_engine::{Body, Change, Value};
+use windrow_engine::{Attributes, Body, Change, Expiry, Value};
 
+use super::item::STALE;
 use super::{Call, Step, Stop};
 use crate::protocol::text::unsigned;
-use crate::protocol::{Exptime, Fault, Reply, Span};
+use crate::protocol::{Arithmetic, Deletion, Exptime, Fault, Reply};
 
 impl Call<'_, '_> {
-    pub(super) fn arithmetic(
-        &mut self,
-        step: &mut Step,
-        key: Span,
-        delta: u64,
-        increment: bool,
-    ) -> Result<Reply, Stop> {
+    pub(super) fn arithmetic(&mut self, step: &mut Step, asked: Arithmetic) -> Result<Reply, Stop> {
         let counters = self.cx.counters;
-        let (hits, misses) = match increment {
+        let (hits, misses) = match asked.increment {
             true => (&counters.incr_hits, &counters.incr_misses),
             false => (&counters.decr_hits, &counters.decr_misses),
         };
-        let lookup = self.resolve(step)?;
-        let Some(item) = lookup.item() else {
-            misses.add(1);
-            return Ok(Reply::NotFound);
+        let lookup = &*self.resolve(step)?;
+        let item = lookup.item();
+        let (number, old, mut new) = match (&item, asked.vivify) {
+            (None, None) => {
+                misses.add(1);
+                return Ok(Reply::NotFound);
+            }
+            (None, Some((initial, exptime))) => {
+                (initial, &[][..], Attributes::new(0, self.expiry(exptime)))
+            }
+            (Some(item), _) => {
+                let Value::Bytes(old @ [_, ..]) = item.value else {
+                    return Err(Stop::Fault(Fault::NotNumeric));
+                };
+                if asked.cas != 0 && asked.cas != self.shown(item.cas) {
+                    return Ok(Reply::Exists);
+                }
+                let number = unsigned(old).ok_or(Stop::Fault(Fault::NotNumeric))?;
+                let number = match asked.increment {
+                    true => number.wrapping_add(asked.delta),
+                    false => number.saturating_sub(asked.delta),
+                };
+                (number, old, Attributes::new(item.flags, self.expiry_or(asked.touch, item.expiry)))
+            }
         };
-        let Value::Bytes(old) = item.value else { return Err(Stop::Fault(Fault::NotNumeric)) };
-        let number = unsigned(old).ok_or(Stop::Fault(Fault::NotNumeric))?;
-        let number =
-            if increment { number.wrapping_add(delta) } else { number.saturating_sub(delta) };
+        new.cas = asked.new_cas;
 
         let mut digits = itoa::Buffer::new();
         let mut value = digits.format(number).as_bytes();
-        // memcached changes a number in place, so one that shrinks is padded with spaces.
+        // memcached changes a number in place if it fits: the item keeps its marks, and one that
+        // shrinks is padded with spaces.
+        new.marks = item.as_ref().filter(|_| value.len() <= old.len()).map_or(0, |item| item.marks);
         let mut padded = Vec::new();
         if value.len() < old.len() {
             padded.extend_from_slice(value);
             padded.resize(old.len(), b' ');
             value = &padded;
         }
-        let change =
-            Change::Store { flags: item.flags, expiry: item.expiry, body: Body::Bytes(value) };
-        self.commit(lookup, key, change)?;
-        hits.add(1);
-        Ok(Reply::Number(number))
-    }
-
-    pub(super) fn touch(
-        &mut self,
-        step: &mut Step,
-        key: Span,
-        exptime: Exptime,
-    ) -> Result<Reply, Stop> {
-        let lookup = self.resolve(step)?;
-        let found = lookup.item().is_some();
-        if found {
-            self.commit(lookup, key, Change::Touch(self.expiry(exptime)))?;
-        }
-        let counters = self.cx.counters;
-        counters.cmd_touch.add(1);
-        if found { &counters.touch_hits } else { &counters.touch_misses }.add(1);
-        Ok(if found { Reply::Touched } else { Reply::NotFound })
+        let cas = self.commit(lookup, asked.key, Change::Store(new, Body::Bytes(value)))?;
+        hits.add(item.is_some().into());
+        Ok(Reply::Number {
+            number,
+            facts: self.facts(item.as_ref(), &new, cas, value.len() as u64),
+        })
     }
 
     /// A delete that misses is committed too: the key must stay gone after a crash.
-    pub(super) fn delete(&mut self, step: &mut Step, key: Span) -> Result<Reply, Stop> {
-        let lookup = self.resolve(step)?;
-        self.commit(lookup, key, Change::Delete)?;
-        let (counters, found) = (self.cx.counters, lookup.item().is_some());
-        if found { &counters.delete_hits } else { &counters.delete_misses }.add(1);
-        Ok(if found { Reply::Deleted } else { Reply::NotFound })
+    pub(super) fn delete(&mut self, step: &mut Step, asked: Deletion) -> Result<Reply, Stop> {
+        let (counters, lookup) = (self.cx.counters, &*self.resolve(step)?);
+        let Some(item) = lookup.item() else {
+            self.commit(lookup, asked.key, Change::Delete)?;
+            counters.delete_misses.add(1);
+            return Ok(Reply::NotFound);
+        };
+        if asked.cas.is_some_and(|cas| cas != self.shown(item.cas)) {
+            counters.delete_misses.add(1);
+            return Ok(Reply::Exists);
+        }
+        let remnant = |flags, expiry| Attributes {
+            marks: if asked.marks_stale { STALE } else { 0 },
+            cas: asked.new_cas,
+            invalidates: true,
+            ..Attributes::new(flags, self.expiry_or(asked.touch, expiry))
+        };
+        let change = match asked.empties {
+            Some(flags) => Change::Store(remnant(flags, Expiry::NEVER), Body::Bytes(&[])),
+            None if asked.marks_stale => Change::Amend(remnant(item.flags, item.expiry)),
+            None => Change::Delete,
+        };
+        self.commit(lookup, asked.key, change)?;
+        counters.delete_hits.add((!asked.marks_stale).into());
+        Ok(Reply::Deleted)
     }
 
     pub(super) fn flush_all(&mut self, delay: Exptime) -> Result<Reply, Stop> {
-        let at = if delay == Exptime(0) { self.cx.worker.expiry_in(0) } else { self.expiry(delay) };
         self.cx.counters.cmd_flush.add(1);
+        if !self.cx.instance.limits.may_flush {
+            return Err(Stop::Fault(Fault::FlushForbidden));
+        }
+        let at = if delay == Exptime(0) { self.cx.worker.expiry_in(0) } else { self.expiry(delay) };
         self.cx.worker.clear(at, &mut self.output.barrier)?;
         Ok(Reply::Ok)
     }

@@ -1,33 +1,39 @@
-//! `get`, `gets`, `gat` and `gats`, one key at a time.
+//! Every read of one key: `get`, `gat`, `touch`, `mg`, `me` and their kin.
 
 use std::task::Poll;
 
-use windrow_engine::{Change, INLINE_BYTES_MAX, LargeReader, Lost, Refusal, Value};
+use windrow_engine::{
+    Attributes, Body, Change, INLINE_BYTES_MAX, Item, Large, LargeReader, Lookup, Lost, Refusal,
+    Value,
+};
 
+use super::item::{LEASED, STALE};
 use super::{Call, Halt, Step, Stop};
-use crate::protocol::text::{LINE_END, write_value_header};
-use crate::protocol::{Retrieval, Span};
+use crate::protocol::{Dialect, Exptime, Facts, Lease, Reply, Retrieval, Span};
 
 /// A large value up to this size is read whole before any of it is sent, if memory allows, so
 /// that a lost chunk is a miss. A longer one streams, and a lost chunk closes the connection.
 const WITHHELD_BYTES_MAX: u64 = 1 << 20;
-/// A value's header, at most, and its line end.
+/// A value's header and its line end, in all but the longest of meta replies.
 const FRAMING_BYTES: usize = 320;
 
 /// A large value that is being sent.
 pub(super) struct Outgoing {
     reader: LargeReader,
-    cas: u64,
+    large: Large,
     /// Where its reply starts in the output, while none of it has gone.
     withheld_from: Option<usize>,
 }
 
 impl Call<'_, '_> {
-    pub(super) fn get(&mut self, step: &mut Step, key: Span, how: Retrieval) -> Result<(), Stop> {
-        let hit = match self.transfer {
-            None => self.start_value(step, key, how)?,
-            Some(_) => true,
-        };
+    /// Returns the reply, unless that is a hit, which it writes itself.
+    pub(super) fn get(
+        &mut self,
+        step: &mut Step,
+        key: Span,
+        how: Retrieval,
+    ) -> Result<Option<Reply>, Stop> {
+        let hit = self.transfer.is_some() || self.start_reply(step, key, how)?;
         if self.transfer.is_some() {
             self.stream_value(step)?;
         }
@@ -38,44 +44,65 @@ impl Call<'_, '_> {
         };
         asked.add(1);
         if hit { hits } else { misses }.add(1);
-        Ok(())
+        Ok((!hit).then_some(Reply::Miss))
     }
 
-    /// Writes the value, or the start of a large one. Returns whether there is one.
-    fn start_value(&mut self, step: &mut Step, key: Span, how: Retrieval) -> Result<bool, Stop> {
-        let lost_cas = step.lost_cas;
-        let item = self.resolve(step)?.item().filter(|item| Some(item.cas) != lost_cas);
-        let Some(value_bytes) = item.map(|item| item.value.size_bytes()) else { return Ok(false) };
+    pub(super) fn describe(&mut self, step: &mut Step) -> Result<Reply, Stop> {
+        let Some(item) = self.resolve(step)?.item() else { return Ok(Reply::Miss) };
+        let facts = self.facts(Some(&item), &item.attributes(), item.cas, item.value.size_bytes());
+        Ok(Reply::Hit { facts, value_follows: false })
+    }
+
+    /// Writes a hit, or the start of one with a large value. Returns whether there is one.
+    fn start_reply(&mut self, step: &mut Step, key: Span, how: Retrieval) -> Result<bool, Stop> {
+        let lost = step.lost;
+        let is_lost =
+            |item: &Item<'_>| matches!(item.value, Value::Large(large) if Some(large) == lost);
+        let wanted = |item: &Item<'_>| !how.without_value && how.unless_cas != Some(item.cas);
+        let found = self.resolve(step)?.item().filter(|item| !is_lost(item));
+        let found = found.map(|item| wanted(&item).then(|| item.value.size_bytes()));
+        let value_bytes = found.flatten().unwrap_or(0);
         let reply_bytes = value_bytes.min(INLINE_BYTES_MAX as u64) as usize + FRAMING_BYTES;
         self.await_memory(step, reply_bytes)?;
-        let lookup = step.lookup.as_ref().expect("it was resolved");
-        let item = lookup.item().expect("it was found");
-        if let Some(exptime) = how.touch {
-            match self.commit(lookup, key, Change::Touch(self.expiry(exptime))) {
+
+        let (request, lookup) = (&step.request, step.lookup.as_ref().expect("it was resolved"));
+        let (facts, value) = match (lookup.item().filter(|_| found.is_some()), how.vivify) {
+            (None, None) => return Ok(false),
+            (None, Some(exptime)) => (
+                self.vivify(lookup, key, exptime, how)?,
+                (!how.without_value).then_some(Value::Bytes(&[])),
+            ),
+            (Some(item), _) => match self.visit(lookup, key, &item, how) {
                 // An error in a list of values would put the client out of step.
-                Err(Refusal::Full | Refusal::Failed) => return Ok(false),
-                outcome => outcome?,
-            };
-        }
+                Err(Refusal::Full | Refusal::Failed)
+                    if wanted(&item) && matches!(request.dialect, Dialect::Text { .. }) =>
+                {
+                    return Ok(false);
+                }
+                facts => (facts?, wanted(&item).then_some(item.value)),
+            },
+        };
 
         let out = &mut self.output.filling;
-        let start = out.len();
-        let whole_bytes = value_bytes as usize + FRAMING_BYTES;
-        let withheld = matches!(item.value, Value::Large(_))
+        let (start, whole_bytes) = (out.len(), value_bytes as usize + FRAMING_BYTES);
+        let withheld = matches!(value, Some(Value::Large(_)))
             && value_bytes <= WITHHELD_BYTES_MAX
             && self.cx.buffers.can_spare(whole_bytes);
         out.reserve(if withheld { whole_bytes } else { reply_bytes });
-        let cas = how.with_cas.then_some(item.cas);
-        write_value_header(out, key.of(self.input.bytes()), item.flags, value_bytes, cas);
-        match item.value {
-            Value::Bytes(value) => {
+        request.write_reply(
+            out,
+            self.input.bytes(),
+            Reply::Hit { facts, value_follows: value.is_some() },
+        );
+        match value {
+            None => {}
+            Some(Value::Bytes(value)) => {
                 out.extend_from_slice(value);
-                out.extend_from_slice(LINE_END);
+                out.extend_from_slice(request.value_end());
             }
-            Value::Large(large) => {
+            Some(Value::Large(large)) => {
                 let reader = LargeReader::new(large, self.token);
-                let outgoing =
-                    Outgoing { reader, cas: item.cas, withheld_from: withheld.then_some(start) };
+                let outgoing = Outgoing { reader, large, withheld_from: withheld.then_some(start) };
                 self.transfer.get_or_insert_default().outgoing = Some(outgoing);
                 self.output.provisional = withheld;
                 step.lookup = None;
@@ -84,30 +111,77 @@ impl Call<'_, '_> {
         Ok(true)
     }
 
+    /// Does to an item what the read asks for. A plain read writes nothing.
+    fn visit(
+        &mut self,
+        lookup: &Lookup,
+        key: Span,
+        item: &Item<'_>,
+        how: Retrieval,
+    ) -> Result<Facts, Refusal> {
+        let mut now =
+            Attributes { expiry: self.expiry_or(how.touch, item.expiry), ..item.attributes() };
+        let mut lease = Lease::default();
+        if how.leases {
+            let left = |expiry| self.cx.worker.seconds_left(expiry);
+            let judged = left(if how.recache_after_touch { now.expiry } else { item.expiry });
+            let threshold = how.recache.and_then(|exptime| left(self.expiry(exptime)));
+            let is_due =
+                judged.zip(threshold).is_some_and(|(judged, threshold)| judged < threshold);
+            (lease.stale, lease.taken) = (item.marks & STALE != 0, item.marks & LEASED != 0);
+            lease.won = !lease.taken && (lease.stale || is_due);
+            now.marks |= if lease.won { LEASED } else { 0 };
+        }
+        if how.touch.is_some() || lease.won {
+            self.commit(lookup, key, Change::Amend(now))?;
+        }
+        Ok(Facts { lease, ..self.facts(Some(item), &now, item.cas, item.value.size_bytes()) })
+    }
+
+    /// Makes an empty item, whose lease this client has.
+    fn vivify(
+        &mut self,
+        lookup: &Lookup,
+        key: Span,
+        exptime: Exptime,
+        how: Retrieval,
+    ) -> Result<Facts, Refusal> {
+        let new = Attributes {
+            marks: LEASED,
+            cas: how.new_cas,
+            ..Attributes::new(0, self.expiry(exptime))
+        };
+        let cas = self.commit(lookup, key, Change::Store(new, Body::Bytes(&[])))?;
+        Ok(Facts {
+            lease: Lease { won: true, ..Lease::default() },
+            ..self.facts(None, &new, cas, 0)
+        })
+    }
+
     /// Goes on with a large value, to its end.
     fn stream_value(&mut self, step: &mut Step) -> Result<(), Stop> {
+        let end = step.request.value_end();
         loop {
             let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
-            let Outgoing { reader, cas, withheld_from } = transfer.expect("the value was started");
-            let Poll::Ready(chunk) = self.cx.worker.read_large(reader) else {
-                return Err(Halt::Read.into());
-            };
-            match chunk {
-                Ok([]) => {
-                    self.output.filling.extend_from_slice(LINE_END);
+            let Outgoing { reader, large, withheld_from } =
+                transfer.expect("the value was started");
+            match self.cx.worker.read_large(reader) {
+                Poll::Pending => return Err(Halt::Read.into()),
+                Poll::Ready(Ok([])) => {
+                    self.output.filling.extend_from_slice(end);
                     self.output.provisional = false;
                     return Ok(());
                 }
-                Ok(bytes) => {
-                    self.output.filling.reserve_exact(bytes.len() + LINE_END.len());
+                Poll::Ready(Ok(bytes)) => {
+                    self.output.filling.reserve_exact(bytes.len() + end.len());
                     self.output.filling.extend_from_slice(bytes);
                     reader.advance();
                     self.await_output()?;
                 }
                 // It is a miss unless the key has been given another value meanwhile.
-                Err(Lost) => {
+                Poll::Ready(Err(Lost)) => {
                     self.output.filling.truncate(withheld_from.ok_or(Halt::Broken)?);
-                    (self.output.provisional, step.lost_cas) = (false, Some(*cas));
+                    (self.output.provisional, step.lost) = (false, Some(*large));
                     *self.transfer = None;
                     return Err(Stop::Stale);
                 }

@@ -2,14 +2,15 @@
 
 use std::task::Poll;
 
-use windrow_engine::{INLINE_BYTES_MAX, LargeReader, Upload, Value, Worker};
+use windrow_engine::{INLINE_BYTES_MAX, Item, LargeReader, Upload, Value, Worker};
 
 use super::{Halt, Stop};
 
 pub(super) struct Join {
     upload: Upload,
-    /// The CAS of the item that is being extended. If that changes, the join starts over.
-    cas: u64,
+    /// The CAS and the checksum of the item that is being extended. If either changes, the join
+    /// starts over. Clients can choose a CAS, so that alone would not do.
+    base: (u64, u32),
     /// The part being copied, and how much of it or of its current chunk has been.
     part: usize,
     offset: usize,
@@ -22,10 +23,10 @@ impl Join {
     /// The staged chunk, and the old value if that is a small one.
     pub const MEMORY_BYTES: usize = 2 * INLINE_BYTES_MAX;
 
-    pub fn new(upload: Upload, cas: u64) -> Self {
+    pub fn new(upload: Upload, item: &Item<'_>) -> Self {
         Self {
             upload,
-            cas,
+            base: (item.cas, item.checksum),
             part: 0,
             offset: 0,
             reader: None,
@@ -33,8 +34,8 @@ impl Join {
         }
     }
 
-    pub fn is_for(&self, cas: u64) -> bool {
-        self.cas == cas
+    pub fn is_for(&self, item: &Item<'_>) -> bool {
+        self.base == (item.cas, item.checksum)
     }
 
     /// Goes on copying. Returns the finished upload, or none if a part has been lost.

@@ -5,25 +5,24 @@
 
 mod change;
 mod get;
+mod item;
 mod join;
 mod stats;
 mod store;
 
-use windrow_engine::{Change, Expiry, Lookup, Refusal, Upload, Want, Worker};
+use windrow_engine::{Change, Large, Lookup, Refusal, Upload, Want, Worker};
 
 use crate::connection::{Buffers, Input, Output};
 use crate::counters::Counters;
 use crate::instance::Instance;
 use crate::logging;
-use crate::protocol::text::{write_reply, write_stat};
-use crate::protocol::{Command, Exptime, Fault, Payload, Reply, Request, Span, StoreMode};
+
+use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode};
 
 /// Replies past this much wait for the client to take those before.
 const BACKLOG_BYTES_MAX: usize = 64 << 10;
 /// The same while memory is tight.
 const BACKLOG_BYTES_MAX_TIGHT: usize = 4 << 10;
-/// A longer expiry is a Unix time.
-const RELATIVE_SECONDS_MAX: i32 = 30 * 24 * 60 * 60;
 
 /// What a core lends to its connections.
 pub struct Context<'a> {
@@ -88,8 +87,8 @@ pub struct Step {
     lookup: Option<Lookup>,
     /// The memory that it is known to need.
     needed_bytes: usize,
-    /// The CAS of a large value that could not be read to its end.
-    lost_cas: Option<u64>,
+    /// A large value that could not be read to its end.
+    lost: Option<Large>,
 }
 
 impl Step {
@@ -103,25 +102,23 @@ impl Step {
     ) -> Self {
         let lookup =
             target(&request.command).map(|(key, want)| worker.lookup(key.of(bytes), want, token));
-        Self { request, request_bytes, lookup, needed_bytes: 0, lost_cas: None }
+        Self { request, request_bytes, lookup, needed_bytes: 0, lost: None }
     }
 }
 
 /// A command's key, and how much it must know of the item.
 fn target(command: &Command) -> Option<(Span, Want)> {
-    match *command {
-        Command::Get { key, .. } | Command::Arithmetic { key, .. } | Command::Touch { key, .. } => {
-            Some((key, Want::Hit))
-        }
-        Command::Delete { key } => Some((key, Want::Head)),
+    let want = match command {
+        Command::Get { how, .. } if !how.uncounted => Want::Hit,
+        Command::Delete(deletion) if !deletion.marks_stale => Want::Head,
         Command::Store(storage) => match (storage.mode, storage.payload) {
-            (StoreMode::Set, _) => Some((storage.key, Want::Head)),
-            (_, Payload::TooLarge(_)) => None,
-            // An item whose value is damaged is a miss, to these as to a get.
-            _ => Some((storage.key, Want::Value)),
+            (StoreMode::Set, _) | (_, Payload::TooLarge(_)) => Want::Head,
+            _ => Want::Value,
         },
-        _ => None,
-    }
+        // An item whose value is damaged is a miss, to these as to a get.
+        _ => Want::Value,
+    };
+    Some((command.key()?, want))
 }
 
 /// The work that a step has done on values too large to buffer.
@@ -168,35 +165,39 @@ impl Call<'_, '_> {
                 Err(Stop::Stale) => {}
             }
         };
-        if let Some(reply) = reply.filter(|_| !step.request.noreply) {
-            write_reply(&mut self.output.filling, reply);
+        if let Some(reply) = reply {
+            step.request.write_reply(&mut self.output.filling, self.input.bytes(), reply);
         }
-        Ok(())
+        if step.request.command.is_last() { Err(Halt::Quit) } else { Ok(()) }
     }
 
     fn attempt(&mut self, step: &mut Step) -> Result<Option<Reply>, Stop> {
         Ok(Some(match step.request.command {
-            Command::Get { key, how } => return self.get(step, key, how).map(|()| None),
+            Command::Get { key, how } => return self.get(step, key, how),
             Command::GetMany { .. } => Reply::End,
+            Command::Describe { .. } => self.describe(step)?,
             Command::Store(storage) => self.store(step, storage)?,
-            Command::Arithmetic { key, delta, increment } => {
-                self.arithmetic(step, key, delta, increment)?
-            }
-            Command::Touch { key, exptime } => self.touch(step, key, exptime)?,
-            Command::Delete { key } => self.delete(step, key)?,
+            Command::Arithmetic(arithmetic) => self.arithmetic(step, arithmetic)?,
+            Command::Delete(deletion) => self.delete(step, deletion)?,
             Command::FlushAll { delay } => self.flush_all(delay)?,
-            Command::Stats => {
-                stats::general(self.cx.instance, |name, value| {
-                    write_stat(&mut self.output.filling, name, value)
-                });
-                Reply::End
+            Command::Stats(arguments) => {
+                stats::report(self.cx.instance, arguments.of(self.input.bytes()), |name, value| {
+                    step.request.write_stat(&mut self.output.filling, name, value);
+                })
             }
             Command::Version => Reply::Version,
             Command::Verbosity(level) => {
                 logging::set_verbosity(level);
                 Reply::Ok
             }
-            Command::Quit => return Err(Halt::Quit.into()),
+            Command::Noop => Reply::Noop,
+            Command::Quit => Reply::Goodbye,
+            Command::Shutdown if self.cx.instance.limits.may_shut_down => {
+                tracing::info!("stopping, at a client's `shutdown`");
+                self.cx.instance.stop();
+                return Err(Halt::Quit.into());
+            }
+            Command::Shutdown => Reply::Fault(Fault::ShutdownForbidden),
             Command::Malformed(fault) => Reply::Fault(fault),
         }))
     }
@@ -231,13 +232,5 @@ impl Call<'_, '_> {
 
     fn commit(&mut self, lookup: &Lookup, key: Span, change: Change<'_>) -> Result<u64, Refusal> {
         self.cx.worker.commit(lookup, key.of(self.input.bytes()), change, &mut self.output.barrier)
-    }
-
-    fn expiry(&self, Exptime(exptime): Exptime) -> Expiry {
-        match exptime {
-            0 => Expiry::NEVER,
-            ..=RELATIVE_SECONDS_MAX => self.cx.worker.expiry_in(exptime.into()),
-            _ => self.cx.worker.expiry_at(exptime.into()),
-        }
     }
 }

@@ -9,9 +9,21 @@ use nix::sys::time::TimeVal;
 
 use crate::counters::Counters;
 use crate::instance::Instance;
-use crate::protocol::MEMCACHED_VERSION;
+use crate::protocol::{Fault, MEMCACHED_VERSION, Reply};
 
-pub(super) fn general(instance: &Instance, mut stat: impl FnMut(&str, &dyn Display)) {
+pub(super) fn report(
+    instance: &Instance,
+    arguments: &[u8],
+    stat: impl FnMut(&str, &dyn Display),
+) -> Reply {
+    if !arguments.trim_ascii().is_empty() {
+        return Reply::Fault(Fault::UnknownStats);
+    }
+    general(instance, stat);
+    Reply::End
+}
+
+fn general(instance: &Instance, mut stat: impl FnMut(&str, &dyn Display)) {
     let store = instance.store.stats();
     stat("pid", &std::process::id());
     stat("uptime", &instance.started.elapsed().as_secs());

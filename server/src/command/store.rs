@@ -1,10 +1,10 @@
-//! `set`, `add`, `replace`, `append`, `prepend` and `cas`.
+//! Every command that brings a value: `set`, `add`, `append`, `cas`, `ms` and their kin.
 
-use windrow_engine::{Body, Change, INLINE_BYTES_MAX, Item, Lookup, Refusal, Value};
+use windrow_engine::{Attributes, Body, Change, INLINE_BYTES_MAX, Item, Lookup, Refusal, Value};
 
+use super::item::{LEASED, STALE};
 use super::join::Join;
 use super::{Call, Halt, Step, Stop, Transfer};
-use crate::protocol::text::LINE_END;
 use crate::protocol::{Fault, Payload, Reply, Storage, StoreMode, item_bytes};
 
 impl Call<'_, '_> {
@@ -28,7 +28,7 @@ impl Call<'_, '_> {
         // The client meant to replace the value, so the old one must not be served again. But a
         // store that evicts nothing must not lose a value only because it is full.
         let keeps_old = fault == Fault::OutOfMemory && !self.cx.instance.limits.evict;
-        if storage.mode == StoreMode::Set && !keeps_old {
+        if storage.drops_old && !keeps_old {
             self.transfer.get_or_insert_default().refused = Some(fault);
             let lookup = self.resolve(step)?;
             self.commit(lookup, storage.key, Change::Delete)?;
@@ -50,7 +50,7 @@ impl Call<'_, '_> {
         storage: Storage,
         bytes: u32,
     ) -> Result<Option<Fault>, Stop> {
-        let (worker, at) = (self.cx.worker, step.request_bytes);
+        let (worker, at, end) = (self.cx.worker, step.request_bytes, step.request.value_end());
         let refusal = |refusal: Refusal| match Stop::from(refusal) {
             Stop::Fault(fault) => Ok(Some(fault)),
             stop => Err(stop),
@@ -58,7 +58,7 @@ impl Call<'_, '_> {
         if self.transfer.is_none() {
             let upload = worker.begin_upload(storage.key.of(self.input.bytes()), bytes.into());
             let refused = upload.as_ref().err().map_or(Ok(None), |&cause| refusal(cause))?;
-            let incoming_bytes = bytes as usize + LINE_END.len();
+            let incoming_bytes = bytes as usize + end.len();
             let transfer =
                 Transfer { upload: upload.ok(), incoming_bytes, refused, ..Transfer::default() };
             *self.transfer = Some(Box::new(transfer));
@@ -66,16 +66,15 @@ impl Call<'_, '_> {
         let transfer = self.transfer.as_mut().expect("just made");
         while transfer.incoming_bytes > 0 {
             let arrived = &self.input.bytes()[at..];
-            let value_left = transfer.incoming_bytes - LINE_END.len();
+            let value_left = transfer.incoming_bytes - end.len();
             let len = match &transfer.upload {
-                _ if value_left == 0 => LINE_END.len(),
+                _ if value_left == 0 => end.len(),
                 Some(upload) => upload.wants_bytes(),
                 None => value_left.min(arrived.len().max(1)),
             };
             let piece = arrived.get(..len).ok_or(Halt::Input(at + len))?;
             if value_left == 0 {
-                transfer.refused =
-                    transfer.refused.or((piece != LINE_END).then_some(Fault::BadChunk));
+                transfer.refused = transfer.refused.or((piece != end).then_some(Fault::BadChunk));
             } else if let Some(Err(cause)) =
                 transfer.upload.as_mut().map(|upload| worker.upload(upload, piece))
             {
@@ -101,33 +100,42 @@ impl Call<'_, '_> {
             lookup.detach();
         }
         let counters = self.cx.counters;
-        match (storage.mode, lookup.item()) {
-            (StoreMode::Add, Some(_))
-            | (StoreMode::Replace | StoreMode::Append | StoreMode::Prepend, None) => {
-                return Ok(Reply::NotStored);
+        let item = lookup.item();
+        let mut new = Attributes {
+            cas: storage.new_cas,
+            ..Attributes::new(storage.flags, self.expiry(storage.exptime))
+        };
+        let matches = |item: &Item<'_>| storage.cas != 0 && storage.cas == self.shown(item.cas);
+        match (storage.mode, &item) {
+            (StoreMode::Add, Some(_)) | (StoreMode::Replace, None) => return Ok(Reply::NotStored),
+            (_, None) if extends && !storage.vivify => return Ok(Reply::NotStored),
+            (_, Some(item)) if extends && storage.cas != 0 && !matches(item) => {
+                return Ok(Reply::Exists);
             }
-            (StoreMode::Cas(_), None) => {
+            (_, Some(item)) if extends => return self.extend(lookup, item, storage),
+            (StoreMode::Cas, None) => {
                 counters.cas_misses.add(1);
                 return Ok(Reply::NotFound);
             }
-            (StoreMode::Cas(cas), Some(item)) if item.cas != cas => {
-                counters.cas_badval.add(1);
-                return Ok(Reply::Exists);
-            }
-            (StoreMode::Append | StoreMode::Prepend, Some(item)) => {
-                return self.extend(lookup, &item, storage);
+            (StoreMode::Cas, Some(item)) if !matches(item) => {
+                if !storage.accepts_stale || !(1..self.shown(item.cas)).contains(&storage.cas) {
+                    counters.cas_badval.add(1);
+                    return Ok(Reply::Exists);
+                }
+                (new.expiry, new.marks) = (item.expiry, STALE | item.marks & LEASED);
             }
             _ => {}
         }
-        let (request, expiry) = (self.input.bytes(), self.expiry(storage.exptime));
-        let change = Change::Store {
-            flags: storage.flags,
-            expiry,
-            body: body(storage, request, self.transfer),
-        };
-        self.cx.worker.commit(lookup, storage.key.of(request), change, &mut self.output.barrier)?;
-        counters.cas_hits.add(matches!(storage.mode, StoreMode::Cas(_)).into());
-        Ok(Reply::Stored)
+        let request = self.input.bytes();
+        let change = Change::Store(new, body(storage, request, self.transfer));
+        let cas = self.cx.worker.commit(
+            lookup,
+            storage.key.of(request),
+            change,
+            &mut self.output.barrier,
+        )?;
+        counters.cas_hits.add((storage.mode == StoreMode::Cas).into());
+        Ok(Reply::Stored(self.facts(None, &new, cas, storage.payload.size_bytes())))
     }
 
     /// Appends or prepends. The item keeps its flags and its expiry.
@@ -163,9 +171,8 @@ impl Call<'_, '_> {
                 Body::Bytes(&joined)
             }
             _ => {
-                if transfer.join.as_ref().is_none_or(|join| !join.is_for(item.cas)) {
-                    transfer.join =
-                        Some(Join::new(worker.begin_upload(key, value_bytes)?, item.cas));
+                if transfer.join.as_ref().is_none_or(|join| !join.is_for(item)) {
+                    transfer.join = Some(Join::new(worker.begin_upload(key, value_bytes)?, item));
                 }
                 match transfer.join.as_mut().expect("just made").run(worker, parts, self.token)? {
                     Some(upload) => Body::Upload(upload),
@@ -173,9 +180,9 @@ impl Call<'_, '_> {
                 }
             }
         };
-        let change = Change::Store { flags: item.flags, expiry: item.expiry, body };
-        worker.commit(lookup, key, change, &mut self.output.barrier)?;
-        Ok(Reply::Stored)
+        let new = Attributes { cas: storage.new_cas, ..Attributes::new(item.flags, item.expiry) };
+        let cas = worker.commit(lookup, key, Change::Store(new, body), &mut self.output.barrier)?;
+        Ok(Reply::Stored(self.facts(None, &new, cas, value_bytes)))
     }
 }
 

@@ -13,6 +13,10 @@ impl Input {
         &self.buffer[self.start..]
     }
 
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer[self.start..]
+    }
+
     pub fn capacity(&self) -> usize {
         self.buffer.capacity()
     }

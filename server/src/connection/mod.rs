@@ -22,15 +22,12 @@ pub use output::Output;
 use crate::command::{self, Context, Halt, Step, Transfer};
 use crate::counters::Counters;
 use crate::net::{Event, Net, RECEIVE_BYTES};
-use crate::protocol::text::{self, LINE_END};
-use crate::protocol::{Command, Parsed, Payload, Request, Retrieval, Span, Storage};
+use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Span, text};
 
 /// How many requests, or keys of a multiget, are in flight at once.
 const STEPS_MAX: usize = 64;
 /// The same while memory is tight.
 const STEPS_MAX_TIGHT: usize = 8;
-/// How many are carried out before other connections have their turn.
-const STEPS_PER_TURN: usize = 256;
 
 /// What a connection needs next from its core, besides its own events.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,6 +52,8 @@ struct Keys {
 
 #[derive(Default)]
 pub struct Connection {
+    /// Set by the first byte that comes.
+    protocol: Option<Protocol>,
     input: Input,
     output: Output,
     steps: VecDeque<Step>,
@@ -63,7 +62,7 @@ pub struct Connection {
     /// The input must hold this much past `parsed_bytes` before parsing is worth another try.
     awaited_bytes: usize,
     keys: Option<Keys>,
-    /// How much of the input to come is the body of a refused value.
+    /// How much of the input to come is the body of a refused request.
     skip_bytes: usize,
     /// The first step's work on a large value.
     transfer: Option<Box<Transfer>>,
@@ -164,7 +163,7 @@ impl Connection {
             return Halt::Quit;
         }
         cx.buffers.supply(&mut self.output.filling);
-        for _ in 0..STEPS_PER_TURN {
+        for _ in 0..cx.instance.limits.requests_per_turn {
             self.parse_ahead(id, cx);
             let Some(step) = self.steps.front_mut() else { return Halt::Input(self.awaited_bytes) };
             let mut call = command::Call {
@@ -190,7 +189,8 @@ impl Connection {
         let steps_max = if cx.buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
         while self.steps.len() < steps_max && !self.fenced {
             let Some((request, request_bytes)) = self.next_request(cx) else { return };
-            let bytes = &self.input.bytes()[self.parsed_bytes..];
+            let bytes = &mut self.input.bytes_mut()[self.parsed_bytes..];
+            request.decode_key(bytes);
             self.steps.push_back(Step::start(request, bytes, request_bytes, cx.worker, id as u64));
             self.parsed_bytes += request_bytes;
         }
@@ -209,35 +209,38 @@ impl Connection {
             if bytes.len() < self.awaited_bytes.max(1) {
                 return None;
             }
-            let (request, len) = match text::parse(bytes, cx.instance.limits.item_bytes) {
-                Parsed::Request { request, len } => (request, len),
-                Parsed::Hopeless => (Request { command: Command::Quit, noreply: true }, 0),
+            let limits = &cx.instance.limits;
+            let protocol = self
+                .protocol
+                .get_or_insert_with(|| limits.protocol.unwrap_or(Protocol::detect(bytes[0])));
+            let (request, len) = match protocol.parse(bytes, limits.item_bytes) {
+                Parsed::Request { request, len, skip } => {
+                    self.skip_bytes = skip;
+                    (request, len)
+                }
+                Parsed::Hopeless => (
+                    Request {
+                        command: Command::Quit,
+                        dialect: Dialect::Text { noreply: true, with_cas: false },
+                    },
+                    0,
+                ),
                 Parsed::Partial { len } => {
                     self.awaited_bytes = len;
                     return None;
                 }
             };
             self.awaited_bytes = 0;
-            match request.command {
-                Command::GetMany { keys: rest, how } => {
-                    self.keys = Some(Keys { rest, request, how, request_bytes: len });
-                }
-                Command::Store(Storage { payload: Payload::TooLarge(body), .. }) => {
-                    self.skip_bytes = body as usize + LINE_END.len();
-                }
-                Command::Store(Storage { payload: Payload::Streamed(_), .. }) | Command::Quit => {
-                    self.fenced = true;
-                }
-                _ => {}
-            }
-            if self.keys.is_none() {
+            self.fenced = request.command.is_fence();
+            let Command::GetMany { keys: rest, how } = request.command else {
                 return Some((request, len));
-            }
+            };
+            self.keys = Some(Keys { rest, request, how, request_bytes: len });
         }
         let keys = self.keys.as_mut()?;
         match text::next_word(bytes, &mut keys.rest) {
             Some(key) => {
-                Some((Request { command: Command::Get { key, how: keys.how }, noreply: false }, 0))
+                Some((Request { command: Command::Get { key, how: keys.how }, ..keys.request }, 0))
             }
             None => self.keys.take().map(|keys| (keys.request, keys.request_bytes)),
         }

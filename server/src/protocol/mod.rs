@@ -1,9 +1,27 @@
 //! Requests and replies, apart from how any protocol spells them.
+//!
+//! ```text
+//!   text ──┐                                  ┌── text
+//!   meta ──┼─► Request ── command/ ─► Reply ──┼── meta
+//!   binary ┘                                  └── binary
+//! ```
 
+pub mod binary;
+mod meta;
+mod reply;
+mod request;
 pub mod text;
 
+use std::fmt::Display;
+
+pub use reply::{Facts, Fault, Lease, Reply};
+pub use request::{
+    Arithmetic, Command, Deletion, Dialect, Exptime, Parsed, Payload, Request, Retrieval, Span,
+    Storage, StoreMode,
+};
+
 /// What `version` answers. Clients parse it, and choose their features by it.
-pub const MEMCACHED_VERSION: &str = "1.6.18";
+pub const MEMCACHED_VERSION: &str = "1.6.45";
 
 /// What a connection speaks. Meta commands are part of the text protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,151 +30,62 @@ pub enum Protocol {
     Binary,
 }
 
-/// Part of a request, counted from the request's first byte.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    pub start: u32,
-    pub len: u32,
-}
+impl Protocol {
+    pub fn detect(first_byte: u8) -> Self {
+        if first_byte == binary::REQUEST_MAGIC { Self::Binary } else { Self::Text }
+    }
 
-impl Span {
-    pub fn of(self, request: &[u8]) -> &[u8] {
-        &request[self.start as usize..][..self.len as usize]
+    /// Reads the request that starts `input`. `item_bytes_max` is `-I`.
+    pub fn parse(self, input: &[u8], item_bytes_max: u64) -> Parsed {
+        match self {
+            Self::Text => text::parse(input, item_bytes_max),
+            Self::Binary => binary::parse(input, item_bytes_max),
+        }
     }
 }
 
-/// memcached's expiry: 0 for never, seconds from now up to 30 days, a Unix time above that, and
-/// at once if negative.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Exptime(pub i32);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StoreMode {
-    Set,
-    Add,
-    Replace,
-    Append,
-    Prepend,
-    Cas(u64),
-}
-
-/// Where a value is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Payload {
-    Inline(Span),
-    /// This many bytes and a line end follow the request. They are too many to buffer.
-    Streamed(u32),
-    /// This many bytes and a line end follow the request, and must be passed over.
-    TooLarge(u32),
-}
-
-impl Payload {
-    pub fn size_bytes(self) -> u64 {
-        let (Self::Inline(Span { len, .. }) | Self::Streamed(len) | Self::TooLarge(len)) = self;
-        len.into()
+impl Request {
+    /// Turns a base64 key into the key itself, where it lies. `bytes` start with the request.
+    pub fn decode_key(&self, bytes: &mut [u8]) {
+        if let (Dialect::Meta { encoded_key: Some(encoded), .. }, Some(key)) =
+            (self.dialect, self.command.key())
+        {
+            let decoded = meta::decode_key(encoded.of(bytes)).expect("the parser has checked it");
+            bytes[key.start as usize..][..decoded.len()].copy_from_slice(&decoded);
+        }
     }
-}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Retrieval {
-    pub with_cas: bool,
-    pub touch: Option<Exptime>,
-}
+    /// Writes a reply, or the part of it before the value. `bytes` start with the request.
+    pub fn write_reply(&self, out: &mut Vec<u8>, bytes: &[u8], reply: Reply) {
+        let key = self.command.key().map_or(&[][..], |key| key.of(bytes));
+        match self.dialect {
+            Dialect::Text { noreply: true, .. } => {}
+            Dialect::Text { with_cas, .. } => {
+                text::write_reply(out, &self.command, key, with_cas, reply)
+            }
+            Dialect::Meta { flags, quiet, encoded_key } => {
+                let asked = meta::Asked { bytes, flags, quiet, key, base64: encoded_key.is_some() };
+                meta::write_reply(out, &self.command, &asked, reply);
+            }
+            Dialect::Binary { opcode, opaque } => {
+                binary::write_reply(out, opcode, opaque, key, reply)
+            }
+        }
+    }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Storage {
-    pub key: Span,
-    pub mode: StoreMode,
-    pub flags: u32,
-    pub exptime: Exptime,
-    pub payload: Payload,
-}
+    pub fn write_stat(&self, out: &mut Vec<u8>, name: &str, value: &dyn Display) {
+        match self.dialect {
+            Dialect::Binary { opcode, opaque } => {
+                binary::write_stat(out, opcode, opaque, name, value)
+            }
+            _ => text::write_stat(out, name, value),
+        }
+    }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Command {
-    Get {
-        key: Span,
-        how: Retrieval,
-    },
-    /// A `Get` for each of the keys, which are apart by spaces, and then the end of the list.
-    GetMany {
-        keys: Span,
-        how: Retrieval,
-    },
-    Store(Storage),
-    Arithmetic {
-        key: Span,
-        delta: u64,
-        increment: bool,
-    },
-    Touch {
-        key: Span,
-        exptime: Exptime,
-    },
-    Delete {
-        key: Span,
-    },
-    FlushAll {
-        delay: Exptime,
-    },
-    Stats,
-    Version,
-    Verbosity(u32),
-    Quit,
-    Malformed(Fault),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Request {
-    pub command: Command,
-    /// Nothing is sent back, not even an error.
-    pub noreply: bool,
-}
-
-/// What the start of a client's input holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Parsed {
-    Request {
-        request: Request,
-        len: usize,
-    },
-    /// Not a whole request yet. It will be at least `len` long.
-    Partial {
-        len: usize,
-    },
-    /// Nothing that the client could be brought back in step after.
-    Hopeless,
-}
-
-/// Why a request failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    Unknown,
-    BadFormat,
-    BadDelete,
-    BadChunk,
-    BadExptime,
-    BadDelta,
-    NotNumeric,
-    TooLarge,
-    OutOfMemory,
-    DeviceFailed,
-}
-
-/// Every reply but a value and a statistic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reply {
-    Stored,
-    NotStored,
-    Exists,
-    NotFound,
-    Deleted,
-    Touched,
-    Number(u64),
-    Ok,
-    End,
-    Version,
-    Fault(Fault),
+    /// What follows a value, in a request or a reply.
+    pub fn value_end(&self) -> &'static [u8] {
+        if matches!(self.dialect, Dialect::Binary { .. }) { &[] } else { text::LINE_END }
+    }
 }
 
 /// An item's size as memcached counts it against `-I`, so that the same values fit.

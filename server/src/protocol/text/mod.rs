@@ -2,8 +2,8 @@
 
 mod parse;
 mod reply;
-mod words;
+pub(super) mod words;
 
 pub use parse::parse;
-pub use reply::{LINE_END, write_reply, write_stat, write_value_header};
+pub(super) use reply::{LINE_END, push_number, write_reply, write_stat};
 pub use words::{next_word, unsigned};

@@ -1,13 +1,15 @@
 //! From bytes to a request: a pure function.
 
 use arrayvec::ArrayVec;
-use windrow_engine::{INLINE_BYTES_MAX, KEY_BYTES_MAX};
+use windrow_engine::KEY_BYTES_MAX;
 
-use super::reply::LINE_END;
-use super::words::{next_word, signed, unsigned};
+use super::words::{exptime, next_word, unsigned, value_length};
 use crate::protocol::{
-    Command, Exptime, Fault, Parsed, Payload, Request, Retrieval, Span, Storage, StoreMode,
+    Arithmetic, Command, Deletion, Dialect, Exptime, Fault, Parsed, Payload, Request, Retrieval,
+    Span, Storage, StoreMode, meta,
 };
+
+const BAD_EXPTIME: Fault = Fault::Client("invalid exptime argument");
 
 /// The longest line of a retrieval, which holds 8,000 of the longest keys.
 const KEYS_LINE_BYTES_MAX: usize = 2 << 20;
@@ -33,34 +35,39 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
 
     let mut rest = Span { start: 0, len: text.len() as u32 };
     let name = next_word(input, &mut rest).map_or(&[][..], |name| name.of(input));
+    if let [b'm', letter @ (b'g' | b's' | b'd' | b'a' | b'n' | b'e')] = *name {
+        return meta::parse(input, letter, rest, end + 1, item_bytes_max);
+    }
     let mut line = Line { input, rest, arguments: ArrayVec::new(), noreply: false, len: end + 1 };
     let command = match name {
-        b"get" | b"gets" => line.retrieval(name.len() == 4, false),
-        b"gat" | b"gats" => line.retrieval(name.len() == 4, true),
-        b"set" => line.storage(Some(StoreMode::Set), item_bytes_max),
-        b"add" => line.storage(Some(StoreMode::Add), item_bytes_max),
-        b"replace" => line.storage(Some(StoreMode::Replace), item_bytes_max),
-        b"append" => line.storage(Some(StoreMode::Append), item_bytes_max),
-        b"prepend" => line.storage(Some(StoreMode::Prepend), item_bytes_max),
-        b"cas" => line.storage(None, item_bytes_max),
+        b"get" | b"gets" => line.retrieval(false),
+        b"gat" | b"gats" => line.retrieval(true),
+        b"set" => line.storage(StoreMode::Set, item_bytes_max),
+        b"add" => line.storage(StoreMode::Add, item_bytes_max),
+        b"replace" => line.storage(StoreMode::Replace, item_bytes_max),
+        b"append" => line.storage(StoreMode::Append, item_bytes_max),
+        b"prepend" => line.storage(StoreMode::Prepend, item_bytes_max),
+        b"cas" => line.storage(StoreMode::Cas, item_bytes_max),
         b"incr" | b"decr" => line.arithmetic(name == b"incr"),
         b"touch" => line.touch(),
         b"delete" => line.delete(),
         b"flush_all" => line.flush_all(),
         b"verbosity" => line.verbosity(),
-        b"stats" => line.split(0, 0).map(|()| Command::Stats),
+        b"stats" => Ok(Command::Stats(line.rest)),
+        b"shutdown" => line.shutdown(),
         b"version" => Ok(Command::Version),
         b"quit" => Ok(Command::Quit),
         // A web page must not be able to reach the server through its visitor's browser.
         _ if line.last_word().starts_with(b"HTTP/") => return Parsed::Hopeless,
         _ => Err(Fault::Unknown),
     };
-    if line.len > input.len() {
-        return Parsed::Partial { len: line.len };
-    }
-    let request =
-        Request { command: command.unwrap_or_else(Command::Malformed), noreply: line.noreply };
-    Parsed::Request { request, len: line.len }
+    let dialect =
+        Dialect::Text { noreply: line.noreply, with_cas: matches!(name, b"gets" | b"gats") };
+    Parsed::with_value(
+        input,
+        Request { command: command.unwrap_or_else(Command::Malformed), dialect },
+        line.len,
+    )
 }
 
 /// A command's line, after its name.
@@ -69,17 +76,16 @@ struct Line<'a> {
     rest: Span,
     arguments: ArrayVec<Span, ARGUMENTS_MAX>,
     noreply: bool,
-    /// Of the whole request.
+    /// With its line end.
     len: usize,
 }
 
 impl Line<'_> {
-    fn retrieval(&mut self, with_cas: bool, touches: bool) -> Result<Command, Fault> {
+    fn retrieval(&mut self, touches: bool) -> Result<Command, Fault> {
         let mut keys = self.rest;
         let first = next_word(self.input, &mut keys).ok_or(Fault::Unknown)?;
-        let touch =
-            touches.then(|| signed(first.of(self.input)).map(Exptime).ok_or(Fault::BadExptime));
-        let how = Retrieval { with_cas, touch: touch.transpose()? };
+        let touch = touches.then(|| exptime(first.of(self.input)).ok_or(BAD_EXPTIME));
+        let how = Retrieval { touch: touch.transpose()?, ..Retrieval::default() };
         let keys = if touches { keys } else { self.rest };
         let mut rest = keys;
         while rest.len as usize > KEY_BYTES_MAX {
@@ -89,53 +95,46 @@ impl Line<'_> {
         Ok(Command::GetMany { keys, how })
     }
 
-    /// With no `mode` it is a `cas`.
-    fn storage(&mut self, mode: Option<StoreMode>, item_bytes_max: u64) -> Result<Command, Fault> {
-        let count = 4 + usize::from(mode.is_none());
+    fn storage(&mut self, mode: StoreMode, item_bytes_max: u64) -> Result<Command, Fault> {
+        let count = 4 + usize::from(mode == StoreMode::Cas);
         self.split(count, count + 1)?;
         let key = checked_key(self.arguments[0])?;
         let flags = unsigned(self.argument(1)).ok_or(Fault::BadFormat)? as u32;
-        let exptime = Exptime(signed(self.argument(2)).ok_or(Fault::BadFormat)?);
-        let bytes = signed(self.argument(3)).filter(|bytes| (0..=i32::MAX - 2).contains(bytes));
-        let bytes = bytes.ok_or(Fault::BadFormat)? as u32;
-        let mode = mode
-            .or_else(|| unsigned(self.argument(4)).map(StoreMode::Cas))
-            .ok_or(Fault::BadFormat)?;
-
-        let payload = if crate::protocol::item_bytes(key.len as usize, flags, bytes.into())
-            > item_bytes_max
-        {
-            Payload::TooLarge(bytes)
-        } else if bytes as usize > INLINE_BYTES_MAX {
-            Payload::Streamed(bytes)
+        let exptime = exptime(self.argument(2)).ok_or(Fault::BadFormat)?;
+        let bytes = value_length(self.argument(3)).ok_or(Fault::BadFormat)?;
+        let cas = if mode == StoreMode::Cas {
+            unsigned(self.argument(4)).ok_or(Fault::BadFormat)?
         } else {
-            let value = Span { start: self.len as u32, len: bytes };
-            self.len += bytes as usize + LINE_END.len();
-            if self.input.get(..self.len).is_some_and(|request| !request.ends_with(LINE_END)) {
-                return Err(Fault::BadChunk);
-            }
-            Payload::Inline(value)
+            0
         };
-        Ok(Command::Store(Storage { key, mode, flags, exptime, payload }))
+        let payload = Payload::new(self.len, bytes, key, flags, item_bytes_max);
+        Ok(Command::Store(Storage { cas, ..Storage::new(key, mode, flags, exptime, payload) }))
     }
 
     fn arithmetic(&mut self, increment: bool) -> Result<Command, Fault> {
         self.split(2, 3)?;
         let key = checked_key(self.arguments[0])?;
-        Ok(Command::Arithmetic {
-            key,
-            delta: unsigned(self.argument(1)).ok_or(Fault::BadDelta)?,
-            increment,
-        })
+        let delta =
+            unsigned(self.argument(1)).ok_or(Fault::Client("invalid numeric delta argument"))?;
+        Ok(Command::Arithmetic(Arithmetic { key, delta, increment, ..Arithmetic::default() }))
     }
 
     fn touch(&mut self) -> Result<Command, Fault> {
         self.split(2, 3)?;
         let key = checked_key(self.arguments[0])?;
-        Ok(Command::Touch {
+        let touch = Some(exptime(self.argument(1)).ok_or(BAD_EXPTIME)?);
+        Ok(Command::Get {
             key,
-            exptime: Exptime(signed(self.argument(1)).ok_or(Fault::BadExptime)?),
+            how: Retrieval { touch, without_value: true, ..Retrieval::default() },
         })
+    }
+
+    /// Every stop is a graceful one.
+    fn shutdown(&mut self) -> Result<Command, Fault> {
+        match self.last_word() {
+            b"" | b"graceful" => Ok(Command::Shutdown),
+            _ => Err(Fault::Client("invalid shutdown mode")),
+        }
     }
 
     /// Old clients send a time to hold the key for, which may only be 0.
@@ -145,16 +144,24 @@ impl Line<'_> {
         match self.arguments.len() - usize::from(self.noreply) {
             1 => {}
             2 if self.argument(1) == b"0" => {}
-            _ => return Err(Fault::BadDelete),
+            _ => {
+                return Err(Fault::Client(
+                    "bad command line format.  Usage: delete <key> [noreply]",
+                ));
+            }
         }
-        Ok(Command::Delete { key: checked_key(self.arguments[0])? })
+        Ok(Command::Delete(Deletion {
+            key: checked_key(self.arguments[0])?,
+            ..Deletion::default()
+        }))
     }
 
     fn flush_all(&mut self) -> Result<Command, Fault> {
         self.split(0, 2)?;
         let delayed = self.arguments.len() > usize::from(self.noreply);
-        let delay = if delayed { signed(self.argument(0)).ok_or(Fault::BadExptime)? } else { 0 };
-        Ok(Command::FlushAll { delay: Exptime(delay) })
+        let delay =
+            if delayed { exptime(self.argument(0)).ok_or(BAD_EXPTIME)? } else { Exptime(0) };
+        Ok(Command::FlushAll { delay })
     }
 
     fn verbosity(&mut self) -> Result<Command, Fault> {

@@ -3,45 +3,41 @@
 use std::fmt::Display;
 use std::io::Write;
 
-use crate::protocol::{Fault, MEMCACHED_VERSION, Reply};
+use crate::protocol::{Command, Fault, MEMCACHED_VERSION, Reply};
 
 pub const LINE_END: &[u8] = b"\r\n";
 
-pub fn write_reply(out: &mut Vec<u8>, reply: Reply) {
-    let mut digits = itoa::Buffer::new();
-    let line = match reply {
-        Reply::Stored => "STORED",
-        Reply::NotStored => "NOT_STORED",
-        Reply::Exists => "EXISTS",
-        Reply::NotFound => "NOT_FOUND",
-        Reply::Deleted => "DELETED",
-        Reply::Touched => "TOUCHED",
-        Reply::Number(number) => digits.format(number),
-        Reply::Ok => "OK",
-        Reply::End => "END",
-        Reply::Version => {
-            out.extend_from_slice(b"VERSION ");
-            MEMCACHED_VERSION
+pub fn write_reply(out: &mut Vec<u8>, command: &Command, key: &[u8], with_cas: bool, reply: Reply) {
+    let mut put = |text: &str| out.extend_from_slice(text.as_bytes());
+    match reply {
+        Reply::Hit { facts, value_follows: true } => {
+            put("VALUE ");
+            out.extend_from_slice(key);
+            for number in [facts.flags.into(), facts.value_bytes]
+                .into_iter()
+                .chain(with_cas.then_some(facts.cas))
+            {
+                out.push(b' ');
+                push_number(out, number);
+            }
         }
-        Reply::Fault(fault) => describe(fault),
-    };
-    out.extend_from_slice(line.as_bytes());
-    out.extend_from_slice(LINE_END);
-}
-
-/// The value and a [`LINE_END`] must follow.
-pub fn write_value_header(
-    out: &mut Vec<u8>,
-    key: &[u8],
-    flags: u32,
-    value_bytes: u64,
-    cas: Option<u64>,
-) {
-    out.extend_from_slice(b"VALUE ");
-    out.extend_from_slice(key);
-    for number in [flags.into(), value_bytes].into_iter().chain(cas) {
-        out.push(b' ');
-        out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+        Reply::Hit { .. } => put("TOUCHED"),
+        Reply::Miss if matches!(command, Command::Get { how, .. } if how.without_value) => {
+            put("NOT_FOUND")
+        }
+        Reply::Miss | Reply::Goodbye => return,
+        Reply::Stored(_) => put("STORED"),
+        Reply::NotStored => put("NOT_STORED"),
+        Reply::Exists => put("EXISTS"),
+        Reply::NotFound => put("NOT_FOUND"),
+        Reply::Deleted => put("DELETED"),
+        Reply::Number { number, .. } => push_number(out, number),
+        Reply::Ok => put("OK"),
+        Reply::End => put("END"),
+        Reply::Reset => put("RESET"),
+        Reply::Noop => put("MN"),
+        Reply::Version => ["VERSION ", MEMCACHED_VERSION].into_iter().for_each(put),
+        Reply::Fault(fault) => describe(fault).into_iter().for_each(put),
     }
     out.extend_from_slice(LINE_END);
 }
@@ -50,17 +46,24 @@ pub fn write_stat(out: &mut Vec<u8>, name: &str, value: &dyn Display) {
     write!(out, "STAT {name} {value}\r\n").expect("a vector takes every write");
 }
 
-fn describe(fault: Fault) -> &'static str {
+pub fn push_number(out: &mut Vec<u8>, number: u64) {
+    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+}
+
+fn describe(fault: Fault) -> [&'static str; 2] {
+    let (client, server) = (|text| ["CLIENT_ERROR ", text], |text| ["SERVER_ERROR ", text]);
     match fault {
-        Fault::Unknown => "ERROR",
-        Fault::BadFormat => "CLIENT_ERROR bad command line format",
-        Fault::BadDelete => "CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]",
-        Fault::BadChunk => "CLIENT_ERROR bad data chunk",
-        Fault::BadExptime => "CLIENT_ERROR invalid exptime argument",
-        Fault::BadDelta => "CLIENT_ERROR invalid numeric delta argument",
-        Fault::NotNumeric => "CLIENT_ERROR cannot increment or decrement non-numeric value",
-        Fault::TooLarge => "SERVER_ERROR object too large for cache",
-        Fault::OutOfMemory => "SERVER_ERROR out of memory storing object",
-        Fault::DeviceFailed => "SERVER_ERROR storage device failed",
+        Fault::Unknown | Fault::UnknownStats | Fault::BadPacket | Fault::BadLengths => {
+            ["ERROR", ""]
+        }
+        Fault::ShutdownForbidden => ["ERROR", ": shutdown not enabled"],
+        Fault::BadFormat => client("bad command line format"),
+        Fault::BadChunk => client("bad data chunk"),
+        Fault::Client(text) => client(text),
+        Fault::NotNumeric => client("cannot increment or decrement non-numeric value"),
+        Fault::FlushForbidden => client("flush_all not allowed"),
+        Fault::TooLarge => server("object too large for cache"),
+        Fault::OutOfMemory => server("out of memory storing object"),
+        Fault::DeviceFailed => server("storage device failed"),
     }
 }

@@ -1,6 +1,6 @@
 //! Words and numbers, read as memcached reads them.
 
-use crate::protocol::Span;
+use crate::protocol::{Exptime, Span};
 
 /// Takes the first word off `rest`, which is part of `request`.
 pub fn next_word(request: &[u8], rest: &mut Span) -> Option<Span> {
@@ -20,8 +20,17 @@ pub fn unsigned(text: &[u8]) -> Option<u64> {
     }
 }
 
+pub fn exptime(text: &[u8]) -> Option<Exptime> {
+    signed(text).map(|seconds| Exptime(seconds.into()))
+}
+
+/// With its line end, a value's length must fit 31 bits.
+pub fn value_length(text: &[u8]) -> Option<u32> {
+    signed(text).filter(|bytes| (0..=i32::MAX - 2).contains(bytes)).map(|bytes| bytes as u32)
+}
+
 /// C's `strtol`, cut to 32 bits.
-pub fn signed(text: &[u8]) -> Option<i32> {
+fn signed(text: &[u8]) -> Option<i32> {
     let (negative, number) = sign_and_digits(text)?;
     let number = i64::try_from(if negative { -i128::from(number) } else { number.into() }).ok()?;
     Some(number as i32)

@@ -1,0 +1,259 @@
+//! What a client can ask for.
+
+use windrow_engine::INLINE_BYTES_MAX;
+
+use super::{Fault, item_bytes};
+
+/// Part of a request, counted from the request's first byte.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    pub start: u32,
+    pub len: u32,
+}
+
+impl Span {
+    pub fn of(self, request: &[u8]) -> &[u8] {
+        &request[self.start as usize..][..self.len as usize]
+    }
+}
+
+/// memcached's expiry: 0 for never, seconds from now up to 30 days, a Unix time above that, and
+/// at once if negative.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Exptime(pub i64);
+
+/// A read of one key, and what it does to the item besides.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retrieval {
+    /// Only the facts are wanted.
+    pub without_value: bool,
+    /// The value is wanted only if the CAS is not this.
+    pub unless_cas: Option<u64>,
+    /// The read does not count towards keeping the item.
+    pub uncounted: bool,
+    pub touch: Option<Exptime>,
+    /// The client can be given the lease to refresh the item.
+    pub leases: bool,
+    /// A miss makes an empty item with this expiry and `new_cas`, and wins its lease.
+    pub vivify: Option<Exptime>,
+    pub new_cas: Option<u64>,
+    /// The lease is won if the item expires before this.
+    pub recache: Option<Exptime>,
+    /// That is judged by the expiry that `touch` gives.
+    pub recache_after_touch: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoreMode {
+    Set,
+    Add,
+    Replace,
+    Append,
+    Prepend,
+    /// A `Replace` that tells a miss from a CAS that does not match.
+    Cas,
+}
+
+/// Where a value is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Payload {
+    Inline(Span),
+    /// This many bytes follow the request. They are too many to buffer.
+    Streamed(u32),
+    /// This many bytes follow the request, and are passed over.
+    TooLarge(u32),
+}
+
+impl Payload {
+    /// That of a value which starts at `start`.
+    pub fn new(start: usize, bytes: u32, key: Span, flags: u32, item_bytes_max: u64) -> Self {
+        if item_bytes(key.len as usize, flags, bytes.into()) > item_bytes_max {
+            Self::TooLarge(bytes)
+        } else if bytes as usize > INLINE_BYTES_MAX {
+            Self::Streamed(bytes)
+        } else {
+            Self::Inline(Span { start: start as u32, len: bytes })
+        }
+    }
+
+    pub fn size_bytes(self) -> u64 {
+        let (Self::Inline(Span { len, .. }) | Self::Streamed(len) | Self::TooLarge(len)) = self;
+        len.into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Storage {
+    pub key: Span,
+    pub mode: StoreMode,
+    pub flags: u32,
+    pub exptime: Exptime,
+    pub payload: Payload,
+    /// The CAS that the item must have. It is 0 for none, which no `Cas` matches.
+    pub cas: u64,
+    pub new_cas: Option<u64>,
+    /// A `Cas` older than the item's stores the value all the same, marked as stale.
+    pub accepts_stale: bool,
+    /// An `Append` or a `Prepend` that misses makes the item.
+    pub vivify: bool,
+    /// A value that is refused for its size takes the old one with it.
+    pub drops_old: bool,
+}
+
+impl Storage {
+    pub fn new(key: Span, mode: StoreMode, flags: u32, exptime: Exptime, payload: Payload) -> Self {
+        let drops_old = mode == StoreMode::Set;
+        Self {
+            key,
+            mode,
+            flags,
+            exptime,
+            payload,
+            cas: 0,
+            new_cas: None,
+            accepts_stale: false,
+            vivify: false,
+            drops_old,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Arithmetic {
+    pub key: Span,
+    pub delta: u64,
+    pub increment: bool,
+    /// The CAS that the item must have, or 0.
+    pub cas: u64,
+    pub new_cas: Option<u64>,
+    pub touch: Option<Exptime>,
+    /// A miss makes an item with this number and expiry.
+    pub vivify: Option<(u64, Exptime)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Deletion {
+    pub key: Span,
+    pub cas: Option<u64>,
+    /// The item stays, marked as stale.
+    pub marks_stale: bool,
+    /// The item stays, with no value and with these flags.
+    pub empties: Option<u32>,
+    /// For an item that stays.
+    pub touch: Option<Exptime>,
+    pub new_cas: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Get {
+        key: Span,
+        how: Retrieval,
+    },
+    /// A `Get` for each of the keys, which are apart by spaces, and then the end of the list.
+    GetMany {
+        keys: Span,
+        how: Retrieval,
+    },
+    /// The facts of an item, for people to read.
+    Describe {
+        key: Span,
+    },
+    Store(Storage),
+    Arithmetic(Arithmetic),
+    Delete(Deletion),
+    FlushAll {
+        delay: Exptime,
+    },
+    /// With its arguments.
+    Stats(Span),
+    Version,
+    Verbosity(u32),
+    Noop,
+    Quit,
+    Shutdown,
+    Malformed(Fault),
+}
+
+impl Command {
+    pub fn key(&self) -> Option<Span> {
+        match *self {
+            Self::Get { key, .. }
+            | Self::Describe { key }
+            | Self::Store(Storage { key, .. })
+            | Self::Arithmetic(Arithmetic { key, .. })
+            | Self::Delete(Deletion { key, .. }) => Some(key),
+            _ => None,
+        }
+    }
+
+    /// Whether nothing that follows the request may be parsed until it has been carried out.
+    pub fn is_fence(&self) -> bool {
+        matches!(self, Self::Store(Storage { payload: Payload::Streamed(_), .. })) || self.is_last()
+    }
+
+    /// Whether the connection ends with the reply.
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Quit | Self::Malformed(Fault::BadPacket | Fault::BadLengths))
+    }
+}
+
+/// How a request's reply is spelled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    Text {
+        /// Nothing is sent back, not even an error.
+        noreply: bool,
+        with_cas: bool,
+    },
+    Meta {
+        /// Some of them ask for facts, in their order.
+        flags: Span,
+        quiet: bool,
+        /// The key as it came in base64. The command's key is then where it will be once decoded.
+        encoded_key: Option<Span>,
+    },
+    Binary {
+        opcode: u8,
+        opaque: u32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub command: Command,
+    pub dialect: Dialect,
+}
+
+/// What the start of a client's input holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parsed {
+    /// The `skip` bytes after its `len` are passed over as they come.
+    Request { request: Request, len: usize, skip: usize },
+    /// Not a whole request yet. It will be at least `len` long.
+    Partial { len: usize },
+    /// Nothing that the client could be brought back in step after.
+    Hopeless,
+}
+
+impl Parsed {
+    /// A request whose line or header is `len` long, with the value that its command takes.
+    pub(super) fn with_value(input: &[u8], mut request: Request, mut len: usize) -> Self {
+        let (end, mut skip) = (request.value_end(), 0);
+        match request.command {
+            Command::Store(Storage { payload: Payload::TooLarge(bytes), .. }) => {
+                skip = bytes as usize + end.len()
+            }
+            Command::Store(Storage { payload: Payload::Inline(value), .. }) => {
+                len += value.len as usize + end.len();
+                match input.get(..len) {
+                    None => return Self::Partial { len },
+                    Some(whole) if whole.ends_with(end) => {}
+                    Some(_) => request.command = Command::Malformed(Fault::BadChunk),
+                }
+            }
+            _ => {}
+        }
+        Self::Request { request, len, skip }
+    }
+}
