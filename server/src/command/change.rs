@@ -25,10 +25,11 @@ impl Call<'_, '_> {
                 (initial, &[][..], Attributes::new(0, self.expiry(exptime)))
             }
             (Some(item), _) => {
-                let Value::Bytes(old @ [_, ..]) = item.value else {
-                    return Err(Stop::Fault(Fault::NotNumeric));
-                };
-                if asked.cas != 0 && asked.cas != self.shown(item.cas) {
+                let old = if let Value::Bytes(old) = item.value { old } else { &[] };
+                if item.value.size_bytes() > 0
+                    && asked.cas != 0
+                    && asked.cas != self.shown(item.cas)
+                {
                     return Ok(Reply::Exists);
                 }
                 let number = unsigned(old).ok_or(Stop::Fault(Fault::NotNumeric))?;

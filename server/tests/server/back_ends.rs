@@ -16,7 +16,14 @@ fn memaslap_verifies_on_each_kernel_back_end() {
         let server = Server::fresh(&format!("--backend {backend} --net {net}"));
         let stats = server.client().stats();
         assert_eq!((&*stats["io_backend"], &*stats["net_backend"]), (backend, net));
-        memaslap_verifies(&server);
+        memaslap_verifies(&server, "");
+    }
+}
+
+#[test]
+fn memaslap_verifies_in_binary_with_multigets_and_with_expiry() {
+    for flags in ["-B", "-d 10", "-B -d 10", "-e 0.2"] {
+        memaslap_verifies(&Server::fresh(""), flags);
     }
 }
 

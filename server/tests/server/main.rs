@@ -3,12 +3,14 @@
 mod back_ends;
 mod command_line;
 mod connections;
+mod differential;
 mod drives;
 mod eviction;
 mod fixtures;
 mod kill_loop;
 mod large_values;
 mod linearizable;
+mod meta;
 mod persistent;
 mod protocol;
 mod refusals;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::support::{Client, PATHS, Server, installed, noise};
+use crate::support::{Client, Memcached, PATHS, Server, installed, noise};
 
 const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format|";
 
@@ -107,18 +107,10 @@ fn transcripts_hold_whole_and_in_pieces() {
 
 #[test]
 fn memcached_agrees_with_the_transcripts() {
-    let Some(mut memcached) = installed("memcached") else { return };
-    let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let arguments = ["-u", "nobody", "-l", "127.0.0.1", "-p", &address.port().to_string()];
-    let mut child = memcached.args(arguments).spawn().unwrap();
-    let outcome = std::panic::catch_unwind(|| {
-        let listens =
-            |_| std::net::TcpStream::connect(address).inspect_err(|_| pause_ms(10)).is_ok();
-        assert!((0..1000).any(listens));
-        check_transcripts(&mut Client::connect(address), |client, bytes| client.send(bytes));
+    let Some(memcached) = Memcached::start() else { return };
+    check_transcripts(&mut Client::connect(memcached.address()), |client, bytes| {
+        client.send(bytes)
     });
-    child.kill().and_then(|()| child.wait()).unwrap();
-    outcome.unwrap();
 }
 
 #[test]
@@ -126,10 +118,9 @@ fn memccapable_passes() {
     let Some(mut memccapable) = installed("memccapable") else { return };
     let server = Server::fresh("");
     let port = server.address().port().to_string();
-    let output =
-        memccapable.args(["-a", "-t", "30", "-h", "127.0.0.1", "-p", &port]).output().unwrap();
+    let output = memccapable.args(["-t", "30", "-h", "127.0.0.1", "-p", &port]).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && report.contains("All tests passed"), "{report}");
+    assert!(output.status.success() && report.matches("[pass]").count() == 54, "{report}");
 }
 
 #[test]

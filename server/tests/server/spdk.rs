@@ -12,7 +12,7 @@ fn what_spdk_wrote_over_tcp_opens_whole_through_io_uring() {
         let (setup, flags) = (Setup::new(), format!("--device {} -t 1", target.device()));
         let server = setup.start(&flags);
         assert_eq!(server.client().stats()["io_backend"], "spdk");
-        memaslap_verifies(&server);
+        memaslap_verifies(&server, "");
 
         let mut load = Generator::new(Dataset::new(15_000, 16, 1000).unwrap(), 1);
         load.run(server.address(), &Workload::fill(0..15_000)).unwrap();

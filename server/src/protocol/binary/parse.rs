@@ -105,7 +105,7 @@ impl Packet<'_> {
                     cas: self.cas,
                     // An expiry of all ones asks that a miss stay one.
                     vivify: Some((self.number(8..16), self.exptime(16)))
-                        .filter(|(_, exptime)| exptime.0 != u32::MAX.into()),
+                        .filter(|(_, exptime)| exptime.0 != i64::from(u32::MAX)),
                     ..Arithmetic::default()
                 })
             }

@@ -5,6 +5,20 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+/// A request of the binary protocol. `body` is its extras, its key and its value.
+pub fn packet(opcode: u8, opaque: u32, cas: u64, body: [&[u8]; 3]) -> Vec<u8> {
+    let (key_bytes, whole) = ((body[1].len() as u16).to_be_bytes(), body.concat());
+    let start = [0x80, opcode, key_bytes[0], key_bytes[1], body[0].len() as u8, 0, 0, 0];
+    [
+        &start[..],
+        &(whole.len() as u32).to_be_bytes(),
+        &opaque.to_be_bytes(),
+        &cas.to_be_bytes(),
+        &whole,
+    ]
+    .concat()
+}
+
 pub struct Client(BufReader<TcpStream>);
 
 impl Client {
@@ -29,6 +43,19 @@ impl Client {
         self.0.read_until(b'\n', &mut line).unwrap();
         let line = line.strip_suffix(b"\r\n").expect("the connection was closed");
         String::from_utf8_lossy(line).into_owned()
+    }
+
+    pub fn bytes(&mut self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.0.read_exact(&mut bytes).unwrap();
+        bytes
+    }
+
+    /// A whole reply of the binary protocol.
+    pub fn packet(&mut self) -> Vec<u8> {
+        let header = self.bytes(24);
+        let body = self.bytes(u32::from_be_bytes(header[8..12].try_into().unwrap()) as usize);
+        [header, body].concat()
     }
 
     /// All that comes until the server closes the connection.
@@ -88,8 +115,7 @@ impl Client {
         let header = Some(self.line()).filter(|line| line != "END")?;
         let words: Vec<_> = header.split(' ').map(str::to_owned).collect();
         assert_eq!(words[0], "VALUE", "{header}");
-        let mut value = vec![0; words[3].parse().unwrap()];
-        self.0.read_exact(&mut value).unwrap();
+        let value = self.bytes(words[3].parse().unwrap());
         assert_eq!(self.line(), "");
         Some((words, value))
     }

@@ -1,11 +1,13 @@
 //! A server to test, and a client for it.
 
 mod client;
+mod memcached;
 mod server;
 
 use std::process::Command;
 
-pub use client::Client;
+pub use client::{Client, packet};
+pub use memcached::Memcached;
 pub use server::{Server, Setup, WINDROW};
 use windrow_testkit::{skip, tool};
 
@@ -29,11 +31,11 @@ pub fn installed(name: &str) -> Option<Command> {
 }
 
 /// Has memaslap verify every value that it gets from 128 connections.
-pub fn memaslap_verifies(server: &Server) {
+pub fn memaslap_verifies(server: &Server, flags: &str) {
     let Some(mut memaslap) = installed("memcaslap") else { return };
     let address = server.address().to_string();
     let arguments = ["-s", &address, "-T", "1", "-c", "128", "-v", "1.0", "-x", "60000"];
-    let output = memaslap.args(arguments).output().unwrap();
+    let output = memaslap.args(arguments).args(flags.split_whitespace()).output().unwrap();
     assert!(output.status.success());
     check_memaslap_report(&String::from_utf8_lossy(&output.stdout));
     assert!(server.client().stat("device_reads") > 5000, "the values did not come from the device");

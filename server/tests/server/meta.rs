@@ -1,0 +1,110 @@
+//! What the comparison with Debian's memcached cannot show of the meta and binary protocols: newer
+//! features, restarts, and requests that end the connection.
+
+use crate::support::{Server, Setup, noise, packet};
+
+#[test]
+fn newer_meta_features_work() {
+    let server = Server::fresh("");
+    let mut client = server.client();
+    for (requests, replies) in [
+        ("ms k 1 E7 c|a|mg k c|mg k C7 v|mg k C8 v|", "HD c7|HD c7|HD|VA 1|a|"),
+        (
+            "mg k N30 E9 c|ma n N0 E3 c|ma n E4 c v|md n I E5|mg n c|",
+            "HD c9 W|HD c3|VA 1 c4|1|HD|HD c5 X W|",
+        ),
+        ("ms k 1 MA|a|ms k 1 MA N0 s|a|ms k 2 MP N0 s|bc|mg k v|", "NS|HD s1|HD s3|VA 3|bca|"),
+        (
+            "ms k 1 F5|a|md k x F6|mg k v f|md k x I|mg k s|md y x|",
+            "HD|HD|VA 0 f6||HD|HD s0 X W|NF|",
+        ),
+        ("ma n N0 J5 q|mn|mg n v|", "MN|VA 1|5|"),
+        ("ms k 1|a|mg k h u|mg k h|mg k h|ms k 1|b|mg k h|", "HD|HD h0|HD h0|HD h1|HD|HD h0|"),
+        (
+            "ms IAo= 1 b k|a|mg IAo= b k v|mg IAo b|me !!!! b|",
+            "HD kIAo= b|VA 1 kIAo= b|a|CLIENT_ERROR error decoding key|CLIENT_ERROR bad command line format|",
+        ),
+        (&format!("ms k 1 O{}|a|mg k|", "o".repeat(32)), "CLIENT_ERROR opaque token too long|EN|"),
+        ("ms k 1 E7|a|me k|me y|", "HD|ME k exp=-1 la=_ cas=7 fetch=no cls=1 size=61|EN|"),
+        ("shutdown|", "ERROR: shutdown not enabled|"),
+    ] {
+        assert_eq!(client.ask("flush_all"), "OK");
+        let got = client.converse(requests);
+        let words: Vec<_> = got
+            .split(' ')
+            .map(|word| if word.starts_with("la=") { "la=_" } else { word })
+            .collect();
+        assert_eq!(words.join(" "), replies, "in reply to {requests}");
+    }
+}
+
+#[test]
+fn asking_for_every_fact_writes_nothing() {
+    let server = Server::fresh("");
+    let mut client = server.client();
+    client.set("k", &noise(1, 10_000));
+    let before = client.stat("extstore_bytes_used");
+    client.converse(&"mg k t f l h c s k|".repeat(5000));
+    assert_eq!(client.stat("extstore_bytes_used"), before);
+}
+
+#[test]
+fn a_meta_invalidation_holds_through_a_kill_straight_after() {
+    let setup = Setup::new();
+    for (invalidation, after) in
+        [("md k|", "EN|"), ("md k I|", "VA 3 X W|old|"), ("md k x|", "VA 0||")]
+    {
+        let server = setup.start("--device store:64M");
+        let mut client = server.client();
+        client.set("k", b"old");
+        client.settle();
+        assert_eq!(client.converse(invalidation), "HD|");
+        server.kill();
+        assert_eq!(setup.start("--device store").client().converse("mg k v|"), after);
+    }
+}
+
+#[test]
+fn one_of_many_racing_clients_wins_a_lease() {
+    let server = Server::fresh("-t 2");
+    let requests: String = (0..500).map(|number| format!("mg k{number} N30\r\n")).collect();
+    let mut clients = [(); 4].map(|()| server.client());
+    clients.iter_mut().for_each(|client| client.send(format!("{requests}version\r\n")));
+    let replies = clients.map(|mut client| client.replies()).concat();
+    assert_eq!((replies.matches("HD W|").count(), replies.matches("HD Z|").count()), (500, 1500));
+}
+
+#[test]
+fn a_malformed_packet_is_answered_and_ends_the_connection() {
+    let server = Server::fresh("");
+    let get = packet(0x00, 1, 0, [b"", b"k", b""]);
+    let mut short_body = get.clone();
+    short_body[11] = 0;
+    for (request, status) in [
+        (packet(0x00, 1, 0, [b"", b"", b""]), 0x04),
+        (packet(0x01, 1, 0, [b"1234", b"k", b"v"]), 0x04),
+        (packet(0x00, 1, 0, [b"", &[b'k'; 251], b""]), 0x04),
+        (short_body, 0x81),
+        (packet(0x07, 1, 0, [b"", b"", b""]), 0),
+    ] {
+        let mut client = server.client();
+        client.send([request, get.clone()].concat());
+        assert_eq!(client.packet()[6..8], [0, status]);
+        assert_eq!(client.rest(), b"");
+    }
+}
+
+#[test]
+fn an_unknown_opcode_is_passed_over_with_its_body() {
+    let server = Server::fresh("");
+    let mut client = server.client();
+    client.send(
+        [
+            packet(0x21, 1, 0, [b"", b"PLAIN", &noise(1, 100_000)]),
+            packet(0x0b, 2, 0, [b"", b"", b""]),
+        ]
+        .concat(),
+    );
+    assert_eq!(client.packet()[6..8], [0, 0x81]);
+    assert!(client.packet()[24..].starts_with(b"1.6."));
+}
