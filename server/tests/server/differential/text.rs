@@ -7,7 +7,7 @@ use super::{KEYS, Script};
 const EXPTIMES: [&str; 6] = ["0", "0", "10000", "20000", "-1", "2592001"];
 /// memcached reports nonsense as the time left of an item that has just expired.
 const LASTING: [&str; 3] = ["0", "10000", "20000"];
-const JUNK: [&str; 8] = ["x", "-1", "1x", "99999999999999999999", "noreply", "0", "", "\t1"];
+const JUNK: [&str; 8] = ["y", "-1", "1x", "99999999999999999999", "noreply", "0", "", "\t1"];
 
 impl Script<'_> {
     pub(super) fn text(&mut self, first: bool) {
@@ -91,6 +91,9 @@ impl Script<'_> {
         // Newer releases keep quiet about a number that they make.
         if verb == "ma" && flags.contains(&b'N') {
             flags.retain(|&letter| letter != b'q');
+        }
+        if flags.contains(&b'N') && flags.contains(&b'T') {
+            flags.sort_by_key(|&letter| letter == b't');
         }
         // memcached echoes a key as it was stored, and windrow as it was asked for.
         let base64 =
