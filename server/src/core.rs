@@ -1,6 +1,7 @@
 //! A core's loop: poll the sockets, serve, poll the device, serve. Nothing in it blocks but the
 //! sleep of a core that has nothing to do.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use windrow_engine::{Events, Now, Worker};
 use crate::command::Context;
 use crate::connection::{Buffers, Connection};
 use crate::instance::{CoreHandle, Instance};
-use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring};
+use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring, WithUdp};
 
 /// A core goes on polling this long after its last work, as waking costs about as much.
 const SPIN_US: u64 = 50;
@@ -20,6 +21,8 @@ const SPIN_US: u64 = 50;
 const STALL_US: u64 = 200_000;
 /// How often connections that wait for memory are tried, and stalled ones looked for.
 const RELIEF_PERIOD_US: u64 = 10_000;
+/// How often idle connections are looked for, if they have a timeout.
+const IDLE_PERIOD_US: u64 = 250_000;
 /// How long clients have to take their last replies when the server stops.
 const DRAIN_US: u64 = 1_000_000;
 
@@ -42,11 +45,13 @@ pub fn run(
             let count = 1 << (memory_bytes / 8 / RECEIVE_BYTES).clamp(4, 128).ilog2();
             let memory_bytes = memory_bytes.saturating_sub(usize::from(count) * RECEIVE_BYTES);
             let net = Uring::new(Arc::clone(&handle.doorbell), count);
-            net.map(|net| Core::new(instance, handle, net, memory_bytes).run(&mut worker))
+            net.and_then(|net| Core::new(instance, handle, net, memory_bytes))
+                .map(|core| core.run(&mut worker))
         }
         NetKind::Epoll => {
             let net = Epoll::new(&handle.doorbell);
-            net.map(|net| Core::new(instance, handle, net, memory_bytes).run(&mut worker))
+            net.and_then(|net| Core::new(instance, handle, net, memory_bytes))
+                .map(|core| core.run(&mut worker))
         }
     };
     instance.stop();
@@ -71,6 +76,10 @@ impl Roster {
         }
     }
 
+    fn holds(&self, id: usize) -> bool {
+        self.listed.get(id) == Some(&true)
+    }
+
     fn drain(&mut self) -> impl Iterator<Item = usize> {
         self.ids.drain(..).inspect(|&id| self.listed[id] = false)
     }
@@ -79,10 +88,12 @@ impl Roster {
 struct Core<'a, N> {
     instance: &'a Instance,
     handle: &'a CoreHandle,
-    net: N,
+    net: WithUdp<'a, N>,
     /// By their sockets' numbers. A number that a roster still holds may have been closed, or
     /// given out again; serving a connection for no reason does no harm.
     connections: Vec<Option<Box<Connection>>>,
+    /// When each last had a turn.
+    served_at_us: Vec<u64>,
     buffers: Buffers,
     runnable: Roster,
     /// Empty, but while `runnable` is being served.
@@ -91,15 +102,24 @@ struct Core<'a, N> {
     await_memory: Roster,
     now_us: u64,
     relieved_at_us: u64,
+    swept_at_us: u64,
 }
 
 impl<'a, N: Net> Core<'a, N> {
-    fn new(instance: &'a Instance, handle: &'a CoreHandle, net: N, memory_bytes: usize) -> Self {
-        Self {
+    fn new(
+        instance: &'a Instance,
+        handle: &'a CoreHandle,
+        net: N,
+        memory_bytes: usize,
+    ) -> io::Result<Self> {
+        let net = WithUdp::new(net, &instance.udp_sockets, memory_bytes)?;
+        let memory_bytes = memory_bytes - net.limit_bytes();
+        Ok(Self {
             instance,
             handle,
             net,
             connections: Vec::new(),
+            served_at_us: Vec::new(),
             buffers: Buffers::new(memory_bytes),
             runnable: Roster::default(),
             serving: Roster::default(),
@@ -107,7 +127,8 @@ impl<'a, N: Net> Core<'a, N> {
             await_memory: Roster::default(),
             now_us: 0,
             relieved_at_us: 0,
-        }
+            swept_at_us: 0,
+        })
     }
 
     fn run(mut self, worker: &mut Worker) {
@@ -127,10 +148,12 @@ impl<'a, N: Net> Core<'a, N> {
             self.poll_sockets(Duration::ZERO);
             self.relieve();
             worked |= self.serve(worker);
+            self.close_idle(worker);
 
             if self.instance.is_stopping() {
                 let until_us = *drain_until_us.get_or_insert_with(|| self.wind_down());
-                let drained = self.handle.connections.load(Ordering::Relaxed) == 0;
+                let drained =
+                    self.handle.connections.load(Ordering::Relaxed) == 0 && self.net.is_quiet();
                 if drained || !worker.is_ready() || self.now_us >= until_us {
                     return;
                 }
@@ -138,30 +161,41 @@ impl<'a, N: Net> Core<'a, N> {
                 worked_at_us = self.now_us;
             } else if self.now_us - worked_at_us >= SPIN_US {
                 let pressed = self.buffers.is_exhausted() || !self.await_memory.ids.is_empty();
-                let most =
-                    if pressed { Duration::from_micros(RELIEF_PERIOD_US) } else { Duration::MAX };
+                let most = match self.instance.limits.idle_timeout {
+                    _ if pressed => Duration::from_micros(RELIEF_PERIOD_US),
+                    Some(_) => Duration::from_micros(IDLE_PERIOD_US),
+                    None => Duration::MAX,
+                };
                 worker.sleep(|timeout| self.poll_sockets(timeout.min(most)));
             }
         }
     }
 
-    /// Takes on new connections. Returns whether there were any.
+    /// Takes on new connections and UDP requests. Returns whether there were any.
     fn admit(&mut self) -> bool {
-        let any = !self.handle.arrivals.is_empty();
+        let mut any = !self.handle.arrivals.is_empty();
         while let Some(socket) = any.then(|| self.handle.arrivals.pop()).flatten() {
             match self.net.add(socket) {
-                Ok(id) => {
-                    self.connections.resize_with(self.connections.len().max(id + 1), || None);
-                    self.connections[id] = Some(Box::default());
-                    self.runnable.add(id);
-                }
+                Ok(id) => self.open(id),
                 Err(cause) => {
                     tracing::warn!("cannot serve a new connection: {cause}");
                     self.handle.connections.fetch_sub(1, Ordering::Relaxed);
                 }
             }
         }
+        while let Some(id) = self.net.next_exchange() {
+            self.open(id);
+            any = true;
+        }
         any
+    }
+
+    fn open(&mut self, id: usize) {
+        let len = self.connections.len().max(id + 1);
+        self.connections.resize_with(len, || None);
+        self.served_at_us.resize(len, 0);
+        self.connections[id] = Some(Box::default());
+        self.runnable.add(id);
     }
 
     fn poll_sockets(&mut self, timeout: Duration) {
@@ -182,6 +216,7 @@ impl<'a, N: Net> Core<'a, N> {
         let mut serving = std::mem::replace(&mut self.runnable, std::mem::take(&mut self.serving));
         for id in serving.drain() {
             let Some(connection) = &mut self.connections[id] else { continue };
+            self.served_at_us[id] = self.now_us;
             let mut cx = Context {
                 worker,
                 instance: self.instance,
@@ -233,8 +268,31 @@ impl<'a, N: Net> Core<'a, N> {
         }
     }
 
+    /// Closes the connections that have had nothing to do for the idle timeout. As in memcached,
+    /// one that is in the middle of a value or a reply is not idle.
+    fn close_idle(&mut self, worker: &Worker) {
+        let Some(timeout) = self.instance.limits.idle_timeout else { return };
+        if self.now_us < self.swept_at_us + IDLE_PERIOD_US || !worker.is_ready() {
+            return;
+        }
+        self.swept_at_us = self.now_us;
+        for id in 0..self.connections.len() {
+            let Some(connection) = &self.connections[id] else { continue };
+            let waits = [&self.runnable, &self.await_engine, &self.await_memory];
+            if Duration::from_micros(self.now_us - self.served_at_us[id]) >= timeout
+                && connection.stalled_since_us().is_none()
+                && !waits.iter().any(|roster| roster.holds(id))
+            {
+                tracing::debug!("closing an idle connection");
+                self.handle.counters.idle_kicks.add(1);
+                self.close(id);
+            }
+        }
+    }
+
     /// Takes no more requests. Returns when to give up on the replies to those taken.
     fn wind_down(&mut self) -> u64 {
+        self.net.wind_down();
         for (id, connection) in self.connections.iter_mut().enumerate() {
             if let Some(connection) = connection {
                 connection.wind_down();
@@ -248,7 +306,9 @@ impl<'a, N: Net> Core<'a, N> {
         if let Some(connection) = self.connections[id].take() {
             connection.close(id, &mut self.buffers);
             self.net.close(id);
-            self.handle.connections.fetch_sub(1, Ordering::Relaxed);
+            if self.net.is_stream(id) {
+                self.handle.connections.fetch_sub(1, Ordering::Relaxed);
+            }
         }
     }
 }

@@ -32,5 +32,5 @@ counters! {
     touch_hits touch_misses
     store_too_large store_no_memory
     bytes_read bytes_written
-    stalled_kicks
+    stalled_kicks idle_kicks
 }

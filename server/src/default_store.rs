@@ -12,10 +12,28 @@ pub fn size_bytes(memory_bytes: u64) -> u64 {
     (4 * memory_bytes).max(1 << 30)
 }
 
-/// The file for a port, in a folder that exists.
-pub fn path(port: u16) -> Result<PathBuf> {
+/// The file for the server on a port, in a folder that exists.
+pub fn for_port(port: u16) -> Result<PathBuf> {
+    named(&port.to_string())
+}
+
+/// The same for a Unix socket. Its whole path counts, as sockets in two folders may share a name.
+pub fn for_socket(socket: &Path) -> Result<PathBuf> {
+    let socket = std::path::absolute(socket).context("cannot place -s; give it a whole path")?;
+    let name = socket.to_string_lossy().trim_start_matches('/').replace('%', "%25");
+    named(&name.replace('/', "%2F"))
+}
+
+/// The file that stands in for memcached's memory file, which is left as it is.
+pub fn beside(memory_file: &Path) -> PathBuf {
+    let mut path = memory_file.as_os_str().to_owned();
+    path.push(".windrow");
+    path.into()
+}
+
+fn named(name: &str) -> Result<PathBuf> {
     let folder = state_folder().map_or_else(temporary_folder, Ok)?;
-    Ok(folder.join(format!("{port}.windrow")))
+    Ok(folder.join(format!("{name}.windrow")))
 }
 
 fn state_folder() -> Option<PathBuf> {

@@ -1,9 +1,10 @@
 //! What all threads of a running server share.
 
+use std::net::UdpSocket;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 use windrow_engine::{Doorbell, Store};
@@ -33,6 +34,8 @@ pub struct Limits {
     pub protocol: Option<Protocol>,
     /// How many requests a connection has carried out before the others have their turn (`-R`).
     pub requests_per_turn: usize,
+    /// A connection that asks nothing for this long is closed (`-o idle_timeout`).
+    pub idle_timeout: Option<Duration>,
 }
 
 /// What other threads see of a core.
@@ -61,6 +64,8 @@ pub struct Instance {
     /// `uring` or `epoll`.
     pub net_backend: &'static str,
     pub cores: Vec<CoreHandle>,
+    /// Every core takes requests from all of these.
+    pub udp_sockets: Vec<UdpSocket>,
     pub started: Instant,
     pub total_connections: AtomicU64,
     pub rejected_connections: AtomicU64,

@@ -10,19 +10,22 @@ mod connection;
 mod core;
 mod counters;
 mod cpus;
+mod daemon;
 mod default_store;
+mod extstore;
 mod instance;
 mod listen;
 mod logging;
 mod net;
+mod pid_file;
 mod protocol;
 mod serve;
 mod tools;
+mod unix_socket;
 mod user;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use cli::Cli;
 
 fn main() -> ExitCode {
@@ -32,9 +35,13 @@ fn main() -> ExitCode {
         report(panic);
         std::process::abort();
     }));
-    let cli = Cli::parse();
+    let cli = Cli::read();
     logging::start(cli.serve.verbose);
     let outcome = match cli.tool {
+        None if cli.serve.license => {
+            println!("windrow is under the licence {}.", env!("CARGO_PKG_LICENSE"));
+            Ok(ExitCode::SUCCESS)
+        }
         None => serve::run(&cli.serve).map(|()| ExitCode::SUCCESS),
         Some(tool) => tool.run(),
     };

@@ -1,6 +1,6 @@
 //! Starts the cores, and then on the main thread accepts connections and waits for a signal.
 
-use std::net::TcpListener;
+use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -9,12 +9,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use windrow_engine::{DeviceSpec, Status, Store};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use socket2::Socket;
+use windrow_engine::{Config, DeviceSpec, Status};
 
-use crate::cli::ServeOptions;
+use crate::cli::{ExtPath, ServeOptions};
+use crate::daemon::Daemon;
 use crate::instance::{CoreHandle, Instance, Limits};
-use crate::{core, cpus, default_store, listen, user};
+use crate::pid_file::PidFile;
+use crate::{core, cpus, default_store, extstore, listen, unix_socket, user};
 
 /// The program's code and libraries, and its main thread. SPDK brings OpenSSL with it.
 const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 7 << 20 } else { 4 << 20 };
@@ -22,30 +25,25 @@ const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 7 << 20 } else { 4 << 20 };
 const BASE_BYTES_PER_CORE: u64 = 384 << 10;
 
 pub fn run(options: &ServeOptions) -> Result<()> {
+    options.check()?;
+    let daemon = options.daemon.then(|| Daemon::fork(options.logfile.as_deref(), options.verbose));
+    let daemon = daemon.transpose()?;
     let cpus = cpus::choose(options.cores.as_ref(), options.threads)?;
     let user = user::find(options.user.as_deref())?;
     let net = options.net.decide()?;
     allow_descriptors(options.conn_limit + 16 * cpus.len() + 64);
     // The ports come first: if one is taken, no store is made, and early clients queue on them.
-    let listeners = listen::bind(&options.listen, options.port)?;
-    let addresses = listeners.iter().map(TcpListener::local_addr).collect::<Result<Vec<_>, _>>()?;
+    let backlog = options.listen_backlog as i32;
+    let tcp = options.tcp_port().map(|port| listen::tcp(&options.listen, port, backlog));
+    let (mut listeners, addresses): (Vec<_>, Vec<_>) =
+        tcp.transpose()?.into_iter().flatten().unzip();
+    let udp = options.udp_port().map(|port| bind_udp(&options.listen, port, addresses.first()));
+    let (udp_sockets, udp_addresses): (Vec<_>, Vec<_>) =
+        udp.transpose()?.into_iter().flatten().unzip();
 
-    let mut config = options.storage.config();
-    config.cores = cpus.len();
-    config.durability = options.durability;
-    config.evict = !options.disable_evictions;
-    config.accept_damage = options.accept_damage;
-    config.start_empty = options.start_empty;
-    config.discard_after = options.discard_after;
-    config.default_file_bytes = default_store::size_bytes(options.memory_limit);
-    config.memory_bytes =
-        options.memory_limit.saturating_sub(BASE_BYTES + BASE_BYTES_PER_CORE * cpus.len() as u64);
-    if config.devices.is_empty() {
-        let path = default_store::path(addresses[0].port())?;
-        tracing::info!("no --device was given, so the store is {}", path.display());
-        config.devices.push(DeviceSpec::path(path, None));
-    }
-    let (store, cores) = Store::open(&config)?;
+    let port = addresses.iter().chain(&udp_addresses).map(SocketAddr::port).next();
+    let config = configure(options, cpus.len(), port)?;
+    let (store, cores) = extstore::open_taking_over(&config, options.ext_paths())?;
     ensure!(
         options.max_item_size <= store.value_bytes_max(),
         "this store takes values of up to {} bytes; lower -I, or use a larger device",
@@ -55,21 +53,17 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         user::become_user(&user)?;
     }
     let signals = catch_signals().context("cannot catch signals")?;
+    // These two files are made as the user, who must own them and later remove them.
+    let unix = options.unix_socket.as_ref();
+    let unix = unix.map(|path| unix_socket::listen(path, options.unix_mask, backlog));
+    let (unix_listener, socket_file) = unix.transpose()?.unzip();
+    listeners.extend(unix_listener);
+    let _pid_file = options.pidfile.as_deref().and_then(PidFile::write);
 
     let instance = Arc::new(Instance {
         store,
-        limits: Limits {
-            memory_bytes: options.memory_limit,
-            connections: options.conn_limit,
-            item_bytes: options.max_item_size,
-            evict: config.evict,
-            cas: true,
-            may_flush: true,
-            may_shut_down: false,
-            may_dump: true,
-            protocol: None,
-            requests_per_turn: 256,
-        },
+        limits: limits(options),
+        udp_sockets: udp_sockets.into_iter().map(Into::into).collect(),
         net_backend: net.name(),
         cores: cores.iter().map(|core| CoreHandle::new(core.doorbell())).collect(),
         started: Instant::now(),
@@ -85,9 +79,13 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         threads.push(thread.spawn(body).context("cannot start a core's thread")?);
     }
     addresses.iter().for_each(|address| tracing::info!("listening on {address}"));
+    udp_addresses.iter().for_each(|address| tracing::info!("taking UDP requests on {address}"));
+    if let Some(path) = &options.unix_socket {
+        tracing::info!("listening at {}", path.display());
+    }
 
-    watch(&instance, &listeners, &signals);
-    drop(listeners);
+    watch(&instance, &listeners, &signals, daemon);
+    drop((socket_file, listeners));
     instance.stop();
     let outcomes: Vec<_> =
         threads.into_iter().map(|thread| thread.join().expect("a panic aborts")).collect();
@@ -96,8 +94,64 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     Ok(())
 }
 
+/// Some clients know only one number for both ports, so any port is the TCP one if that is free.
+fn bind_udp(
+    hosts: &[String],
+    port: u16,
+    tcp: Option<&SocketAddr>,
+) -> Result<Vec<(Socket, SocketAddr)>> {
+    let alike = tcp.filter(|_| port == 0).and_then(|tcp| listen::udp(hosts, tcp.port()).ok());
+    alike.map_or_else(|| listen::udp(hosts, port), Ok)
+}
+
+/// `port` is the first that was bound. There is none with a Unix socket.
+fn configure(options: &ServeOptions, cores: usize, port: Option<u16>) -> Result<Config> {
+    let mut config = options.storage.config();
+    config.devices.extend(options.ext_paths().map(ExtPath::device));
+    config.cores = cores;
+    config.durability = options.durability;
+    config.evict = !options.disable_evictions;
+    config.accept_damage = options.accept_damage;
+    config.start_empty = options.start_empty;
+    config.discard_after = options.discard_after;
+    config.default_file_bytes = default_store::size_bytes(options.memory_limit);
+    config.memory_bytes =
+        options.memory_limit.saturating_sub(BASE_BYTES + BASE_BYTES_PER_CORE * cores as u64);
+    if config.devices.is_empty() {
+        let path = match (&options.memory_file, &options.unix_socket) {
+            (Some(file), _) => default_store::beside(file),
+            (None, Some(socket)) => default_store::for_socket(socket)?,
+            (None, None) => default_store::for_port(port.expect("something is listened on"))?,
+        };
+        tracing::info!("no --device was given, so the store is {}", path.display());
+        config.devices.push(DeviceSpec::path(path, None));
+    }
+    Ok(config)
+}
+
+fn limits(options: &ServeOptions) -> Limits {
+    Limits {
+        memory_bytes: options.memory_limit,
+        connections: options.conn_limit,
+        item_bytes: options.max_item_size,
+        evict: !options.disable_evictions,
+        cas: !options.disable_cas,
+        may_flush: !options.disable_flush_all,
+        may_shut_down: options.enable_shutdown,
+        may_dump: !options.disable_dumping,
+        protocol: options.protocol,
+        requests_per_turn: options.max_reqs_per_event,
+        idle_timeout: options.idle_timeout(),
+    }
+}
+
 /// Accepts connections and reports on recovery, until a signal comes or a core gives up.
-fn watch(instance: &Instance, listeners: &[TcpListener], signals: &UnixStream) {
+fn watch(
+    instance: &Instance,
+    listeners: &[Socket],
+    signals: &UnixStream,
+    mut daemon: Option<Daemon>,
+) {
     let mut sources: Vec<_> =
         listeners.iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
     sources.push(PollFd::new(signals, PollFlags::IN));
@@ -126,6 +180,9 @@ fn watch(instance: &Instance, listeners: &[TcpListener], signals: &UnixStream) {
             (Status::Ready, Some(_)) => {
                 report_ready(instance);
                 reported = None;
+                if let Some(daemon) = daemon.take() {
+                    daemon.detach();
+                }
             }
             _ => {}
         }
@@ -149,9 +206,11 @@ fn report_ready(instance: &Instance) {
 /// A socket that becomes readable when the server should stop.
 fn catch_signals() -> std::io::Result<UnixStream> {
     let (reader, writer) = UnixStream::pair()?;
-    for signal in [SIGTERM, SIGINT] {
+    for signal in [SIGTERM, SIGINT, SIGUSR1] {
         signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
     }
+    // Log rotation and closing terminals send this, and memcached lives through it.
+    signal_hook::flag::register(SIGHUP, Arc::default())?;
     Ok(reader)
 }
 

@@ -1,6 +1,7 @@
 //! Giving up root.
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use nix::unistd::{Uid, User, setgid, setgroups, setuid};
 
 /// The user that `-u` names, by name or number. As in memcached, only root heeds the flag.
@@ -14,7 +15,12 @@ pub fn find(name: Option<&str>) -> Result<Option<User>> {
 }
 
 pub fn become_user(user: &User) -> Result<()> {
-    setgroups(&[]).and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid)).with_context(
-        || format!("cannot become the user {}; start as that user instead", user.name),
-    )
+    // A container may deny this call, and memcached starts there all the same.
+    let left_groups = setgroups(&[]).or_else(|cause| {
+        tracing::warn!("cannot leave root's other groups: {cause}");
+        if cause == Errno::EPERM { Ok(()) } else { Err(cause) }
+    });
+    left_groups.and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid)).with_context(|| {
+        format!("cannot become the user {}; start as that user instead", user.name)
+    })
 }

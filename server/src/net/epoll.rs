@@ -1,7 +1,7 @@
 //! Sockets on edge-triggered epoll.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
@@ -14,7 +14,8 @@ use windrow_engine::Doorbell;
 
 use super::{Event, Net, RECEIVE_BYTES};
 
-const DOORBELL: u64 = u64::MAX;
+/// No socket has this number, so its events only end a wait.
+const WAKE: u64 = u64::MAX;
 const EVENTS_MAX: usize = 256;
 
 struct Socket {
@@ -40,7 +41,7 @@ pub struct Epoll {
 impl Epoll {
     pub fn new(doorbell: &Doorbell) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, doorbell, EventData::new_u64(DOORBELL), EventFlags::IN)?;
+        epoll::add(&epoll, doorbell, EventData::new_u64(WAKE), EventFlags::IN)?;
         Ok(Self {
             epoll,
             sockets: Slab::new(),
@@ -103,6 +104,11 @@ impl Net for Epoll {
             sending: None,
         });
         Ok(id)
+    }
+
+    fn wake_on(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        let interest = EventFlags::IN | EventFlags::ET;
+        Ok(epoll::add(&self.epoll, socket, EventData::new_u64(WAKE), interest)?)
     }
 
     fn receive(&mut self, id: usize) {

@@ -1,15 +1,18 @@
 //! The seam between a core and its sockets.
 
 mod epoll;
+mod frame;
 mod receive_ring;
+mod udp;
 mod uring;
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use epoll::Epoll;
+pub use udp::WithUdp;
 pub use uring::Uring;
 
 /// The most that one [`Event::Received`] brings.
@@ -71,6 +74,10 @@ pub enum Event<'a> {
 /// which is what holds a client back.
 pub trait Net {
     fn add(&mut self, socket: OwnedFd) -> io::Result<usize>;
+
+    /// Makes whatever newly arrives at `socket` end a wait in [`Net::poll`]. The caller reads it,
+    /// and keeps it open.
+    fn wake_on(&mut self, socket: BorrowedFd<'_>) -> io::Result<()>;
 
     /// Asks for one more piece of input.
     fn receive(&mut self, id: usize);

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ use super::{Event, Net};
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
 const DOORBELL: u64 = u64::MAX;
+/// The high bit of the user data of a poll for [`Net::wake_on`], over its descriptor.
+const WAKE_BIT: u64 = 1 << 63;
 /// The low bit of a request's user data, under its socket's number.
 const SEND_BIT: u64 = 1;
 /// `IORING_RECVSEND_POLL_FIRST`: a socket that has just been drained is seldom worth trying.
@@ -85,9 +87,21 @@ impl Uring {
         self.push(&entry.flags(libc::MSG_NOSIGNAL).build().user_data((id as u64) << 1 | SEND_BIT));
     }
 
+    fn push_wake(&mut self, fd: RawFd) {
+        let entry = opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32).multi(true).build();
+        self.push(&entry.user_data(WAKE_BIT | fd as u64));
+    }
+
     fn complete(&mut self, entry: &cqueue::Entry, report: &mut impl FnMut(usize, Event<'_>)) {
         if entry.user_data() == DOORBELL {
             self.doorbell_armed = false;
+            return;
+        }
+        if entry.user_data() & WAKE_BIT != 0 {
+            // The kernel ends a repeating poll when completions overflow.
+            if !cqueue::more(entry.flags()) {
+                self.push_wake(entry.user_data() as RawFd);
+            }
             return;
         }
         let id = (entry.user_data() >> 1) as usize;
@@ -138,6 +152,11 @@ impl Uring {
 impl Net for Uring {
     fn add(&mut self, fd: OwnedFd) -> io::Result<usize> {
         Ok(self.sockets.insert(Socket { fd, receiving: false, sending: None, closed: false }))
+    }
+
+    fn wake_on(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        self.push_wake(socket.as_raw_fd());
+        Ok(())
     }
 
     fn receive(&mut self, id: usize) {

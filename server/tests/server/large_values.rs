@@ -9,14 +9,14 @@ fn values_of_every_length_come_back_across_a_restart() {
     let sizes = [65_536, 65_537, 2 * CHUNK - 1, 2 * CHUNK, 2 * CHUNK + 1, 1 << 20, 30 << 20];
     for paths in PATHS {
         let (setup, flags) =
-            (Setup::new(), format!("--device store:128M -m 24 -t 1 -I 32m {paths}"));
+            (Setup::new(), format!("--device store:128M -m 64 -t 1 -I 32m {paths}"));
         let server = setup.start(&flags);
         let mut client = server.client();
         for size in sizes {
             client.set(&format!("k{size}"), &noise(size as u64, size));
             assert!(client.get(&format!("k{size}")) == Some(noise(size as u64, size)));
         }
-        server.check_peak_memory(24);
+        server.check_peak_memory(64);
         client.settle();
         server.kill();
 

@@ -84,7 +84,8 @@ impl Server {
         server
     }
 
-    fn launch(mut command: Command) -> Self {
+    /// Returns at once, for a server that has no TCP port to wait for.
+    pub fn launch(mut command: Command) -> Self {
         let mut child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let stderr = BufReader::new(child.stderr.take().unwrap());
         let (sender, lines) = channel();

@@ -1,0 +1,120 @@
+//! Reads a file like Debian's `memcached.conf`: flags, `logfile PATH`, and comments after `#`.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::Parser;
+
+use super::Cli;
+
+/// Anything longer was named by mistake, and may be a store.
+const FILE_BYTES_MAX: usize = 1 << 20;
+
+/// The file's flags, as arguments.
+pub fn read(path: &Path) -> Result<Vec<String>> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(FILE_BYTES_MAX as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {name} (give --config a file of flags)"))?;
+    ensure!(bytes.len() <= FILE_BYTES_MAX, "{name} is over 1 MiB; give --config a file of flags");
+    arguments(&bytes).with_context(|| name.to_string())
+}
+
+fn arguments(bytes: &[u8]) -> Result<Vec<String>> {
+    let text = decode(bytes).replace("\r\n", "\n");
+    let mut arguments = Vec::new();
+    for (index, line) in text.split(['\n', '\r']).enumerate() {
+        arguments.extend(words(line).with_context(|| format!("line {}", index + 1))?);
+    }
+    Ok(arguments)
+}
+
+/// Bytes of another encoding do no harm in a comment, so they are not refused yet.
+fn decode(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
+        String::from_utf16_lossy(&units)
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    }
+}
+
+/// One line's arguments. They are checked here, where a mistake can be given its line's number.
+fn words(line: &str) -> Result<Vec<String>> {
+    let comment = line.match_indices('#').find(|&(at, _)| !line[..at].ends_with('\\'));
+    let line = comment.map_or(line, |(at, _)| &line[..at]);
+    ensure!(!line.contains(['\0', '\u{fffd}']), "this is not UTF-8 text; save the file as that");
+    // Pasted text brings other kinds of space, and joined files a byte-order mark in the middle.
+    let line = line.replace(|char: char| char.is_whitespace() || char == '\u{feff}', " ");
+    let mut words = shlex::split(&line).context("a quote or a backslash is left open; close it")?;
+    match words.first().map(String::as_str) {
+        None => return Ok(words),
+        // Debian ships this line, and skips it so that the service stays in the foreground.
+        Some("-d") => drop(words.remove(0)),
+        Some("logfile") => words[0].insert_str(0, "--"),
+        Some(word) if word.starts_with('-') => {}
+        Some(word) => bail!("{word:?} is not a flag; write one as in `-m 64`, or put # before it"),
+    }
+    let program = std::iter::once("windrow");
+    let cli = Cli::try_parse_from(program.chain(words.iter().map(String::as_str)));
+    let cli = cli.map_err(|error| match error.to_string().strip_prefix("error: ") {
+        Some(message) => {
+            let cause = message.split("\n\n").next().unwrap_or_default().trim_end();
+            anyhow!("{cause} (see `windrow --help`)")
+        }
+        None => anyhow!("{:?} starts no server; remove it", line.trim()),
+    })?;
+    ensure!(cli.serve.config.is_none(), "one file cannot name another; put its flags here");
+    Ok(words)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = "# Don't edit: café\n-d\n\nlogfile /var/log/m.log\n-m 64# RAM\n\
+        -l 127.0.0.1 -M\n-P '/run/a b/m\\#'\n-e /a\\#b\n";
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let expected = "--logfile|/var/log/m.log|-m|64|-l|127.0.0.1|-M|-P|/run/a b/m\\#|-e|/a#b";
+        let marked = format!("\u{feff}{SAMPLE}");
+        let forms: [Vec<u8>; 9] = [
+            SAMPLE.into(),
+            SAMPLE.trim_end().into(),
+            SAMPLE.replace('\n', "\r\n").into(),
+            SAMPLE.replace('\n', "\r").into(),
+            SAMPLE.replace('\n', " \t\n  ").replace("-m ", "-m\u{a0}\t").into(),
+            SAMPLE.chars().map(|char| char as u8).collect(),
+            marked.clone().into(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        ];
+        for form in forms {
+            assert_eq!(arguments(&form).unwrap().join("|"), expected);
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_given_its_line() {
+        for (line, cause) in [
+            (&b"-m lots"[..], "is not a size"),
+            (b"-m", "a value is required"),
+            (b"-q", "unexpected argument '-q'"),
+            (b"PORT=11211", "is not a flag"),
+            (b"-P 'open", "left open"),
+            (b"-P caf\xe9", "not UTF-8"),
+            (b"-h", "starts no server"),
+            (b"--config other", "cannot name another"),
+        ] {
+            let error = arguments(&[b"-v\r\n\r\n", line].concat()).unwrap_err();
+            let message = format!("{error:#}");
+            assert!(message.starts_with("line 3: ") && message.contains(cause), "{message}");
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The options of `-o`.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use windrow_engine::{DeviceSpec, parse_size};
+
+/// These tune memcached's hash table, slabs, LRU, buffers and extstore.
+const IGNORED: &str = "\
+    modern no_modern maxconns_fast no_maxconns_fast inline_ascii_resp no_inline_ascii_resp \
+    hashpower no_hashexpand hash_algorithm tail_repair_time track_sizes sock_cookie_id \
+    slab_reassign no_slab_reassign slab_automove no_slab_automove slab_automove_ratio \
+    slab_automove_window slab_automove_freeratio slab_sizes slab_chunk_max no_chunked_items \
+    lru_crawler no_lru_crawler lru_crawler_sleep lru_crawler_tocrawl lru_maintainer \
+    no_lru_maintainer hot_lru_pct warm_lru_pct hot_max_factor warm_max_factor temporary_ttl \
+    watcher_logbuf_size worker_logbuf_size resp_obj_mem_limit read_buf_mem_limit \
+    no_drop_privileges relaxed_privileges \
+    ext_page_size ext_wbuf_size ext_threads ext_io_depth ext_item_size ext_item_age ext_low_ttl \
+    ext_recache_rate ext_compact_under ext_drop_under ext_max_sleep ext_max_frag ext_drop_unread";
+
+/// What extstore may be told to keep in a file. Here every device holds every kind of item.
+const BUCKETS: [&str; 6] = ["default", "compact", "lowttl", "chunked", "coldcompact", "old"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Extended {
+    Path(ExtPath),
+    IdleTimeout(Duration),
+    Ignored(&'static str),
+    /// What a comma too many leaves.
+    Nothing,
+}
+
+impl FromStr for Extended {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, value) = text.split_once('=').unwrap_or((text, ""));
+        match (name.trim(), value.trim()) {
+            ("", "") => Ok(Self::Nothing),
+            ("ext_path", value) => value.parse().map(Self::Path),
+            ("idle_timeout", value) => value
+                .parse::<u32>()
+                .map(|seconds| Self::IdleTimeout(Duration::from_secs(seconds.into())))
+                .map_err(|_| "give whole seconds, as in idle_timeout=60, or 0 for none".into()),
+            ("drop_privileges", _) => Err("windrow does not filter its own system calls; leave \
+                the option out, and confine it with systemd or a container"
+                .into()),
+            (name, _) if name.starts_with("ssl_") => {
+                Err("windrow has no TLS; leave the option out, and put a TLS proxy in front".into())
+            }
+            (name, _) if name.starts_with("proxy_") => {
+                Err("windrow is no proxy; leave the option out, and run the proxy in front".into())
+            }
+            (name, _) => IGNORED
+                .split(' ')
+                .find(|known| *known == name)
+                .map(Self::Ignored)
+                .ok_or("there is no such option; check its spelling, or leave it out".into()),
+        }
+    }
+}
+
+/// A device that is named as extstore's: `PATH:SIZE[:BUCKET]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExtPath {
+    pub path: PathBuf,
+    size_bytes: Option<u64>,
+}
+
+impl ExtPath {
+    pub fn device(&self) -> DeviceSpec {
+        DeviceSpec::path(&self.path, self.size_bytes)
+    }
+}
+
+impl FromStr for ExtPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // A store knows its own size, so one that has been resized need not be given it.
+        if Path::new(text).exists() {
+            return Ok(Self { path: text.into(), size_bytes: None });
+        }
+        let bucket = text.rsplit_once(':').filter(|(_, last)| BUCKETS.contains(last));
+        let (path, size_bytes) = bucket
+            .map_or(text, |(rest, _)| rest)
+            .rsplit_once(':')
+            .filter(|(path, size)| !path.is_empty() && size.ends_with(char::is_alphabetic))
+            .and_then(|(path, size)| Some((path, parse_size(size).ok()?)))
+            .ok_or("give a path and a size with its unit, as in ext_path=/data/file:64G")?;
+        Ok(Self { path: path.into(), size_bytes: Some(size_bytes) })
+    }
+}

@@ -1,0 +1,294 @@
+//! The command line.
+
+mod config_file;
+mod extended;
+mod unheeded;
+mod values;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{ArgAction, Args, Parser};
+pub use extended::ExtPath;
+use extended::Extended;
+use unheeded::Unheeded;
+pub use values::mebibytes;
+use values::{Port, count, duration, item_size, named, permissions, port};
+use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, parse_size};
+
+use crate::cpus::CpuList;
+use crate::net::NetChoice;
+use crate::protocol::Protocol;
+use crate::tools::Tool;
+
+const PORT_DEFAULT: u16 = 11211;
+
+/// A memcached server whose data lives on flash and survives a power cut.
+#[derive(Debug, Parser)]
+#[command(version, args_conflicts_with_subcommands = true, args_override_self = true)]
+pub struct Cli {
+    #[command(flatten)]
+    pub serve: ServeOptions,
+    #[command(subcommand)]
+    pub tool: Option<Tool>,
+}
+
+impl Cli {
+    /// The process's arguments, after those of its `--config` file. A mistake ends the process.
+    pub fn read() -> Self {
+        let mut arguments: Vec<_> = std::env::args_os().flat_map(split_flag).collect();
+        let cli = Self::parse_from(&arguments);
+        let Some(path) = &cli.serve.config else { return cli };
+        match config_file::read(path) {
+            Ok(from_file) => drop(arguments.splice(1..1, from_file.into_iter().map(Into::into))),
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                std::process::exit(2);
+            }
+        }
+        Self::parse_from(arguments)
+    }
+}
+
+/// Helm charts pass a flag and its value as one argument, as in `"-m 1024"`.
+fn split_flag(argument: OsString) -> Vec<OsString> {
+    let is_flag = |flag: &str| match flag.strip_prefix("--") {
+        Some(name) => !name.is_empty() && !name.contains('='),
+        None => flag.len() == 2 && flag.starts_with('-'),
+    };
+    match argument.to_str().and_then(|text| text.split_once(' ')) {
+        Some((flag, value)) if is_flag(flag) => [flag, value.trim()]
+            .into_iter()
+            .filter(|word| !word.is_empty())
+            .map(Into::into)
+            .collect(),
+        _ => vec![argument],
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct ServeOptions {
+    /// TCP port; 0 is none, and -1 takes any free one and logs it [default: that of -U, else 11211]
+    #[arg(short, long, allow_negative_numbers = true, value_parser = port)]
+    port: Option<Port>,
+
+    /// UDP port; 0 is none, and -1 takes the TCP port's number or any free one
+    #[arg(short = 'U', long, value_name = "PORT", default_value = "0", allow_negative_numbers = true, value_parser = port)]
+    udp_port: Port,
+
+    /// Unix socket to listen on, in place of TCP and UDP
+    #[arg(short = 's', long, value_name = "FILE")]
+    pub unix_socket: Option<PathBuf>,
+
+    /// Permissions of the Unix socket, in octal
+    #[arg(short = 'a', long, value_name = "MASK", default_value = "0700", value_parser = permissions)]
+    pub unix_mask: u32,
+
+    /// Addresses to listen on, each HOST or HOST:PORT [default: loopback]
+    #[arg(short, long, value_name = "ADDRESS", value_delimiter = ',')]
+    pub listen: Vec<String>,
+
+    /// RAM for the whole process, in MiB or with a unit
+    #[arg(short, long, value_name = "MIB", default_value = "64", value_parser = mebibytes)]
+    pub memory_limit: u64,
+
+    /// Cores to serve on [default: 4, or as many as are allowed]
+    #[arg(short, long, value_parser = count::<{ Config::CORES_MAX }>)]
+    pub threads: Option<usize>,
+
+    /// Most connections at once
+    #[arg(short, long, value_name = "COUNT", default_value = "1024", value_parser = count::<{ 1 << 20 }>)]
+    pub conn_limit: usize,
+
+    /// Largest item, with its key and about 60 bytes of header
+    #[arg(short = 'I', long, value_name = "SIZE", default_value = "1m", value_parser = item_size)]
+    pub max_item_size: u64,
+
+    /// User to run as, once the devices and ports are open; only root heeds this
+    #[arg(short, long)]
+    pub user: Option<String>,
+
+    /// Refuse new items when full, instead of evicting old ones
+    #[arg(short = 'M', long)]
+    pub disable_evictions: bool,
+
+    /// Go into the background once ready
+    #[arg(short, long)]
+    pub daemon: bool,
+
+    /// With -d, append the log to this file [default: no log, or standard error with -v]
+    #[arg(long, value_name = "FILE")]
+    pub logfile: Option<PathBuf>,
+
+    /// Keep the process's id in this file while it runs
+    #[arg(short = 'P', long, value_name = "FILE")]
+    pub pidfile: Option<PathBuf>,
+
+    /// Connections that may wait to be accepted
+    #[arg(short = 'b', long, value_name = "COUNT", default_value = "4096", value_parser = count::<{ i32::MAX as usize }>)]
+    pub listen_backlog: usize,
+
+    /// The protocol that clients must speak; auto detects it
+    // The full path keeps clap from taking the flag for optional.
+    #[arg(short = 'B', long, default_value = "auto", value_parser = named(&[
+        ("auto", None),
+        ("ascii", Some(Protocol::Text)),
+        ("binary", Some(Protocol::Binary)),
+    ]))]
+    pub protocol: std::option::Option<Protocol>,
+
+    /// Requests of one connection that are carried out before others have their turn
+    #[arg(short = 'R', long, value_name = "COUNT", default_value = "256", value_parser = count::<{ i32::MAX as usize }>)]
+    pub max_reqs_per_event: usize,
+
+    /// Report every CAS as 0, and match none
+    #[arg(short = 'C', long)]
+    pub disable_cas: bool,
+
+    /// Refuse flush_all
+    #[arg(short = 'F', long)]
+    pub disable_flush_all: bool,
+
+    /// Allow the shutdown command
+    #[arg(short = 'A', long)]
+    pub enable_shutdown: bool,
+
+    /// Refuse the commands that list keys
+    #[arg(short = 'X', long)]
+    pub disable_dumping: bool,
+
+    /// When no device is named, keep the store beside this file, as FILE.windrow
+    #[arg(short = 'e', long, value_name = "FILE")]
+    pub memory_file: Option<PathBuf>,
+
+    /// ext_path=PATH:SIZE names a device, and takes over extstore's file; idle_timeout=SECONDS
+    /// closes idle connections; memcached's tuning options are accepted and ignored
+    #[arg(short = 'o', long, value_name = "OPTIONS", value_delimiter = ',')]
+    extended: Vec<Extended>,
+
+    /// Read flags from a file like Debian's memcached.conf; the command line's come after them
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Print the licence
+    #[arg(short = 'i', long)]
+    pub license: bool,
+
+    /// Log more; twice logs every connection
+    #[arg(short, long, action = ArgAction::Count)]
+    pub verbose: u8,
+
+    #[command(flatten)]
+    pub storage: StorageOptions,
+
+    /// Network path; auto tries io_uring, then epoll
+    #[arg(long, value_enum, default_value = "auto")]
+    pub net: NetChoice,
+
+    /// What survives a crash: every acknowledged write, all but the last 100 ms, or nothing
+    #[arg(long, default_value = "periodic", value_parser = named(&[
+        ("always", Durability::Always),
+        ("periodic", Durability::Periodic),
+        ("shutdown", Durability::Shutdown),
+    ]))]
+    pub durability: Durability,
+
+    /// Start empty after an outage longer than this, as in 90s, 15m or 2h
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub discard_after: Option<Duration>,
+
+    /// Start empty, even without a majority of the drives
+    #[arg(long)]
+    pub start_empty: bool,
+
+    /// With -M, start although damage has cost keys
+    #[arg(long)]
+    pub accept_damage: bool,
+
+    /// Cap on values cached in RAM; this release caches none, which meets any cap
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub hot_cache: Option<u64>,
+
+    /// Cores to pin to, as in 0,2-5 [default: the first -t of those allowed]
+    #[arg(long, value_name = "LIST")]
+    pub cores: Option<CpuList>,
+
+    #[command(flatten)]
+    unheeded: Unheeded,
+}
+
+impl ServeOptions {
+    /// Refuses flags that cannot be honoured, and logs those that are ignored.
+    pub fn check(&self) -> Result<()> {
+        self.unheeded.refuse_protections()?;
+        ensure!(
+            self.max_item_size <= self.memory_limit / 2,
+            "-I is more than half of -m; lower -I, or raise -m"
+        );
+        ensure!(
+            self.unix_socket.is_some() || self.tcp_port().or(self.udp_port()).is_some(),
+            "-p 0 leaves nothing to listen on; give -p, -U or -s a place"
+        );
+        let options = self.extended.iter().filter_map(|option| match option {
+            Extended::Ignored(name) => Some(format!("-o {name}")),
+            _ => None,
+        });
+        let ignored: Vec<_> = self.unheeded.tuning().map(String::from).chain(options).collect();
+        if !ignored.is_empty() {
+            tracing::info!("ignoring what tunes only memcached: {}", ignored.join(", "));
+        }
+        Ok(())
+    }
+
+    /// The TCP port to bind, where 0 is any.
+    pub fn tcp_port(&self) -> Option<u16> {
+        let implied = || self.udp_port().or(Some(PORT_DEFAULT));
+        self.port.map_or_else(implied, Port::to_bind).filter(|_| self.unix_socket.is_none())
+    }
+
+    /// The UDP port to bind, where 0 is any.
+    pub fn udp_port(&self) -> Option<u16> {
+        self.udp_port.to_bind().filter(|_| self.unix_socket.is_none())
+    }
+
+    pub fn ext_paths(&self) -> impl Iterator<Item = &ExtPath> + Clone {
+        self.extended.iter().filter_map(|option| match option {
+            Extended::Path(path) => Some(path),
+            _ => None,
+        })
+    }
+
+    pub fn idle_timeout(&self) -> Option<Duration> {
+        let last = self.extended.iter().rev().find_map(|option| match option {
+            Extended::IdleTimeout(timeout) => Some(*timeout),
+            _ => None,
+        });
+        last.filter(|timeout| !timeout.is_zero())
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct StorageOptions {
+    /// A file or block device as PATH[:SIZE], or spdk:0000:5e:00.0, or spdk:tcp://HOST:PORT/NQN;
+    /// repeat it for several drives
+    #[arg(long)]
+    pub device: Vec<DeviceSpec>,
+
+    /// Kernel storage path; auto tries io_uring, then AIO
+    #[arg(long, default_value = "auto", value_parser = named(&[
+        ("auto", KernelBackend::Auto),
+        ("uring", KernelBackend::Uring),
+        ("aio", KernelBackend::Aio),
+    ]))]
+    pub backend: KernelBackend,
+}
+
+impl StorageOptions {
+    pub fn config(&self) -> Config {
+        let mut config = Config::new(self.device.clone());
+        config.backend = self.backend;
+        config
+    }
+}

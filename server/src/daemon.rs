@@ -1,0 +1,68 @@
+//! Going into the background.
+//!
+//! The command that was typed ends only once the server is ready, or has failed. So its status
+//! tells which, and the cause of a failure reaches the terminal.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, WaitOptions, setsid, waitpid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+
+/// A server whose parent still waits for it.
+pub struct Daemon {
+    parent: PipeWriter,
+    null: File,
+    /// What takes the place of standard error, if anything does.
+    log: Option<File>,
+}
+
+impl Daemon {
+    /// Returns only in the child. It must be called before any thread is started.
+    pub fn fork(logfile: Option<&Path>, verbosity: u8) -> Result<Self> {
+        const ADVICE: &str = "cannot go into the background (leave -d out)";
+        let null = File::options().read(true).write(true).open("/dev/null").context(ADVICE)?;
+        let log = match logfile {
+            Some(path) => {
+                let file = File::options().append(true).create(true).mode(0o640).open(path);
+                let advice = || format!("cannot open {} (name another logfile)", path.display());
+                Some(file.with_context(advice)?)
+            }
+            None if verbosity > 0 => None,
+            None => Some(null.try_clone().context(ADVICE)?),
+        };
+        let (mut child, parent) = io::pipe().context(ADVICE)?;
+        // SAFETY: the process has one thread, so the child inherits no lock that another holds.
+        match unsafe { libc::fork() } {
+            -1 => Err(io::Error::last_os_error()).context(ADVICE),
+            0 => setsid().map(|_| Self { parent, null, log }).context(ADVICE),
+            pid => {
+                drop(parent);
+                if child.read_exact(&mut [0]).is_ok() {
+                    std::process::exit(0);
+                }
+                // The child has yet to say why it failed.
+                let _ = waitpid(Pid::from_raw(pid), WaitOptions::empty());
+                std::process::exit(1);
+            }
+        }
+    }
+
+    /// Lets go of the terminal and the working folder, and lets the parent end.
+    pub fn detach(mut self) {
+        let detached = dup2_stdin(&self.null)
+            .and_then(|()| dup2_stdout(&self.null))
+            .and_then(|()| self.log.as_ref().map_or(Ok(()), dup2_stderr))
+            .and_then(|()| rustix::process::chdir("/"));
+        if let Err(cause) = detached {
+            tracing::warn!("cannot let go of the terminal: {cause}; serving all the same");
+        }
+        // A parent that has been killed needs no telling.
+        let _ = self.parent.write_all(&[0]);
+    }
+}
