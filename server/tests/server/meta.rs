@@ -108,3 +108,25 @@ fn an_unknown_opcode_is_passed_over_with_its_body() {
     assert_eq!(client.packet()[6..8], [0, 0x81]);
     assert!(client.packet()[24..].starts_with(b"1.6."));
 }
+
+#[test]
+fn flags_take_commands_away_and_give_them() {
+    let replies = Server::fresh("-C -F")
+        .client()
+        .converse("set k 0 0 1|a|gets k|cas k 0 0 1 0|b|flush_all|mg k c|");
+    assert_eq!(
+        replies,
+        "STORED|VALUE k 0 1 0|a|END|EXISTS|CLIENT_ERROR flush_all not allowed|HD c0|"
+    );
+
+    let binary = Server::fresh("-B binary");
+    let mut client = binary.client();
+    client.send("get a-key-that-fills-a-header\r\n");
+    assert_eq!(client.rest(), b"");
+    let mut text = Server::fresh("-B ascii -A");
+    let mut client = text.client();
+    client.send(packet(0x0b, 1, 0, [b"", b"", b""]));
+    assert_eq!(client.converse("|shutdown now|"), "ERROR|CLIENT_ERROR invalid shutdown mode|");
+    client.send("shutdown\r\n");
+    text.await_log("stopped cleanly");
+}
