@@ -62,6 +62,7 @@ mod store;
 mod summary_reader;
 mod task;
 mod trimmer;
+mod walk;
 mod worker;
 mod writer;
 
@@ -86,5 +87,6 @@ pub use {
     resize::Resize,
     stats::Counter,
     store::{Status, Store},
+    walk::{Listed, Walk, Walked},
     worker::{Core, Events, Worker},
 };

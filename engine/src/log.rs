@@ -322,6 +322,17 @@ impl Log {
         self.open.as_ref().is_some_and(|open| open.codec.identity.sequence == sequence)
     }
 
+    /// If the segment is open: how many blocks of its summary the writer has been given, and the
+    /// entries that follow those.
+    pub fn open_summary(&self, sequence: Sequence) -> Option<(usize, &[Entry])> {
+        let open = self.open.as_ref().filter(|_| self.is_open(sequence))?;
+        Some(((open.records - open.entries.len()) / ENTRIES_PER_BLOCK, &open.entries))
+    }
+
+    pub fn is_writing_summary(&self) -> bool {
+        self.unwritten.iter().any(|write| matches!(write, Unwritten::Summary))
+    }
+
     /// Whether the segment is sealed, and all of it can be read from the device.
     pub fn is_written(&self, sequence: Sequence) -> bool {
         sequence < self.written

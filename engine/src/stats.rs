@@ -18,6 +18,12 @@ pub struct Stats {
     pub log_bytes: u64,
     /// The size of the segments that hold no log.
     pub free_bytes: u64,
+    /// Segments that hold no log.
+    pub free_segments: u64,
+    /// Segments that do.
+    pub used_segments: u64,
+    /// How long ago the oldest segment of any log was opened. No record is older.
+    pub oldest_seconds: u64,
     /// How many items the index has room for.
     pub index_capacity: u64,
     /// The index's size.

@@ -156,12 +156,18 @@ impl Store {
             stats.device_bytes += drive.geometry.size_bytes;
             stats.log_bytes += drive.log_bytes();
             stats.free_bytes += drive.space.free() as u64 * u64::from(drive.geometry.segment_bytes);
+            let free = drive.space.free() as u64;
+            stats.free_segments += free;
+            stats.used_segments += (drive.geometry.segments() as u64 - 1).saturating_sub(free);
             stats.failed_devices += u64::from(drive.has_failed());
             for partition in &drive.partitions {
                 stats.index_capacity += partition.index.capacity() as u64;
                 stats.index_bytes += (partition.index.buckets() * BUCKET_BYTES) as u64;
                 if !drive.has_failed() {
-                    let live = partition.lock().ledger.live(self.0.clock.seconds());
+                    let (books, now) = (partition.lock(), self.0.clock.seconds());
+                    let (live, oldest) = (books.ledger.live(now), books.log.member(books.log.tail()));
+                    let age = oldest.map_or(0, |oldest| now.saturating_sub(oldest.opened_at));
+                    stats.oldest_seconds = stats.oldest_seconds.max(age.into());
                     stats.items += live.items;
                     stats.live_bytes += live.bytes;
                 }
