@@ -9,6 +9,7 @@ use crate::clock::Expiry;
 use crate::format::record::Kind;
 use crate::format::summary::{ENTRY_BYTES, Entry};
 use crate::index::Pointer;
+use crate::sizes::Sizes;
 
 /// A count of items, and of the bytes that they take of the log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,7 +81,8 @@ struct Step {
 pub(crate) struct Ledger {
     /// Everything in the index.
     indexed: Tally,
-    /// The part of that whose step has ended.
+    pub sizes: Sizes,
+    /// The part of the index whose step has ended.
     lapsed: Tally,
     lapsed_through: u64,
     /// At most 64 steps of each of 27 widths.
@@ -90,6 +92,7 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub fn add(&mut self, charge: Charge, since: u32) {
         self.indexed += charge.tally();
+        self.sizes.add(charge.size_bytes, charge.tally().items);
         if charge.expiry == Expiry::NEVER {
             return;
         }
@@ -105,6 +108,7 @@ impl Ledger {
 
     pub fn remove(&mut self, charge: Charge, since: u32) {
         self.indexed -= charge.tally();
+        self.sizes.remove(charge.size_bytes, charge.tally().items);
         if charge.expiry == Expiry::NEVER {
             return;
         }

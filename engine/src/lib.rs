@@ -56,6 +56,7 @@ mod scan;
 mod shared;
 #[cfg(test)]
 mod sim;
+mod sizes;
 mod space;
 mod stats;
 mod store;
@@ -85,6 +86,7 @@ pub use {
     large::{Large, LargeReader, Lost, Upload},
     lookup::{Item, Lookup, Value, Want},
     resize::Resize,
+    sizes::Sizes,
     stats::Counter,
     store::{Status, Store},
     walk::{Listed, Walk, Walked},

@@ -20,6 +20,7 @@ use crate::muster::{Mounted, Muster};
 use crate::recovery::Recovery;
 use crate::roll_call::Roll;
 use crate::shared::{CoreState, Shared};
+use crate::sizes::Sizes;
 use crate::stats::Stats;
 use crate::worker::Core;
 use crate::writer::HEARTBEAT_US;
@@ -142,6 +143,16 @@ impl Store {
     /// How much of the memory limit is the caller's once the store is ready.
     pub fn spare_bytes(&self) -> usize {
         self.0.spare_bytes
+    }
+
+    /// The sizes of the items in the index, where expired ones stay until they are met.
+    pub fn sizes(&self) -> Sizes {
+        let mut sizes = Sizes::default();
+        let drives = self.0.drives.iter().filter(|drive| !drive.has_failed());
+        for partition in drives.flat_map(|drive| &drive.partitions) {
+            sizes.merge(&partition.lock().ledger.sizes);
+        }
+        sizes
     }
 
     /// The store's figures as they are now.
