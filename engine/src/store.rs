@@ -176,7 +176,8 @@ impl Store {
                 stats.index_bytes += (partition.index.buckets() * BUCKET_BYTES) as u64;
                 if !drive.has_failed() {
                     let (books, now) = (partition.lock(), self.0.clock.seconds());
-                    let (live, oldest) = (books.ledger.live(now), books.log.member(books.log.tail()));
+                    let (live, oldest) =
+                        (books.ledger.live(now), books.log.member(books.log.tail()));
                     let age = oldest.map_or(0, |oldest| now.saturating_sub(oldest.opened_at));
                     stats.oldest_seconds = stats.oldest_seconds.max(age.into());
                     stats.items += live.items;

@@ -242,15 +242,23 @@ impl Visit {
     }
 
     /// Takes in a full block, or the seal. Returns whether it was readable and sound.
-    fn take_summary(&mut self, site: &Site<'_>, block: Option<usize>, bytes: Option<&[u8]>) -> bool {
+    fn take_summary(
+        &mut self,
+        site: &Site<'_>,
+        block: Option<usize>,
+        bytes: Option<&[u8]>,
+    ) -> bool {
         let mut entries = Vec::new();
         let sound = if let Some(number) = block {
             self.block += 1;
             // In an open segment, entries reach the device before their batch is closed.
             let end = site.codec.segment_bytes;
-            bytes.and_then(|bytes| site.codec.decode_block(number, bytes, end, &mut entries)).is_some()
+            bytes
+                .and_then(|bytes| site.codec.decode_block(number, bytes, end, &mut entries))
+                .is_some()
         } else {
-            let blocks = bytes.and_then(|bytes| site.codec.decode_seal(bytes, site.end, &mut entries));
+            let blocks =
+                bytes.and_then(|bytes| site.codec.decode_seal(bytes, site.end, &mut entries));
             self.blocks = Some(blocks.unwrap_or(0));
             blocks.is_some()
         };
@@ -325,7 +333,10 @@ impl Visit {
         let segment = site.lane.drive().space.segment(id);
         let last = self.live.len().min(self.started + ROUND_ITEMS_MAX);
         let mut round_bytes = 0;
-        while self.started < last && self.reads.len() < ROUND_READS_MAX && round_bytes < ROUND_BYTES_MAX {
+        while self.started < last
+            && self.reads.len() < ROUND_READS_MAX
+            && round_bytes < ROUND_BYTES_MAX
+        {
             let first = self.started;
             self.started += 1;
             let entry = self.live[first].0;

@@ -14,6 +14,7 @@ use crate::command::Context;
 use crate::connection::{Buffers, Connection};
 use crate::instance::{CoreHandle, Instance};
 use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring, WithUdp};
+use crate::peers::Peer;
 
 /// A core goes on polling this long after its last work, as waking costs about as much.
 const SPIN_US: u64 = 50;
@@ -175,7 +176,8 @@ impl<'a, N: Net> Core<'a, N> {
     fn admit(&mut self) -> bool {
         let mut any = !self.handle.arrivals.is_empty();
         while let Some(socket) = any.then(|| self.handle.arrivals.pop()).flatten() {
-            match self.net.add(socket) {
+            let peer = Peer::new(&socket, self.now_us);
+            match self.net.add(socket).inspect(|&id| self.handle.peers.add(id, peer)) {
                 Ok(id) => self.open(id),
                 Err(cause) => {
                     tracing::warn!("cannot serve a new connection: {cause}");
@@ -229,6 +231,7 @@ impl<'a, N: Net> Core<'a, N> {
                 self.close(id);
                 continue;
             }
+            self.handle.peers.note(id, connection.state(), self.now_us);
             let rosters = [&mut self.runnable, &mut self.await_engine, &mut self.await_memory];
             for (roster, needed) in
                 rosters.into_iter().zip([needs.turn, needs.engine, needs.memory])
@@ -304,6 +307,7 @@ impl<'a, N: Net> Core<'a, N> {
 
     fn close(&mut self, id: usize) {
         if let Some(connection) = self.connections[id].take() {
+            self.handle.peers.remove(id);
             connection.close(id, &mut self.buffers);
             self.net.close(id);
             if self.net.is_stream(id) {

@@ -24,6 +24,7 @@ macro_rules! counters {
 }
 
 counters! {
+    conn_yields
     cmd_get cmd_set cmd_flush cmd_touch
     get_hits get_misses
     delete_misses delete_hits

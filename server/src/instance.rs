@@ -1,7 +1,8 @@
 //! What all threads of a running server share.
 
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -9,7 +10,9 @@ use std::time::{Duration, Instant};
 use crossbeam_queue::ArrayQueue;
 use windrow_engine::{Doorbell, Store};
 
+use crate::command::Baseline;
 use crate::counters::Counters;
+use crate::peers::Peers;
 use crate::protocol::Protocol;
 
 /// How many accepted connections may wait for one core.
@@ -38,6 +41,16 @@ pub struct Limits {
     pub idle_timeout: Option<Duration>,
 }
 
+/// Where clients reach the server.
+#[derive(Debug)]
+pub struct Listening {
+    pub tcp: Vec<SocketAddr>,
+    pub udp: Vec<SocketAddr>,
+    pub unix: Option<PathBuf>,
+    pub unix_mask: u32,
+    pub backlog: usize,
+}
+
 /// What other threads see of a core.
 pub struct CoreHandle {
     pub arrivals: ArrayQueue<OwnedFd>,
@@ -45,6 +58,7 @@ pub struct CoreHandle {
     pub connections: AtomicUsize,
     pub doorbell: Arc<Doorbell>,
     pub counters: Counters,
+    pub peers: Peers,
 }
 
 impl CoreHandle {
@@ -54,6 +68,7 @@ impl CoreHandle {
             connections: AtomicUsize::new(0),
             doorbell,
             counters: Counters::default(),
+            peers: Peers::default(),
         }
     }
 }
@@ -61,6 +76,7 @@ impl CoreHandle {
 pub struct Instance {
     pub store: Store,
     pub limits: Limits,
+    pub listening: Listening,
     /// `uring` or `epoll`.
     pub net_backend: &'static str,
     pub cores: Vec<CoreHandle>,
@@ -69,6 +85,7 @@ pub struct Instance {
     pub started: Instant,
     pub total_connections: AtomicU64,
     pub rejected_connections: AtomicU64,
+    pub baseline: Baseline,
     pub stopping: AtomicBool,
 }
 

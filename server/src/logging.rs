@@ -27,6 +27,12 @@ pub fn set_verbosity(verbosity: u32) {
     }
 }
 
+/// The least verbosity that logs what is logged now.
+pub fn verbosity() -> u32 {
+    let current = LEVEL.get().and_then(Handle::clone_current);
+    (0..=2).find(|&verbosity| Some(level(verbosity)) == current).unwrap_or(0)
+}
+
 fn level(verbosity: u32) -> LevelFilter {
     match verbosity {
         0 => LevelFilter::INFO,

@@ -17,6 +17,7 @@ mod instance;
 mod listen;
 mod logging;
 mod net;
+mod peers;
 mod pid_file;
 mod protocol;
 mod serve;

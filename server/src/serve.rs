@@ -15,7 +15,7 @@ use windrow_engine::{Config, DeviceSpec, Status};
 
 use crate::cli::{ExtPath, ServeOptions};
 use crate::daemon::Daemon;
-use crate::instance::{CoreHandle, Instance, Limits};
+use crate::instance::{CoreHandle, Instance, Limits, Listening};
 use crate::pid_file::PidFile;
 use crate::{core, cpus, default_store, extstore, listen, unix_socket, user};
 
@@ -63,12 +63,20 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let instance = Arc::new(Instance {
         store,
         limits: limits(options),
+        listening: Listening {
+            tcp: addresses.clone(),
+            udp: udp_addresses.clone(),
+            unix: options.unix_socket.clone(),
+            unix_mask: options.unix_mask,
+            backlog: options.listen_backlog,
+        },
         udp_sockets: udp_sockets.into_iter().map(Into::into).collect(),
         net_backend: net.name(),
         cores: cores.iter().map(|core| CoreHandle::new(core.doorbell())).collect(),
         started: Instant::now(),
         total_connections: AtomicU64::new(0),
         rejected_connections: AtomicU64::new(0),
+        baseline: Default::default(),
         stopping: AtomicBool::new(false),
     });
     let mut threads = Vec::new();

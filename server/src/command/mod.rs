@@ -4,12 +4,14 @@
 //! lookup and its [`Transfer`]. So a step whose key changed under it simply starts over.
 
 mod change;
+mod dump;
 mod get;
 mod item;
 mod join;
 mod stats;
 mod store;
 
+pub use stats::Baseline;
 use windrow_engine::{Change, Large, Lookup, Refusal, Upload, Want, Worker};
 
 use crate::connection::{Buffers, Input, Output};
@@ -132,11 +134,14 @@ pub struct Transfer {
     refused: Option<Fault>,
     join: Option<join::Join>,
     outgoing: Option<get::Outgoing>,
+    dumping: Option<Box<dump::Dumping>>,
 }
 
 impl Transfer {
     pub fn capacity(&self) -> usize {
-        size_of::<Self>() + self.join.as_ref().map_or(0, |_| join::Join::MEMORY_BYTES)
+        size_of::<Self>()
+            + self.join.as_ref().map_or(0, |_| join::Join::MEMORY_BYTES)
+            + self.dumping.as_ref().map_or(0, |dumping| dumping.capacity())
     }
 }
 
@@ -185,6 +190,7 @@ impl Call<'_, '_> {
                     step.request.write_stat(&mut self.output.filling, name, value);
                 })
             }
+            Command::Dump(dump) => return Ok(self.dump(dump).map(|()| None)?),
             Command::Version => Reply::Version,
             Command::Verbosity(level) => {
                 logging::set_verbosity(level);

@@ -22,6 +22,7 @@ pub use output::Output;
 use crate::command::{self, Context, Halt, Step, Transfer};
 use crate::counters::Counters;
 use crate::net::{Event, Net, RECEIVE_BYTES};
+use crate::peers::State;
 use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Span, text};
 
 /// How many requests, or keys of a multiget, are in flight at once.
@@ -153,6 +154,15 @@ impl Connection {
         sending.or(awaits_rest.then_some(self.receive_at_us))
     }
 
+    pub fn state(&self) -> State {
+        match self.stalled_since_us() {
+            Some(_) if self.output.is_sending() => State::Sending,
+            Some(_) => State::Receiving,
+            None if self.steps.is_empty() && self.output.is_empty() => State::Idle,
+            None => State::Working,
+        }
+    }
+
     pub fn close(self, id: usize, buffers: &mut Buffers) {
         buffers.report(id as u64, self.held_bytes, 0);
     }
@@ -182,6 +192,7 @@ impl Connection {
             self.transfer = None;
             self.fenced &= !self.steps.is_empty();
         }
+        cx.counters.conn_yields.add(1);
         Halt::Turn
     }
 

@@ -22,6 +22,8 @@ pub use request::{
 
 /// What `version` answers. Clients parse it, and choose their features by it.
 pub const MEMCACHED_VERSION: &str = "1.6.45";
+/// The slab class that every item is said to be in.
+pub const CLASS: u64 = 1;
 
 /// What a connection speaks. Meta commands are part of the text protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -167,6 +167,7 @@ pub enum Command {
     },
     /// With its arguments.
     Stats(Span),
+    Dump(super::text::Dump),
     Version,
     Verbosity(u32),
     Noop,

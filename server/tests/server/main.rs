@@ -6,6 +6,7 @@ mod connections;
 mod daemon;
 mod differential;
 mod drives;
+mod dumps;
 mod eviction;
 mod ext_path;
 mod fixtures;
@@ -20,6 +21,7 @@ mod refusals;
 mod restart;
 #[cfg(feature = "spdk")]
 mod spdk;
+mod stats;
 mod support;
 mod tools;
 mod udp;

@@ -13,6 +13,6 @@ pub(super) fn decode_key(encoded: &[u8]) -> Option<Vec<u8>> {
     STANDARD.decode(encoded).ok().filter(|key| !key.is_empty())
 }
 
-fn encode_key(key: &[u8]) -> String {
+pub(super) fn encode_key(key: &[u8]) -> String {
     STANDARD.encode(key)
 }

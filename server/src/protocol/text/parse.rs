@@ -3,6 +3,7 @@
 use arrayvec::ArrayVec;
 use windrow_engine::KEY_BYTES_MAX;
 
+use super::Dump;
 use super::words::{exptime, next_word, unsigned, value_length};
 use crate::protocol::{
     Arithmetic, Command, Deletion, Dialect, Exptime, Fault, Parsed, Payload, Request, Retrieval,
@@ -53,7 +54,12 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
         b"delete" => line.delete(),
         b"flush_all" => line.flush_all(),
         b"verbosity" => line.verbosity(),
-        b"stats" => Ok(Command::Stats(line.rest)),
+        b"stats" => {
+            Ok(Dump::of_stats(line.rest.of(input)).map_or(Command::Stats(line.rest), Command::Dump))
+        }
+        b"lru_crawler" => {
+            Dump::of_crawler(line.rest.of(input)).map(Command::Dump).ok_or(Fault::Unknown)
+        }
         b"shutdown" => line.shutdown(),
         b"version" => Ok(Command::Version),
         b"quit" => Ok(Command::Quit),

@@ -1,0 +1,68 @@
+//! `lru_crawler metadump`, `lru_crawler mgdump` and `stats cachedump`: a walk through the log that
+//! goes only as fast as its client reads.
+
+use windrow_engine::{Listed, Walk, Walked};
+
+use super::{Call, Halt};
+use crate::protocol::text::{Dump, DumpFault, Listing};
+
+/// memcached's limit, which clients that take the whole reply into memory count on.
+const CACHEDUMP_BYTES_MAX: u64 = 2 << 20;
+/// What a walk holds, and the lines of one of its rounds, at most.
+const MEMORY_BYTES: usize = 128 << 10;
+
+/// A listing that is being sent.
+pub(super) struct Dumping {
+    walk: Walk,
+    items_left: u64,
+    bytes_left: u64,
+}
+
+impl Dumping {
+    pub fn capacity(&self) -> usize {
+        size_of::<Self>() + self.walk.memory_bytes()
+    }
+}
+
+impl Call<'_, '_> {
+    pub(super) fn dump(&mut self, Dump { listing, items_max }: Dump) -> Result<(), Halt> {
+        let outcome = match items_max {
+            _ if !self.cx.instance.limits.may_dump => Err(DumpFault::Forbidden),
+            Ok(0) => Ok(()),
+            Ok(items_max) => self.list(listing, items_max)?.then_some(()).ok_or(DumpFault::Damaged),
+            Err(fault) => Err(fault),
+        };
+        listing.write_end(&mut self.output.filling, outcome);
+        // Clients read until the last line that they know, and would wait for it for ever.
+        if outcome == Err(DumpFault::Damaged) { Err(Halt::Quit) } else { Ok(()) }
+    }
+
+    /// Takes the walk one step on. Once it is over, says whether it left nothing out.
+    fn list(&mut self, listing: Listing, items_max: u64) -> Result<bool, Halt> {
+        let token = self.token;
+        if self.transfer.is_none() && !self.cx.buffers.grants(token, MEMORY_BYTES) {
+            return Err(Halt::Memory);
+        }
+        let dumping = self.transfer.get_or_insert_default().dumping.get_or_insert_with(|| {
+            let bytes_left = if listing == Listing::Cache { CACHEDUMP_BYTES_MAX } else { u64::MAX };
+            Box::new(Dumping { walk: Walk::new(token), items_left: items_max, bytes_left })
+        });
+        let Dumping { walk, items_left, bytes_left } = &mut **dumping;
+        let (out, has_cas) = (&mut self.output.filling, self.cx.instance.limits.cas);
+        let walked = self.cx.worker.walk(walk, |item| {
+            let (start, item) =
+                (out.len(), Listed { cas: if has_cas { item.cas } else { 0 }, ..item });
+            if *items_left > 0 && listing.write_item(out, &item) {
+                *bytes_left = bytes_left.saturating_sub((out.len() - start) as u64);
+                *items_left = if *bytes_left == 0 { 0 } else { *items_left - 1 };
+            }
+        });
+        match walked {
+            _ if *items_left == 0 => Ok(true),
+            Walked::Paused => Err(Halt::Turn),
+            Walked::Reading => Err(Halt::Read),
+            Walked::Busy => Err(Halt::Engine),
+            Walked::Ended { whole } => Ok(whole),
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! `stats` with no argument.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeVal;
+
+use super::Stat;
+use crate::instance::Instance;
+use crate::protocol::MEMCACHED_VERSION;
+
+pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
+    let store = instance.store.stats();
+    stat("pid", &std::process::id());
+    stat("uptime", &instance.started.elapsed().as_secs());
+    stat("time", &SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
+    stat("version", &MEMCACHED_VERSION);
+    stat("windrow_version", &env!("CARGO_PKG_VERSION"));
+    stat("pointer_size", &usize::BITS);
+    if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
+        let seconds = |time: TimeVal| format!("{}.{:06}", time.tv_sec(), time.tv_usec());
+        stat("rusage_user", &seconds(usage.user_time()));
+        stat("rusage_system", &seconds(usage.system_time()));
+    }
+    stat("io_backend", &store.backend);
+    stat("net_backend", &instance.net_backend);
+
+    let connections = instance.connections();
+    let used_bytes = store.device_bytes - store.free_bytes;
+    let levels = [
+        ("max_connections", instance.limits.connections as u64),
+        ("curr_connections", connections as u64),
+        // A connection's structure is freed when it closes.
+        ("connection_structures", connections as u64),
+        ("accepting_conns", (connections < instance.limits.connections).into()),
+        ("limit_maxbytes", instance.limits.memory_bytes),
+        ("threads", instance.cores.len() as u64),
+        ("hash_bytes", store.index_bytes),
+        ("bytes", store.live_bytes),
+        ("curr_items", store.items),
+        ("extstore_limit_maxbytes", store.device_bytes),
+        ("extstore_bytes_used", store.live_bytes),
+        ("extstore_bytes_fragmented", used_bytes.saturating_sub(store.live_bytes)),
+        ("extstore_objects_used", store.items),
+        ("extstore_pages_free", store.free_segments),
+        ("extstore_pages_used", store.used_segments),
+        ("index_capacity", store.index_capacity),
+        ("log_bytes", store.log_bytes),
+        ("devices", store.devices),
+        ("devices_missing", store.missing_devices),
+        ("devices_failed", store.failed_devices),
+    ];
+    let counts = instance.baseline.counts(instance, &store);
+    levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
+}

@@ -1,0 +1,51 @@
+//! `stats` and its groups, with memcached's fields where they mean the same.
+
+mod class;
+mod counts;
+mod general;
+mod settings;
+
+use std::fmt::Display;
+
+pub use counts::Baseline;
+
+use crate::instance::Instance;
+use crate::protocol::{Fault, Reply};
+
+/// Takes a field's name and its value, which holds no space.
+type Stat<'a> = &'a mut dyn FnMut(&str, &dyn Display);
+
+/// Gives `stat` the fields of the group that `arguments` name, and returns what ends the reply.
+pub(super) fn report(
+    instance: &Instance,
+    arguments: &[u8],
+    mut stat: impl FnMut(&str, &dyn Display),
+) -> Reply {
+    let group = arguments.split(|&byte| byte == b' ').find(|word| !word.is_empty());
+    match group.unwrap_or_default() {
+        b"" => general::report(instance, &mut stat),
+        b"settings" => settings::report(instance, &mut stat),
+        b"items" => class::items(instance, &mut stat),
+        b"slabs" => class::slabs(instance, &mut stat),
+        b"sizes" => class::sizes(instance, &mut stat),
+        b"conns" => connections(instance, &mut stat),
+        b"reset" => {
+            instance.baseline.reset(instance);
+            return Reply::Reset;
+        }
+        _ => return Reply::Fault(Fault::UnknownStats),
+    }
+    Reply::End
+}
+
+fn connections(instance: &Instance, stat: Stat<'_>) {
+    let now_us = windrow_engine::Now::read().monotonic_us();
+    for peer in instance.cores.iter().flat_map(|core| core.peers.list()) {
+        let mut field =
+            |name, value: &dyn Display| stat(&format!("{}:{name}", peer.descriptor), value);
+        field("addr", &peer.remote);
+        field("listen_addr", &peer.local);
+        field("state", &peer.state.name());
+        field("secs_since_last_cmd", &(now_us.saturating_sub(peer.active_at_us) / 1_000_000));
+    }
+}

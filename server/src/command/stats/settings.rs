@@ -1,0 +1,51 @@
+//! `stats settings`: those of memcached's that have a meaning here.
+
+use std::net::SocketAddr;
+
+use super::Stat;
+use crate::instance::{Instance, Listening};
+use crate::logging;
+use crate::peers::as_word;
+use crate::protocol::Protocol;
+
+pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
+    let limits = &instance.limits;
+    stat("maxbytes", &limits.memory_bytes);
+    stat("maxconns", &limits.connections);
+    listening(&instance.listening, stat);
+    stat("idle_timeout", &limits.idle_timeout.unwrap_or_default().as_secs());
+    stat("verbosity", &logging::verbosity());
+    stat("evictions", &if limits.evict { "on" } else { "off" });
+    stat("num_threads", &instance.cores.len());
+    stat("reqs_per_event", &limits.requests_per_turn);
+    let protocol = match limits.protocol {
+        None => "auto-negotiate",
+        Some(Protocol::Text) => "ascii",
+        Some(Protocol::Binary) => "binary",
+    };
+    stat("binding_protocol", &protocol);
+    stat("item_size_max", &limits.item_bytes);
+    for (name, is_on) in [
+        ("shutdown_command", limits.may_shut_down),
+        ("cas_enabled", limits.cas),
+        ("flush_enabled", limits.may_flush),
+        ("dump_enabled", limits.may_dump),
+        // These two cannot be turned off.
+        ("maxconns_fast", true),
+        ("track_sizes", true),
+    ] {
+        stat(name, &if is_on { "yes" } else { "no" });
+    }
+}
+
+fn listening(Listening { tcp, udp, unix, unix_mask, backlog }: &Listening, stat: Stat<'_>) {
+    const NONE: &str = "NULL";
+    stat("tcpport", &tcp.first().map_or(0, SocketAddr::port));
+    stat("udpport", &udp.first().map_or(0, SocketAddr::port));
+    let bound = if tcp.is_empty() { udp } else { tcp };
+    let hosts: Vec<_> = bound.iter().map(|address| address.ip().to_string()).collect();
+    stat("inter", &if hosts.is_empty() { NONE.to_owned() } else { hosts.join(",") });
+    stat("domain_socket", &unix.as_deref().map_or(NONE.to_owned(), as_word));
+    stat("umask", &format_args!("{unix_mask:o}"));
+    stat("tcp_backlog", backlog);
+}
