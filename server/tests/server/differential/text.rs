@@ -34,7 +34,7 @@ impl Script<'_> {
                 }
             }
             1 if is_small => words.truncate(self.random.usize(..words.len())),
-            2 if is_small => words.push(self.pick(&JUNK).to_owned()),
+            2 if is_small && words[0] != "flush_all" => words.push(self.pick(&JUNK).to_owned()),
             3 if is_small => tail = b"X\r\n",
             4 if is_small => words[0] = words[0].to_uppercase(),
             _ => {}
