@@ -1,6 +1,7 @@
 //! Tests of the real binary, as its users meet it.
 
 mod back_ends;
+mod clients;
 mod command_line;
 mod connections;
 mod daemon;
