@@ -71,6 +71,8 @@ pub use config::{Config, Durability};
 pub use device::{DeviceSpec, KernelBackend};
 pub use embed::{Db, Handle};
 pub use error::{Error, Result};
+#[cfg(fuzzing)]
+pub use format::fuzzing;
 pub use format::record::{KEY_BYTES_MAX, VALUE_BYTES_MAX};
 pub use stats::Stats;
 

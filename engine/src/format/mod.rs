@@ -9,6 +9,8 @@
 pub(crate) mod block;
 mod checksum;
 mod geometry;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 pub(crate) mod membership;
 pub(crate) mod record;
 pub(crate) mod root;

@@ -21,7 +21,7 @@ pub(crate) const ALIGN_BYTES: usize = 8;
 pub(crate) const HEAD_BYTES_MAX: usize = size_bytes(KEY_BYTES_MAX, size_of::<Chunks>());
 
 const MARKS: u8 = 0b11;
-const HEADER_BYTES: usize = size_of::<Header>();
+pub(super) const HEADER_BYTES: usize = size_of::<Header>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {

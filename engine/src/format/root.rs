@@ -11,9 +11,9 @@ use crate::clock::{Expiry, Now, Reading};
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const ROOT_BYTES: usize = BLOCK_BYTES;
-const MAGIC: [u8; 8] = *b"windrow\0";
+pub(super) const MAGIC: [u8; 8] = *b"windrow\0";
 /// The checksum covers a copy from here on. Every version keeps the fields before in place.
-const CHECKED_FROM: usize = 12;
+pub(super) const CHECKED_FROM: usize = 12;
 
 /// All that a new root holds is in its first sector, so a format is not torn by a power cut.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]

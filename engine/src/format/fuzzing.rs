@@ -1,0 +1,208 @@
+//! What the fuzzer checks of the format's decoders.
+//!
+//! No fuzzer guesses a checksum. So each check writes the fuzzer's bytes over a structure and signs
+//! the result, as a faulty or hostile writer might have, and the decoder's other guards are reached.
+
+use zerocopy::IntoBytes;
+
+use super::block::{self, Header, Identity, Role};
+use super::checksum::crc;
+use super::membership::{Membership, SHARES, Share};
+use super::record::{self, CHUNK_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX, Kind};
+use super::root::{CHECKED_FROM, Found, MAGIC, ROOT_BYTES, Root};
+use super::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
+use super::{Address, BLOCK_BYTES, Generation, Geometry, Position, Salt, Sequence};
+use crate::clock::Now;
+use crate::hash::KeyHash;
+
+const SALT: Salt = Salt(0x5a17);
+const GENERATION: Generation = Generation(7);
+const SEGMENT_BYTES: u32 = 4 << 20;
+const ADDRESS: Address = Address(SEGMENT_BYTES as u64);
+
+/// Panics if a decoder misbehaves on what `input` describes.
+pub fn check(input: &[u8]) {
+    let Some((&[choice, low, high], bytes)) = input.split_first_chunk() else { return };
+    let place = usize::from(u16::from_le_bytes([low, high]));
+    match choice % 5 {
+        0 => roots(bytes, place),
+        1 => header(bytes, place),
+        2 => record(bytes, place),
+        3 => chunks(bytes),
+        _ => summary(bytes, place),
+    }
+}
+
+fn roots(bytes: &[u8], place: usize) {
+    let mut both = vec![0; 2 * ROOT_BYTES];
+    both.chunks_mut(ROOT_BYTES).for_each(|copy| sound_root().encode(copy));
+    let (edited, start) = (place / ROOT_BYTES % 2, place % ROOT_BYTES);
+    let copy = edited * ROOT_BYTES..(edited + 1) * ROOT_BYTES;
+    let before = both[copy.clone()].to_vec();
+    overwrite(&mut both[copy.clone()][start..], bytes);
+
+    // A checksum catches every change this short, and the other copy is then used.
+    if bytes.len() <= 4 && start >= CHECKED_FROM && both[copy.clone()] != before {
+        let other = Found::Root { root: Box::new(sound_root()), copy: 1 - edited };
+        assert_eq!(Root::find(&both), other);
+    }
+
+    let copy = &mut both[copy];
+    let checksum = crc(&copy[CHECKED_FROM..]);
+    copy[MAGIC.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
+    let root = match Root::find(&both) {
+        Found::Root { root, .. } => root,
+        Found::Newer { .. } => return,
+        lost => panic!("{lost:?}, although one copy is sound"),
+    };
+    // The engine indexes by these without another look.
+    assert!(root.geometry.is_valid());
+    assert_eq!(root.logs.len(), root.geometry.partitions as usize);
+    let Membership { members, shares, .. } = &root.membership;
+    assert_eq!(shares.len(), SHARES);
+    assert!(shares.iter().all(|share| usize::from(share.home.max(share.holder)) < members.len()));
+
+    both.chunks_mut(ROOT_BYTES).for_each(|copy| root.encode(copy));
+    assert_eq!(Root::find(&both), Found::Root { root, copy: 0 });
+}
+
+fn sound_root() -> Root {
+    let shares = vec![Share { home: 0, holder: 0, since: GENERATION }; SHARES];
+    let members = vec![SALT];
+    let membership = Membership { era: 1, epoch: 1, promised: 1, members, voters: 1, shares };
+    let geometry = Geometry::for_size(1 << 30).expect("a usual size");
+    Root::new(SALT, [1; 16], geometry, membership, Now::default())
+}
+
+fn header(bytes: &[u8], place: usize) {
+    // As it is, at any length.
+    Header::decode(bytes, SALT, ADDRESS);
+
+    let mut block = [0; block::HEADER_BYTES];
+    overwrite(&mut block, bytes);
+    let generation = u64::from_le_bytes(*block[16..].first_chunk().expect("inside the header"));
+    SALT.at(Generation(generation), ADDRESS).sign(&mut block);
+    let Some(header) = Header::decode(&block, SALT, ADDRESS) else { return };
+
+    header.encode(SALT, ADDRESS, &mut block);
+    assert_eq!(Header::decode(&block, SALT, ADDRESS), Some(header));
+    assert_eq!(Header::decode(&block[..place % block.len()], SALT, ADDRESS), None);
+    // The generation is spared: it also moves the binding, which one time in 2^32 makes up for it.
+    flip(&mut block[24..], place);
+    assert_eq!(Header::decode(&block, SALT, ADDRESS), None);
+}
+
+fn record(bytes: &[u8], place: usize) {
+    let binding = SALT.at(GENERATION, ADDRESS);
+    Head::decode(bytes, binding);
+
+    let mut record = bytes.to_vec();
+    record.resize(bytes.len().max(record::HEADER_BYTES), 0);
+    let shape = u32::from_le_bytes(*record[24..].first_chunk().expect("inside the header"));
+    let value_start = record::HEADER_BYTES + usize::from((shape >> 17) as u8);
+    let value_end = value_start + shape as usize % (1 << 17);
+    record.resize(value_end, 0);
+    let value_crc = crc(&record[value_start..]);
+    record[4..8].copy_from_slice(&value_crc.to_le_bytes());
+    binding.sign(&mut record[..value_start]);
+    let Some(head) = Head::decode(&record, binding) else { return };
+
+    // A read that ends early gives the same head or none, and no value.
+    let cut = &record[..place % record.len()];
+    assert_eq!(Head::decode(cut, binding), (cut.len() >= value_start).then_some(head));
+    assert_eq!(head.checked_value(cut), None);
+
+    let (key, value) = (head.key(&record), head.checked_value(&record).expect("it was signed"));
+    let mut again = vec![0xff; head.size_bytes()];
+    head.encode(key, value, binding, &mut again);
+    assert_eq!(Head::decode(&again, binding), Some(head));
+    assert_eq!((head.key(&again), head.checked_value(&again)), (key, Some(value)));
+
+    // Its summary entry must fetch all of it.
+    let chunks = Chunks::decode(value).filter(|_| head.kind == Kind::Large);
+    if head.kind != Kind::Large || chunks.is_some() {
+        let entry = Entry::new(KeyHash { place: 0, tag: 0 }, &head, chunks, 0);
+        assert!(entry.read_bytes() >= head.size_bytes());
+    }
+
+    flip(&mut again[..value_end], place);
+    let damaged = Head::decode(&again, binding);
+    // Only a flip in the key's length changes what the checksum covers.
+    if damaged.is_none_or(|damaged| damaged.key_bytes == head.key_bytes) {
+        assert_eq!(damaged.and_then(|damaged| damaged.checked_value(&again)), None);
+    }
+}
+
+fn chunks(bytes: &[u8]) {
+    let Some(chunks) = Chunks::decode(bytes) else { return };
+    assert_eq!(chunks.as_bytes(), bytes);
+    let sizes = || chunks.ids().map(|id| chunks.bytes_in(id));
+    assert!(sizes().all(|size| (1..=CHUNK_BYTES).contains(&size)));
+    assert_eq!(sizes().sum::<usize>() as u64, chunks.value_bytes());
+    assert!(chunks.size_bytes() >= chunks.value_bytes());
+}
+
+fn summary(bytes: &[u8], place: usize) {
+    let Some((end, bytes)) = bytes.split_first_chunk() else { return };
+    let Some((count, body)) = bytes.split_first_chunk() else { return };
+    let (end, count) = (u32::from_le_bytes(*end), u32::from_le_bytes(*count));
+    let (sequence, flushed) = (Sequence(1), Position::default());
+    let identity =
+        Identity { partition: 0, sequence, generation: GENERATION, previous_end: 0, opened_at: 0 };
+    let codec = Codec { salt: SALT, identity, start: ADDRESS, segment_bytes: SEGMENT_BYTES };
+
+    let mut block = [0; BLOCK_BYTES];
+    overwrite(&mut block[block::HEADER_BYTES..], body);
+    let body_crc = crc(&block[block::HEADER_BYTES..]);
+    let signed = |role, address| {
+        let mut block = block;
+        Header { identity, flushed, role }.encode(SALT, address, &mut block);
+        block
+    };
+
+    let mut full = signed(Role::Summary { body_crc }, codec.block_address(0));
+    let read_full = |block: &[u8]| entries(end, |out| codec.decode_block(0, block, end, out));
+    if let Some(((), found)) = read_full(&full) {
+        assert_eq!(found.len(), ENTRIES_PER_BLOCK);
+        codec.encode_blocks(0, &found, flushed, &mut full);
+        assert_eq!(read_full(&full), Some(((), found)));
+        flip(&mut full[block::HEADER_BYTES..], place);
+        assert_eq!(read_full(&full), None);
+    }
+
+    let mut seal = signed(Role::Seal { data_end: end, count, body_crc }, codec.seal_address());
+    let read_seal = |block: &[u8]| entries(end, |out| codec.decode_seal(block, end, out));
+    assert_eq!((read_full(&seal), read_seal(&full)), (None, None));
+    if let Some((blocks, found)) = read_seal(&seal) {
+        assert_eq!(blocks * ENTRIES_PER_BLOCK + found.len(), count as usize);
+        assert!(end as usize + summary::size_bytes(count as usize) <= SEGMENT_BYTES as usize);
+        codec.encode_seal(&found, count as usize, end, flushed, &mut seal);
+        assert_eq!(read_seal(&seal), Some((blocks, found)));
+        flip(&mut seal[block::HEADER_BYTES..], place);
+        assert_eq!(read_seal(&seal), None);
+    }
+}
+
+/// Runs a summary's decoder, which must add only entries that are safe to read, or none at all.
+fn entries<T>(
+    end: u32,
+    decode: impl FnOnce(&mut Vec<Entry>) -> Option<T>,
+) -> Option<(T, Vec<Entry>)> {
+    let mut found = Vec::new();
+    let result = decode(&mut found);
+    assert!(result.is_some() || found.is_empty());
+    for entry in &found {
+        assert!(entry.read_bytes() <= HEAD_BYTES_MAX + INLINE_BYTES_MAX);
+        assert!(entry.offset as usize + entry.read_bytes() <= end as usize + HEAD_BYTES_MAX);
+    }
+    Some((result?, found))
+}
+
+fn overwrite(target: &mut [u8], bytes: &[u8]) {
+    let len = target.len().min(bytes.len());
+    target[..len].copy_from_slice(&bytes[..len]);
+}
+
+fn flip(bytes: &mut [u8], bit: usize) {
+    bytes[bit / 8 % bytes.len()] ^= 1 << (bit % 8);
+}
