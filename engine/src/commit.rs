@@ -136,7 +136,7 @@ impl Worker {
         let mut edit = Edit { lane, lookup, partition, books: &mut partition.lock() };
         if attributes.is_some_and(|new| new.cas.is_none()) {
             // Under the lock, so that a key's CAS values rise.
-            record.head.cas = lane.store().ids.cas(drive.take_ids(1).ok_or_else(|| busy(lane))?);
+            record.head.cas = drive.take_ids(1).ok_or_else(|| busy(lane))?;
         }
         let needs_flush = match change {
             Change::Store(_, body) => edit.store(record, body).map(|()| true)?,

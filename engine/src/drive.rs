@@ -17,7 +17,7 @@ use crate::format::summary::Codec;
 use crate::format::{Address, Generation, Geometry, Salt, SegmentId};
 use crate::fullness::Fullness;
 use crate::hash::KeyHash;
-use crate::ids::Ids;
+use crate::ids::{Ids, LEASE};
 use crate::muster::Mounted;
 use crate::partition::Partition;
 use crate::reclaim::Policy;
@@ -136,11 +136,11 @@ impl Drive {
     /// The first of `count` consecutive ids, unless the root has yet to allow for them.
     pub fn take_ids(&self, count: u64) -> Option<u64> {
         let first = self.ids.take(count);
-        let allowed = first + count <= self.id_ceiling.load(Ordering::Acquire);
-        if !allowed {
+        let ceiling = self.id_ceiling.load(Ordering::Acquire);
+        if first + count + LEASE / 2 > ceiling {
             self.suggest_root();
         }
-        allowed.then_some(first)
+        (first + count <= ceiling).then_some(first)
     }
 
     pub fn queue_write(&self, partition: u16, address: Address, buffer: Arc<Buffer>) {

@@ -1,43 +1,36 @@
 //! Numbers that are never given out twice: CAS values, generations and the ids of chunks.
+//!
+//! They start at 1 and are spent sparingly, because some clients hold a CAS in 32 bits.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_utils::CachePadded;
 
-use crate::clock::Now;
 use crate::format::membership::DRIVES_MAX;
 
-/// How far ahead of the counter a root's ceiling is set. A restart skips to the ceiling, so this
-/// is no power of two: the low half of a chunk's id should not repeat soon.
-const LEASE: u64 = 3_000_000_019;
+/// How far ahead of the counter a root's ceiling is set, and so what a crash skips.
+pub(crate) const LEASE: u64 = 1 << 22;
+/// Ids are cut into regions of this many bits, which one run does not use up.
+const REGION_BITS: u32 = 42;
 
-pub(crate) struct Ids {
-    next: CachePadded<AtomicU64>,
-    /// The number of the first drive that is present. Two runs that share no drive share no
-    /// ceiling either, and this keeps their CAS values apart.
-    side: u64,
-}
+pub(crate) struct Ids(CachePadded<AtomicU64>);
 
 impl Ids {
-    /// Starting from the time keeps the ids of a store that was formatted anew apart too, at a
-    /// scale that leaves CAS values exact as floating-point numbers. A drive that is missing may
-    /// have had a later ceiling than those that are present.
-    pub fn resume(ceiling: u64, drive_missing: bool, side: usize, now: Now) -> Self {
-        let ceiling = ceiling.saturating_add(if drive_missing { LEASE } else { 0 });
-        let next = ceiling.max(now.wall_ms.saturating_mul(125)).clamp(1, 1 << 59);
-        Self { next: AtomicU64::new(next).into(), side: side as u64 }
-    }
-
-    pub fn cas(&self, id: u64) -> u64 {
-        id * DRIVES_MAX as u64 + self.side
+    /// Goes on from the highest ceiling of the drives that are present. Those that are not may
+    /// have given out more, or may yet. So then `side`, the number of the first present drive, picks
+    /// a new region: two runs with the same side share a drive, and know of each other.
+    pub fn resume(ceiling: u64, side: Option<usize>) -> Self {
+        let ceiling = ceiling.clamp(1, 1 << 62);
+        let next = side.map_or(ceiling, |side| {
+            let region =
+                ((ceiling >> REGION_BITS) + 1).next_multiple_of(DRIVES_MAX as u64) + side as u64;
+            // The low bits go on counting, as the low half of a chunk's id should not repeat soon.
+            (region << REGION_BITS) | (ceiling % (1 << 32))
+        });
+        Self(AtomicU64::new(next).into())
     }
 
     pub fn take(&self, count: u64) -> u64 {
-        self.next.fetch_add(count, Ordering::Relaxed)
-    }
-
-    /// The ceiling for a root that is written now.
-    pub fn lease(&self) -> u64 {
-        self.take(0) + LEASE
+        self.0.fetch_add(count, Ordering::Relaxed)
     }
 }

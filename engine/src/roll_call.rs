@@ -63,8 +63,8 @@ impl Roll {
     ) -> Result<Self> {
         let ceiling = drives.iter().map(|drive| drive.file.root.id_ceiling).max().unwrap_or(0);
         let number = |drive: &Mounted| drive.file.root.membership.number_of(drive.file.root.salt);
-        let side = drives.iter().filter_map(number).min().unwrap_or(0);
-        let ids = Ids::resume(ceiling, census.missing() > 0, side, host.now());
+        let side = drives.iter().filter_map(number).min().filter(|_| census.missing() > 0);
+        let ids = Ids::resume(ceiling, side);
         let membership = census.next(Generation(ids.take(0)), host.random()?, go_home);
         for Mounted { file: RootFile { root, .. }, .. } in &mut drives {
             // Once it has promised, only this mark shows that it was away. It has missed any

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering;
 use crate::device::{Buffer, Operation};
 use crate::drive::Drive;
 use crate::format::root::{Bounds, ROOT_BYTES, State};
+use crate::ids::LEASE;
 use crate::lane::Lane;
 use crate::planted::{Fault, planted};
 use crate::root_file::{RootFile, flush};
@@ -193,7 +194,8 @@ impl Flusher {
         self.root_at_us = self.lane.now().monotonic_us;
 
         self.file.root.written_at = store.clock.reading(self.lane.now());
-        self.file.root.id_ceiling = store.ids.lease();
+        let lease = if self.file.root.state == State::Stopped { 0 } else { LEASE };
+        self.file.root.id_ceiling = store.ids.take(0) + lease;
         self.file.write(self.lane.io(), &*drive.device, &mut self.buffer).await?;
         drive.id_ceiling.store(self.file.root.id_ceiling, Ordering::Release);
         for (partition, bounds) in drive.partitions.iter().zip(&self.file.root.logs) {

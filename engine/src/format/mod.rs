@@ -8,9 +8,9 @@
 
 pub(crate) mod block;
 mod checksum;
-mod geometry;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod geometry;
 pub(crate) mod membership;
 pub(crate) mod record;
 pub(crate) mod root;

@@ -4,6 +4,7 @@ use super::disk::Mishap;
 use super::machine::Machine;
 use super::scenario::Trouble;
 use super::world::World;
+use crate::config::Config;
 use crate::examine::{Damage, check_on};
 use crate::format::BLOCK_BYTES;
 use crate::resize::Resize;
@@ -75,7 +76,9 @@ impl World {
     /// Whatever a crash tore, `windrow check` must not take it for damage. A torn root is rewritten.
     fn check_finds_nothing(&mut self) {
         self.oracle.machine.state().instant = true;
-        let verdict = check_on(&self.config(), &self.oracle.machine, &mut |_| {}).unwrap();
+        // It must hold every key that the log has, and a crowded index has just evicted some.
+        let config = Config { index_buckets_max: 192, ..self.config() };
+        let verdict = check_on(&config, &self.oracle.machine, &mut |_| {}).unwrap();
         assert!(
             verdict.findings.iter().all(|finding| finding.damage == Damage::RootCopy),
             "{verdict:?}"

@@ -1,6 +1,4 @@
-"""meta-memcache, which speaks the meta protocol. `cas` after the port adds the checks of CAS."""
-
-import sys
+"""meta-memcache, which speaks the meta protocol."""
 
 from meta_memcache import (
     CacheClient,
@@ -38,14 +36,13 @@ for key, value in MANY.items():
 found = cache.multi_get(["absent", *MANY])
 expect({key.key: value for key, value in found.items()}, {"absent": None, **MANY})
 
-# This client drops a CAS of more than 32 bits, so that part is a test of its own.
-if "cas" in sys.argv:
-    _, token = cache.get_cas("key")
-    expect(token is None, False)
-    expect(cache.set("key", b"first", TTL_S, cas_token=token), True)
-    expect(cache.set("key", b"second", TTL_S, cas_token=token), False)
-    expect(cache.delete("key", cas_token=token), False)
-    expect(cache.get("key"), b"first")
+# This client gives no token for a CAS of more than 32 bits.
+_, token = cache.get_cas("key")
+expect(token is None, False)
+expect(cache.set("key", b"first", TTL_S, cas_token=token), True)
+expect(cache.set("key", b"second", TTL_S, cas_token=token), False)
+expect(cache.delete("key", cas_token=token), False)
+expect(cache.get("key"), b"first")
 
 expect(cache.delta_and_get("count", 1), None)
 expect(cache.delta_initialize_and_get("count", 1, initial_value=10, initial_ttl=TTL_S), 10)

@@ -14,23 +14,17 @@ const SPYMEMCACHED: &str = "/usr/share/java/spymemcached.jar";
 
 #[test]
 fn pymemcache() {
-    python("pymemcache", None);
+    python("pymemcache");
 }
 
 #[test]
 fn python_binary_memcached() {
-    python("bmemcached", None);
+    python("bmemcached");
 }
 
 #[test]
 fn meta_memcache() {
-    python("meta_memcache", None);
-}
-
-#[test]
-#[ignore = "fails: meta-memcache drops a CAS of more than 32 bits, and all of windrow's are longer"]
-fn meta_memcache_with_cas() {
-    python("meta_memcache", Some("cas"));
+    python("meta_memcache");
 }
 
 #[test]
@@ -62,12 +56,12 @@ fn dalli() {
     run(ruby.get_program().as_ref(), &["with_dalli.rb"], None);
 }
 
-fn python(module: &str, mode: Option<&str>) {
+fn python(module: &str) {
     if !succeeds(Command::new(PYTHON).args(["-c", &format!("import {module}")])) {
         return skip(&format!("{module} is not in target/venv, where scripts/test installs it"));
     }
     // `-B` keeps compiled modules out of the source tree.
-    run(Path::new(PYTHON), &["-B", &format!("with_{module}.py")], mode);
+    run(Path::new(PYTHON), &["-B", &format!("with_{module}.py")], None);
 }
 
 fn php(protocol: &str) {
