@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 
 /// What all the threads of a process have used so far.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +29,11 @@ impl Usage {
             read_bytes: self.read_bytes - earlier.read_bytes,
         }
     }
+}
+
+pub(crate) fn thread_cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
 /// The most RAM that a running process has held: `VmHWM`, and the reserved huge pages that it omits.

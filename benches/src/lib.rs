@@ -23,4 +23,4 @@ mod progress;
 
 pub use control::{Control, Stats};
 pub use host::peak_memory_bytes;
-pub use load::{Dataset, Generator, Latency, Order, Report, Until, Workload};
+pub use load::{Dataset, Generator, Latency, Mix, Order, Protocol, Report, Until, Workload};

@@ -2,12 +2,13 @@
 
 mod support;
 
+use std::collections::HashSet;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
 use support::{Fault, mock};
-use windrow_bench::{Control, Dataset, Generator, Report, Until, Workload};
+use windrow_bench::{Control, Dataset, Generator, Mix, Report, Until, Workload};
 
 const KEYS: u32 = 40;
 
@@ -76,6 +77,32 @@ fn a_get_must_see_the_set_ahead_of_it_in_a_pipeline() {
 }
 
 #[test]
+fn a_value_that_outlives_its_delete_is_older() {
+    let (server, mut generator) = (mock(Fault::None), generator(100));
+    generator.run(server, &Workload::fill(0..KEYS)).unwrap();
+    let deletes = Workload { mix: Mix { delete: 1.0, ..Mix::sets(0.0) }, ..Workload::fill(0..10) };
+    generator.run(server, &deletes).unwrap();
+    let report = generator.run(server, &Workload::read_back(0..KEYS)).unwrap();
+    assert_eq!((report.older, report.hits), (10, 30));
+}
+
+#[test]
+fn the_keys_of_the_next_run_are_known_beforehand() {
+    let mut generator = generator(100);
+    for _ in 0..2 {
+        let gets = Workload::uniform(0..KEYS, 0.0, Until::Requests(15)).pipelined(1, 1);
+        let gets = Workload { look_aside: true, ..gets };
+        let server = mock(Fault::None);
+        let keys: HashSet<u32> = generator.next_keys(&gets).unwrap().take(15).collect();
+        generator.run(server, &gets).unwrap();
+        let stored = |&key: &u32| {
+            generator.run(server, &Workload::read_back(key..key + 1)).unwrap().hits == 1
+        };
+        assert_eq!((0..KEYS).filter(stored).collect::<HashSet<_>>(), keys);
+    }
+}
+
+#[test]
 fn values_may_be_larger_than_every_buffer() {
     let (server, mut generator) = (mock(Fault::None), generator(3 << 20));
     generator.run(server, &Workload::fill(0..6).pipelined(1, 4)).unwrap();
@@ -93,7 +120,7 @@ fn the_load_command_prints_its_counts_and_fails_on_a_wrong_value() {
     for (fault, status, wrong) in [(Fault::None, 0, 0), (Fault::FlipsABit, 1, 200)] {
         let output = Command::new(env!("CARGO_BIN_EXE_windrow-bench"))
             .args(["load", "--server", &mock(fault).to_string()])
-            .args("--keys 50 --fill --set-percent 0 --requests 200 --json".split(' '))
+            .args("--keys 50 --set-percent 0 --requests 200 --json".split(' '))
             .output()
             .unwrap();
         let results: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();

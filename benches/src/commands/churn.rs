@@ -121,7 +121,7 @@ impl fmt::Display for Results {
         for (number, Lap { written_mib_per_second, load }) in (1..).zip(&self.laps) {
             let Report { hits, misses, wrong, older, .. } = load;
             let rate = load.sets as f64 / load.seconds;
-            let p99_us = load.set_latency.map_or(0.0, |latency| latency.p99_us);
+            let p99_us = load.write_latency.map_or(0.0, |latency| latency.p99_us);
             write!(f, "| {number} | {written_mib_per_second:.1} | {rate:.0} | {p99_us:.0} ")?;
             writeln!(f, "| {hits} | {misses} | {wrong} | {older} |")?;
         }

@@ -22,12 +22,12 @@ pub(super) fn seconds(text: &str) -> Result<Duration> {
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Client {
-    /// Connections to the server
-    #[arg(long, default_value = "32")]
-    pub connections: NonZeroUsize,
-    /// Requests in flight on each connection
-    #[arg(long, default_value = "16")]
-    pub depth: NonZeroUsize,
+    /// Connections to the server [default: the workload's]
+    #[arg(long)]
+    connections: Option<NonZeroUsize>,
+    /// Requests in flight on each connection [default: the workload's]
+    #[arg(long)]
+    depth: Option<NonZeroUsize>,
     /// Fail if one request takes longer than this
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     timeout: Duration,
@@ -37,9 +37,18 @@ pub(super) struct Client {
 }
 
 impl Client {
+    /// For a workload with no connections and depth of its own: 32 connections 16 deep.
     pub fn shape(&self, workload: Workload) -> Workload {
-        let workload = workload.pipelined(self.connections.get(), self.depth.get());
-        Workload { timeout: self.timeout, ..workload }
+        self.adjust(workload.pipelined(32, 16))
+    }
+
+    pub fn adjust(&self, workload: Workload) -> Workload {
+        Workload {
+            connections: self.connections.map_or(workload.connections, NonZeroUsize::get),
+            depth: self.depth.map_or(workload.depth, NonZeroUsize::get),
+            timeout: self.timeout,
+            ..workload
+        }
     }
 }
 

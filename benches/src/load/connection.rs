@@ -1,25 +1,21 @@
 //! One non-blocking socket, with its buffers and its requests in flight.
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use mio::{Interest, Registry, Token};
 
-use super::exchange::{Exchange, Pending};
+use super::exchange::{Exchange, Pipeline};
 use super::reply;
-use super::workload::{Requests, Workload};
 
 /// The input buffer starts at this size, and grows only for a reply that does not fit.
 const INPUT_BYTES: usize = 64 << 10;
 
 pub(super) struct Connection {
     socket: mio::net::TcpStream,
-    depth: usize,
-    pipeline: VecDeque<Pending>,
-    output: Vec<u8>,
+    pub pipeline: Pipeline,
     written: usize,
     input: Vec<u8>,
     filled: usize,
@@ -28,56 +24,49 @@ pub(super) struct Connection {
 impl Connection {
     pub fn open(
         server: SocketAddr,
-        workload: &Workload,
+        timeout: Duration,
         registry: &Registry,
         token: Token,
     ) -> io::Result<Self> {
-        let socket = std::net::TcpStream::connect_timeout(&server, workload.timeout)?;
+        let socket = std::net::TcpStream::connect_timeout(&server, timeout)?;
         socket.set_nodelay(true)?;
         socket.set_nonblocking(true)?;
         let mut socket = mio::net::TcpStream::from_std(socket);
         registry.register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)?;
         Ok(Self {
             socket,
-            depth: workload.depth,
-            pipeline: VecDeque::new(),
-            output: Vec::new(),
+            pipeline: Pipeline::default(),
             written: 0,
             input: vec![0; INPUT_BYTES],
             filled: 0,
         })
     }
 
-    /// When the oldest unanswered request was sent.
-    pub fn waiting_since(&self) -> Option<Instant> {
-        self.pipeline.front().map(|pending| pending.sent)
-    }
-
-    /// Tops up the pipeline, and writes all that the socket will take in one batch.
-    pub fn send(&mut self, requests: &mut Requests<'_>, exchange: &mut Exchange<'_>) -> Result<()> {
-        let now = Instant::now();
-        while self.pipeline.len() < self.depth
-            && let Some(request) = requests.next(now)
-        {
-            exchange.send(request, now, &mut self.pipeline, &mut self.output);
-        }
-        while self.written < self.output.len() {
-            match self.socket.write(&self.output[self.written..]) {
+    /// Writes all that the socket will take, in one batch.
+    pub fn flush(&mut self) -> Result<()> {
+        let output = &mut self.pipeline.output;
+        while self.written < output.len() {
+            match self.socket.write(&output[self.written..]) {
                 Ok(count) => self.written += count,
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => break,
                 Err(cause) => return Err(cause).context("it dropped a connection"),
             }
         }
         // Waiting for half keeps the cost of moving bytes in proportion to those written.
-        if self.written >= self.output.len() / 2 {
-            self.output.drain(..self.written);
+        if self.written > 0 && self.written >= output.len() / 2 {
+            output.drain(..self.written);
             self.written = 0;
         }
         Ok(())
     }
 
     /// Takes every reply that has arrived. `closing` says that the server has hung up.
-    pub fn receive(&mut self, exchange: &mut Exchange<'_>, closing: bool) -> Result<()> {
+    pub fn receive(
+        &mut self,
+        exchange: &mut Exchange<'_>,
+        closing: bool,
+        clock: impl Fn() -> u64,
+    ) -> Result<()> {
         loop {
             if self.filled == self.input.len() {
                 self.input.resize(self.filled * 2, 0);
@@ -86,7 +75,7 @@ impl Connection {
                 Ok(0) => bail!(
                     "it closed a connection{}, with {} requests unanswered",
                     if self.filled > 0 { " in the middle of a reply" } else { "" },
-                    self.pipeline.len()
+                    self.pipeline.in_flight
                 ),
                 Ok(count) => self.filled += count,
                 Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(()),
@@ -94,21 +83,17 @@ impl Connection {
             }
             // A short read emptied the socket, which saves the call that would say so.
             let emptied = self.filled < self.input.len();
-            self.take_replies(exchange)?;
+            self.take_replies(exchange, clock())?;
             if emptied && !closing {
                 return Ok(());
             }
         }
     }
 
-    fn take_replies(&mut self, exchange: &mut Exchange<'_>) -> Result<()> {
-        let now = Instant::now();
+    fn take_replies(&mut self, exchange: &mut Exchange<'_>, now_ns: u64) -> Result<()> {
         let mut rest = &self.input[..self.filled];
-        while let Some((reply, length)) = reply::parse(rest)? {
-            let Some(pending) = self.pipeline.pop_front() else {
-                bail!("it sent {} unasked", reply::quote(rest));
-            };
-            exchange.receive(pending, reply, now)?;
+        while let Some((reply, length)) = reply::parse(rest, exchange.workload.protocol)? {
+            exchange.receive(reply, now_ns, &mut self.pipeline)?;
             rest = &rest[length..];
         }
         let consumed = self.filled - rest.len();

@@ -59,21 +59,21 @@ impl Dataset {
         (self.key_bytes + self.value_bytes()) as u64
     }
 
-    pub(super) fn push_key(&self, key: u32, output: &mut Vec<u8>) {
+    pub(crate) fn push_key(&self, key: u32, output: &mut Vec<u8>) {
         let mut buffer = itoa::Buffer::new();
         let digits = buffer.format(key).as_bytes();
         output.resize(output.len() + self.key_bytes - digits.len(), b'0');
         output.extend_from_slice(digits);
     }
 
-    pub(super) fn is_key(&self, key: u32, name: &[u8]) -> bool {
+    pub(crate) fn is_key(&self, key: u32, name: &[u8]) -> bool {
         name.len() == self.key_bytes
             && name
                 .strip_suffix(itoa::Buffer::new().format(key).as_bytes())
                 .is_some_and(|padding| padding.iter().all(|&byte| byte == b'0'))
     }
 
-    pub(super) fn push_value(&self, key: u32, version: u32, output: &mut Vec<u8>) {
+    pub(crate) fn push_value(&self, key: u32, version: u32, output: &mut Vec<u8>) {
         output.extend_from_slice(&version.to_le_bytes());
         let start = output.len();
         output.extend_from_slice(&self.noise);
@@ -88,7 +88,7 @@ impl Dataset {
     }
 
     /// Which version of `key` a value is, or `None` if any byte of it is wrong.
-    pub(super) fn version_of(&self, key: u32, value: &[u8]) -> Option<u32> {
+    pub(crate) fn version_of(&self, key: u32, value: &[u8]) -> Option<u32> {
         let (version, body) = value.split_first_chunk()?;
         if body.len() != self.noise.len() {
             return None;

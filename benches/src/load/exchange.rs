@@ -1,125 +1,225 @@
 //! Writing requests and judging their replies, with no sockets and no clock.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
 use super::dataset::Dataset;
 use super::ledger::{Ledger, Verdict};
-use super::reply::{Reply, quote};
-use super::report::{Report, Timings};
-use super::workload::Request;
+use super::reply::{Item, Reply, quote};
+use super::report::Tally;
+use super::requests::{Keys, Verb};
+use super::workload::{Protocol, Workload};
 
-/// A request that awaits its reply.
-pub(super) struct Pending {
-    pub sent: Instant,
-    key: u32,
-    kind: Kind,
+/// One connection's requests: their bytes until they are written, and what they wait for.
+#[derive(Default)]
+pub(super) struct Pipeline {
+    pub output: Vec<u8>,
+    /// A get has an entry for each key, and then one for its end.
+    awaited: VecDeque<Awaited>,
+    pub in_flight: usize,
+    /// Whether the get at the front has had a hit.
+    hit: bool,
 }
 
-#[derive(PartialEq)]
-enum Kind {
-    Get { floor: u32 },
-    Set,
+#[derive(Clone, Copy)]
+enum Awaited {
+    Value { key: u32, floor: u32, then_cas: bool },
+    End { sent_ns: u64 },
+    Change { key: u32, verb: Verb, sent_ns: u64 },
 }
 
-/// What all the connections of a run share.
+impl Pipeline {
+    /// When the oldest unanswered request was sent.
+    pub fn waiting_since_ns(&self) -> Option<u64> {
+        self.awaited.iter().find_map(|awaited| match *awaited {
+            Awaited::End { sent_ns } | Awaited::Change { sent_ns, .. } => Some(sent_ns),
+            Awaited::Value { .. } => None,
+        })
+    }
+
+    /// Whether a request in flight replaces `key`'s value, whatever that is.
+    fn replaces(&self, key: u32) -> bool {
+        self.awaited.iter().any(|awaited| {
+            matches!(*awaited, Awaited::Change { key: changed, verb: Verb::Set | Verb::Delete, .. }
+                if changed == key)
+        })
+    }
+}
+
+/// What all the connections of one thread share.
 pub(super) struct Exchange<'a> {
     dataset: &'a Dataset,
-    ledger: &'a mut Ledger,
-    /// What follows the key on a set's first line.
+    pub workload: &'a Workload,
+    ledger: Ledger<'a>,
+    /// What stands before and after the key on a set's first lines.
+    set_prefix: String,
     set_suffix: String,
-    report: Report,
-    hit_timings: Timings,
-    set_timings: Timings,
+    pub tally: Tally,
 }
 
 impl<'a> Exchange<'a> {
-    pub fn new(dataset: &'a Dataset, ledger: &'a mut Ledger) -> Self {
-        Self {
-            dataset,
-            ledger,
-            set_suffix: format!(" 0 0 {}\r\n", dataset.value_bytes()),
-            report: Report::default(),
-            hit_timings: Timings::new(),
-            set_timings: Timings::new(),
-        }
-    }
-
-    /// Adds a request to one connection's `output` and `pipeline`. Latency counts from `sent`.
-    pub fn send(
-        &mut self,
-        request: Request,
-        sent: Instant,
-        pipeline: &mut VecDeque<Pending>,
-        output: &mut Vec<u8>,
-    ) {
-        let (key, kind) = match request {
-            Request::Get { key } => {
-                output.extend_from_slice(b"get ");
-                self.dataset.push_key(key, output);
-                let follows_set = || pipeline.iter().any(|p| p.key == key && p.kind == Kind::Set);
-                (key, Kind::Get { floor: self.ledger.floor(key, follows_set) })
+    pub fn new(dataset: &'a Dataset, workload: &'a Workload, ledger: Ledger<'a>) -> Self {
+        let (key_bytes, value_bytes) = (dataset.key_bytes(), dataset.value_bytes());
+        let (set_prefix, set_suffix) = match workload.protocol {
+            Protocol::Memcached => {
+                ("set ".to_owned(), format!(" 0 {} {value_bytes}", workload.ttl_seconds))
             }
-            Request::Set { key } => {
-                output.extend_from_slice(b"set ");
-                self.dataset.push_key(key, output);
-                output.extend_from_slice(self.set_suffix.as_bytes());
-                self.dataset.push_value(key, self.ledger.begin_set(key), output);
-                (key, Kind::Set)
+            Protocol::Resp => {
+                (format!("*3\r\n$3\r\nSET\r\n${key_bytes}\r\n"), format!("\r\n${value_bytes}"))
             }
         };
+        Self { dataset, workload, ledger, set_prefix, set_suffix, tally: Tally::new() }
+    }
+
+    /// Adds a request to a pipeline. Its latency counts from `sent_ns`.
+    pub fn send(&mut self, verb: Verb, keys: &mut Keys, sent_ns: u64, pipeline: &mut Pipeline) {
+        let (word, count): (&[u8], _) = match verb {
+            Verb::Get => (b"get", self.workload.multiget),
+            Verb::Gets => (b"gets", 1),
+            _ => return self.send_change(verb, keys.draw(), sent_ns, pipeline),
+        };
+        pipeline.output.extend_from_slice(word);
+        for _ in 0..count {
+            let key = keys.draw();
+            pipeline.output.push(b' ');
+            self.dataset.push_key(key, &mut pipeline.output);
+            let floor = self.ledger.floor(key, || pipeline.replaces(key));
+            pipeline.awaited.push_back(Awaited::Value { key, floor, then_cas: verb == Verb::Gets });
+        }
+        pipeline.output.extend_from_slice(b"\r\n");
+        pipeline.awaited.push_back(Awaited::End { sent_ns });
+        pipeline.in_flight += 1;
+    }
+
+    fn send_change(&mut self, verb: Verb, key: u32, sent_ns: u64, pipeline: &mut Pipeline) {
+        let output = &mut pipeline.output;
+        output.extend_from_slice(match verb {
+            Verb::Add => b"add ",
+            Verb::Cas { .. } => b"cas ",
+            Verb::Delete => b"delete ",
+            _ => self.set_prefix.as_bytes(),
+        });
+        self.dataset.push_key(key, output);
+        let version = self.ledger.begin_change(key);
+        if verb != Verb::Delete {
+            output.extend_from_slice(self.set_suffix.as_bytes());
+            if let Verb::Cas { token } = verb {
+                output.push(b' ');
+                output.extend_from_slice(itoa::Buffer::new().format(token).as_bytes());
+            }
+            output.extend_from_slice(b"\r\n");
+            self.dataset.push_value(key, version, output);
+        }
         output.extend_from_slice(b"\r\n");
-        pipeline.push_back(Pending { sent, key, kind });
+        pipeline.awaited.push_back(Awaited::Change { key, verb, sent_ns });
+        pipeline.in_flight += 1;
     }
 
-    /// Counts a reply. One of the wrong kind is an error, as the connection is then out of step.
-    pub fn receive(&mut self, pending: Pending, reply: Reply<'_>, now: Instant) -> Result<()> {
-        let Pending { sent, key, kind } = pending;
-        match (kind, reply) {
-            (Kind::Set, Reply::Stored) => {
-                self.ledger.acknowledge_set(key);
-                self.report.sets += 1;
-                self.set_timings.record(now - sent);
-            }
-            (Kind::Get { .. }, Reply::Miss) => self.report.misses += 1,
-            (Kind::Get { floor }, Reply::Hit { key: name, flags, value }) => {
-                let labelled = flags == 0 && self.dataset.is_key(key, name);
-                let version = self.dataset.version_of(key, value).filter(|_| labelled);
-                match version.map_or(Verdict::Wrong, |v| self.ledger.judge(key, floor, v)) {
-                    Verdict::Right => {
-                        self.report.hits += 1;
-                        self.hit_timings.record(now - sent);
-                        return Ok(());
+    /// Counts a reply, and sends what follows from it. A reply of the wrong kind is an error, as
+    /// the connection is then out of step.
+    pub fn receive(
+        &mut self,
+        reply: Reply<'_>,
+        now_ns: u64,
+        pipeline: &mut Pipeline,
+    ) -> Result<()> {
+        loop {
+            match (pipeline.awaited.pop_front(), &reply) {
+                (Some(Awaited::Value { key, floor, then_cas }), Reply::Value(item)) => {
+                    let named = self.dataset.is_key(key, item.key);
+                    if !named && self.comes_later(item.key, pipeline) {
+                        self.miss(key, now_ns, pipeline);
+                        continue;
                     }
-                    Verdict::Older => self.report.older += 1,
-                    Verdict::Wrong => self.report.wrong += 1,
+                    pipeline.hit |= self.judge(key, floor, item, named);
+                    match (then_cas, item.cas) {
+                        (false, None) => {}
+                        (true, Some(token)) => {
+                            self.send_change(Verb::Cas { token }, key, now_ns, pipeline);
+                        }
+                        _ => bail!("it confused get and gets of key {key}"),
+                    }
+                    return Ok(());
                 }
-                self.report.first_fault.get_or_insert_with(|| match version {
-                    Some(version) => format!("key {key} had version {version}, not {floor}"),
-                    None => format!(
-                        "key {key} came back as {} with flags {flags} and {} bytes: {}",
-                        quote(name),
-                        value.len(),
-                        quote(&value[..value.len().min(16)])
-                    ),
-                });
+                (Some(Awaited::Value { key, .. }), Reply::End) => {
+                    self.miss(key, now_ns, pipeline);
+                    continue;
+                }
+                (Some(Awaited::End { sent_ns }), Reply::End) => {
+                    let hit = std::mem::take(&mut pipeline.hit);
+                    let timings = if hit { &mut self.tally.hits } else { &mut self.tally.misses };
+                    timings.record(now_ns - sent_ns);
+                }
+                (Some(Awaited::Change { key, verb, sent_ns }), _) => {
+                    self.end_change(key, verb, &reply)?;
+                    self.tally.writes.record(now_ns - sent_ns);
+                }
+                (Some(Awaited::End { .. }), _) => bail!("it sent {reply} where END was due"),
+                (Some(Awaited::Value { key, .. }), _) => {
+                    bail!("it answered a get of key {key} with {reply}")
+                }
+                (None, _) => bail!("it sent {reply} unasked"),
             }
-            (Kind::Set, _) => bail!("it answered a set of key {key} as if it were a get"),
-            (Kind::Get { .. }, _) => bail!("it answered a get of key {key} with STORED"),
+            pipeline.in_flight -= 1;
+            self.tally.report.requests += 1;
+            return Ok(());
         }
-        Ok(())
     }
 
-    pub fn finish(self, elapsed: Duration) -> Report {
-        let seconds = elapsed.as_secs_f64();
-        Report {
-            seconds,
-            requests_per_second: (self.report.sets + self.report.gets()) as f64 / seconds,
-            hit_latency: self.hit_timings.summary(),
-            set_latency: self.set_timings.summary(),
-            ..self.report
+    /// Whether the multiget at the front has `name` among its remaining keys.
+    fn comes_later(&self, name: &[u8], pipeline: &Pipeline) -> bool {
+        let mut keys = pipeline.awaited.iter().map_while(|awaited| match *awaited {
+            Awaited::Value { key, .. } => Some(key),
+            _ => None,
+        });
+        keys.any(|key| self.dataset.is_key(key, name))
+    }
+
+    fn miss(&mut self, key: u32, now_ns: u64, pipeline: &mut Pipeline) {
+        self.tally.report.misses += 1;
+        if self.workload.look_aside {
+            self.send_change(Verb::Set, key, now_ns, pipeline);
         }
+    }
+
+    /// Counts a value, and says whether it was right.
+    fn judge(&mut self, key: u32, floor: u32, item: &Item<'_>, named: bool) -> bool {
+        let Item { key: name, flags, value, .. } = *item;
+        let report = &mut self.tally.report;
+        let version = self.dataset.version_of(key, value).filter(|_| named && flags == 0);
+        match version.map_or(Verdict::Wrong, |version| self.ledger.judge(key, floor, version)) {
+            Verdict::Right => {
+                report.hits += 1;
+                return true;
+            }
+            Verdict::Older => report.older += 1,
+            Verdict::Wrong => report.wrong += 1,
+        }
+        report.first_fault.get_or_insert_with(|| match version {
+            Some(version) => format!("key {key} had version {version}, not {floor}"),
+            None => format!(
+                "key {key} came back as {} with flags {flags} and {} bytes: {}",
+                quote(name),
+                value.len(),
+                quote(&value[..value.len().min(16)])
+            ),
+        });
+        false
+    }
+
+    fn end_change(&mut self, key: u32, verb: Verb, reply: &Reply<'_>) -> Result<()> {
+        let report = &mut self.tally.report;
+        let (count, took_effect) = match (verb, reply) {
+            (Verb::Set | Verb::Add | Verb::Cas { .. }, Reply::Stored) => (&mut report.sets, true),
+            (Verb::Delete, Reply::Deleted | Reply::NotFound) => (&mut report.deletes, true),
+            (Verb::Add, Reply::NotStored) | (Verb::Cas { .. }, Reply::Exists | Reply::NotFound) => {
+                (&mut report.declined, false)
+            }
+            _ => bail!("it answered {verb:?} of key {key} with {reply}"),
+        };
+        *count += 1;
+        self.ledger.end_change(key, took_effect);
+        Ok(())
     }
 }

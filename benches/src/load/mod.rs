@@ -1,38 +1,41 @@
-//! The load generator: one thread, one epoll loop.
+//! The load generator: one epoll loop for each thread.
 //!
 //! ```text
-//!   workload.rs ─ requests ─▶ exchange.rs ─── bytes ───▶ connection.rs ◀─▶ server
-//!                              │  │  │  ◀── reply.rs ───
-//!                     dataset.rs  │  report.rs
-//!                             ledger.rs
+//!   workload.rs ─▶ requests.rs ─▶ driver.rs ─▶ exchange.rs ─── bytes ───▶ connection.rs ◀─▶ server
+//!                                               │  │  │  ◀── reply.rs ───
+//!                                      dataset.rs  │  report.rs
+//!                                              ledger.rs
 //! ```
 
 mod connection;
 mod dataset;
+mod driver;
 mod exchange;
 mod ledger;
+mod named;
 mod reply;
 mod report;
+mod requests;
 mod workload;
 
-use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use mio::{Events, Poll, Token};
+use anyhow::{Context, Result};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 
 pub use dataset::Dataset;
+pub(crate) use named::Named;
 pub(crate) use reply::Full;
 pub use report::{Latency, Report};
-pub use workload::{Order, Until, Workload};
+pub use workload::{Mix, Order, Protocol, Until, Workload};
 
-use crate::interrupt::{self, TICK};
 use crate::progress::Progress;
-use connection::Connection;
+use driver::Driver;
 use exchange::Exchange;
-use ledger::Ledger;
-use workload::Requests;
+use ledger::Ledgers;
+use report::Tally;
+use requests::Keys;
 
 /// Sends load, and remembers what it stored from one run to the next, in 16 bytes a key.
 ///
@@ -40,20 +43,27 @@ use workload::Requests;
 /// restart, or move to another port, between runs.
 pub struct Generator {
     dataset: Dataset,
-    ledger: Ledger,
-    random: fastrand::Rng,
+    ledgers: Ledgers,
+    seeds: SmallRng,
 }
 
 impl Generator {
     /// `seed` fixes the sequence of requests, though not which connection carries each.
     pub fn new(dataset: Dataset, seed: u64) -> Self {
-        let ledger = Ledger::new(dataset.keys());
-        Self { dataset, ledger, random: fastrand::Rng::with_seed(seed) }
+        let ledgers = Ledgers::new(dataset.keys());
+        Self { dataset, ledgers, seeds: SmallRng::seed_from_u64(seed) }
     }
 
     /// The keys and values in use.
     pub fn dataset(&self) -> &Dataset {
         &self.dataset
+    }
+
+    /// The keys that the next run will draw, without end, if it is of `workload` on one thread.
+    pub fn next_keys(&self, workload: &Workload) -> Result<impl Iterator<Item = u32> + use<>> {
+        workload.validate(self.dataset.keys())?;
+        let mut keys = Keys::new(workload, self.seeds.clone().random());
+        Ok(std::iter::repeat_with(move || keys.draw()))
     }
 
     /// Runs a workload to its end. Wrong and older values are counted: see [`Report::check`].
@@ -71,55 +81,28 @@ impl Generator {
         progress: &Progress,
     ) -> Result<Report> {
         workload.validate(self.dataset.keys())?;
-        let mut poll = Poll::new().context("cannot make an epoll instance")?;
-        let mut connections = (0..workload.connections)
-            .map(|index| Connection::open(server, workload, poll.registry(), Token(index)))
-            .collect::<Result<Vec<_>, _>>()
-            .with_context(|| format!("cannot connect to {server}"))?;
-        self.drive(&mut poll, &mut connections, workload, progress)
-            .inspect_err(|_| self.ledger.abandon_sets())
+        let parts = workload.split();
+        let ledgers = self.ledgers.split(parts.iter().map(|part| part.keys.clone()));
+        let drivers = parts.iter().zip(ledgers).map(|(part, ledger)| {
+            Driver::connect(server, Exchange::new(&self.dataset, part, ledger), self.seeds.random())
+        });
+        run_together(drivers.collect::<Result<_>>()?, progress)
+            .inspect_err(|_| self.ledgers.abandon_changes())
             .with_context(|| format!("the server at {server} failed"))
     }
+}
 
-    fn drive(
-        &mut self,
-        poll: &mut Poll,
-        connections: &mut [Connection],
-        workload: &Workload,
-        progress: &Progress,
-    ) -> Result<Report> {
-        let mut events = Events::with_capacity(connections.len());
-        let mut exchange = Exchange::new(&self.dataset, &mut self.ledger);
-        let start = Instant::now();
-        let mut requests = Requests::new(workload, self.random.fork(), start);
-        for connection in connections.iter_mut() {
-            connection.send(&mut requests, &mut exchange)?;
+/// One driver runs on the calling thread, and shows the progress.
+fn run_together(mut drivers: Vec<Driver<'_>>, progress: &Progress) -> Result<Report> {
+    let own = drivers.pop().expect("a workload has a part");
+    std::thread::scope(|scope| {
+        let others =
+            drivers.into_iter().map(|other| scope.spawn(|| other.run(&Progress::hidden())));
+        let others: Vec<_> = others.collect();
+        let mut tally: Tally = own.run(progress)?;
+        for other in others {
+            tally.add(other.join().expect("a driver does not panic")?);
         }
-        let mut last_tick = start;
-        // A connection falls idle only when there are no more requests to draw.
-        while connections.iter().any(|connection| connection.waiting_since().is_some()) {
-            match poll.poll(&mut events, Some(TICK)) {
-                Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
-                result => result?,
-            }
-            for event in &events {
-                let connection = &mut connections[event.token().0];
-                connection.receive(&mut exchange, event.is_read_closed())?;
-                connection.send(&mut requests, &mut exchange)?;
-            }
-            let now = Instant::now();
-            if now - last_tick >= TICK {
-                last_tick = now;
-                interrupt::check()?;
-                progress.show(requests.share_done(now));
-                let oldest = connections.iter().filter_map(Connection::waiting_since).min();
-                ensure!(
-                    oldest.is_none_or(|sent| now - sent < workload.timeout),
-                    "it stalled: a request had no whole reply in {:?}",
-                    workload.timeout
-                );
-            }
-        }
-        Ok(exchange.finish(start.elapsed()))
-    }
+        Ok(tally.finish())
+    })
 }

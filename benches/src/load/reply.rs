@@ -1,13 +1,15 @@
-//! Replies to `set` and to `get` of one key, as a pure function of bytes.
+//! Replies, as a pure function of bytes.
 
 use std::fmt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+
+use super::workload::Protocol;
 
 /// Bounds what a server can make the client hold.
 pub(super) const VALUE_BYTES_MAX: usize = 128 << 20;
 const LINE_BYTES_MAX: usize = 1024;
-const TRAILER: &[u8] = b"\r\nEND\r\n";
+const END: &[u8] = b"END\r\n";
 const OUT_OF_MEMORY: &[u8] = b"SERVER_ERROR out of memory storing object\r\n";
 
 /// The error of a run in which the server had no room for a set.
@@ -20,50 +22,95 @@ impl fmt::Display for Full {
     }
 }
 
+/// A get is answered by a `Value` for each hit, and then `End`.
 #[derive(Debug, PartialEq)]
 pub(super) enum Reply<'a> {
+    Value(Item<'a>),
+    End,
     Stored,
-    Miss,
-    Hit { key: &'a [u8], flags: u32, value: &'a [u8] },
+    NotStored,
+    Exists,
+    NotFound,
+    Deleted,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Item<'a> {
+    pub key: &'a [u8],
+    pub flags: u64,
+    pub cas: Option<u64>,
+    pub value: &'a [u8],
+}
+
+impl fmt::Display for Reply<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Value(item) => return write!(f, "a value of {}", quote(item.key)),
+            Self::End => "END",
+            Self::Stored => "STORED",
+            Self::NotStored => "NOT_STORED",
+            Self::Exists => "EXISTS",
+            Self::NotFound => "NOT_FOUND",
+            Self::Deleted => "DELETED",
+        })
+    }
 }
 
 /// The first reply in `input` and its length, or `None` if it has not all arrived.
-pub(super) fn parse(input: &[u8]) -> Result<Option<(Reply<'_>, usize)>> {
+pub(super) fn parse(input: &[u8], protocol: Protocol) -> Result<Option<(Reply<'_>, usize)>> {
+    // Half of all replies, which need no search.
+    if input.starts_with(END) {
+        return Ok(Some((Reply::End, END.len())));
+    }
     let Some(newline) = memchr::memchr(b'\n', &input[..input.len().min(LINE_BYTES_MAX)]) else {
         ensure!(input.len() < LINE_BYTES_MAX, "it sent a line with no end: {}", quote(input));
         return Ok(None);
     };
     let (line, rest) = input.split_at(newline + 1);
-    match line {
-        b"STORED\r\n" => return Ok(Some((Reply::Stored, line.len()))),
-        b"END\r\n" => return Ok(Some((Reply::Miss, line.len()))),
-        OUT_OF_MEMORY => bail!(Full),
-        _ => {}
-    }
-    let (key, flags, bytes) =
-        value_line(line).with_context(|| format!("it answered {}", quote(line)))?;
-    let Some((value, after)) = rest.split_at_checked(bytes) else { return Ok(None) };
-    if after.starts_with(TRAILER) {
-        Ok(Some((Reply::Hit { key, flags, value }, line.len() + bytes + TRAILER.len())))
-    } else if TRAILER.starts_with(after) {
-        Ok(None)
-    } else {
-        bail!("the value after {} is not followed by END, but by {}", quote(line), quote(after))
+    let Some((item, bytes)) = value_line(line) else {
+        let reply = status(line, protocol)?;
+        return Ok(Some((reply, line.len())));
+    };
+    match rest.split_at_checked(bytes) {
+        Some((value, [b'\r', b'\n', ..])) => {
+            Ok(Some((Reply::Value(Item { value, ..item }), line.len() + bytes + 2)))
+        }
+        None | Some((_, [] | [b'\r'])) => Ok(None),
+        Some((_, after)) => bail!("the value after {} runs on into {}", quote(line), quote(after)),
     }
 }
 
-fn value_line(line: &[u8]) -> Option<(&[u8], u32, usize)> {
-    let mut words = line.strip_prefix(b"VALUE ")?.strip_suffix(b"\r\n")?.split(|&b| b == b' ');
-    let (key, flags, bytes) = (words.next()?, number(words.next()?)?, number(words.next()?)?);
-    let bytes = bytes as usize;
-    (words.next().is_none() && bytes <= VALUE_BYTES_MAX).then_some((key, flags, bytes))
-}
-
-fn number(word: &[u8]) -> Option<u32> {
-    word.first()?;
-    word.iter().try_fold(0u32, |number, &digit| {
-        number.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?)
+fn status(line: &[u8], protocol: Protocol) -> Result<Reply<'static>> {
+    Ok(match (protocol, line) {
+        (Protocol::Memcached, b"STORED\r\n") | (Protocol::Resp, b"+OK\r\n") => Reply::Stored,
+        (_, b"NOT_STORED\r\n") => Reply::NotStored,
+        (_, b"EXISTS\r\n") => Reply::Exists,
+        (_, b"NOT_FOUND\r\n") => Reply::NotFound,
+        (_, b"DELETED\r\n") => Reply::Deleted,
+        (_, OUT_OF_MEMORY) => bail!(Full),
+        _ => bail!("it answered {}", quote(line)),
     })
+}
+
+/// An item without its value, and the length of that.
+fn value_line(line: &[u8]) -> Option<(Item<'_>, usize)> {
+    let words = line.strip_prefix(b"VALUE ")?;
+    let (key, mut rest) = words.split_at(memchr::memchr(b' ', words)?);
+    let (flags, bytes) = (take_number(&mut rest)?, take_number(&mut rest)?);
+    let cas = if rest.starts_with(b" ") { Some(take_number(&mut rest)?) } else { None };
+    (rest == b"\r\n" && bytes <= VALUE_BYTES_MAX as u64)
+        .then_some((Item { key, flags, cas, value: &[] }, bytes as usize))
+}
+
+/// Takes a space and the digits after it.
+fn take_number(rest: &mut &[u8]) -> Option<u64> {
+    *rest = rest.strip_prefix(b" ").filter(|word| word.first().is_some_and(u8::is_ascii_digit))?;
+    let mut number = 0u64;
+    while let [digit @ b'0'..=b'9', after @ ..] = *rest {
+        number = number.checked_mul(10)?.checked_add((digit - b'0').into())?;
+        *rest = after;
+    }
+    Some(number)
 }
 
 /// The start of some bytes, fit for a message.
@@ -73,17 +120,24 @@ pub(super) fn quote(bytes: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use anyhow::Context;
+
     use super::*;
+
+    fn parse(input: &[u8]) -> Result<Option<(Reply<'_>, usize)>> {
+        super::parse(input, Protocol::Memcached)
+    }
 
     #[test]
     fn replies_are_the_same_wherever_the_stream_is_split() {
         let stream =
-            b"STORED\r\nVALUE a 7 9\r\n\r\nEND\r\nxy\r\nEND\r\nEND\r\nVALUE bc 0 0\r\n\r\nEND\r\n";
+            b"STORED\r\nVALUE a 7 9\r\n\r\nEND\r\nxy\r\nVALUE bc 0 0 51\r\n\r\nEND\r\nEXISTS\r\n";
         let expected = [
             Reply::Stored,
-            Reply::Hit { key: b"a", flags: 7, value: b"\r\nEND\r\nxy" },
-            Reply::Miss,
-            Reply::Hit { key: b"bc", flags: 0, value: b"" },
+            Reply::Value(Item { key: b"a", flags: 7, cas: None, value: b"\r\nEND\r\nxy" }),
+            Reply::Value(Item { key: b"bc", flags: 0, cas: Some(51), value: b"" }),
+            Reply::End,
+            Reply::Exists,
         ];
         for split in 0..=stream.len() {
             let (mut replies, mut consumed) = (Vec::new(), 0);
@@ -112,10 +166,10 @@ mod tests {
             b"VALUE a 0\r\n",
             b"VALUE a 0 \r\n",
             b"VALUE a 0 -1\r\n",
-            b"VALUE a 0 1 2\r\n",
+            b"VALUE a 0 1 2 3\r\n",
             b"VALUE a 0 4000000000\r\n",
             b"VALUE a 0 3\r\nab\r\nEND\r\n",
-            b"VALUE a 0 1\r\na\r\nVALUE",
+            b"+OK\r\n",
             &[b'x'; LINE_BYTES_MAX],
         ];
         for case in cases {

@@ -6,7 +6,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-/// What the mock does wrong.
+/// What the mock does wrong, besides keeping what it is told to delete.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     None,
@@ -54,6 +54,7 @@ fn serve(mut stream: &TcpStream, items: &Items, fault: Fault) -> io::Result<()> 
                 reader.read_exact(&mut [0; 2])?;
                 stream.write_all(set(items, key, value, fault))?;
             }
+            ["delete", _] => stream.write_all(b"DELETED\r\n")?,
             ["get", key] => {
                 let reply = get(items, key, fault);
                 let half = &reply[..reply.len() / 2];

@@ -119,8 +119,8 @@ pub(super) fn run(options: &Options) -> Result<Results> {
     let settings = Settings {
         items: options.items,
         value_bytes: options.value_size,
-        connections: options.client.connections.get(),
-        depth: options.client.depth.get(),
+        connections: bench.gets().connections,
+        depth: bench.gets().depth,
         rounds: options.rounds,
         seconds: options.seconds.as_secs_f64(),
         device_bytes,
@@ -167,7 +167,7 @@ impl<'a> Bench<'a> {
                 memory_mib: self.memory_mib,
                 core: self.cores.server,
                 io_threads,
-                depth: self.options.client.depth.get(),
+                depth: self.gets().depth,
             };
             let mut server = extstore::start(&setup, &self.dataset)?;
             let stats = server.stats()?;

@@ -1,0 +1,134 @@
+//! One thread's run: its connections, its epoll loop and its clock.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mio::{Events, Poll, Token};
+
+use super::connection::Connection;
+use super::exchange::Exchange;
+use super::report::Tally;
+use super::requests::Requests;
+use crate::host::thread_cpu_seconds;
+use crate::interrupt::{self, TICK};
+use crate::progress::Progress;
+
+/// epoll sleeps in whole milliseconds and may wake late, so an open loop spins for this long.
+const SPIN: Duration = Duration::from_millis(2);
+
+pub(super) struct Driver<'a> {
+    poll: Poll,
+    connections: Vec<Connection>,
+    requests: Requests<'a>,
+    exchange: Exchange<'a>,
+    /// Where an open loop's search for a connection starts.
+    cursor: usize,
+}
+
+impl<'a> Driver<'a> {
+    pub fn connect(server: SocketAddr, exchange: Exchange<'a>, seed: u64) -> Result<Self> {
+        let workload = exchange.workload;
+        let poll = Poll::new().context("cannot make an epoll instance")?;
+        let connections = (0..workload.connections)
+            .map(|index| Connection::open(server, workload.timeout, poll.registry(), Token(index)))
+            .collect::<Result<_, _>>()
+            .with_context(|| format!("cannot connect to {server}"))?;
+        Ok(Self { poll, connections, requests: Requests::new(workload, seed), exchange, cursor: 0 })
+    }
+
+    pub fn run(mut self, progress: &Progress) -> Result<Tally> {
+        let closed = self.exchange.workload.rate.is_none();
+        let mut events = Events::with_capacity(self.connections.len());
+        let (start, cpu_before) = (Instant::now(), thread_cpu_seconds());
+        let clock = || start.elapsed().as_nanos() as u64;
+        let mut next_tick_ns = 0;
+        if closed {
+            (0..self.connections.len()).try_for_each(|index| self.top_up(index, clock()))?;
+        }
+        loop {
+            let now_ns = clock();
+            let wait = if closed { TICK } else { self.send_due(now_ns)? };
+            let idle = |connection: &Connection| connection.pipeline.in_flight == 0;
+            if self.requests.due_ns(now_ns).is_none() && self.connections.iter().all(idle) {
+                break;
+            }
+            if now_ns >= next_tick_ns {
+                next_tick_ns = now_ns + TICK.as_nanos() as u64;
+                progress.show(self.requests.share_done(now_ns));
+                self.check_patience(now_ns)?;
+            }
+            match self.poll.poll(&mut events, Some(wait)) {
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
+                result => result?,
+            }
+            for event in &events {
+                let index = event.token().0;
+                let connection = &mut self.connections[index];
+                connection.receive(&mut self.exchange, event.is_read_closed(), clock)?;
+                if closed { self.top_up(index, clock())? } else { connection.flush()? }
+            }
+        }
+        let mut tally = self.exchange.tally;
+        tally.report.seconds = start.elapsed().as_secs_f64();
+        tally.report.client_cpu_seconds = thread_cpu_seconds() - cpu_before;
+        tally.report.unsent = self.requests.unsent();
+        Ok(tally)
+    }
+
+    /// A closed loop: fills one connection's pipeline, and writes it in one batch.
+    fn top_up(&mut self, index: usize, now_ns: u64) -> Result<()> {
+        while self.connections[index].pipeline.in_flight < self.exchange.workload.depth
+            && self.requests.due_ns(now_ns).is_some()
+        {
+            self.send(index, now_ns);
+        }
+        self.connections[index].flush()
+    }
+
+    /// An open loop: sends all that is due and has room. Returns how long the loop may sleep.
+    fn send_due(&mut self, now_ns: u64) -> Result<Duration> {
+        let wait = loop {
+            let Some(due_ns) = self.requests.due_ns(now_ns) else { break TICK };
+            if due_ns > now_ns {
+                break Duration::from_nanos(due_ns - now_ns).saturating_sub(SPIN).min(TICK);
+            }
+            let Some(index) = self.least_busy() else { break TICK };
+            self.send(index, due_ns);
+        };
+        self.connections.iter_mut().try_for_each(Connection::flush)?;
+        Ok(wait)
+    }
+
+    /// As in a program's pool, a request waits behind another only if no connection is idle.
+    fn least_busy(&mut self) -> Option<usize> {
+        let (mut best, mut least) = (None, self.exchange.workload.depth);
+        for index in (self.cursor..self.connections.len()).chain(0..self.cursor) {
+            let in_flight = self.connections[index].pipeline.in_flight;
+            if in_flight < least {
+                (best, least) = (Some(index), in_flight);
+            }
+            if least == 0 {
+                break;
+            }
+        }
+        best.inspect(|index| self.cursor = index + 1)
+    }
+
+    fn send(&mut self, index: usize, sent_ns: u64) {
+        let (verb, pipeline) = (self.requests.draw(), &mut self.connections[index].pipeline);
+        self.exchange.send(verb, &mut self.requests.keys, sent_ns, pipeline);
+    }
+
+    fn check_patience(&self, now_ns: u64) -> Result<()> {
+        interrupt::check()?;
+        let timeout = self.exchange.workload.timeout;
+        let oldest = self.connections.iter().filter_map(|c| c.pipeline.waiting_since_ns()).min();
+        ensure!(
+            oldest.is_none_or(|sent_ns| Duration::from_nanos(now_ns - sent_ns) < timeout),
+            "it stalled: a request had no whole reply in {timeout:?}"
+        );
+        Ok(())
+    }
+}
