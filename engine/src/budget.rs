@@ -1,4 +1,4 @@
-//! Shares the memory limit out. Everything is sized here, once, before it is used.
+//! Shares the memory limit out. Everything has its most set here, once, before it is used.
 
 use crate::config::Config;
 use crate::device::BUFFER_BYTES_MAX;
@@ -11,12 +11,16 @@ const MIB: usize = 1 << 20;
 const BYTES_PER_SEGMENT: usize = 48;
 /// A partition's pending summary entries and its ledger.
 const BYTES_PER_PARTITION: usize = 32 << 10;
-/// Each core's queue, and its lists of entries while it reclaims or recovers.
-const BYTES_PER_QUEUE: usize = 256 << 10;
+/// Each core's queue, its compressor, and its lists of entries while it reclaims or recovers.
+const BYTES_PER_QUEUE: usize = 320 << 10;
 /// No device holds enough records to fill a larger index.
 const DEVICE_BYTES_PER_INDEX_BYTE: u64 = 6;
 const INDEX_BYTES_MIN: usize = MIB;
 const SPARE_BYTES_MIN: usize = 2 * MIB;
+/// The caller has no use for more, and the hot cache has.
+const SPARE_BYTES_PER_CORE_MAX: usize = 32 * MIB;
+/// More could not be filled with live values, unless they compress very well.
+const HOT_BYTES_PER_DEVICE_BYTE: f64 = 4.0;
 
 /// The sizes of one core's pools, for each drive.
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +60,12 @@ pub(crate) struct Budget {
     pub core_pools: CorePools,
     /// Of each partition's index, by drive.
     pub index_buckets: Vec<usize>,
-    /// Recovery's working memory, and afterwards the caller's.
+    /// What recovery may use besides the index. Nothing else needs it until then.
+    pub recovery_bytes: usize,
+    /// What the index and the hot cache have between them, and the most that the cache may take.
+    pub shared_bytes: usize,
+    pub hot_bytes_max: usize,
+    /// The caller's.
     pub spare_bytes: usize,
 }
 
@@ -82,8 +91,8 @@ impl Budget {
             )));
         }
 
-        // A drive's share of the index is its share of the flash. The spare must hold the side
-        // notes of the largest partition.
+        // A drive's share of the index is its share of the flash. What it leaves must hold the
+        // side notes of the largest partition.
         let flash: f64 = drives.iter().map(|drive| drive.size_bytes as f64).sum();
         let share =
             |drive: &Geometry| drive.size_bytes as f64 / flash / f64::from(drive.partitions);
@@ -99,7 +108,22 @@ impl Budget {
         let index_buckets: Vec<_> = drives.iter().map(buckets_of).collect();
         let used =
             drives.iter().zip(&index_buckets).map(|(drive, n)| drive.partitions as usize * n);
-        let spare_bytes = rest - used.sum::<usize>() * BUCKET_BYTES;
-        Ok(Self { core_pools, index_buckets, spare_bytes })
+        let recovery_bytes = rest - used.sum::<usize>() * BUCKET_BYTES;
+
+        let useful = (flash * HOT_BYTES_PER_DEVICE_BYTE) as u64;
+        let hot_bytes_max = config.hot_cache_bytes.unwrap_or(u64::MAX).min(useful) as usize;
+        let spare_bytes = (rest / 9)
+            .clamp(SPARE_BYTES_MIN, config.cores * SPARE_BYTES_PER_CORE_MAX)
+            .max(recovery_bytes.saturating_sub(hot_bytes_max));
+        let shared_bytes = rest - spare_bytes;
+        let hot_bytes_max = hot_bytes_max.min(shared_bytes);
+        Ok(Self {
+            core_pools,
+            index_buckets,
+            recovery_bytes,
+            shared_bytes,
+            hot_bytes_max,
+            spare_bytes,
+        })
     }
 }

@@ -10,8 +10,10 @@ use zerocopy::IntoBytes;
 
 use crate::clock::Expiry;
 use crate::config::Durability;
+use crate::format::compression::Compressor;
 use crate::format::record::{Head, INLINE_BYTES_MAX, Kind};
 use crate::format::summary::Entry;
+use crate::hot::{Occasion, Original};
 use crate::index::{Pointer, Slot};
 use crate::lane::Lane;
 use crate::large::Upload;
@@ -125,25 +127,49 @@ impl Worker {
         if drive.has_failed() {
             return Err(Refusal::Failed);
         }
-        // The value's checksum is the slow part, so it is taken before the lock.
-        let mut record = record_for(lookup, key, change);
+        // Compression and the value's checksum are the slow parts, so they come before the lock.
+        let compressor = &mut *self.turn.compressor.borrow_mut();
+        let compressor = lane.store().config.compress.then_some(compressor);
+        let (mut record, value) = record_for(lookup, key, change, compressor);
         let attributes = match change {
             Change::Store(new, _) | Change::Amend(new) => Some(new),
             Change::Delete => None,
         };
         let number = drive.partition_of(lookup.hash);
         let partition = &drive.partitions[number];
-        let mut edit = Edit { lane, lookup, partition, books: &mut partition.lock() };
+        let mut books = partition.lock();
+        let mut edit = Edit { lane, lookup, partition, books: &mut books, written: None };
         if attributes.is_some_and(|new| new.cas.is_none()) {
             // Under the lock, so that a key's CAS values rise.
             record.head.cas = drive.take_ids(1).ok_or_else(|| busy(lane))?;
         }
-        let needs_flush = match change {
-            Change::Store(_, body) => edit.store(record, body).map(|()| true)?,
-            Change::Amend(_) => edit.amend(record).map(|()| true)?,
-            Change::Delete => edit.delete(record)?,
+        let admitted = match change {
+            Change::Store(_, Body::Upload(upload)) => upload.admitted,
+            Change::Delete => true,
+            _ => drive.allowance.admits(lookup.item().is_some_and(|old| old.reads > 0)),
         };
-        partition.publish(edit.books);
+        let needs_flush = match change {
+            Change::Amend(_) if lookup.found().is_some_and(|old| old.head == record.head) => {
+                edit.entry().map(|_| true)?
+            }
+            Change::Store(_, body) if admitted => {
+                edit.store(&record, body, value).map(|()| true)?
+            }
+            Change::Amend(_) if admitted => edit.amend(&record).map(|()| true)?,
+            _ if !admitted && planted(Fault::UnadmittedKeepsOld) => false,
+            // A value that the write budget keeps out is as if stored, and evicted at once.
+            _ => edit.delete(&Record::new(lookup.hash, Kind::Tombstone, key, &[], None))?,
+        };
+        let written = edit.written;
+        partition.publish(&books);
+        drop(books);
+        match written {
+            Some(spot) => {
+                let original = Original { spot, head: &record.head, key, value };
+                lane.offer(lookup.hash, &original, Occasion::Write);
+            }
+            None => lane.counters().unadmitted.add((!admitted).into()),
+        }
         self.turn.again.set(true);
 
         let waits = match lane.store().config.durability {
@@ -202,26 +228,32 @@ impl Worker {
     }
 }
 
-/// The record that a change would append, but for a new CAS.
-fn record_for<'a>(lookup: &'a Lookup, key: &'a [u8], change: Change<'a>) -> Record<'a> {
-    let (head, value, chunks) = match change {
+/// The record that a change would append, but for a new CAS, and its value before compression.
+fn record_for<'a>(
+    lookup: &'a Lookup,
+    key: &'a [u8],
+    change: Change<'a>,
+    compressor: Option<&'a mut Compressor>,
+) -> (Record<'a>, &'a [u8]) {
+    let (new, value, chunks) = match change {
         Change::Store(new, Body::Bytes(value)) => {
             assert!(value.len() <= INLINE_BYTES_MAX, "a longer value must be uploaded");
-            (new.on(Head::new(Kind::Value, key, value)), value, None)
+            (new, value, None)
         }
         Change::Store(new, Body::Upload(upload)) => {
             let chunks = upload.finished_for(lookup.hash);
-            let value = chunks.as_bytes();
-            (new.on(Head::new(Kind::Large, key, value)), value, Some(*chunks))
+            (new, chunks.as_bytes(), Some(*chunks))
         }
         Change::Amend(new) => {
             assert!(lookup.want() != Want::Head && lookup.item().is_some(), "the value is needed");
             let found = lookup.found().expect("there is an item");
-            (new.on(found.head), found.value(), found.chunks)
+            (new, found.value(), found.chunks)
         }
-        Change::Delete => (Head::new(Kind::Tombstone, key, &[]), &[][..], None),
+        Change::Delete => return (Record::new(lookup.hash, Kind::Tombstone, key, &[], None), &[]),
     };
-    Record { hash: lookup.hash, head, key, value, chunks }
+    let kind = if chunks.is_some() { Kind::Large } else { Kind::Value };
+    let record = Record::new(lookup.hash, kind, key, value, compressor);
+    (Record { head: new.on(record.head), chunks, ..record }, value)
 }
 
 /// One change, under its partition's lock.
@@ -230,10 +262,12 @@ struct Edit<'a> {
     lookup: &'a Lookup,
     partition: &'a Partition,
     books: &'a mut Books,
+    /// Where the key's new record is.
+    written: Option<Spot>,
 }
 
 impl Edit<'_> {
-    fn store(&mut self, record: Record<'_>, body: Body<'_>) -> Result<(), Refusal> {
+    fn store(&mut self, record: &Record<'_>, body: Body<'_>, value: &[u8]) -> Result<(), Refusal> {
         let old = self.entry()?;
         if let Body::Upload(upload) = body
             && upload.was_evicted(self.partition, self.books)
@@ -241,30 +275,27 @@ impl Edit<'_> {
             return Err(Refusal::Full);
         }
         // A new value has yet to be read.
-        self.replace(old.map(|(slot, _)| (slot, 0)), &record)?;
-        let value_bytes = record.chunks.map_or(record.value.len() as u64, |all| all.value_bytes());
+        self.replace(old.map(|(slot, _)| (slot, 0)), record)?;
+        let value_bytes = record.chunks.map_or(value.len() as u64, |all| all.value_bytes());
         self.lane.counters().stores.add(1);
         self.lane.counters().stored_bytes.add(record.key.len() as u64 + value_bytes);
         Ok(())
     }
 
-    fn amend(&mut self, record: Record<'_>) -> Result<(), Refusal> {
+    fn amend(&mut self, record: &Record<'_>) -> Result<(), Refusal> {
         let old = self.entry()?;
-        if self.lookup.found().is_none_or(|found| found.head != record.head) {
-            self.replace(old.map(|(slot, pointer)| (slot, pointer.reads)), &record)?;
-        }
-        Ok(())
+        self.replace(old.map(|(slot, pointer)| (slot, pointer.reads)), record)
     }
 
     /// Returns whether the partition must be flushed for the key to stay gone.
-    fn delete(&mut self, tombstone: Record<'_>) -> Result<bool, Refusal> {
+    fn delete(&mut self, tombstone: &Record<'_>) -> Result<bool, Refusal> {
         let (old, drive) = (self.entry()?, self.lane.drive());
         // A key that is not in the index may still be in the log, if it was evicted only just now.
         let exposed = self.books.log.flushed_tail() < self.books.cover.tail;
         if old.is_some() || (exposed && !planted(Fault::MissWritesNoTombstone)) {
             self.books
                 .log
-                .append(drive, &tombstone, Claimant::Delete)
+                .append(drive, tombstone, Claimant::Delete)
                 .map_err(|Busy| busy(self.lane))?;
             self.books.cover.position = self.books.log.head();
         }
@@ -293,7 +324,8 @@ impl Edit<'_> {
         }
 
         let put = self.partition.put(self.books, drive, record, slot, Claimant::Store);
-        put.map_err(|Busy| no_room(self.lane, self.partition, self.books))?;
+        let address = put.map_err(|Busy| no_room(self.lane, self.partition, self.books))?;
+        self.written = Some(Spot::at(self.lane, address));
         if let Some(found) = self.lookup.found() {
             self.books.ledger.remove(
                 found.charge(self.lookup.hash),

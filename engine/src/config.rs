@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use crate::allowance::Allowance;
 use crate::device::{DeviceSpec, KernelBackend};
+use crate::error::{Error, Result};
 
 /// What survives a crash or a power cut.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,6 +31,14 @@ pub struct Config {
     pub backend: KernelBackend,
     /// The most RAM that the store uses.
     pub memory_bytes: u64,
+    /// The most of that which caches values, where 0 is none. By default they have what the index
+    /// has not taken yet.
+    pub hot_cache_bytes: Option<u64>,
+    /// Whether new values are stored with LZ4 where that saves an eighth.
+    pub compress: bool,
+    /// A cap on the bytes that a cache writes to its devices in a day: at least 1 GiB for each.
+    /// Past it, a new value is evicted at once, and the one that it replaces is gone too.
+    pub write_budget_bytes: Option<u64>,
     /// How many threads will work on the store at once. A [`Db`](crate::Db) adds its own to these.
     pub cores: usize,
     /// What survives a crash.
@@ -58,6 +68,9 @@ impl Config {
             default_file_bytes: 1 << 30,
             backend: KernelBackend::default(),
             memory_bytes: 64 << 20,
+            hot_cache_bytes: None,
+            compress: false,
+            write_budget_bytes: None,
             cores: 1,
             durability: Durability::default(),
             evict: true,
@@ -66,6 +79,20 @@ impl Config {
             discard_after: None,
             tag_mask: u32::MAX,
             index_buckets_max: usize::MAX,
+        }
+    }
+
+    pub(crate) fn check_write_budget(&self) -> Result<()> {
+        let least = Allowance::DAY_BYTES_MIN * self.devices.len() as u64;
+        match self.write_budget_bytes {
+            Some(_) if !self.evict => Err(Error::Invalid(
+                "a write budget drops items, which a store that evicts nothing may not; give up one of the two".to_owned(),
+            )),
+            Some(bytes) if bytes < least => Err(Error::Invalid(format!(
+                "a write budget of {bytes} bytes a day is too low, as an idle drive writes 0.66 GiB; give {} GiB or more",
+                least >> 30
+            ))),
+            _ => Ok(()),
         }
     }
 }

@@ -7,6 +7,7 @@ use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
+use crate::allowance::Allowance;
 use crate::budget::write_pool_bytes;
 use crate::clock::{Clock, Expiry};
 use crate::device::{Buffer, Device, Pool};
@@ -18,6 +19,7 @@ use crate::format::{Address, Generation, Geometry, Salt, SegmentId};
 use crate::fullness::Fullness;
 use crate::hash::KeyHash;
 use crate::ids::{Ids, LEASE};
+use crate::index::{Footprint, Index};
 use crate::muster::Mounted;
 use crate::partition::Partition;
 use crate::reclaim::Policy;
@@ -46,6 +48,7 @@ pub(crate) struct Drive {
     pub writer_bell: Arc<Doorbell>,
     pub policy: Mutex<Policy>,
     pub fullness: Fullness,
+    pub allowance: Allowance,
     reclaim_wanted: AtomicBool,
     /// When a delayed clearing is due. It changes only under `clearing`.
     clear_at: AtomicU32,
@@ -61,14 +64,15 @@ pub(crate) struct Drive {
 impl Drive {
     pub fn new(
         Mounted { device, file, .. }: &Mounted,
-        index_buckets: usize,
+        (index_buckets, footprint): (usize, &Footprint),
+        allowance: Allowance,
         writer_bell: Arc<Doorbell>,
         ids: Arc<Ids>,
         clock: Arc<Clock>,
     ) -> Result<Self> {
         let geometry = file.root.geometry;
         let partitions = (0..geometry.partitions)
-            .map(|_| Partition::new(index_buckets, geometry.size_bytes))
+            .map(|_| Index::new(index_buckets, geometry.size_bytes, footprint).map(Partition::new))
             .collect::<std::io::Result<Box<[_]>>>()
             .doing(|| "allocate the index (lower the memory limit)".to_owned())?;
         Ok(Self {
@@ -83,6 +87,7 @@ impl Drive {
             writer_bell,
             policy: Mutex::default(),
             fullness: Fullness::default(),
+            allowance,
             reclaim_wanted: AtomicBool::new(true),
             clear_at: AtomicU32::new(file.root.clear_at.0),
             clearing: Mutex::default(),
@@ -144,6 +149,7 @@ impl Drive {
     }
 
     pub fn queue_write(&self, partition: u16, address: Address, buffer: Arc<Buffer>) {
+        self.allowance.spend(buffer.len());
         // Counted first, so that a round which counts its own writes counts all before them too.
         self.writes_queued.fetch_add(1, Ordering::SeqCst);
         self.writes.push(Write { partition, address, buffer });

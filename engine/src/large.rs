@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use crate::commit::{Refusal, admit, busy, no_room};
-use crate::format::record::{CHUNK_BYTES, Chunks, Head, Kind, VALUE_BYTES_MAX};
+use crate::format::record::{CHUNK_BYTES, Chunks, Kind, VALUE_BYTES_MAX};
 use crate::hash::KeyHash;
 use crate::io::Class;
 use crate::log::{Busy, Record};
@@ -40,6 +40,8 @@ pub struct Upload {
     next_id: u64,
     /// The partition's count when the upload began.
     clearings: u64,
+    /// If the write budget has kept it out, its chunks are not written.
+    pub(crate) admitted: bool,
 }
 
 impl Upload {
@@ -80,7 +82,7 @@ impl Drop for Upload {
     fn drop(&mut self) {
         let partition = self.partition();
         let books = &mut *partition.lock();
-        books.uploads.retain(|other| other.chunks != self.large.chunks);
+        books.uploads.retain(|other| other.chunks.ids() != self.large.chunks.ids());
         partition.publish(books);
     }
 }
@@ -135,7 +137,13 @@ impl Worker {
         let mut books = drive.partitions[drive.partition_of(hash)].lock();
         books.uploads.push(Uploading { chunks: large.chunks, bytes: 0 });
         let store = Arc::clone(&self.turn.store);
-        Ok(Upload { store, large, next_id: first_id, clearings: books.clearings })
+        Ok(Upload {
+            store,
+            large,
+            next_id: first_id,
+            clearings: books.clearings,
+            admitted: drive.allowance.admits(false),
+        })
     }
 
     /// Adds the next [`Upload::wants_bytes`] of the value.
@@ -147,21 +155,26 @@ impl Worker {
         if drive.has_failed() {
             return Err(Refusal::Failed);
         }
-        let key = &hash.to_bytes();
-        let mut head = Head::new(Kind::Chunk, key, value);
-        head.cas = upload.next_id;
-        let record = Record { hash, head, key, value, chunks: None };
+        if !upload.admitted {
+            upload.next_id += 1;
+            return Ok(());
+        }
+        let (key, compressor) = (&hash.to_bytes(), &mut *self.turn.compressor.borrow_mut());
+        let compressor = lane.store().config.compress.then_some(compressor);
+        let mut record = Record::new(hash, Kind::Chunk, key, value, compressor);
+        record.head.cas = upload.next_id;
         let partition = &drive.partitions[drive.partition_of(hash)];
         let books = &mut *partition.lock();
-        admit(lane, head.size_bytes() as u64)?;
+        admit(lane, record.head.size_bytes() as u64)?;
         partition
             .put(books, drive, &record, None, Claimant::Store)
             .map_err(|Busy| no_room(lane, partition, books))?;
         if let Some(own) =
-            books.uploads.iter_mut().find(|other| other.chunks == upload.large.chunks)
+            books.uploads.iter_mut().find(|other| other.chunks.ids() == upload.large.chunks.ids())
         {
-            own.bytes += value.len() as u64;
+            own.bytes += record.value.len() as u64;
         }
+        upload.large.chunks.note_saving(value.len() - record.value.len());
         partition.publish(books);
         upload.next_id += 1;
         self.turn.again.set(true);
@@ -174,9 +187,11 @@ impl Worker {
         let (hash, class) = (reader.large.hash, Class::Client { token: reader.token });
         let lane = self.lane_of(hash);
         let ids = reader.unstarted.by_ref().take(READ_AHEAD - reader.started.len());
-        reader.started.extend(
-            ids.map(|id| Lookup::start(lane, hash, Target::Chunk { id }, Want::Value, class)),
-        );
+        for id in ids {
+            let mut lookup = Lookup::new(hash, Target::Chunk { id }, Want::Value, class);
+            lookup.start(lane);
+            reader.started.push_back(lookup);
+        }
         let Some(lookup) = reader.started.front_mut() else { return Poll::Ready(Ok(&[])) };
         loop {
             if !lookup.resolve(lane, &[]) {

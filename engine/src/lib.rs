@@ -16,10 +16,12 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod allowance;
 mod budget;
 mod clock;
 mod commit;
 mod config;
+mod contents;
 mod device;
 mod doorbell;
 mod drive;
@@ -31,6 +33,7 @@ mod format;
 mod fullness;
 mod hash;
 mod host;
+mod hot;
 mod ids;
 mod index;
 mod io;

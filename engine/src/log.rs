@@ -15,7 +15,8 @@ use std::sync::Arc;
 use crate::device::Buffer;
 use crate::drive::Drive;
 use crate::format::block::{HEADER_BYTES, Header, Identity, Role};
-use crate::format::record::{Chunks, Head};
+use crate::format::compression::Compressor;
+use crate::format::record::{Chunks, Head, Kind};
 use crate::format::root::Bounds;
 use crate::format::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
 use crate::format::{Address, BATCH_BYTES_MAX, BLOCK_BYTES, Position, SegmentId, Sequence};
@@ -39,9 +40,26 @@ pub(crate) struct Record<'a> {
     pub hash: KeyHash,
     pub head: Head,
     pub key: &'a [u8],
+    /// As it is stored.
     pub value: &'a [u8],
     /// Those that a large value's head names.
     pub chunks: Option<Chunks>,
+}
+
+impl<'a> Record<'a> {
+    /// With no CAS, flags, expiry or chunks yet.
+    pub fn new(
+        hash: KeyHash,
+        kind: Kind,
+        key: &'a [u8],
+        value: &'a [u8],
+        compressor: Option<&'a mut Compressor>,
+    ) -> Self {
+        let shorter = compressor.and_then(|compressor| compressor.compress(value));
+        let value = shorter.unwrap_or(value);
+        let head = Head { compressed: shorter.is_some(), ..Head::new(kind, key, value) };
+        Self { hash, head, key, value, chunks: None }
+    }
 }
 
 /// A segment of the log.

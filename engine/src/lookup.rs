@@ -1,20 +1,23 @@
-//! Finding a key: from the index to the device, and back.
+//! Finding a key: from the index to the hot cache or the device, and back.
 //!
 //! A lookup starts its read early, so that many can be in flight. It is only resolved when its
 //! caller needs the answer, and then looks at the index again: the answer is that of the moment of
 //! resolving, whatever has happened to the key or the segment since the start.
 
 use std::fmt;
+use std::ops::Range;
 
 use zerocopy::IntoBytes;
 
 use crate::clock::Expiry;
 use crate::commit::Attributes;
+use crate::contents::Contents;
 use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, KEY_BYTES_MAX, Kind};
 use crate::format::summary::Entry;
 use crate::format::{Address, Generation};
 use crate::hash::KeyHash;
-use crate::index::{Pointer, Slot};
+use crate::hot::{Occasion, Original};
+use crate::index::{Index, Pointer, Slot};
 use crate::io::{Class, Fetched, Ticket};
 use crate::lane::Lane;
 use crate::large::Large;
@@ -88,15 +91,16 @@ impl Value<'_> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Spot {
     pub address: Address,
-    generation: Generation,
+    pub generation: Generation,
 }
 
 impl Spot {
     pub fn of(lane: &Lane, pointer: Pointer) -> Self {
-        Self {
-            address: pointer.address,
-            generation: lane.drive().segment_at(pointer.address).generation(),
-        }
+        Self::at(lane, pointer.address)
+    }
+
+    pub fn at(lane: &Lane, address: Address) -> Self {
+        Self { address, generation: lane.drive().segment_at(address).generation() }
     }
 }
 
@@ -119,6 +123,8 @@ pub(crate) struct Found {
     pub chunks: Option<Chunks>,
     /// Kept only if the value was wanted.
     bytes: Option<Fetched>,
+    /// Where in those the value is.
+    value: Range<u32>,
     /// It has not expired, and what was wanted of it is sound.
     serves: bool,
     reads: u8,
@@ -133,7 +139,7 @@ impl Found {
     pub fn value(&self) -> &[u8] {
         match (&self.chunks, &self.bytes) {
             (Some(chunks), _) => chunks.as_bytes(),
-            (None, Some(bytes)) => &bytes[self.head.value_range()],
+            (None, Some(bytes)) => &bytes[self.value.start as usize..self.value.end as usize],
             (None, None) => &[],
         }
     }
@@ -194,25 +200,26 @@ impl Lookup {
         }
     }
 
-    pub(crate) fn start(
-        lane: &Lane,
-        hash: KeyHash,
-        target: Target,
-        want: Want,
-        class: Class,
-    ) -> Self {
-        let mut lookup =
-            Self { hash, target, want, class, progress: Progress::Nothing, others: Vec::new() };
-        let drive = lane.drive();
-        let candidates =
-            drive.partitions[drive.partition_of(hash)].index.candidates(lookup.index_hash());
+    pub(crate) fn new(hash: KeyHash, target: Target, want: Want, class: Class) -> Self {
+        Self { hash, target, want, class, progress: Progress::Nothing, others: Vec::new() }
+    }
+
+    /// Asks for the record early, be that from the device or from RAM.
+    pub(crate) fn start(&mut self, lane: &Lane) {
+        let (drive, hash) = (lane.drive(), self.index_hash());
+        let candidates = drive.partitions[drive.partition_of(hash)].index.candidates(hash);
         if let Some(&(_, pointer)) = candidates.first().filter(|_| !drive.has_failed()) {
+            // Taken first, so that what is said to be written is not of an earlier use.
+            let spot = Spot::of(lane, pointer);
             let (id, offset) = drive.geometry.locate(pointer.address);
-            if drive.space.segment(id).is_written(offset) {
-                lookup.read(lane, Spot::of(lane, pointer), pointer);
+            if !lane.store().hot.expect(hash, spot) && drive.space.segment(id).is_written(offset) {
+                self.read(lane, spot, pointer);
             }
         }
-        lookup
+    }
+
+    pub(crate) fn is_reading(&self) -> bool {
+        matches!(self.progress, Progress::Reading { .. })
     }
 
     /// Brings the lookup up to date with the index. False means that it waits for a read.
@@ -220,30 +227,30 @@ impl Lookup {
         let drive = lane.drive();
         let partition = &drive.partitions[drive.partition_of(self.hash)];
         loop {
-            let mut candidates = partition.index.candidates(self.index_hash());
-            candidates.retain(|&mut (_, pointer)| {
-                !drive.has_failed() && self.verdict_on(Spot::of(lane, pointer)).is_none()
-            });
-            let current = candidates
-                .iter()
-                .find(|(_, pointer)| Some(Spot::of(lane, *pointer)) == self.spot());
-            let Some(&(slot, pointer)) = current.or(candidates.first()) else {
+            let Some((slot, pointer, spot)) = self.next_candidate(lane, &partition.index) else {
                 self.progress = Progress::Nothing;
                 return true;
             };
+            let entry = (slot, pointer.reads);
             match &self.progress {
-                Progress::Found(_) if current.is_some() => {}
-                Progress::Reading { spot, ticket } if current.is_some() => {
+                Progress::Found(found) if found.spot == spot => {}
+                Progress::Reading { spot: reading, ticket } if *reading == spot => {
                     let Some(result) = ticket.fetched() else { return false };
-                    self.examine(lane, *spot, (slot, pointer.reads), result.ok(), key);
+                    self.examine_stored(lane, spot, entry, result.ok(), key);
                 }
                 _ => {
-                    let spot = Spot::of(lane, pointer);
-                    let Some(bytes) = self.copy_unwritten(lane, spot, pointer) else {
+                    let hold = |bytes| lane.io().hold(bytes);
+                    if let Some(copy) =
+                        lane.store().hot.read(self.index_hash(), spot, self.want, hold)
+                    {
+                        lane.counters().hot_cache_hits.add((self.want == Want::Hit).into());
+                        self.examine(lane, spot, entry, copy, key);
+                    } else if let Some(bytes) = self.copy_unwritten(lane, spot, pointer) {
+                        self.examine_stored(lane, spot, entry, Some(bytes), key);
+                    } else {
                         self.read(lane, spot, pointer);
                         return false;
-                    };
-                    self.examine(lane, spot, (slot, pointer.reads), Some(bytes), key);
+                    }
                 }
             }
             if let Progress::Found(found) = &mut self.progress {
@@ -305,6 +312,18 @@ impl Lookup {
         self.others.iter().find(|(other, _)| *other == spot).map(|&(_, verdict)| verdict)
     }
 
+    /// The entry that the lookup is at, or else the first that it has not ruled out.
+    fn next_candidate(&self, lane: &Lane, index: &Index) -> Option<(Slot, Pointer, Spot)> {
+        let mut first = None;
+        for &(slot, pointer) in &index.candidates(self.index_hash()) {
+            let spot = Spot::of(lane, pointer);
+            if self.spot() == Some(spot) || (first.is_none() && self.verdict_on(spot).is_none()) {
+                first = Some((slot, pointer, spot));
+            }
+        }
+        first.filter(|_| !lane.drive().has_failed())
+    }
+
     fn spot(&self) -> Option<Spot> {
         match &self.progress {
             Progress::Nothing => None,
@@ -325,7 +344,12 @@ impl Lookup {
     }
 
     fn read(&mut self, lane: &Lane, spot: Spot, pointer: Pointer) {
-        let ticket = lane.io().read(spot.address, self.bytes_wanted(pointer), self.class);
+        let ticket = lane.io().read_record(
+            spot.address,
+            Some(spot.generation),
+            self.bytes_wanted(pointer),
+            self.class,
+        );
         self.progress = Progress::Reading { spot, ticket };
     }
 
@@ -337,59 +361,79 @@ impl Lookup {
         }
         let books = drive.partitions[drive.partition_of(self.hash)].lock();
         let bytes = books.log.unwritten_from(spot.address)?;
-        Some(lane.io().keep(&bytes[..bytes.len().min(self.bytes_wanted(pointer))]))
+        let bytes = &bytes[..bytes.len().min(self.bytes_wanted(pointer))];
+        let mut copy = lane.io().hold(bytes.len());
+        copy.copy_from_slice(bytes);
+        Some(copy)
     }
 
-    /// Decides what the record at `spot` is. `bytes` is none if it could not be read.
+    /// Checks a record from the log, and offers it to the hot cache. `bytes` is none if it could
+    /// not be read.
+    fn examine_stored(
+        &mut self,
+        lane: &Lane,
+        spot: Spot,
+        entry: (Slot, u8),
+        bytes: Option<Fetched>,
+        key: &[u8],
+    ) {
+        let Some(contents) = bytes.and_then(|bytes| Contents::decode(lane, spot, bytes, self.want))
+        else {
+            lane.counters().damaged.add(1);
+            self.progress = Progress::Nothing;
+            return self.others.push((spot, Other::Unreadable));
+        };
+        if let Some(value) = contents.value().filter(|_| self.want != Want::Head) {
+            let original = Original { spot, head: &contents.head, key: contents.key(), value };
+            lane.offer(self.index_hash(), &original, Occasion::Read);
+        }
+        self.examine(lane, spot, entry, contents, key);
+    }
+
+    /// Decides whether the record at `spot` is the one that is sought.
     fn examine(
         &mut self,
         lane: &Lane,
         spot: Spot,
         (slot, reads): (Slot, u8),
-        bytes: Option<Fetched>,
+        contents: Contents,
         key: &[u8],
     ) {
-        let drive = lane.drive();
-        let binding = drive.salt.at(spot.generation, spot.address);
-        self.progress = Progress::Nothing;
-        let Some((head, bytes)) =
-            bytes.and_then(|bytes| Some((Head::decode(&bytes, binding)?, bytes)))
-        else {
-            lane.counters().damaged.add(1);
-            return self.others.push((spot, Other::Unreadable));
-        };
+        let (drive, head) = (lane.drive(), contents.head);
         let is_target = match (self.target, head.kind) {
             (Target::Key, Kind::Value | Kind::Large) => {
-                head.key(&bytes) == key || planted(Fault::KeyNotCompared)
+                contents.key() == key || planted(Fault::KeyNotCompared)
             }
             (Target::Hash, Kind::Value | Kind::Large) => {
-                lane.store().hasher.hash(head.key(&bytes)) == self.hash
+                lane.store().hasher.hash(contents.key()) == self.hash
             }
             (Target::Chunk { id }, Kind::Chunk) => {
-                head.cas == id && head.key(&bytes) == self.hash.to_bytes()
+                head.cas == id && contents.key() == self.hash.to_bytes()
             }
             _ => false,
         };
         if !is_target {
+            self.progress = Progress::Nothing;
             return self.others.push((spot, Other::AnotherKey));
         }
 
         let partition = &drive.partitions[drive.partition_of(self.hash)];
-        let (mut chunks, mut serves) = (None, true);
-        if self.want != Want::Head || head.kind == Kind::Large {
-            let value = head.checked_value(&bytes);
-            chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
-            serves = value.is_some() && (head.kind != Kind::Large || chunks.is_some());
-            lane.counters().damaged.add((!serves).into());
-            serves &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
+        let value = contents.value();
+        let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
+        let mut serves = value.is_some() && (head.kind != Kind::Large || chunks.is_some());
+        if !serves {
+            lane.counters().damaged.add(1);
         }
-        if self.want == Want::Hit {
+        serves &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
+        if self.want == Want::Hit && reads < Pointer::READS_MAX {
             partition.index.count_read(slot, spot.address);
         }
-        let bytes = (serves && self.want != Want::Head && chunks.is_none()).then_some(bytes);
+        let bytes =
+            (serves && self.want != Want::Head && chunks.is_none()).then_some(contents.bytes);
+        let value = contents.value.map_or(0..0, |value| value.start as u32..value.end as u32);
         let age_seconds = lane.seconds().saturating_sub(drive.segment_at(spot.address).since());
         self.progress =
-            Progress::Found(Found { spot, head, chunks, bytes, serves, reads, age_seconds });
+            Progress::Found(Found { spot, head, chunks, bytes, value, serves, reads, age_seconds });
     }
 }
 
@@ -400,12 +444,24 @@ impl fmt::Debug for Lookup {
 }
 
 impl Worker {
-    /// Starts to look for a key of at most [`KEY_BYTES_MAX`]. [`Worker::poll`] reports `token`
-    /// each time that a read of this lookup finishes.
+    /// Begins to look for a key of at most [`KEY_BYTES_MAX`], by prefetching its buckets.
+    /// [`Worker::poll`] reports `token` each time that a read of this lookup finishes.
     pub fn lookup(&self, key: &[u8], want: Want, token: u64) -> Lookup {
         assert!(key.len() <= KEY_BYTES_MAX, "a key is at most {KEY_BYTES_MAX} bytes");
         let hash = self.turn.store.hasher.hash(key);
-        Lookup::start(self.lane_of(hash), hash, Target::Key, want, Class::Client { token })
+        let drive = self.lane_of(hash).drive();
+        drive.partitions[drive.partition_of(hash)].index.prefetch(hash);
+        self.turn.store.hot.prefetch(hash);
+        Lookup::new(hash, Target::Key, want, Class::Client { token })
+    }
+
+    /// Starts the read that a new lookup will need, so that it overlaps others. A `bulk` read
+    /// gives way to those that are not.
+    pub fn start(&self, lookup: &mut Lookup, bulk: bool) {
+        if let (Class::Client { token }, true) = (lookup.class, bulk) {
+            lookup.class = Class::Bulk { token };
+        }
+        lookup.start(self.lane_of(lookup.hash));
     }
 
     /// Brings a lookup of `key` up to date. True means that [`Lookup::item`] is the answer as of

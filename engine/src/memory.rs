@@ -4,12 +4,14 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// An anonymous, page-aligned mapping.
 pub(crate) struct Mapping {
@@ -26,25 +28,6 @@ impl Mapping {
     /// Maps at least `bytes` on ordinary pages.
     pub fn new(bytes: usize) -> io::Result<Self> {
         Self::with_flags(bytes.max(1), MapFlags::empty())
-    }
-
-    /// Maps at least `bytes` on reserved huge pages, or else asks for transparent ones.
-    fn huge(bytes: usize) -> io::Result<Self> {
-        if bytes < HUGE_PAGE_BYTES {
-            return Self::new(bytes);
-        }
-        // Reserved pages come whole, and rounding a small mapping up would waste too much.
-        let flags = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
-        if bytes >= 16 * HUGE_PAGE_BYTES
-            && let Ok(mapping) = Self::with_flags(bytes.next_multiple_of(HUGE_PAGE_BYTES), flags)
-        {
-            return Ok(mapping);
-        }
-        let mapping = Self::new(bytes)?;
-        // SAFETY: the range is the mapping's own, and this advice changes no contents. A kernel
-        // without transparent huge pages refuses it, which costs only speed.
-        let _ = unsafe { madvise(mapping.start.as_ptr().cast(), bytes, Advice::LinuxHugepage) };
-        Ok(mapping)
     }
 
     fn with_flags(bytes: usize, flags: MapFlags) -> io::Result<Self> {
@@ -68,34 +51,123 @@ impl Drop for Mapping {
     }
 }
 
-/// A large array of atomic words that starts as zeros, on huge pages where there are any.
-pub(crate) struct Words {
-    mapping: Mapping,
-    len: usize,
+/// An atomic integer.
+///
+/// # Safety
+/// All zeros must be one of its values, and another thread must be free to store that at any time.
+pub(crate) unsafe trait Atom {
+    fn clear(&self);
 }
 
-impl Words {
-    pub fn zeroed(len: usize) -> io::Result<Self> {
-        Ok(Self { mapping: Mapping::huge(len * size_of::<u64>())?, len })
+// SAFETY: it is an atomic integer.
+unsafe impl Atom for AtomicU64 {
+    fn clear(&self) {
+        self.store(0, Ordering::Release);
+    }
+}
+
+// SAFETY: it is an atomic integer.
+unsafe impl Atom for AtomicU8 {
+    fn clear(&self) {
+        self.store(0, Ordering::Release);
+    }
+}
+
+/// Which pages an [`Array`] is on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pages {
+    Small,
+    /// Transparent huge pages, if the kernel has them.
+    Huge,
+    /// For an array that is used from its start on. Its first 2 MiB are on small pages, unless it
+    /// is large and there are reserved huge pages for all of it.
+    Growing,
+}
+
+/// A large array of atomics that starts as zeros, and takes RAM only where it has been written.
+pub(crate) struct Array<T> {
+    start: NonNull<u8>,
+    len: usize,
+    /// The part, in bytes, that may be on huge pages.
+    huge: Range<usize>,
+    _mapping: Mapping,
+    _items: PhantomData<T>,
+}
+
+// SAFETY: the memory belongs to no thread, and is reached only as atomics.
+unsafe impl<T: Atom> Send for Array<T> {}
+// SAFETY: as above.
+unsafe impl<T: Atom> Sync for Array<T> {}
+
+impl<T: Atom> Array<T> {
+    pub fn zeroed(len: usize, pages: Pages) -> io::Result<Self> {
+        let bytes = len * size_of::<T>();
+        let new = |mapping: Mapping, skip, huge| {
+            // SAFETY: each caller maps `skip` bytes more than the array needs.
+            let start = unsafe { mapping.start.add(skip) };
+            Self { start, len, huge, _mapping: mapping, _items: PhantomData }
+        };
+        if bytes < HUGE_PAGE_BYTES {
+            return Ok(new(Mapping::new(bytes)?, 0, 0..0));
+        }
+        // Reserved pages come whole, and rounding a small mapping up would waste too much.
+        let whole = bytes.next_multiple_of(HUGE_PAGE_BYTES);
+        if pages == Pages::Growing
+            && bytes >= 16 * HUGE_PAGE_BYTES
+            && let Ok(mapping) = Mapping::with_flags(whole, MapFlags::HUGETLB | MapFlags::HUGE_2MB)
+        {
+            return Ok(new(mapping, 0, 0..whole));
+        }
+        let mapping = Mapping::with_flags(bytes + HUGE_PAGE_BYTES, MapFlags::NORESERVE)?;
+        let skip = mapping.start.align_offset(HUGE_PAGE_BYTES);
+        let end = bytes - bytes % HUGE_PAGE_BYTES;
+        let huge = match pages {
+            Pages::Small => 0..0,
+            Pages::Huge => 0..end,
+            Pages::Growing => HUGE_PAGE_BYTES..end,
+        };
+        let array = new(mapping, skip, huge.clone());
+        // A kernel without transparent huge pages refuses these, which costs only speed.
+        let _ = array.advise(0..bytes, Advice::LinuxNoHugepage);
+        let _ = array.advise(huge, Advice::LinuxHugepage);
+        Ok(array)
     }
 
-    /// Sets every word to zero. Giving the pages back is much quicker than writing to them.
-    pub fn clear(&self) {
-        let (start, bytes) = (self.mapping.start.as_ptr().cast(), self.mapping.mapped_bytes);
-        // SAFETY: the range is the mapping's own. It is reached only as atomics, and to those this
-        // is no different from another thread storing zeros.
-        if unsafe { madvise(start, bytes, Advice::LinuxDontNeed) }.is_err() {
-            self.iter().for_each(|word| word.store(0, Ordering::Release));
+    /// The most RAM that it takes when only its first `len` items have been written.
+    pub fn resident_bytes(&self, len: usize) -> usize {
+        let bytes = len * size_of::<T>();
+        if self.huge.contains(&bytes) { bytes.next_multiple_of(HUGE_PAGE_BYTES) } else { bytes }
+    }
+
+    /// Sets items to zero. Giving their pages back is much quicker than writing to them.
+    pub fn release(&self, items: Range<usize>) {
+        let (size, page) = (size_of::<T>(), rustix::param::page_size());
+        let start = (items.start * size).next_multiple_of(page);
+        let end = match items.end == self.len {
+            true => (self.len * size).next_multiple_of(page).max(self.huge.end),
+            false => self[..items.end].len() * size / page * page,
+        };
+        if start < end && self.advise(start..end, Advice::LinuxDontNeed).is_ok() {
+            self[items.start..start / size].iter().for_each(T::clear);
+            self[items.end.min(end / size)..items.end].iter().for_each(T::clear);
+        } else {
+            self[items].iter().for_each(T::clear);
         }
     }
+
+    fn advise(&self, bytes: Range<usize>, advice: Advice) -> rustix::io::Result<()> {
+        // SAFETY: the pages are the mapping's own. The only advice that changes contents zeroes
+        // them, and to atomics that is no different from another thread storing zeros.
+        unsafe { madvise(self.start.add(bytes.start).as_ptr().cast(), bytes.len(), advice) }
+    }
 }
 
-impl std::ops::Deref for Words {
-    type Target = [AtomicU64];
+impl<T: Atom> std::ops::Deref for Array<T> {
+    type Target = [T];
 
-    fn deref(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is aligned, holds `len` words, and zero is a valid `AtomicU64`.
-        unsafe { std::slice::from_raw_parts(self.mapping.start.as_ptr().cast(), self.len) }
+    fn deref(&self) -> &[T] {
+        // SAFETY: the memory is aligned, holds `len` items, and zero is a valid one.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.len) }
     }
 }
 
@@ -110,4 +182,26 @@ pub(crate) fn prefetch(word: &AtomicU64) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = word;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_release_zeroes_its_range_and_nothing_else() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for (len, pages) in [(700, Pages::Small), (5000, Pages::Huge), (600_001, Pages::Growing)] {
+            let array = Array::<AtomicU64>::zeroed(len, pages).unwrap();
+            for round in 0..8 {
+                array.iter().for_each(|word| word.store(1, Ordering::Relaxed));
+                let end = if round % 2 == 0 { len } else { random.usize(..len) };
+                let range = random.usize(..=end)..end;
+                array.release(range.clone());
+                for (at, word) in array.iter().enumerate() {
+                    assert_eq!(word.load(Ordering::Relaxed) == 0, range.contains(&at));
+                }
+            }
+        }
+    }
 }

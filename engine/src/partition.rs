@@ -1,6 +1,5 @@
 //! A share of the keys: their index, their log, and the lock that puts their changes in order.
 
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crossbeam_utils::CachePadded;
@@ -70,12 +69,8 @@ pub(crate) struct Cover {
 }
 
 impl Partition {
-    pub fn new(index_buckets: usize, device_bytes: u64) -> io::Result<Self> {
-        Ok(Self {
-            index: Index::new(index_buckets, device_bytes)?,
-            books: CachePadded::default(),
-            live_bytes: CachePadded::default(),
-        })
+    pub fn new(index: Index) -> Self {
+        Self { index, books: CachePadded::default(), live_bytes: CachePadded::default() }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Books> {
@@ -107,7 +102,7 @@ impl Partition {
         record: &Record<'_>,
         slot: Option<(Slot, u8)>,
         claimant: Claimant,
-    ) -> Result<(), Busy> {
+    ) -> Result<Address, Busy> {
         let hash = match record.head.kind {
             Kind::Chunk => record.hash.of_chunk(record.head.cas),
             _ => record.hash,
@@ -119,7 +114,7 @@ impl Partition {
         let (address, entry) = books.log.append(drive, record, claimant)?;
         self.index.set(slot, hash, Pointer::new(address, entry.read_bytes(), reads));
         books.ledger.add(Charge::of(&entry), drive.segment_at(address).since());
-        Ok(())
+        Ok(address)
     }
 
     /// Takes an entry out of the index and off the ledger. The caller sees to its cover.

@@ -19,6 +19,8 @@ pub(crate) enum Fault {
     FailedFlushRetried,
     /// A drive that was away is trusted with its old keys.
     StaleDriveTrusted,
+    /// A value that the write budget keeps out leaves the older one in place.
+    UnadmittedKeepsOld,
 }
 
 #[cfg(test)]

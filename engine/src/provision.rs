@@ -9,7 +9,7 @@ use crate::doorbell::Doorbell;
 use crate::error::{Doing, Error, Result};
 use crate::format::root::{Found, ROOT_BYTES, Root, VERSION};
 use crate::format::{Address, Geometry};
-use crate::io::{Class, Io, IoParts};
+use crate::io::{Class, Io, Scheduler};
 use crate::root_file::{RootFile, flush};
 
 const DISCARD_BYTES_MAX: u64 = 1 << 30;
@@ -40,7 +40,7 @@ impl<'a> Provisioner<'a> {
             reads_bytes: BUFFER_BYTES_MAX,
             chores_bytes: SCAN_READS * BUFFER_BYTES_MAX,
         };
-        Ok(Self { io: Io::new(IoParts::new(device, sizes, None, &doorbell)?), doorbell, device })
+        Ok(Self { io: Io::new(Scheduler::new(device, sizes, None, &doorbell)?), doorbell, device })
     }
 
     /// The device's root, if it has one.

@@ -13,7 +13,9 @@ use crate::drive::Drive;
 use crate::format::membership::SHARES;
 use crate::format::root::State;
 use crate::hash::{Hasher, KeyHash};
+use crate::hot::HotCache;
 use crate::ids::Ids;
+use crate::index::Footprint;
 use crate::recovery::Recovery;
 use crate::stats::Counters;
 
@@ -48,6 +50,8 @@ pub(crate) struct Shared {
     pub clock: Arc<Clock>,
     pub drives: Box<[Drive]>,
     pub drives_missing: usize,
+    pub footprint: Footprint,
+    pub hot: HotCache,
     pub cores: Box<[CoreState]>,
     pub recovery: Recovery,
     pub spare_bytes: usize,

@@ -26,8 +26,10 @@ pub struct Stats {
     pub oldest_seconds: u64,
     /// How many items the index has room for.
     pub index_capacity: u64,
-    /// The index's size.
+    /// The RAM that the index has taken so far.
     pub index_bytes: u64,
+    /// The RAM that the hot cache has.
+    pub hot_cache_bytes: u64,
     /// Devices that are in use.
     pub devices: u64,
     /// Devices of the store that were not there when it was opened.
@@ -48,6 +50,12 @@ pub struct Stats {
     pub reclaimed_segments: u64,
     /// Records and summaries that failed their checksum or could not be read.
     pub damaged: u64,
+    /// Records that were found in the hot cache.
+    pub hot_cache_hits: u64,
+    /// Reads that shared another's transfer from the device.
+    pub joined_reads: u64,
+    /// Values that the write budget kept out.
+    pub unadmitted: u64,
     /// Reads of the devices.
     pub reads: u64,
     /// The bytes of those.
@@ -88,6 +96,9 @@ pub(crate) struct Counters {
     pub copies: Counter,
     pub reclaimed_segments: Counter,
     pub damaged: Counter,
+    pub hot_cache_hits: Counter,
+    pub joined_reads: Counter,
+    pub unadmitted: Counter,
     pub reads: Counter,
     pub read_bytes: Counter,
     pub writes: Counter,
@@ -105,6 +116,9 @@ impl Counters {
         stats.copies += self.copies.get();
         stats.reclaimed_segments += self.reclaimed_segments.get();
         stats.damaged += self.damaged.get();
+        stats.hot_cache_hits += self.hot_cache_hits.get();
+        stats.joined_reads += self.joined_reads.get();
+        stats.unadmitted += self.unadmitted.get();
         stats.reads += self.reads.get();
         stats.read_bytes += self.read_bytes.get();
         stats.writes += self.writes.get();

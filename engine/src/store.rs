@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use crate::allowance::Allowance;
 use crate::budget::Budget;
 use crate::clock::{Clock, Now};
 use crate::config::Config;
@@ -14,8 +15,9 @@ use crate::format::record::VALUE_BYTES_MAX;
 use crate::format::root::State;
 use crate::hash::Hasher;
 use crate::host::{Host, System};
-use crate::index::BUCKET_BYTES;
-use crate::io::IoParts;
+use crate::hot::HotCache;
+use crate::index::Footprint;
+use crate::io::Scheduler;
 use crate::muster::{Mounted, Muster};
 use crate::recovery::Recovery;
 use crate::roll_call::Roll;
@@ -47,6 +49,7 @@ impl Store {
     /// Opens the devices, and formats them if all are blank. The store recovers once each of the
     /// returned cores has been started on a thread of its own.
     pub fn open(config: &Config) -> Result<(Self, Vec<Core>)> {
+        config.check_write_budget()?;
         Self::open_on(config, &System)
     }
 
@@ -93,11 +96,23 @@ impl Store {
             std::array::from_fn(|share| holder(share).expect("holders are present") as u8);
 
         let ids = Arc::new(roll.ids);
-        let mut drives = Vec::new();
+        let (mut drives, footprint) = (Vec::new(), Footprint::default());
+        let flash_bytes: u128 = geometries.iter().map(|drive| u128::from(drive.size_bytes)).sum();
         for (number, drive) in roll.drives.iter().enumerate() {
             let bell = Arc::clone(&bells[Shared::writer_of(number, config.cores)]);
-            let buckets = budget.index_buckets[number];
-            drives.push(Drive::new(drive, buckets, bell, Arc::clone(&ids), Arc::clone(&clock))?);
+            let index = (budget.index_buckets[number], &footprint);
+            let share = |all: u64| {
+                u128::from(all) * u128::from(geometries[number].size_bytes) / flash_bytes
+            };
+            let allowance = Allowance::new(config.write_budget_bytes.map(|all| share(all) as u64));
+            drives.push(Drive::new(
+                drive,
+                index,
+                allowance,
+                bell,
+                Arc::clone(&ids),
+                Arc::clone(&clock),
+            )?);
         }
         let files = roll.drives.into_iter().map(|drive| drive.file).collect();
         let shared = Arc::new(Shared {
@@ -106,9 +121,12 @@ impl Store {
             holders,
             ids,
             clock,
-            recovery: Recovery::new(files, &drives, budget.spare_bytes),
+            recovery: Recovery::new(files, &drives, budget.recovery_bytes),
             drives: drives.into(),
             drives_missing: roll.missing,
+            footprint,
+            hot: HotCache::new(budget.hot_bytes_max, budget.shared_bytes)
+                .doing(|| "allocate the hot cache (lower the memory limit)".to_owned())?,
             cores: bells.into_iter().map(CoreState::new).collect(),
             spare_bytes: budget.spare_bytes,
             cores_running: AtomicUsize::new(config.cores),
@@ -118,7 +136,7 @@ impl Store {
             let parts = shared.drives.iter().enumerate().map(|(drive_number, drive)| {
                 let writes = Shared::writer_of(drive_number, config.cores) == number;
                 let write_pool = writes.then_some(&drive.write_pool);
-                IoParts::new(&*drive.device, budget.core_pools, write_pool, &state.doorbell)
+                Scheduler::new(&*drive.device, budget.core_pools, write_pool, &state.doorbell)
             });
             Ok(Core::new(Arc::clone(&shared), number, parts.collect::<Result<_>>()?))
         };
@@ -161,6 +179,8 @@ impl Store {
             backend: self.0.drives[0].device.info().backend,
             devices: self.0.drives.len() as u64,
             missing_devices: self.0.drives_missing as u64,
+            index_bytes: self.0.footprint.bytes() as u64,
+            hot_cache_bytes: self.0.hot.resident_bytes() as u64,
             ..Stats::default()
         };
         for drive in &self.0.drives {
@@ -173,7 +193,7 @@ impl Store {
             stats.failed_devices += u64::from(drive.has_failed());
             for partition in &drive.partitions {
                 stats.index_capacity += partition.index.capacity() as u64;
-                stats.index_bytes += (partition.index.buckets() * BUCKET_BYTES) as u64;
+
                 if !drive.has_failed() {
                     let (books, now) = (partition.lock(), self.0.clock.seconds());
                     let (live, oldest) =

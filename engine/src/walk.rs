@@ -14,7 +14,7 @@ use std::ops::Range;
 use crate::clock::Expiry;
 use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, Kind};
 use crate::format::summary::{Codec, Entry};
-use crate::format::{BLOCK_BYTES, Sequence};
+use crate::format::{BLOCK_BYTES, Sequence, compression};
 use crate::io::{Class, Ticket};
 use crate::lane::Lane;
 use crate::partition::Partition;
@@ -127,7 +127,7 @@ struct Site<'a> {
 impl Walk {
     /// [`Worker::poll`] reports `token` each time that a read of this walk finishes.
     pub fn new(token: u64) -> Self {
-        let class = Class::Client { token };
+        let class = Class::Bulk { token };
         Self { class, drive: 0, partition: 0, cursor: Cursor::default(), whole: true }
     }
 
@@ -386,6 +386,10 @@ impl Visit {
             let whole = chunks.filter(|chunks| site.partition.has_chunks(entry.hash, chunks));
             let Some(chunks) = whole else { return };
             value_bytes = chunks.value_bytes();
+        } else if head.compressed {
+            let stored = bytes.get(head.value_range().start..);
+            let Some(original) = stored.and_then(compression::original_bytes) else { return };
+            value_bytes = original as u64;
         }
         self.keys.extend_from_slice(head.key(bytes));
         self.found.push(Found { head, value_bytes, reads });

@@ -2,7 +2,7 @@
 //!
 //! The operations on keys are in `lookup.rs`, `commit.rs` and `large.rs`.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -13,7 +13,7 @@ use crate::doorbell::Doorbell;
 use crate::error::{Error, Result};
 use crate::hash::KeyHash;
 use crate::host::{Host, System};
-use crate::io::{Io, IoParts};
+use crate::io::{Io, Scheduler};
 use crate::lane::{Lane, Turn};
 use crate::shared::Shared;
 use crate::store::Status;
@@ -27,13 +27,13 @@ const SLEEP_US_MAX: u64 = 500_000;
 /// A core that has not started yet. Send it to its thread, and start it there.
 pub struct Core {
     // Declared first, so that the queues are dropped before the devices.
-    queues: Vec<IoParts>,
+    queues: Vec<Scheduler>,
     store: Arc<Shared>,
     number: usize,
 }
 
 impl Core {
-    pub(crate) fn new(store: Arc<Shared>, number: usize, queues: Vec<IoParts>) -> Self {
+    pub(crate) fn new(store: Arc<Shared>, number: usize, queues: Vec<Scheduler>) -> Self {
         Self { queues, store, number }
     }
 
@@ -68,9 +68,11 @@ impl Core {
             recheck: Cell::new(false),
             stopping: Cell::new(false),
             ready: Cell::new(false),
+            may_touch: Cell::new(false),
+            compressor: RefCell::default(),
             store: self.store,
         });
-        let lane = |(drive, parts)| Lane::new(Rc::clone(&turn), drive, Io::new(parts));
+        let lane = |(drive, queue)| Lane::new(Rc::clone(&turn), drive, Io::new(queue));
         let lanes: Vec<_> = self.queues.into_iter().enumerate().map(lane).collect();
         Worker { chores: Vec::new(), writers: Vec::new(), lanes, turn }
     }
@@ -120,6 +122,8 @@ impl Worker {
             store.clock.advance(now, |second| {
                 store.drives.iter().for_each(|drive| drive.clear_if_due(second));
             });
+            store.hot.fit(store.footprint.bytes());
+            turn.may_touch.set(true);
         }
         let woken = turn.waiting.get() && !store.cores[turn.core].is_waiting();
         if woken {
@@ -128,7 +132,7 @@ impl Worker {
         events.retry = turn.recheck.take() || woken;
         let mut worked = turn.again.take() || events.retry;
         for lane in &self.lanes {
-            worked |= lane.io().poll(lane.counters(), &mut events.tokens);
+            worked |= lane.io().poll(now.monotonic_us, lane.counters(), &mut events.tokens);
         }
         for tasks in [&mut self.chores, &mut self.writers] {
             tasks.retain_mut(|task| step(task.as_mut()).is_pending());

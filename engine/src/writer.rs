@@ -71,6 +71,7 @@ impl Flusher {
     pub async fn start(lane: Lane, file: RootFile, written: Rc<Cell<u64>>) -> io::Result<Self> {
         let buffer = Arc::new(lane.patiently(|| lane.drive().write_pool.take(ROOT_BYTES)).await);
         let mut flusher = Self {
+            root_at_us: lane.now().monotonic_us,
             lane,
             file,
             buffer,
@@ -79,7 +80,6 @@ impl Flusher {
 
             dirty_since_us: None,
             looked_at_us: None,
-            root_at_us: 0,
         };
         flusher.file.root.resumed_generation.0 = flusher.lane.store().ids.take(0);
         flusher.file.root.state = flusher.lane.store().running_state();
@@ -191,7 +191,9 @@ impl Flusher {
     /// Writes the root, and frees the segments that it declares dead.
     async fn write_root(&mut self) -> io::Result<()> {
         let (drive, store) = (self.lane.drive(), self.lane.store());
-        self.root_at_us = self.lane.now().monotonic_us;
+        let now_us = self.lane.now().monotonic_us;
+        drive.allowance.earn(now_us - std::mem::replace(&mut self.root_at_us, now_us));
+        drive.allowance.spend(2 * ROOT_BYTES);
 
         self.file.root.written_at = store.clock.reading(self.lane.now());
         let lease = if self.file.root.state == State::Stopped { 0 } else { LEASE };

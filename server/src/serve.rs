@@ -122,6 +122,9 @@ fn configure(options: &ServeOptions, cores: usize, port: Option<u16>) -> Result<
     config.accept_damage = options.accept_damage;
     config.start_empty = options.start_empty;
     config.discard_after = options.discard_after;
+    config.hot_cache_bytes = options.hot_cache;
+    config.compress = options.compress;
+    config.write_budget_bytes = options.write_budget;
     config.default_file_bytes = default_store::size_bytes(options.memory_limit);
     config.memory_bytes =
         options.memory_limit.saturating_sub(BASE_BYTES + BASE_BYTES_PER_CORE * cores as u64);

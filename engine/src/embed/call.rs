@@ -15,7 +15,9 @@ use crate::store::Store;
 use crate::worker::{Core, Events, Worker};
 
 /// How many keys of a batch are looked up ahead of the one being answered.
-const LOOKUPS_IN_FLIGHT: usize = 64;
+const LOOKUPS_IN_FLIGHT: usize = 256;
+/// They are hashed this many at a time, so that their cache misses overlap.
+const BATCH_KEYS: usize = 16;
 
 pub(super) struct Call {
     worker: Worker,
@@ -36,7 +38,7 @@ impl Call {
         let queues: Vec<_> = self.worker.lanes.iter().map(|lane| lane.io().clone()).collect();
         drop(self);
         let parts =
-            queues.into_iter().map(|io| io.into_parts().expect("no lookup outlives a call"));
+            queues.into_iter().map(|io| io.into_scheduler().expect("no lookup outlives a call"));
         Core::new(store, number, parts.collect())
     }
 
@@ -44,16 +46,28 @@ impl Call {
         Store(Arc::clone(&self.worker.turn.store))
     }
 
-    pub fn get_many(&mut self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<Vec<u8>>>> {
-        let (mut unstarted, mut started) = (keys.iter(), VecDeque::new());
-        let mut values = Vec::with_capacity(keys.len());
-        for key in keys {
-            let next = unstarted.by_ref().take(LOOKUPS_IN_FLIGHT - started.len());
-            started.extend(next.map(|key| self.worker.lookup(key.as_ref(), Want::Hit, 0)));
-            let lookup = started.pop_front().expect("each key has a lookup");
-            values.push(self.value(lookup, key.as_ref())?);
+    pub fn get_each(
+        &mut self,
+        keys: &[impl AsRef<[u8]>],
+        mut each: impl FnMut(usize, Option<&[u8]>),
+    ) -> Result<()> {
+        let mut batches = keys.chunks(BATCH_KEYS);
+        let mut started = VecDeque::with_capacity(keys.len().min(LOOKUPS_IN_FLIGHT));
+        for (number, key) in keys.iter().map(AsRef::as_ref).enumerate() {
+            // While answers come from RAM, looking far ahead would only spoil the prefetches.
+            let reads = started.front().is_some_and(Lookup::is_reading);
+            let ahead = if reads { LOOKUPS_IN_FLIGHT - BATCH_KEYS } else { BATCH_KEYS / 2 };
+            while let Some(batch) = (started.len() <= ahead).then(|| batches.next()).flatten() {
+                let first = started.len();
+                started
+                    .extend(batch.iter().map(|key| self.worker.lookup(key.as_ref(), Want::Hit, 0)));
+                started.range_mut(first..).for_each(|lookup| self.worker.start(lookup, false));
+            }
+            let lookup = started.front_mut().expect("each key has a lookup");
+            self.value(lookup, key, |value| each(number, value))?;
+            started.pop_front();
         }
-        Ok(values)
+        Ok(())
     }
 
     pub fn put(&mut self, key: &[u8], value: &[u8], time_to_live: Option<Duration>) -> Result<()> {
@@ -92,23 +106,29 @@ impl Call {
         }
     }
 
-    fn value(&mut self, mut lookup: Lookup, key: &[u8]) -> Result<Option<Vec<u8>>> {
+    fn value(
+        &mut self,
+        lookup: &mut Lookup,
+        key: &[u8],
+        give: impl FnOnce(Option<&[u8]>),
+    ) -> Result<()> {
         let mut lost = None;
         loop {
-            self.wait(|worker| worker.resolve(&mut lookup, key).then_some(()));
+            self.wait(|worker| worker.resolve(lookup, key).then_some(()));
             match lookup.item().map(|item| item.value) {
-                Some(Value::Bytes(bytes)) => return Ok(Some(bytes.to_vec())),
+                Some(Value::Bytes(bytes)) => break give(Some(bytes)),
                 // Chunks also go when their value is replaced, and then the key has a newer one.
                 Some(Value::Large(large)) if lost != Some(large) => match self.read_large(large) {
-                    Ok(value) => return Ok(Some(value)),
+                    Ok(value) => break give(Some(&value)),
                     Err(Lost) => lost = Some(large),
                 },
                 _ if self.worker.lane_of(lookup.hash).drive().has_failed() => {
                     return Err(self.error(key, Refusal::Failed));
                 }
-                _ => return Ok(None),
+                _ => break give(None),
             }
         }
+        Ok(())
     }
 
     fn read_large(&mut self, large: Large) -> std::result::Result<Vec<u8>, Lost> {

@@ -1,6 +1,7 @@
 //! The calls that a program makes on a store.
 
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,8 +32,20 @@ impl Handle {
     /// The value of each key, in order. The reads are in flight together. Each answer is that of
     /// some moment during the call, and not all of the same one.
     pub fn get_many(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<Option<Vec<u8>>>> {
+        let mut values = Vec::with_capacity(keys.len());
+        self.get_each(keys, |_, value| values.push(value.map(<[u8]>::to_vec)))?;
+        Ok(values)
+    }
+
+    /// Like [`Self::get_many`], but lends each value to `each`, with its key's place in `keys`.
+    /// `each` must not call the store, which may have no other queue free.
+    pub fn get_each(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        each: impl FnMut(usize, Option<&[u8]>),
+    ) -> Result<()> {
         keys.iter().try_for_each(|key| check_key(key.as_ref()))?;
-        self.call(|call| call.get_many(keys))
+        self.call(|call| call.get_each(keys, each))
     }
 
     /// Gives `key` a value of up to [`Self::value_bytes_max`]. With a time to live, the item goes
@@ -73,9 +86,10 @@ impl Handle {
         let free = from_usual.iter().chain(before).find_map(Seat::try_lock);
         let mut seat = free.unwrap_or_else(|| self.seats[self.usual].lock());
         let mut call = Call::begin(seat.take().ok_or(Error::Closed)?);
-        let outcome = work(&mut call);
+        // A caller's closure may panic, and its seat must not go with it.
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut call)));
         *seat = Some(call.end());
-        outcome
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 

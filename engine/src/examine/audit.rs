@@ -133,7 +133,7 @@ impl<'a> Audit<'a> {
             return is_indexed;
         }
         let (lane, class) = (&self.member.lane, Class::Client { token: 0 });
-        let mut head = Lookup::start(lane, entry.hash, Target::Hash, Want::Head, class);
+        let mut head = Lookup::new(entry.hash, Target::Hash, Want::Head, class);
         until(|| head.resolve(lane, &[]).then_some(())).await;
         head.found().and_then(|found| found.chunks).is_some_and(|chunks| entry.is_among(&chunks))
     }

@@ -68,6 +68,8 @@ impl<'a> Subject<'a> {
             accept_damage: true,
             start_empty: false,
             discard_after: None,
+            hot_cache_bytes: Some(0),
+            write_budget_bytes: None,
             ..config.clone()
         };
         let drives = mount(&config, &Shield(host))?;

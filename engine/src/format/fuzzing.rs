@@ -7,6 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::block::{self, Header, Identity, Role};
 use super::checksum::crc;
+use super::compression;
 use super::membership::{Membership, SHARES, Share};
 use super::record::{self, CHUNK_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX, Kind};
 use super::root::{CHECKED_FROM, Found, MAGIC, ROOT_BYTES, Root};
@@ -118,6 +119,10 @@ fn record(bytes: &[u8], place: usize) {
     assert_eq!(Head::decode(&again, binding), Some(head));
     assert_eq!((head.key(&again), head.checked_value(&again)), (key, Some(value)));
 
+    if let Some(bytes) = compression::original_bytes(value).filter(|_| head.compressed) {
+        compression::decompress(value, &mut vec![0; bytes]);
+    }
+
     // Its summary entry must fetch all of it.
     let chunks = Chunks::decode(value).filter(|_| head.kind == Kind::Large);
     if head.kind != Kind::Large || chunks.is_some() {
@@ -139,7 +144,7 @@ fn chunks(bytes: &[u8]) {
     let sizes = || chunks.ids().map(|id| chunks.bytes_in(id));
     assert!(sizes().all(|size| (1..=CHUNK_BYTES).contains(&size)));
     assert_eq!(sizes().sum::<usize>() as u64, chunks.value_bytes());
-    assert!(chunks.size_bytes() >= chunks.value_bytes());
+    assert!(chunks.size_bytes() <= chunks.ids().count() as u64 * INLINE_BYTES_MAX as u64);
 }
 
 fn summary(bytes: &[u8], place: usize) {

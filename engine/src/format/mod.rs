@@ -8,6 +8,7 @@
 
 pub(crate) mod block;
 mod checksum;
+pub(crate) mod compression;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod geometry;

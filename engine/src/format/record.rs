@@ -48,7 +48,8 @@ struct Header {
     cas: U64,
     flags: U32,
     expiry: U32,
-    /// From the low end: the value's length (17 bits), the key's (8), the kind (2), marks (2), zeros (3).
+    /// From the low end: the value's length (17 bits), the key's (8), the kind (2), marks (2),
+    /// whether the value is compressed (1), zeros (2).
     shape: U32,
     tenant: U16,
 }
@@ -62,6 +63,8 @@ pub(crate) struct Head {
     pub expiry: Expiry,
     pub key_bytes: u8,
     pub marks: u8,
+    pub compressed: bool,
+    /// As it is stored.
     pub value_bytes: u32,
     pub value_crc: u32,
 }
@@ -75,6 +78,7 @@ impl Head {
             cas: 0,
             flags: 0,
             marks: 0,
+            compressed: false,
             expiry: Expiry::NEVER,
             key_bytes: key.len() as u8,
             value_bytes: value.len() as u32,
@@ -82,19 +86,38 @@ impl Head {
         }
     }
 
+    /// The head that has the lengths and the bits of `shape`, and nothing else yet.
+    pub fn of_shape(shape: u32) -> Self {
+        Self {
+            kind: Kind::from_low_bits((shape >> 25).into()),
+            cas: 0,
+            flags: 0,
+            expiry: Expiry::NEVER,
+            key_bytes: (shape >> 17) as u8,
+            marks: (shape >> 27) as u8 & MARKS,
+            compressed: shape >> 29 & 1 == 1,
+            value_bytes: shape % (1 << 17),
+            value_crc: 0,
+        }
+    }
+
+    pub fn shape(&self) -> u32 {
+        self.value_bytes
+            | u32::from(self.key_bytes) << 17
+            | (self.kind as u32) << 25
+            | u32::from(self.marks & MARKS) << 27
+            | u32::from(self.compressed) << 29
+    }
+
     /// Reads the record that starts `bytes`, if its header and key are sound.
     pub fn decode(bytes: &[u8], binding: Binding) -> Option<Self> {
         let (header, _) = Header::ref_from_prefix(bytes).ok()?;
-        let shape = header.shape.get();
         let head = Self {
-            kind: Kind::from_low_bits((shape >> 25).into()),
             cas: header.cas.get(),
             flags: header.flags.get(),
             expiry: Expiry(header.expiry.get()),
-            key_bytes: (shape >> 17) as u8,
-            marks: (shape >> 27) as u8 & MARKS,
-            value_bytes: shape % (1 << 17),
             value_crc: header.value_crc.get(),
+            ..Self::of_shape(header.shape.get())
         };
         let sound = binding.verifies(bytes.get(..head.value_start())?)
             && usize::from(head.key_bytes) <= KEY_BYTES_MAX
@@ -104,17 +127,13 @@ impl Head {
 
     /// Writes the whole record. `out` must be [`Self::size_bytes`] long.
     pub fn encode(&self, key: &[u8], value: &[u8], binding: Binding, out: &mut [u8]) {
-        let shape = self.value_bytes
-            | u32::from(self.key_bytes) << 17
-            | (self.kind as u32) << 25
-            | u32::from(self.marks & MARKS) << 27;
         let header = Header {
             checksum: 0.into(),
             value_crc: self.value_crc.into(),
             cas: self.cas.into(),
             flags: self.flags.into(),
             expiry: self.expiry.0.into(),
-            shape: shape.into(),
+            shape: self.shape().into(),
             tenant: 0.into(),
         };
         let padded = out.len() - ALIGN_BYTES;
@@ -132,7 +151,11 @@ impl Head {
 
     /// The key, in the bytes that this was decoded from.
     pub fn key<'a>(&self, record: &'a [u8]) -> &'a [u8] {
-        &record[HEADER_BYTES..self.value_start()]
+        &record[self.key_range()]
+    }
+
+    pub fn key_range(&self) -> std::ops::Range<usize> {
+        HEADER_BYTES..self.value_start()
     }
 
     /// The value, if all of it is there and sound.
@@ -158,17 +181,29 @@ pub(crate) const fn size_bytes(key_bytes: usize, value_bytes: usize) -> usize {
 #[repr(C)]
 pub(crate) struct Chunks {
     first_id: U64,
-    value_bytes: U64,
+    value_bytes: U32,
+    /// What compression has taken off the chunks.
+    saved_bytes: U32,
 }
 
 impl Chunks {
     pub fn new(first_id: u64, value_bytes: u64) -> Self {
-        Self { first_id: first_id.into(), value_bytes: value_bytes.into() }
+        Self {
+            first_id: first_id.into(),
+            value_bytes: (value_bytes as u32).into(),
+            saved_bytes: 0.into(),
+        }
+    }
+
+    pub fn note_saving(&mut self, bytes: usize) {
+        self.saved_bytes += bytes as u32;
     }
 
     pub fn decode(value: &[u8]) -> Option<Self> {
         let chunks = Self::read_from_bytes(value).ok()?;
-        (chunks.value_bytes() <= VALUE_BYTES_MAX && chunks.first_id.get() < 1 << 63)
+        (chunks.value_bytes() <= VALUE_BYTES_MAX
+            && chunks.saved_bytes <= chunks.value_bytes
+            && chunks.first_id.get() < 1 << 63)
             .then_some(chunks)
     }
 
@@ -177,7 +212,7 @@ impl Chunks {
     }
 
     pub fn value_bytes(&self) -> u64 {
-        self.value_bytes.get()
+        self.value_bytes.get().into()
     }
 
     pub fn ids(&self) -> std::ops::Range<u64> {
@@ -194,7 +229,8 @@ impl Chunks {
     pub fn size_bytes(&self) -> u64 {
         let overheads =
             Self::count_for(self.value_bytes()) * (INLINE_BYTES_MAX - CHUNK_BYTES) as u64;
-        (self.value_bytes() + overheads).next_multiple_of(ALIGN_BYTES as u64)
+        (self.value_bytes() - u64::from(self.saved_bytes.get()) + overheads)
+            .next_multiple_of(ALIGN_BYTES as u64)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::format::Address;
 use crate::format::record::ALIGN_BYTES;
 use crate::hash::KeyHash;
 
-pub(super) const READS_MAX: u64 = 3;
+pub(super) const READS_MAX: u64 = Pointer::READS_MAX as u64;
 const SECTORS_SHIFT: u32 = 2;
 const ADDRESS_SHIFT: u32 = 10;
 const SECTOR_BYTES: u64 = 512;
@@ -23,6 +23,8 @@ pub(crate) struct Pointer {
 }
 
 impl Pointer {
+    pub const READS_MAX: u8 = 3;
+
     pub fn new(address: Address, size_bytes: usize, reads: u8) -> Self {
         let sectors = (address.0 % SECTOR_BYTES + size_bytes as u64).div_ceil(SECTOR_BYTES);
         Self { address, sectors: sectors.try_into().expect("a record is under 128 KiB"), reads }
@@ -49,6 +51,11 @@ impl Packing {
 
     pub fn tag_of_hash(self, hash: KeyHash) -> u64 {
         self.tag(u64::from(hash.tag) << self.tag_shift)
+    }
+
+    /// The bits of a word that hold its tag, and what they are for `hash`.
+    pub fn pattern(self, hash: KeyHash) -> (u64, u64) {
+        (u64::MAX << self.tag_shift, u64::from(hash.tag) << self.tag_shift)
     }
 
     pub fn tag(self, word: u64) -> u64 {

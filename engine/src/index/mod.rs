@@ -1,29 +1,33 @@
 //! One partition's index: a cuckoo table of 8-byte entries that holds no keys.
 //!
 //! A key may be in either of two buckets, each a cache line. An entry's other bucket follows from
-//! its tag, so entries can move without their keys. Any core may search at any time; changes are
-//! made under the partition's lock.
+//! its tag, so entries can move without their keys. The table grows in place as keys arrive. Any
+//! core may search at any time; changes are made under the partition's lock.
 
 mod entry;
+mod probe;
 mod rebuild;
+mod room;
+mod shape;
 
 use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 
 use arrayvec::ArrayVec;
 use crossbeam_utils::CachePadded;
 pub(crate) use entry::Pointer;
 use entry::{Packing, READS_MAX};
+use probe::Probe;
 pub(crate) use rebuild::Rebuild;
+use shape::Shape;
 
 use crate::format::Address;
 use crate::hash::KeyHash;
-use crate::memory::{Words, prefetch};
+use crate::memory::{Array, Pages, prefetch};
 
 const BUCKET_SLOTS: usize = 8;
 pub(crate) const BUCKET_BYTES: usize = BUCKET_SLOTS * size_of::<u64>();
-/// How many buckets a search for room may queue. It is ample up to 99% full.
-const SEARCH_BUCKETS_MAX: usize = 256;
 /// Reclaim makes room from here on.
 const CROWDED_PERCENT: usize = 93;
 /// New keys wait from here on.
@@ -33,36 +37,70 @@ const FULL_PERCENT: usize = 96;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Slot(usize);
 
+impl Slot {
+    fn at(bucket: usize, place: u32) -> Self {
+        Self(bucket * BUCKET_SLOTS + place as usize)
+    }
+}
+
 /// The entries that may be a key's.
 pub(crate) type Candidates = ArrayVec<(Slot, Pointer), { 2 * BUCKET_SLOTS }>;
 
+/// The RAM that all indexes of a store take, at most.
+#[derive(Clone, Default)]
+pub(crate) struct Footprint(Arc<CachePadded<AtomicUsize>>);
+
+impl Footprint {
+    pub fn bytes(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
 pub(crate) struct Index {
-    words: Words,
-    buckets: usize,
+    words: Array<AtomicU64>,
+    /// For each slot that may yet be split: see `room.rs`.
+    rows: Array<AtomicU8>,
+    /// What it can grow to.
+    full: Shape,
     packing: Packing,
-    /// Rises after an entry is copied to its other bucket and before its old slot is reused. A
-    /// search that saw no rise missed nothing.
-    moves: CachePadded<AtomicU64>,
+    probe: Probe,
+    footprint: Footprint,
+    version: CachePadded<Version>,
     len: CachePadded<AtomicUsize>,
 }
 
+struct Version {
+    /// Rises after an entry is copied to another bucket and before its old slot is reused. A
+    /// search that saw no rise missed nothing.
+    moves: AtomicU64,
+    shape: AtomicUsize,
+}
+
 impl Index {
-    pub fn new(buckets: usize, device_bytes: u64) -> io::Result<Self> {
-        Ok(Self {
-            words: Words::zeroed(buckets * BUCKET_SLOTS)?,
-            buckets,
+    pub fn new(buckets_max: usize, device_bytes: u64, footprint: &Footprint) -> io::Result<Self> {
+        let full = Shape::within(buckets_max);
+        let shape = AtomicUsize::new(full.smallest().pack());
+        let index = Self {
+            words: Array::zeroed(full.buckets * BUCKET_SLOTS, Pages::Growing)?,
+            rows: Array::zeroed(full.buckets / 2 * BUCKET_SLOTS, Pages::Small)?,
+            full,
             packing: Packing::new(device_bytes),
-            moves: CachePadded::default(),
+            probe: Probe::detect(),
+            footprint: footprint.clone(),
+            version: CachePadded::new(Version { moves: AtomicU64::new(0), shape }),
             len: CachePadded::default(),
-        })
+        };
+        footprint.0.fetch_add(index.resident_bytes(full.smallest()), Ordering::Relaxed);
+        Ok(index)
     }
 
     pub fn len(&self) -> usize {
         self.len.load(Ordering::Relaxed)
     }
 
-    pub fn buckets(&self) -> usize {
-        self.buckets
+    /// Its size once it has grown.
+    pub fn bytes_max(&self) -> usize {
+        self.full.buckets * BUCKET_BYTES
     }
 
     /// How many entries it holds before it is crowded.
@@ -75,25 +113,31 @@ impl Index {
     }
 
     pub fn prefetch(&self, hash: KeyHash) {
-        for bucket in self.buckets_of(hash) {
-            prefetch(&self.words[bucket * BUCKET_SLOTS]);
-        }
+        self.buckets_of(hash).into_iter().for_each(|bucket| self.prefetch_bucket(bucket));
     }
 
+    #[inline]
     pub fn candidates(&self, hash: KeyHash) -> Candidates {
-        let tag = self.packing.tag_of_hash(hash);
-        let [first, second] = self.buckets_of(hash);
+        let (mask, wanted) = self.packing.pattern(hash);
         let mut found = Candidates::new();
         loop {
-            let moves = self.moves.load(Ordering::Acquire);
-            for bucket in [first, second].into_iter().take(1 + usize::from(first != second)) {
-                for (slot, word) in self.slots(bucket) {
-                    if self.packing.tag(word) == tag && word != 0 {
-                        found.push((slot, self.packing.unpack(word)));
-                    }
-                }
+            let moves = self.version.moves.load(Ordering::Acquire);
+            let buckets = self.buckets_of(hash);
+            let mut matches = self.matches(buckets, mask, wanted);
+            if buckets[0] == buckets[1] {
+                matches >>= BUCKET_SLOTS;
             }
-            if self.moves.load(Ordering::Acquire) == moves {
+            while matches != 0 {
+                let bit = matches.trailing_zeros();
+                let slot =
+                    Slot::at(buckets[bit as usize / BUCKET_SLOTS], bit % BUCKET_SLOTS as u32);
+                let word = self.words[slot.0].load(Ordering::Acquire);
+                if word & mask == wanted && word != 0 {
+                    found.push((slot, self.packing.unpack(word)));
+                }
+                matches &= matches - 1;
+            }
+            if self.version.moves.load(Ordering::Acquire) == moves {
                 return found;
             }
             found.clear();
@@ -102,7 +146,7 @@ impl Index {
 
     /// The entry of the record at `address`.
     pub fn find(&self, hash: KeyHash, address: Address) -> Option<(Slot, Pointer)> {
-        self.candidates(hash).into_iter().find(|(_, pointer)| pointer.address == address)
+        self.candidates(hash).iter().find(|(_, pointer)| pointer.address == address).copied()
     }
 
     /// Counts a read, without the lock. One that races with a change is lost, harmlessly.
@@ -136,49 +180,40 @@ impl Index {
 
     /// Removes every entry that `doomed` picks, in one pass over the table.
     pub fn remove_if(&self, mut doomed: impl FnMut(Slot, Pointer) -> bool) {
-        for (slot, word) in (0..self.buckets).flat_map(|bucket| self.slots(bucket)) {
+        for (slot, word) in (0..self.shape().buckets).flat_map(|bucket| self.slots(bucket)) {
             if word != 0 && doomed(slot, self.packing.unpack(word)) {
                 self.remove(slot);
             }
         }
     }
 
+    /// Removes every entry, and gives the RAM back.
     pub fn clear(&self) {
-        if self.len.swap(0, Ordering::Relaxed) != 0 {
-            self.words.clear();
+        if self.len.swap(0, Ordering::Relaxed) != 0 || self.shape().buckets > self.full.columns {
+            self.words.release(0..self.words.len());
+            self.rows.release(0..self.rows.len());
+            self.reshape(self.full.smallest());
         }
     }
 
-    /// Empties a slot for `hash` by the shortest chain of moves, and reports each as `(from, to)`.
-    fn make_room(&self, hash: KeyHash, mut moved: impl FnMut(Slot, Slot)) -> Option<Slot> {
-        let homes = self.buckets_of(hash);
-        let empty = |bucket| self.slots(bucket).filter(|&(_, word)| word == 0);
-        let emptier = homes.into_iter().max_by_key(|&bucket| empty(bucket).count())?;
-        if let Some((slot, _)) = empty(emptier).next() {
-            return Some(slot);
-        }
-        // Each step is a full bucket, with the step and the slot whose entry would move into it.
-        let mut steps = ArrayVec::<(usize, Option<(usize, Slot)>), SEARCH_BUCKETS_MAX>::new();
-        steps.extend(homes.map(|bucket| (bucket, None)));
-        let mut step = 0;
-        let (mut mover, mut hole) = 'search: loop {
-            for (slot, word) in self.slots(steps.get(step)?.0) {
-                let other = self.other_bucket(steps[step].0, self.packing.tag(word));
-                if let Some((hole, _)) = empty(other).next() {
-                    break 'search (Some((step, slot)), hole);
-                }
-                let _ = steps.try_push((other, Some((step, slot))));
-            }
-            step += 1;
-        };
-        while let Some((step, from)) = mover {
-            self.words[hole.0].store(self.words[from.0].load(Ordering::Relaxed), Ordering::Release);
-            self.moves.fetch_add(1, Ordering::Release);
-            moved(from, hole);
-            (mover, hole) = (steps[step].1, from);
-        }
-        self.words[hole.0].store(0, Ordering::Release);
-        Some(hole)
+    fn shape(&self) -> Shape {
+        Shape::unpack(self.full.columns, self.version.shape.load(Ordering::Acquire))
+    }
+
+    fn reshape(&self, new: Shape) {
+        let growth = self.resident_bytes(new).wrapping_sub(self.resident_bytes(self.shape()));
+        self.footprint.0.fetch_add(growth, Ordering::Relaxed);
+        self.version.shape.store(new.pack(), Ordering::Release);
+        self.version.moves.fetch_add(1, Ordering::Release);
+    }
+
+    fn matches(&self, buckets: [usize; 2], mask: u64, wanted: u64) -> u32 {
+        let (all, _) = self.words.as_chunks();
+        self.probe.matches(buckets.map(|bucket| &all[bucket]), mask, wanted)
+    }
+
+    fn prefetch_bucket(&self, bucket: usize) {
+        prefetch(&self.words[bucket * BUCKET_SLOTS]);
     }
 
     fn slots(&self, bucket: usize) -> impl Iterator<Item = (Slot, u64)> {
@@ -187,19 +222,10 @@ impl Index {
         (first..).map(Slot).zip(words.map(|word| word.load(Ordering::Acquire)))
     }
 
+    #[inline]
     fn buckets_of(&self, hash: KeyHash) -> [usize; 2] {
-        let first = self.scale(hash.place);
-        [first, self.other_bucket(first, self.packing.tag_of_hash(hash))]
-    }
-
-    /// The two buckets add up to a function of the tag, so each leads to the other.
-    fn other_bucket(&self, bucket: usize, tag: u64) -> usize {
-        let sum = self.scale(tag.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        if sum >= bucket { sum - bucket } else { sum + self.buckets - bucket }
-    }
-
-    fn scale(&self, bits: u64) -> usize {
-        ((u128::from(bits) * self.buckets as u128) >> 64) as usize
+        let shape = self.shape();
+        shape.homes(hash, self.packing).map(|home| shape.bucket(home))
     }
 }
 
@@ -228,16 +254,50 @@ mod tests {
     #[test]
     fn it_fills_to_its_limit_and_loses_nothing_on_any_size_of_device() {
         for device_bytes in [16 << 20, 4 << 40, 64 << 40] {
-            let index = Index::new(10_007, device_bytes).unwrap();
+            let index = Index::new(10_007, device_bytes, &Footprint::default()).unwrap();
             let stored = (0..).take_while(|&number| insert(&index, number)).count();
-            assert_eq!(stored, 10_007 * BUCKET_SLOTS * FULL_PERCENT / 100);
+            assert_eq!(stored, 9984 * BUCKET_SLOTS * FULL_PERCENT / 100);
             assert!((0..stored as u64).all(|number| find(&index, number).is_some()));
         }
     }
 
     #[test]
+    fn it_takes_memory_as_keys_arrive_and_gives_it_back_when_cleared() {
+        let footprint = Footprint::default();
+        let index = Index::new(30_000, 1 << 40, &footprint).unwrap();
+        let least = footprint.bytes();
+        assert!(least * 100 < index.bytes_max());
+        for _ in 0..2 {
+            for number in 0..index.capacity() {
+                assert!(insert(&index, number as u64));
+                assert!(
+                    footprint.bytes() <= (least + 13 * number).min(index.bytes_max() + (64 << 10))
+                );
+            }
+            assert_eq!(footprint.bytes(), index.bytes_max());
+            index.clear();
+            assert_eq!((footprint.bytes(), find(&index, 0)), (least, None));
+        }
+    }
+
+    #[test]
+    fn a_search_never_misses_an_entry_while_the_table_grows() {
+        for _ in 0..20 {
+            let index = Index::new(4096, 1 << 40, &Footprint::default()).unwrap();
+            assert!((0..8).all(|number| insert(&index, number)));
+            std::thread::scope(|scope| {
+                let filler = scope.spawn(|| (8..30_000).all(|number| insert(&index, number)));
+                while !filler.is_finished() {
+                    assert!((0..8).all(|number| find(&index, number).is_some()));
+                }
+                assert!(filler.join().unwrap());
+            });
+        }
+    }
+
+    #[test]
     fn a_search_never_misses_an_entry_that_is_being_moved() {
-        let index = Index::new(16, 1 << 40).unwrap();
+        let index = Index::new(16, 1 << 40, &Footprint::default()).unwrap();
         assert!((0..110).all(|number| insert(&index, number)));
         let stop = AtomicBool::new(false);
         std::thread::scope(|scope| {
@@ -252,6 +312,6 @@ mod tests {
                 assert!((0..110).all(|number| find(&index, number).is_some()));
             }
         });
-        assert!(index.moves.load(Ordering::Relaxed) > 10_000);
+        assert!(index.version.moves.load(Ordering::Relaxed) > 10_000);
     }
 }

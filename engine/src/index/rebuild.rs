@@ -4,17 +4,18 @@
 //! while one partition is rebuilt, each slot has a side note with 64 more bits of the hash.
 
 use std::io;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Index, Pointer, Slot};
 use crate::hash::KeyHash;
-use crate::memory::Words;
+use crate::memory::{Array, Pages};
 
 /// An index that is being filled. Each entry has a word of the caller's beside it.
 pub(crate) struct Rebuild<'a> {
     index: &'a Index,
     /// For each slot, the hash's `place` and the caller's word.
-    notes: Words,
+    notes: Array<AtomicU64>,
 }
 
 impl<'a> Rebuild<'a> {
@@ -22,7 +23,10 @@ impl<'a> Rebuild<'a> {
     pub const SIZE_FACTOR: usize = 2;
 
     pub fn new(index: &'a Index) -> io::Result<Self> {
-        Ok(Self { index, notes: Words::zeroed(index.words.len() * Self::SIZE_FACTOR)? })
+        Ok(Self {
+            index,
+            notes: Array::zeroed(index.words.len() * Self::SIZE_FACTOR, Pages::Huge)?,
+        })
     }
 
     pub fn prefetch(&self, hash: KeyHash) {

@@ -91,7 +91,8 @@ impl Policy {
             drive.suggest_root();
         }
 
-        let keep_all = survey.live_bytes * 100 < geometry.size_bytes * KEEP_ALL_PERCENT;
+        let keep_all = survey.live_bytes * 100 < geometry.size_bytes * KEEP_ALL_PERCENT
+            && drive.allowance.admits(false);
         let mut target = space.floor(Claimant::Store) + space.margin;
         if keep_all {
             // A long run of live segments frees nothing, so writers need more to go on with.
@@ -157,7 +158,8 @@ impl Policy {
             1 => size_bytes + credit_max(drive) / 2,
             _ => size_bytes,
         };
-        let granted = self.debt_bytes + needed <= credit_max(drive);
+        let granted =
+            self.debt_bytes + needed <= credit_max(drive) && drive.allowance.admits(reads > 1);
         if granted {
             self.debt_bytes += part_bytes;
         }

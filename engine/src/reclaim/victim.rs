@@ -21,7 +21,7 @@ use crate::summary_reader::{SummaryReader, Unsound};
 use crate::task::until;
 
 /// How many entries are judged in one turn of the core.
-const ENTRIES_PER_TURN: usize = 512;
+const ENTRIES_PER_TURN: usize = 128;
 /// A record that must be kept has no segment to go to.
 pub(super) struct NoRoom;
 
@@ -187,8 +187,7 @@ impl<'a> Victim<'a> {
         if upload.is_some() {
             return upload;
         }
-        let mut lookup =
-            Lookup::start(self.lane, chunk.hash, Target::Hash, Want::Head, Class::Chore);
+        let mut lookup = Lookup::new(chunk.hash, Target::Hash, Want::Head, Class::Chore);
         until(|| lookup.resolve(self.lane, &[]).then_some(())).await;
         let Some(found) = lookup.found() else {
             // A head that cannot be read just now may still be there.

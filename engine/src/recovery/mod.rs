@@ -24,7 +24,7 @@ use crate::clock::Expiry;
 use crate::drive::Drive;
 use crate::error::{Doing, Error};
 use crate::format::root::{Bounds, Root, State};
-use crate::index::{BUCKET_BYTES, Rebuild};
+use crate::index::Rebuild;
 use crate::lane::Lane;
 use crate::root_file::RootFile;
 use crate::store::Status;
@@ -131,7 +131,7 @@ impl Recovery {
 }
 
 fn index_bytes(drive: &Drive) -> usize {
-    drive.partitions[0].index.buckets() * BUCKET_BYTES
+    drive.partitions[0].index.bytes_max()
 }
 
 /// Recovers a drive, as its writer. Returns the root to write, or none if recovery has failed or

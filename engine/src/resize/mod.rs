@@ -48,6 +48,8 @@ impl Resize {
             evict: false,
             start_empty: false,
             discard_after: None,
+            hot_cache_bytes: Some(0),
+            write_budget_bytes: None,
             ..config.clone()
         };
         let mut muster = Muster::new(&all, host, Access::Write)?;

@@ -3,8 +3,9 @@
 use std::cell::Cell;
 
 use crate::error::{Error, Result};
+use crate::format::compression::Compressor;
 use crate::format::membership::{Membership, SHARES};
-use crate::format::record::{Chunks, Head, Kind};
+use crate::format::record::{Chunks, Kind};
 use crate::format::summary::{Codec, Entry};
 use crate::host::Host;
 use crate::io::Class;
@@ -131,19 +132,17 @@ async fn copy_large(source: &Lane, target: &Lane, head: Record<'_>, chunks: Chun
     partition.lock().uploads.push(Uploading { chunks, bytes: 0 });
     let copied = async {
         for id in chunks.ids() {
-            let mut lookup = Lookup::start(
-                source,
-                hash,
-                Target::Chunk { id },
-                Want::Value,
-                Class::Client { token: 0 },
-            );
+            let mut lookup =
+                Lookup::new(hash, Target::Chunk { id }, Want::Value, Class::Client { token: 0 });
             until(|| lookup.resolve(source, &[]).then_some(())).await;
             let Some(found) = lookup.found().filter(|_| lookup.item().is_some()) else {
                 return damaged(source);
             };
-            let (head, key): (Head, _) = (found.head, &hash.to_bytes());
-            put(target, &Record { hash, head, key, value: found.value(), chunks: None }).await?;
+            let (key, compressor) = (&hash.to_bytes(), &mut Compressor::default());
+            let compressor = found.head.compressed.then_some(compressor);
+            let mut record = Record::new(hash, Kind::Chunk, key, found.value(), compressor);
+            record.head.cas = id;
+            put(target, &record).await?;
         }
         put(target, &head).await
     };

@@ -69,13 +69,15 @@ impl Client {
         let want =
             if matches!(intent, Intent::Get | Intent::Touch(_)) { Want::Hit } else { Want::Head };
         let is_large = matches!(&intent, Intent::Store { content, .. } if content.bytes().len() > INLINE_BYTES_MAX);
+        let mut lookup = worker.lookup(&name, want, token);
+        worker.start(&mut lookup, token % 3 == 2);
         Self {
             core: worker.turn.core,
             wait: Wait::Nothing,
             started_at_us: now_us,
             token,
             key,
-            lookup: worker.lookup(&name, want, token),
+            lookup,
             name,
             intent,
             upload: None,

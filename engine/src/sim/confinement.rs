@@ -34,6 +34,8 @@ fn crashed_store() -> World {
         keys: KEYS,
         tag_mask: u32::MAX,
         index_buckets: None,
+        budgeted: false,
+        compresses: false,
     };
     let mut world = World::new(Rng::with_seed(1), scenario);
     let mut process = world.start(false).expect("the power is on");

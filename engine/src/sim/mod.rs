@@ -83,6 +83,9 @@ fn every_promise_holds() {
     reached("requests", |tally| tally.requests);
     reached("evictions", |tally| tally.evictions);
     reached("copies", |tally| tally.copies);
+    reached("hits in RAM", |tally| tally.hot_cache_hits);
+    reached("joined reads", |tally| tally.joined_reads);
+    reached("values over budget", |tally| tally.unadmitted);
     reached("findings of damage", |tally| tally.damaged);
     reached("failed drives", |tally| tally.failed_drives);
     reached("starts with a drive missing", |tally| tally.missing_drives);
@@ -104,6 +107,7 @@ fn every_planted_fault_is_caught() {
         Fault::KeyNotCompared,
         Fault::FailedFlushRetried,
         Fault::StaleDriveTrusted,
+        Fault::UnadmittedKeepsOld,
     ] {
         PLANTED.set(Some(fault));
         let caught = (0..400).find_map(|seed| Some((seed, run(seed).err()?)));

@@ -69,6 +69,7 @@ impl Oracle {
     }
 
     fn may_evict(&self) -> bool {
-        self.scenario.evict && (self.filled || self.scenario.index_buckets.is_some())
+        self.scenario.evict
+            && (self.filled || self.scenario.index_buckets.is_some() || self.scenario.budgeted)
     }
 }

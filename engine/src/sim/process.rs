@@ -173,7 +173,7 @@ impl Process {
             while !worker.resolve(&mut lookup, &name) {
                 // Only the queues are polled, so that reclaim changes nothing under the audit.
                 for lane in &worker.lanes {
-                    lane.io().poll(lane.counters(), &mut self.events.tokens);
+                    lane.io().poll(now.monotonic_us, lane.counters(), &mut self.events.tokens);
                 }
             }
             look(oracle, key, lookup.item().as_ref(), want);

@@ -43,6 +43,10 @@ pub(super) struct Scenario {
     pub tag_mask: u32,
     /// Too few for the keys.
     pub index_buckets: Option<usize>,
+    /// Each run has a write budget, which it is likely to use up.
+    pub budgeted: bool,
+    /// In some runs, so that each finds values of both kinds.
+    pub compresses: bool,
 }
 
 impl Scenario {
@@ -86,6 +90,8 @@ impl Scenario {
             },
             tag_mask: if !crowded && random.u8(..3) == 0 { 1 } else { u32::MAX },
             index_buckets: crowded.then(|| random.usize(3..8)),
+            budgeted: evict && random.u8(..12) == 0,
+            compresses: random.bool(),
         }
     }
 

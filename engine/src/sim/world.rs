@@ -42,6 +42,9 @@ pub(super) struct Tally {
     pub evictions: u64,
     pub copies: u64,
     pub damaged: u64,
+    pub hot_cache_hits: u64,
+    pub joined_reads: u64,
+    pub unadmitted: u64,
     pub failed_drives: u64,
     pub missing_drives: u64,
 }
@@ -68,6 +71,8 @@ impl World {
         let machine = Machine::new(random.fork(), scenario.disks, scenario.disk_bytes);
         let mut noise = vec![0; 400_000];
         random.fill(&mut noise);
+        // Values from here compress, but not so well that the log never fills.
+        noise[200_000..].chunks_mut(64).for_each(|run| run[40..].fill(0));
         let members = if scenario.trouble == Trouble::Resizes { 1 } else { scenario.disks };
         Self {
             forfeit: vec![false; scenario.keys],
@@ -111,6 +116,9 @@ impl World {
         Config {
             cores: self.random.usize(1..=3),
             memory_bytes: 32 << 20,
+            hot_cache_bytes: Some([0, 0, 16 << 10, 1 << 20][self.random.usize(..4)]),
+            compress: scenario.compresses && self.random.bool(),
+            write_budget_bytes: scenario.budgeted.then(|| self.random.u64(1..40) << 20),
             durability: scenario.durability,
             evict: scenario.evict,
             accept_damage: scenario.trouble == Trouble::Media,
@@ -327,6 +335,9 @@ impl World {
             self.tally.damaged += stats.damaged;
             self.tally.evictions += stats.evictions;
             self.tally.copies += stats.copies;
+            self.tally.hot_cache_hits += stats.hot_cache_hits;
+            self.tally.joined_reads += stats.joined_reads;
+            self.tally.unadmitted += stats.unadmitted;
             self.tally.failed_drives += stats.failed_devices;
         }
         self.tally.power_cuts += u64::from(power_cut);

@@ -207,9 +207,17 @@ pub struct ServeOptions {
     #[arg(long)]
     pub accept_damage: bool,
 
-    /// Cap on values cached in RAM; this release caches none, which meets any cap
+    /// Cap on values cached in RAM; 0 is none [default: what -m leaves]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub hot_cache: Option<u64>,
+
+    /// Store values with LZ4 where that saves an eighth
+    #[arg(long)]
+    pub compress: bool,
+
+    /// Cap on bytes written to flash in a day; past it, new values are evicted at once
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "disable_evictions")]
+    pub write_budget: Option<u64>,
 
     /// Cores to pin to, as in 0,2-5 [default: the first -t of those allowed]
     #[arg(long, value_name = "LIST")]

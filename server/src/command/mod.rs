@@ -94,8 +94,8 @@ pub struct Step {
 }
 
 impl Step {
-    /// Starts the request's lookup, if it has one. `bytes` start with the request.
-    pub fn start(
+    /// Begins the request's lookup, if it has one. `bytes` start with the request.
+    pub fn new(
         request: Request,
         bytes: &[u8],
         request_bytes: usize,
@@ -105,6 +105,13 @@ impl Step {
         let lookup =
             target(&request.command).map(|(key, want)| worker.lookup(key.of(bytes), want, token));
         Self { request, request_bytes, lookup, needed_bytes: 0, lost: None }
+    }
+
+    /// Starts the read that it will need.
+    pub fn start(&mut self, worker: &Worker, bulk: bool) {
+        if let Some(lookup) = &mut self.lookup {
+            worker.start(lookup, bulk);
+        }
     }
 }
 

@@ -29,6 +29,10 @@ use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Sp
 const STEPS_MAX: usize = 64;
 /// The same while memory is tight.
 const STEPS_MAX_TIGHT: usize = 8;
+/// Steps are added at least this many at a time, so that their cache misses overlap.
+const BATCH_STEPS: usize = 8;
+/// The reads of steps that have this many before them give way to other clients'.
+const PROMPT_STEPS: usize = 32;
 
 /// What a connection needs next from its core, besides its own events.
 #[derive(Clone, Copy, Debug, Default)]
@@ -198,12 +202,19 @@ impl Connection {
 
     fn parse_ahead(&mut self, id: usize, cx: &Context<'_>) {
         let steps_max = if cx.buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
+        let first = self.steps.len();
+        if first + BATCH_STEPS > steps_max {
+            return;
+        }
         while self.steps.len() < steps_max && !self.fenced {
-            let Some((request, request_bytes)) = self.next_request(cx) else { return };
+            let Some((request, request_bytes)) = self.next_request(cx) else { break };
             let bytes = &mut self.input.bytes_mut()[self.parsed_bytes..];
             request.decode_key(bytes);
-            self.steps.push_back(Step::start(request, bytes, request_bytes, cx.worker, id as u64));
+            self.steps.push_back(Step::new(request, bytes, request_bytes, cx.worker, id as u64));
             self.parsed_bytes += request_bytes;
+        }
+        for (step, place) in self.steps.range_mut(first..).zip(first..) {
+            step.start(cx.worker, place >= PROMPT_STEPS);
         }
     }
 

@@ -45,6 +45,8 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("extstore_pages_free", store.free_segments),
         ("extstore_pages_used", store.used_segments),
         ("index_capacity", store.index_capacity),
+        ("index_bytes", store.index_bytes),
+        ("hot_cache_bytes", store.hot_cache_bytes),
         ("log_bytes", store.log_bytes),
         ("devices", store.devices),
         ("devices_missing", store.missing_devices),

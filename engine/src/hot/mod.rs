@@ -1,0 +1,162 @@
+//! A cache of records in RAM, in whatever memory the index has not taken yet.
+//!
+//! ```text
+//! │ cell │ cell │ cell │ … │ given back, as the index grew │
+//!     └─ a table, a small queue and a main queue of its own (`cell.rs`)
+//! ```
+//!
+//! A copy counts only for the very record that the index names, so a change to a key need not
+//! tell the cache, and no copy can be stale. Reads take no lock, and a write that would have to
+//! wait is left out.
+
+mod cell;
+mod item;
+mod slot;
+
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+
+use cell::{Cell, Queues};
+pub(crate) use item::Original;
+use parking_lot::Mutex;
+
+use crate::contents::Contents;
+use crate::hash::{KeyHash, mix};
+use crate::io::Fetched;
+use crate::lookup::{Spot, Want};
+use crate::memory::{Array, HUGE_PAGE_BYTES, Pages};
+
+const CELL_BYTES_MIN: usize = 4096;
+
+/// Why a record is offered to the cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Occasion {
+    Read,
+    Write,
+}
+
+pub(crate) struct HotCache {
+    words: Array<AtomicU64>,
+    cell_words: usize,
+    queues: Box<[Mutex<Queues>]>,
+    /// Whether each cell has been written, and so takes RAM.
+    touched: Box<[AtomicBool]>,
+    /// How many cells are in use.
+    live: AtomicUsize,
+    /// What it and the index may take together.
+    shared_bytes: usize,
+}
+
+impl HotCache {
+    pub fn new(bytes_max: usize, shared_bytes: usize) -> io::Result<Self> {
+        let cell_bytes = bytes_max.clamp(CELL_BYTES_MIN, HUGE_PAGE_BYTES) & !(CELL_BYTES_MIN - 1);
+        let (cells, cell_words) = (bytes_max / cell_bytes, cell_bytes / size_of::<u64>());
+        Ok(Self {
+            words: Array::zeroed(cells * cell_words, Pages::Huge)?,
+            cell_words,
+            queues: (0..cells).map(|_| Mutex::new(Queues::new(cell_words))).collect(),
+            touched: (0..cells).map(|_| AtomicBool::new(false)).collect(),
+            live: AtomicUsize::new(0),
+            shared_bytes,
+        })
+    }
+
+    /// The RAM that it takes now.
+    pub fn resident_bytes(&self) -> usize {
+        self.touched.iter().filter(|cell| cell.load(Ordering::Relaxed)).count() * self.cell_bytes()
+    }
+
+    /// Takes, or gives back, cells until it has what an index of `index_bytes` leaves.
+    pub fn fit(&self, index_bytes: usize) {
+        let room = self.shared_bytes.saturating_sub(index_bytes) / self.cell_bytes();
+        let cells = room.min(self.queues.len());
+        if self.live.load(Ordering::Relaxed) == cells {
+            return;
+        }
+        for number in cells..self.live.swap(cells, Ordering::Relaxed) {
+            let queues = &mut self.queues[number].lock();
+            if self.touched[number].swap(false, Ordering::Relaxed) {
+                self.cell(number).empty(queues);
+                self.words.release(number * self.cell_words..(number + 1) * self.cell_words);
+            }
+        }
+    }
+
+    /// Starts to bring in the part of the table that `hash` is in.
+    pub fn prefetch(&self, hash: KeyHash) {
+        if let Some((number, print)) = self.place_of(hash) {
+            self.cell(number).prefetch_bucket(print);
+        }
+    }
+
+    /// Whether [`Self::read`] is likely to succeed. If so, it starts to bring the copy in.
+    pub fn expect(&self, hash: KeyHash, spot: Spot) -> bool {
+        self.touched_cell(hash).is_some_and(|(cell, print)| cell.expect(print, spot))
+    }
+
+    /// The record at `spot`, whose entry in the index is under `hash`.
+    /// `hold` gives memory of a size.
+    pub fn read(
+        &self,
+        hash: KeyHash,
+        spot: Spot,
+        want: Want,
+        hold: impl FnOnce(usize) -> Fetched,
+    ) -> Option<Contents> {
+        let (cell, print) = self.touched_cell(hash)?;
+        cell.read(print, spot, want, hold)
+    }
+
+    /// Takes a copy of a sound record, if that is cheap. The first write to a cell costs a page
+    /// fault of 2 MiB, so it is made only if `may_touch` says so.
+    pub fn offer(
+        &self,
+        hash: KeyHash,
+        copy: &Original<'_>,
+        occasion: Occasion,
+        may_touch: impl FnOnce() -> bool,
+    ) {
+        let Some((number, print)) = self.place_of(hash) else { return };
+        let Some(queues) = &mut self.queues[number].try_lock() else { return };
+        // Under the lock, so that a cell which has been given back stays untouched.
+        if number < self.live.load(Ordering::Relaxed)
+            && (self.touched[number].load(Ordering::Relaxed) || may_touch())
+        {
+            self.cell(number).insert(queues, print, copy, occasion);
+            if !self.touched[number].load(Ordering::Relaxed) {
+                self.touched[number].store(true, Ordering::Relaxed);
+            }
+        }
+    }
+
+    fn touched_cell(&self, hash: KeyHash) -> Option<(Cell<'_>, u32)> {
+        let (number, print) = self.place_of(hash)?;
+        self.touched[number].load(Ordering::Relaxed).then(|| (self.cell(number), print))
+    }
+
+    /// A key's cell, and its fingerprint there. A key whose cell is out of use draws again among
+    /// those before it, so giving up a cell moves no other cell's keys.
+    fn place_of(&self, hash: KeyHash) -> Option<(usize, u32)> {
+        let live = Some(self.live.load(Ordering::Relaxed)).filter(|&live| live > 0)?;
+        let (mut bits, mut number) = (mix(hash.place), self.queues.len());
+        let print = bits as u32;
+        loop {
+            number = (((bits >> 32) * number as u64) >> 32) as usize;
+            if number < live {
+                return Some((number, print));
+            }
+            bits = mix(bits);
+        }
+    }
+
+    fn cell(&self, number: usize) -> Cell<'_> {
+        Cell(&self.words[number * self.cell_words..][..self.cell_words])
+    }
+
+    fn cell_bytes(&self) -> usize {
+        self.cell_words * size_of::<u64>()
+    }
+}
+
+#[cfg(test)]
+mod tests;

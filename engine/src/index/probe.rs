@@ -1,0 +1,90 @@
+//! Compares the tags of two buckets at once, with vectors where the processor has them.
+
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::BUCKET_SLOTS;
+
+pub(super) type Bucket = [AtomicU64; BUCKET_SLOTS];
+
+/// The way to compare that was chosen for this processor.
+#[derive(Clone, Copy)]
+pub(super) struct Probe {
+    #[cfg(target_arch = "x86_64")]
+    avx2: bool,
+}
+
+impl Probe {
+    pub fn detect() -> Self {
+        Self {
+            #[cfg(target_arch = "x86_64")]
+            avx2: is_x86_feature_detected!("avx2"),
+        }
+    }
+
+    /// A bit for each of the words whose bits under `mask` are `wanted`, from the first bucket's
+    /// first word up.
+    #[inline]
+    pub fn matches(self, buckets: [&Bucket; 2], mask: u64, wanted: u64) -> u32 {
+        #[cfg(target_arch = "x86_64")]
+        if self.avx2 {
+            // SAFETY: `detect` found AVX2.
+            return unsafe { with_avx2(buckets, mask, wanted) };
+        }
+        word_by_word(buckets, mask, wanted)
+    }
+}
+
+fn word_by_word(buckets: [&Bucket; 2], mask: u64, wanted: u64) -> u32 {
+    let words = buckets.into_iter().flatten().rev();
+    words.fold(0, |bits, word| bits << 1 | u32::from(word.load(Ordering::Acquire) & mask == wanted))
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn with_avx2(buckets: [&Bucket; 2], mask: u64, wanted: u64) -> u32 {
+    use std::arch::x86_64::*;
+
+    let (mask, wanted) = (_mm256_set1_epi64x(mask as i64), _mm256_set1_epi64x(wanted as i64));
+    let mut bits = 0;
+    for (number, four) in buckets.into_iter().flat_map(|bucket| bucket.chunks(4)).enumerate() {
+        let words: __m256i;
+        // SAFETY: `four` holds 32 bytes. Rust has no atomic vector load, but this instruction
+        // reads each aligned word in it whole, and every load on x86-64 acquires.
+        unsafe {
+            std::arch::asm!(
+                "vmovdqu {}, [{}]",
+                out(ymm_reg) words,
+                in(reg) four.as_ptr(),
+                options(nostack, preserves_flags),
+            );
+        }
+        let equal = _mm256_cmpeq_epi64(_mm256_and_si256(words, mask), wanted);
+        bits |= _mm256_movemask_pd(_mm256_castsi256_pd(equal)) << (4 * number);
+    }
+    bits as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_way_finds_exactly_the_matching_words() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..10_000 {
+            let (mask, bits) = (u64::MAX << random.u32(32..54), random.u16(..));
+            let wanted = random.u64(..) & mask;
+            let buckets: [Bucket; 2] = std::array::from_fn(|bucket| {
+                std::array::from_fn(|slot| {
+                    let differs = u64::from(!bits >> (bucket * BUCKET_SLOTS + slot) & 1);
+                    let flip = differs << random.u32(mask.trailing_zeros()..64);
+                    AtomicU64::new((wanted | random.u64(..) & !mask) ^ flip)
+                })
+            });
+            assert_eq!(word_by_word(buckets.each_ref(), mask, wanted), bits.into());
+            assert_eq!(Probe::detect().matches(buckets.each_ref(), mask, wanted), bits.into());
+        }
+    }
+}

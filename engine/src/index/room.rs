@@ -1,0 +1,156 @@
+//! Makes room for a new entry: by moving others to their second buckets, and by growing.
+//!
+//! A split needs a bit of the hash that an entry has no room for. So while the table can still
+//! grow, each slot has its row in a byte beside it, which only changes look at.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use arrayvec::ArrayVec;
+
+use super::shape::{Home, Shape};
+use super::{BUCKET_SLOTS, Index, Slot};
+use crate::hash::KeyHash;
+
+/// How many buckets a search for room may queue. It is ample up to 99% full.
+const SEARCH_BUCKETS_MAX: usize = 256;
+/// A table grows from here on. Halfway through a round the unsplit buckets are full by then.
+const GROW_PERCENT: usize = 80;
+/// How many buckets one change splits at most, which takes a few microseconds.
+const SPLITS_MAX: usize = 64;
+/// Rows that are no longer needed are given back this many at a time.
+const RELEASE_SLOTS: usize = 64 << 10;
+
+/// The entry of a slot, and the row that it has where it is moved to.
+#[derive(Clone, Copy)]
+struct Move {
+    /// The step whose bucket it leaves.
+    step: usize,
+    from: Slot,
+    row: u8,
+}
+
+impl Index {
+    /// Empties a slot for `hash`, and reports each entry that moves as `(from, to)`.
+    pub(super) fn make_room(
+        &self,
+        hash: KeyHash,
+        mut moved: impl FnMut(Slot, Slot),
+    ) -> Option<Slot> {
+        if self.len() * 100 >= self.shape().buckets * BUCKET_SLOTS * GROW_PERCENT {
+            self.grow(&mut moved);
+        }
+        loop {
+            let slot = self.displace(hash, &mut moved);
+            if slot.is_some() || !self.grow(&mut moved) {
+                return slot;
+            }
+        }
+    }
+
+    /// The most RAM that a table of `shape` takes.
+    pub(super) fn resident_bytes(&self, shape: Shape) -> usize {
+        let rows = (shape.buckets * BUCKET_SLOTS).min(self.rows.len()) - self.rows_released(shape);
+        self.words.resident_bytes(shape.buckets * BUCKET_SLOTS) + rows
+    }
+
+    /// Empties a slot by the shortest chain of moves.
+    fn displace(&self, hash: KeyHash, moved: &mut impl FnMut(Slot, Slot)) -> Option<Slot> {
+        let shape = self.shape();
+        let homes = shape.homes(hash, self.packing);
+        let buckets = homes.map(|home| shape.bucket(home));
+        let empty = self.matches(buckets, u64::MAX, 0);
+        let (first, second) = (empty as u8, (empty >> BUCKET_SLOTS) as u8);
+        if empty != 0 {
+            let side = usize::from(second.count_ones() > first.count_ones());
+            let slot = Slot::at(buckets[side], [first, second][side].trailing_zeros());
+            self.set_row(shape, slot, homes[side].row);
+            return Some(slot);
+        }
+
+        // Each step is a full bucket, with the move that would fill a hole in it.
+        let mut steps = ArrayVec::<(usize, Option<Move>), SEARCH_BUCKETS_MAX>::new();
+        steps.extend(buckets.map(|bucket| (bucket, None)));
+        let mut step = 0;
+        let (mut next, mut hole) = 'search: loop {
+            let (bucket, start) = (steps.get(step)?.0, steps.len());
+            for (from, word) in self.slots(bucket) {
+                let home = shape.other_home(self.home(shape, from), self.packing.tag(word));
+                self.prefetch_bucket(shape.bucket(home));
+                let _ =
+                    steps.try_push((shape.bucket(home), Some(Move { step, from, row: home.row })));
+            }
+            for &(other, mover) in &steps[start..] {
+                if let Some((hole, _)) = self.slots(other).find(|&(_, word)| word == 0) {
+                    break 'search (mover, hole);
+                }
+            }
+            step += 1;
+        };
+        while let Some(Move { step: left, from, row }) = next {
+            self.words[hole.0].store(self.words[from.0].load(Relaxed), Release);
+            self.set_row(shape, hole, row);
+            self.version.moves.fetch_add(1, Release);
+            moved(from, hole);
+            (next, hole, step) = (steps[left].1, from, left);
+        }
+        self.words[hole.0].store(0, Release);
+        self.set_row(shape, hole, homes[step].row);
+        Some(hole)
+    }
+
+    /// Splits the next few buckets. Returns false if the table has its full size.
+    fn grow(&self, moved: &mut impl FnMut(Slot, Slot)) -> bool {
+        let old = self.shape();
+        if old.buckets == self.full.buckets {
+            return false;
+        }
+        let new = old.grown((old.buckets / 16).clamp(1, SPLITS_MAX));
+        let mut left = ArrayVec::<Slot, { SPLITS_MAX * BUCKET_SLOTS }>::new();
+        for half in old.buckets..new.buckets {
+            let entries = self.slots(half - old.round()).filter(|&(_, word)| word != 0);
+            let rows = entries.map(|(slot, word)| (slot, word, self.rows[slot.0].load(Relaxed)));
+            for ((from, word, row), at) in
+                rows.filter(|(.., row)| row >> old.rounds & 1 == 1).zip(0..)
+            {
+                let to = Slot::at(half, at);
+                self.words[to.0].store(word, Relaxed);
+                self.set_row(new, to, row);
+                moved(from, to);
+                left.push(from);
+            }
+        }
+        self.reshape(new);
+        left.iter().for_each(|slot| self.words[slot.0].store(0, Release));
+        self.rows.release(self.rows_released(old)..self.rows_released(new));
+        true
+    }
+
+    fn home(&self, shape: Shape, slot: Slot) -> Home {
+        let bucket = slot.0 / BUCKET_SLOTS;
+        let row = match self.is_final(shape, bucket) {
+            true => (bucket / shape.columns) as u8,
+            false => self.rows[slot.0].load(Relaxed),
+        };
+        Home { row, column: bucket % shape.columns }
+    }
+
+    fn set_row(&self, shape: Shape, slot: Slot, row: u8) {
+        if !self.is_final(shape, slot.0 / BUCKET_SLOTS) {
+            self.rows[slot.0].store(row, Relaxed);
+        }
+    }
+
+    /// Whether a bucket will not be split again, so that its place tells its row.
+    fn is_final(&self, shape: Shape, bucket: usize) -> bool {
+        let half = self.full.buckets / 2;
+        bucket >= half || bucket + half < shape.buckets
+    }
+
+    /// How many of the rows have been given back. The last round so takes no more RAM than its end.
+    fn rows_released(&self, shape: Shape) -> usize {
+        match shape.buckets.saturating_sub(self.full.buckets / 2) * BUCKET_SLOTS {
+            all if all >= self.rows.len() => self.rows.len(),
+            some => some - some % RELEASE_SLOTS,
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Which buckets a key may be in, at each size of a growing table.
+//!
+//! The buckets lie in up to 256 rows. A table starts as one row and grows by linear hashing: it
+//! splits its buckets in order, each by one more bit of its entries' rows, and doubles in a round.
+//!
+//! ```text
+//! │ split │ not yet split │ their new halves │
+//! 0                       round              buckets
+//! ```
+
+use super::entry::Packing;
+use crate::hash::KeyHash;
+
+/// A row's number must fit a byte.
+const ROUNDS_MAX: u32 = 8;
+
+/// One of a key's two places in a table that has all its rows.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Home {
+    pub row: u8,
+    pub column: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shape {
+    pub columns: usize,
+    /// How many rounds of splits are over.
+    pub rounds: u32,
+    pub buckets: usize,
+}
+
+impl Shape {
+    /// The largest shape of at most `buckets`. Many columns keep what rounding loses small.
+    pub fn within(buckets: usize) -> Self {
+        let rounds = (buckets.ilog2() / 2).min(ROUNDS_MAX);
+        let columns = buckets >> rounds;
+        Self { columns, rounds, buckets: columns << rounds }
+    }
+
+    pub fn smallest(self) -> Self {
+        Self { rounds: 0, buckets: self.columns, ..self }
+    }
+
+    pub fn pack(self) -> usize {
+        self.buckets << 4 | self.rounds as usize
+    }
+
+    pub fn unpack(columns: usize, packed: usize) -> Self {
+        Self { columns, rounds: packed as u32 % 16, buckets: packed >> 4 }
+    }
+
+    /// How many buckets there were when this round began.
+    pub fn round(self) -> usize {
+        self.columns << self.rounds
+    }
+
+    /// With up to `count` more buckets, within this round.
+    pub fn grown(self, count: usize) -> Self {
+        let buckets = (self.buckets + count).min(2 * self.round());
+        Self { buckets, rounds: self.rounds + u32::from(buckets == 2 * self.round()), ..self }
+    }
+
+    pub fn bucket(self, home: Home) -> usize {
+        let row = usize::from(home.row) & ((2 << self.rounds) - 1);
+        let bucket = row * self.columns + home.column;
+        if bucket < self.buckets { bucket } else { bucket - self.round() }
+    }
+
+    pub fn homes(self, hash: KeyHash, packing: Packing) -> [Home; 2] {
+        // The bits below the row's choose the partition and the drive.
+        let first = Home { row: (hash.place >> 24) as u8, column: self.scale(hash.place) };
+        [first, self.other_home(first, packing.tag_of_hash(hash))]
+    }
+
+    /// Each home leads to the other by the tag alone, so an entry can move without its key.
+    pub fn other_home(self, home: Home, tag: u64) -> Home {
+        let bits = tag.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let sum = self.scale(bits);
+        let column = if sum >= home.column { sum } else { sum + self.columns } - home.column;
+        Home { row: home.row ^ (bits >> 32) as u8, column }
+    }
+
+    fn scale(self, bits: u64) -> usize {
+        ((u128::from(bits) * self.columns as u128) >> 64) as usize
+    }
+}

@@ -1,0 +1,328 @@
+//! Decides which request goes to the device next, and hands results to those who wait.
+//!
+//! | line | goes |
+//! |---|---|
+//! | writes, flushes, discards | at once: the write pool bounds them |
+//! | clients' reads | up to the tuned depth |
+//! | bulk reads | within that depth, and take one place in four while both wait |
+//! | the store's own reads | a few at a time while clients read |
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::Class;
+use super::depth::{DEPTH_MAX, Depth};
+use crate::budget::CorePools;
+use crate::device::{Buffer, Completion, Device, Operation, Pool, Queue, QueueSetup, Request};
+use crate::doorbell::Doorbell;
+use crate::error::Result;
+use crate::format::Generation;
+use crate::hash::mix;
+use crate::stats::Counters;
+
+/// Clients cannot fill the queue.
+const QUEUE_DEPTH: usize = DEPTH_MAX + 32;
+const CHORES_BESIDE_CLIENTS_MAX: usize = 2;
+const BULK_EVERY: usize = 4;
+/// Two reads that share a place here are not joined, which costs only the second read.
+const LEADERS: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Line {
+    Change,
+    Client,
+    Bulk,
+    Chore,
+}
+
+pub(super) enum Stage {
+    /// A read that has no buffer yet.
+    Wanted,
+    Ready(Operation),
+    InFlight,
+    /// It waits for another read of the same record.
+    Following,
+    Finished(io::Result<Option<Buffer>>),
+    /// A read that was left without a buffer before anyone looked. It is read again on demand.
+    Shed,
+}
+
+/// What a read asks for.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Extent {
+    pub offset: u64,
+    pub bytes: u32,
+    /// If it is of a record that has been written in this use of its segment. Such bytes never
+    /// change, so one read serves all who want them.
+    pub record: Option<(u16, Generation)>,
+}
+
+pub(super) struct Slot {
+    pub stage: Stage,
+    class: Class,
+    extent: Extent,
+    sent_at_us: u64,
+    /// The next of the reads that share one leader.
+    follower: Option<usize>,
+    /// Its ticket is gone, but a line, a leader or the device still names it.
+    abandoned: bool,
+}
+
+/// What an [`Io`](super::Io) is made from. Unlike it, this can move between threads.
+pub(crate) struct Scheduler {
+    // Declared first, so that what is in flight ends before anything else goes.
+    pub(super) queue: Box<dyn Queue>,
+    /// By [`Class::pool`].
+    pub(super) pools: [Arc<Pool>; 2],
+    pub(super) sector_bytes: u64,
+    pub(super) slots: Slab<Slot>,
+    /// Whether a request may be able to start that could not at the last poll.
+    pub(super) changed: bool,
+    /// Each slot here has a ticket or had one, so what bounds the tickets bounds these.
+    lines: [VecDeque<usize>; 4],
+    /// By [`Class::pool`].
+    reads_in_flight: [usize; 2],
+    depth: Depth,
+    reads_sent: usize,
+    /// The slots of recent reads, by a hash of their offsets.
+    leaders: Box<[u32; LEADERS]>,
+    completions: Vec<Completion>,
+}
+
+impl Scheduler {
+    pub fn new(
+        device: &dyn Device,
+        sizes: CorePools,
+        write_pool: Option<&Arc<Pool>>,
+        doorbell: &Arc<Doorbell>,
+    ) -> Result<Self> {
+        let chores = Pool::new(device.allocate(sizes.chores_bytes)?);
+        let reads = Pool::new(device.allocate(sizes.reads_bytes)?);
+        let pools: Vec<_> = [&reads, &chores].into_iter().chain(write_pool).cloned().collect();
+        let setup =
+            QueueSetup { depth: QUEUE_DEPTH, pools: &pools, doorbell: Arc::clone(doorbell) };
+        Ok(Self {
+            queue: device.queue(setup)?,
+            pools: [chores, reads],
+            sector_bytes: device.info().sector_bytes.into(),
+            slots: Slab::new(),
+            changed: false,
+            lines: Default::default(),
+            reads_in_flight: [0; 2],
+            depth: Depth::default(),
+            reads_sent: 0,
+            leaders: Box::new([0; LEADERS]),
+            completions: Vec::with_capacity(QUEUE_DEPTH),
+        })
+    }
+
+    pub(super) fn add_change(&mut self, operation: Operation) -> usize {
+        let key = self.insert(Stage::Ready(operation), Class::Chore, Extent::default());
+        self.lines[Line::Change as usize].push_back(key);
+        self.changed = true;
+        key
+    }
+
+    pub(super) fn add_read(&mut self, extent: Extent, class: Class) -> usize {
+        let key = self.insert(Stage::Following, class, extent);
+        if extent.record.is_some() && class != Class::Chore {
+            let known = &mut self.leaders[mix(extent.offset) as usize % LEADERS];
+            let leads = |leader: &&mut Slot| match leader.stage {
+                _ if leader.extent != extent => false,
+                Stage::InFlight => true,
+                // Nobody waits in a slower line than their own.
+                Stage::Wanted => {
+                    line_of(leader.class) == Line::Client || line_of(class) == Line::Bulk
+                }
+                _ => false,
+            };
+            if let Some(leader) = self.slots.get_mut(*known as usize).filter(leads) {
+                self.slots[key].follower = leader.follower.replace(key);
+                return key;
+            }
+            *known = key as u32;
+        }
+        self.want(key);
+        key
+    }
+
+    /// Puts a read in its line.
+    pub(super) fn want(&mut self, key: usize) {
+        self.slots[key].stage = Stage::Wanted;
+        self.lines[line_of(self.slots[key].class) as usize].push_back(key);
+        self.changed = true;
+    }
+
+    pub(super) fn abandon(&mut self, key: usize) {
+        self.changed = true;
+        match self.slots[key].stage {
+            Stage::Finished(_) | Stage::Shed => drop(self.slots.remove(key)),
+            _ => self.slots[key].abandoned = true,
+        }
+    }
+
+    pub(super) fn poll(&mut self, now_us: u64, counters: &Counters, tokens: &mut Vec<u64>) -> bool {
+        if std::mem::take(&mut self.changed) {
+            self.dispatch(now_us);
+        }
+        let mut completions = std::mem::take(&mut self.completions);
+        self.queue.poll(&mut completions);
+        let any = !completions.is_empty();
+        for completion in completions.drain(..) {
+            self.finish(completion, now_us, counters, tokens);
+        }
+        self.completions = completions;
+        any
+    }
+
+    fn insert(&mut self, stage: Stage, class: Class, extent: Extent) -> usize {
+        self.slots.insert(Slot {
+            stage,
+            class,
+            extent,
+            sent_at_us: 0,
+            follower: None,
+            abandoned: false,
+        })
+    }
+
+    fn dispatch(&mut self, now_us: u64) {
+        while self.send_first(Line::Change, now_us) {}
+        let waits = |this: &Self, line: Line| !this.lines[line as usize].is_empty();
+        let (chores, clients) = (Class::Chore.pool(), Class::Client { token: 0 }.pool());
+        let alone = self.reads_in_flight[clients] == 0 && !waits(self, Line::Client);
+        while (alone || self.reads_in_flight[chores] < CHORES_BESIDE_CLIENTS_MAX)
+            && self.send_first(Line::Chore, now_us)
+        {}
+        loop {
+            let line = match (waits(self, Line::Client), waits(self, Line::Bulk)) {
+                (false, false) => return,
+                (true, true) if self.reads_sent.is_multiple_of(BULK_EVERY) => Line::Bulk,
+                (true, _) => Line::Client,
+                (false, true) => Line::Bulk,
+            };
+            if !self.depth.admits(self.reads_in_flight[clients]) || !self.send_first(line, now_us) {
+                return;
+            }
+            self.reads_sent += 1;
+        }
+    }
+
+    /// Returns whether the line has moved on.
+    fn send_first(&mut self, line: Line, now_us: u64) -> bool {
+        let Some(&key) = self.lines[line as usize].front() else { return false };
+        let slot = &mut self.slots[key];
+        if slot.abandoned && slot.follower.is_none() {
+            self.slots.remove(key);
+            return self.lines[line as usize].pop_front().is_some();
+        }
+        let (pool, Extent { offset, bytes, .. }) = (slot.class.pool(), slot.extent);
+        let operation = match std::mem::replace(&mut slot.stage, Stage::InFlight) {
+            Stage::Ready(operation) => operation,
+            _ => match self.pools[pool].take(bytes as usize) {
+                Some(buffer) => Operation::Read { offset, buffer },
+                None => {
+                    slot.stage = Stage::Wanted;
+                    return self.reads_in_flight[pool] == 0
+                        && self.shed(pool)
+                        && self.send_first(line, now_us);
+                }
+            },
+        };
+        slot.sent_at_us = now_us;
+        if let Err(request) = self.queue.submit(Request { tag: key as u64, operation }) {
+            // A read gives its buffer back, as the line that goes next may need it.
+            slot.stage =
+                if line == Line::Change { Stage::Ready(request.operation) } else { Stage::Wanted };
+            return false;
+        }
+        self.reads_in_flight[pool] += usize::from(line != Line::Change);
+        self.lines[line as usize].pop_front().is_some()
+    }
+
+    /// Takes back the buffers of finished reads that nobody has collected, such as those of a
+    /// client that does not read its replies. Returns whether there were any.
+    fn shed(&mut self, pool: usize) -> bool {
+        let mut any = false;
+        for (_, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.class.pool() == pool) {
+            if matches!(slot.stage, Stage::Finished(Ok(Some(_)))) {
+                slot.stage = Stage::Shed;
+                any = true;
+            }
+        }
+        any
+    }
+
+    fn finish(
+        &mut self,
+        done: Completion,
+        now_us: u64,
+        counters: &Counters,
+        tokens: &mut Vec<u64>,
+    ) {
+        let key = done.request.tag as usize;
+        let slot = &mut self.slots[key];
+        let mut read = None;
+        match done.request.operation {
+            Operation::Read { buffer, .. } => {
+                counters.reads.add(1);
+                counters.read_bytes.add(buffer.len() as u64);
+                self.reads_in_flight[slot.class.pool()] -= 1;
+                if slot.class != Class::Chore {
+                    self.depth.note_read(now_us.saturating_sub(slot.sent_at_us));
+                }
+                read = Some(buffer);
+            }
+            Operation::Write { buffer, .. } => {
+                counters.writes.add(1);
+                counters.written_bytes.add(buffer.len() as u64);
+            }
+            Operation::Flush => counters.flushes.add(1),
+            Operation::Discard { bytes, .. } => counters.discarded_bytes.add(bytes),
+        }
+        self.changed = true;
+        let (result, mut next) = (done.result.map(|()| read), slot.follower.take());
+        while let Some(follower) = next {
+            let slot = &mut self.slots[follower];
+            next = slot.follower.take();
+            let original = result.as_ref().ok().and_then(Option::as_ref);
+            let copy = original.and_then(|original| {
+                let mut copy = self.pools[slot.class.pool()].take(original.len())?;
+                copy.copy_from_slice(original);
+                counters.joined_reads.add(1);
+                Some(copy)
+            });
+            self.deliver(
+                follower,
+                copy.map_or(Stage::Shed, |copy| Stage::Finished(Ok(Some(copy)))),
+                tokens,
+            );
+        }
+        self.deliver(key, Stage::Finished(result), tokens);
+    }
+
+    fn deliver(&mut self, key: usize, stage: Stage, tokens: &mut Vec<u64>) {
+        let slot = &mut self.slots[key];
+        if slot.abandoned {
+            self.slots.remove(key);
+            return;
+        }
+        slot.stage = stage;
+        if let Class::Client { token } | Class::Bulk { token } = slot.class
+            && tokens.last() != Some(&token)
+        {
+            tokens.push(token);
+        }
+    }
+}
+
+fn line_of(class: Class) -> Line {
+    match class {
+        Class::Client { .. } => Line::Client,
+        Class::Bulk { .. } => Line::Bulk,
+        Class::Chore => Line::Chore,
+    }
+}
