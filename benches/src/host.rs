@@ -75,10 +75,6 @@ pub(crate) struct Pinned {
 }
 
 impl Pinned {
-    pub fn to(core: usize) -> Result<Self> {
-        Self::among(&[core])
-    }
-
     pub fn among(cores: &[usize]) -> Result<Self> {
         let before = sched_getaffinity(None)?;
         let mut only = CpuSet::new();
@@ -109,7 +105,7 @@ mod tests {
     #[test]
     fn a_pin_ends_with_its_guard() {
         let before = allowed_cores().unwrap();
-        let pinned = Pinned::to(before[0]).unwrap();
+        let pinned = Pinned::among(&before[..1]).unwrap();
         assert_eq!(allowed_cores().unwrap(), [before[0]]);
         drop(pinned);
         assert_eq!(allowed_cores().unwrap(), before);

@@ -14,6 +14,7 @@
 //! ```
 
 pub mod commands;
+mod comparison;
 mod control;
 mod host;
 mod interrupt;

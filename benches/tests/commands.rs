@@ -95,18 +95,14 @@ fn import_fails_a_server_that_forgets() {
 }
 
 #[test]
-fn flash_tells_the_device_from_ram() {
-    let arguments = "flash --items 40000 --ext-threads 4 --seconds 0.2 --rounds 1";
+fn compare_tells_the_device_from_ram() {
+    let arguments =
+        "compare --only flash-1k --data-size 32M --ext-threads 4 --seconds 0.1 --rounds 1";
     let Some(run) = Run::start(&["memcached", "fio"], arguments) else { return };
     let Ended { passed, results, errors } = run.wait();
     assert!(!passed);
-    assert!(errors.contains("windrow (unknown) is not reading from the device"), "{errors}");
-    for peer in &results["sides"].as_array().unwrap()[1..] {
-        assert!(peer["median"]["device_bytes_per_hit"].as_f64() > Some(1024.0), "{peer}");
-        assert_eq!(peer["median"]["miss_share"], 0.0);
-    }
-    assert_eq!(results["ratios"][0]["name"], "windrow/extstore");
-    assert_eq!(results["ratios"][1]["name"], "windrow/fio");
+    assert!(errors.contains("net ?) is not reading from the device"), "{errors}");
+    assert!(results["scenarios"][0]["met"].is_null());
 }
 
 const LONG_CHURN: &str = "churn --device-size 8M --memory 8 --laps 2000";

@@ -68,13 +68,12 @@ pub(super) fn run(options: &Options) -> Result<Results> {
     let dataset = Dataset::new(keys, KEY_BYTES, options.value_size as usize)?;
     let mut generator = Generator::new(dataset, options.client.seed);
     let cores = options.host.cores()?;
-    let _pinned = Pinned::to(cores.client)?;
-    let scratch = options.host.scratch(options.device_size)?;
+    let _pinned = Pinned::among(&cores.client)?;
+    let (_scratch, place) = options.host.store(options.device_size)?;
     let mut server = options.windrow.start(&Setup {
-        folder: scratch.path(),
-        device_bytes: options.device_size,
+        place: &place,
         memory_mib: options.memory.into(),
-        cores: &[cores.server],
+        cores: &cores.server,
         flags: &[],
     })?;
 

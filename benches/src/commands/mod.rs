@@ -1,11 +1,12 @@
 //! The command line: one module a subcommand.
 
 mod churn;
-mod flash;
+mod compare;
 mod import;
 mod load;
 mod options;
 mod recovery;
+mod rig;
 mod wear;
 
 use std::fmt::Display;
@@ -14,6 +15,7 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use crate::comparison::Findings;
 use crate::interrupt;
 
 /// Load for any memcached server, and windrow's benchmarks.
@@ -35,8 +37,8 @@ enum Action {
     Import(import::Options),
     /// Write many times a device's size to windrow, and watch for wrong or older values
     Churn(churn::Options),
-    /// Compare gets from the device on one core: windrow, memcached with extstore, and fio
-    Flash(flash::Options),
+    /// Compare windrow with memcached, extstore, Redis and fio, and judge it by its targets
+    Compare(Box<compare::Options>),
     /// Fill windrow, kill it, and time its recovery, for several counts of keys and of cores
     Recovery(recovery::Options),
     /// Measure how much of a device windrow can fill, and its write amplification
@@ -48,6 +50,12 @@ trait Outcome: Display + Serialize {
     fn check(&self) -> Result<()>;
 }
 
+impl Outcome for Findings {
+    fn check(&self) -> Result<()> {
+        Findings::check(self)
+    }
+}
+
 impl Command {
     /// Runs the subcommand and prints its results. Takes over SIGINT, SIGTERM and SIGHUP.
     pub fn run(self) -> Result<()> {
@@ -56,7 +64,7 @@ impl Command {
             Action::Load(options) => self.conclude(load::run(options)),
             Action::Import(options) => self.conclude(import::run(options)),
             Action::Churn(options) => self.conclude(churn::run(options)),
-            Action::Flash(options) => self.conclude(flash::run(options)),
+            Action::Compare(options) => self.conclude(compare::run(options)),
             Action::Recovery(options) => self.conclude(recovery::run(options)),
             Action::Wear(options) => self.conclude(wear::run(options)),
         };

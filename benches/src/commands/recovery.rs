@@ -95,11 +95,11 @@ pub(super) fn run(options: &Options) -> Result<Results> {
     let cores = options.host.cores()?;
     let core_lists = options.threads.iter().map(|count| cores.for_server(count.get()));
     let core_lists = core_lists.collect::<Result<Vec<_>>>()?;
-    let _pinned = Pinned::to(cores.client)?;
+    let _pinned = Pinned::among(&cores.client)?;
     let (mut recoveries, mut growth) = (Vec::new(), Vec::new());
     for recovery_cores in &core_lists {
         let series = options.keys.iter().map(|&keys| {
-            measure(options, keys, cores.server, recovery_cores)
+            measure(options, keys, &cores.server, recovery_cores)
                 .with_context(|| format!("{keys} keys on cores {recovery_cores:?}"))
         });
         let series = series.collect::<Result<Vec<_>>>()?;
@@ -110,17 +110,22 @@ pub(super) fn run(options: &Options) -> Result<Results> {
 }
 
 /// Fills a new store each time: a recovery seals the open segments, which spares the next one work.
-fn measure(options: &Options, keys: u32, fill_core: usize, cores: &[usize]) -> Result<Recovery> {
+fn measure(
+    options: &Options,
+    keys: u32,
+    fill_cores: &[usize],
+    cores: &[usize],
+) -> Result<Recovery> {
     let dataset = Dataset::new(keys, options.key_size, options.value_size as usize)?;
     let data_bytes = u64::from(keys) * dataset.record_bytes();
     let device_bytes = device_bytes(&dataset);
     let memory_mib = (u64::from(keys) * u64::from(options.memory_per_million)).div_ceil(1_000_000);
     let memory_mib = memory_mib.max(MEMORY_MIB_MIN);
-    let scratch = options.host.scratch(device_bytes)?;
-    let setup = Setup { folder: scratch.path(), device_bytes, memory_mib, cores, flags: &[] };
+    let (_scratch, place) = options.host.store(device_bytes)?;
+    let setup = Setup { place: &place, memory_mib, cores, flags: &[] };
     let mut generator = Generator::new(dataset, options.client.seed);
 
-    let mut server = options.windrow.start(&Setup { cores: &[fill_core], ..setup })?;
+    let mut server = options.windrow.start(&Setup { cores: fill_cores, ..setup })?;
     let fill = options.client.shape(Workload::fill(0..keys));
     server.run(&mut generator, &fill, &Progress::new(&format!("storing {keys} keys")))?;
     let evictions = server.stats()?.number("evictions")?;

@@ -11,6 +11,7 @@ use super::reply::VALUE_BYTES_MAX;
 const VERSION_BYTES: usize = size_of::<u32>();
 const VALUE_BYTES_MIN: usize = VERSION_BYTES + size_of::<u64>();
 const KEY_BYTES_MAX: usize = 250;
+const HEADER_BYTES: u64 = 60;
 
 /// A numbered set of keys of one size, with values of one size.
 #[derive(Clone, Debug)]
@@ -57,6 +58,16 @@ impl Dataset {
     /// The size of a key and its value together.
     pub fn record_bytes(&self) -> u64 {
         (self.key_bytes + self.value_bytes()) as u64
+    }
+
+    /// About what a record takes in a store, with what that keeps beside it.
+    pub(crate) fn stored_record_bytes(&self) -> u64 {
+        self.record_bytes() + HEADER_BYTES
+    }
+
+    /// About what all the records take in a store.
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        u64::from(self.keys) * self.stored_record_bytes()
     }
 
     pub(crate) fn push_key(&self, key: u32, output: &mut Vec<u8>) {

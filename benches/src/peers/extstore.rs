@@ -1,39 +1,39 @@
-//! memcached with extstore, tuned to serve gets from flash as fast as it can on one core.
+//! memcached with extstore, tuned to serve gets from flash as fast as it can. These settings are
+//! on top of those in `memcached.rs`.
 //!
 //! | setting | why |
 //! |---|---|
-//! | `-t 1` | On one core, more workers only add switches. |
 //! | `ext_threads` | Each makes one blocking read at a time, so this is the queue depth. More threads overlap more reads but switch more often, and the best count depends on the device, so the caller tries several. A connection's pipeline goes to one thread whole, so more threads than connections gain nothing. |
 //! | `ext_item_age=0`, `ext_item_size` | Every value goes to flash at once, not only when RAM runs short. |
-//! | `lru mode flat` | Only the cold list is written out, and this puts every item there. It also spares the shuffling between lists that hits would cause. |
+//! | `lru mode flat` | Only the cold list is written out, and this puts every item there. |
 //! | `ext_recache_rate=0` | Values stay on flash, as windrow's do with `--hot-cache 0`. |
-//! | `-R` | A whole pipeline is parsed in one turn. |
-//! | `hashpower`, `no_lru_crawler`, `slab_automove=0` | No upkeep takes the core during a run. |
 //! | `ext_max_sleep` | Short while loading, so that the writer keeps up; long afterwards, so that it leaves the core alone. |
 
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Server;
+use super::{Server, memcached};
 use crate::interrupt;
-use crate::load::{Dataset, Generator, Workload};
+use crate::load::{Dataset, Generator, Until, Workload};
 use crate::progress::Progress;
 
 /// Loading runs at most two such batches ahead of the writer.
 const BATCH_BYTES: u64 = 16 << 20;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(crate) struct Setup<'a> {
-    pub program: &'a Path,
+pub(crate) const PAGE_BYTES: u64 = 64 << 20;
+
+pub(crate) struct Flash<'a> {
     pub file: &'a Path,
-    pub device_bytes: u64,
-    pub memory_mib: u64,
-    pub core: usize,
+    pub bytes: u64,
     pub io_threads: u32,
-    pub depth: usize,
+}
+
+/// Room for `data_bytes` with no compaction, which starts when under a quarter of the file is free.
+pub(crate) fn file_bytes(data_bytes: u64) -> u64 {
+    (data_bytes * 4 / 3).next_multiple_of(PAGE_BYTES) + 4 * PAGE_BYTES
 }
 
 /// Enough RAM for the header that each item leaves there, and for the batches being loaded.
@@ -42,37 +42,34 @@ pub(crate) fn memory_mib(dataset: &Dataset) -> u64 {
     128 + ((u64::from(dataset.keys()) * header_bytes) >> 20)
 }
 
-pub(crate) fn start(setup: &Setup<'_>, dataset: &Dataset) -> Result<Server> {
-    let file = setup.file.to_str().filter(|path| !path.contains([',', ':']));
+pub(crate) fn start(
+    setup: &memcached::Setup<'_>,
+    flash: &Flash<'_>,
+    dataset: &Dataset,
+) -> Result<Server> {
+    let file = flash.file.to_str().filter(|path| !path.contains([',', ':']));
     let file = file.context("extstore cannot use a path with a comma or colon; change --folder")?;
     let options = [
-        format!("ext_path={file}:{}M", setup.device_bytes >> 20),
-        format!("ext_threads={}", setup.io_threads),
+        format!("ext_path={file}:{}M", flash.bytes >> 20),
+        format!("ext_threads={}", flash.io_threads),
         format!("ext_item_size={}", dataset.value_bytes()),
-        format!("hashpower={}", (dataset.keys().ilog2() + 1).max(16)),
         "ext_item_age=0,ext_recache_rate=0,ext_max_sleep=1000".to_owned(),
-        "no_lru_crawler,slab_automove=0".to_owned(),
     ];
-    let mut command = Command::new(setup.program);
-    command.args(["-t", "1", "-m", &setup.memory_mib.to_string(), "-o", &options.join(",")]);
-    command.args(["-R", &(2 * setup.depth).max(20).to_string()]);
-    if rustix::process::geteuid().is_root() {
-        command.args(["-u", "root"]);
-    }
-    let mut server = Server::start(command, &[setup.core])?;
-    server.configure("lru mode flat")?;
+    let mut server = memcached::start(setup, &[options.join(",")])?;
+    // Compaction in 1.6.18 can rescue the older of two copies: memcached's pull request 1047.
+    server.may_return_older = true;
     Ok(server)
+}
+
+fn batch_sets(generator: &Generator) -> u32 {
+    (BATCH_BYTES / generator.dataset().record_bytes()).max(1) as u32
 }
 
 /// Stores every key, and returns when all values have left RAM. Sets that outran the writer would
 /// evict items while flash was still empty, so they are paced.
-pub(crate) fn fill(
-    server: &mut Server,
-    generator: &mut Generator,
-    progress: &Progress,
-) -> Result<()> {
-    let keys = generator.dataset().keys();
-    let batch = (BATCH_BYTES / generator.dataset().record_bytes()).max(1) as u32;
+pub(crate) fn fill(server: &mut Server, generator: &mut Generator) -> Result<()> {
+    let progress = Progress::new("loading extstore");
+    let (keys, batch) = (generator.dataset().keys(), batch_sets(generator));
     for first in (0..keys).step_by(batch as usize) {
         let workload = Workload::fill(first..first.saturating_add(batch).min(keys));
         server.run(generator, &workload, &Progress::hidden())?;
@@ -81,6 +78,25 @@ pub(crate) fn fill(
     }
     await_written(server, keys)?;
     server.configure("extstore max_sleep 1000000")
+}
+
+/// Overwrites `sets` random keys of a server that was filled, no faster than its writer.
+pub(crate) fn age(server: &mut Server, generator: &mut Generator, sets: u64) -> Result<()> {
+    let progress = Progress::new("ageing extstore");
+    server.configure("extstore max_sleep 1000")?;
+    let (keys, batch) = (generator.dataset().keys(), batch_sets(generator));
+    let allowed_bytes = server.stats()?.number("bytes")? + BATCH_BYTES;
+    for done in (0..sets).step_by(batch as usize) {
+        let workload = Workload::uniform(0..keys, 1.0, Until::Sets(batch.into()));
+        server.run(generator, &workload, &Progress::hidden())?;
+        let written = interrupt::wait_for(WRITE_TIMEOUT, || {
+            Ok((server.stats()?.number("bytes")? <= allowed_bytes).then_some(()))
+        })?;
+        written.with_context(|| format!("extstore's writer stalled for {WRITE_TIMEOUT:?}"))?;
+        progress.show(done as f64 / sets as f64);
+    }
+    // Longer sleeps would gather later overwrites into bursts, which lengthen the tail of gets.
+    server.configure("extstore max_sleep 10000")
 }
 
 fn await_written(server: &mut Server, items: u32) -> Result<()> {

@@ -1,77 +1,124 @@
 //! fio: what one core gets from the device with no network and no index in the way.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
-use std::path::Path;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rustix::fs::{Advice, AtFlags, CWD, StatxFlags, fadvise, statx};
 
+use super::Place;
 use super::process::Process;
+use crate::comparison::{Cost, Sample, Side};
 use crate::host::Usage;
 use crate::interrupt;
+use crate::load::Dataset;
 use crate::progress::Progress;
 
-pub(crate) const ENGINES: [&str; 2] = ["io_uring", "libaio"];
-const FILE: &str = "fio.data";
-const OUTPUT: &str = "fio.json";
-const GRACE: Duration = Duration::from_secs(60);
+const ENGINES: [&str; 2] = ["io_uring", "libaio"];
 
-/// Direct random reads of the file that [`write_file`] made in `folder`.
+/// Which fio to run, and how.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Fio {
+    /// The fio to run
+    #[arg(long, value_name = "PATH", default_value = "fio")]
+    fio: PathBuf,
+    /// Reads in flight on each core, for the tools that find a device's limit
+    #[arg(long, value_name = "DEPTH", default_value = "128")]
+    pub fio_depth: NonZeroUsize,
+}
+
+/// Direct random reads, by a thread on each core.
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
-    pub program: &'a Path,
-    pub folder: &'a Path,
-    pub engine: &'static str,
-    pub core: usize,
-    pub read_bytes: u64,
-    pub sector_bytes: u64,
-    pub depth: usize,
+    fio: &'a Fio,
+    place: &'a Place,
+    /// For fio's results.
+    folder: &'a Path,
+    cores: &'a [usize],
+    engine: &'static str,
+    read_bytes: u64,
+    sector_bytes: u64,
 }
 
-pub(crate) struct Outcome {
-    pub reads: f64,
-    pub seconds: f64,
-    pub p50_us: f64,
-    pub p99_us: f64,
-    pub usage: Usage,
+impl Fio {
+    /// Fills `place`, and gives a job that reads like gets of `dataset` for each engine that works.
+    pub fn jobs<'a>(
+        &'a self,
+        place: &'a Place,
+        folder: &'a Path,
+        cores: &'a [usize],
+        dataset: &Dataset,
+    ) -> Result<Vec<Job<'a>>> {
+        fill(place).with_context(|| format!("cannot fill {} for fio", place.path.display()))?;
+        let sector_bytes = sector_bytes(&place.path);
+        let read_bytes = spanned_bytes(dataset.stored_record_bytes(), sector_bytes);
+        let (mut jobs, mut failure) = (Vec::new(), None);
+        for engine in ENGINES {
+            let job = Job { fio: self, place, folder, cores, engine, read_bytes, sector_bytes };
+            // Containers often deny io_uring, and one engine is enough.
+            match job.run(Duration::from_millis(10)) {
+                Ok(_) => jobs.push(job),
+                Err(error) => failure = Some(error),
+            }
+        }
+        failure.filter(|_| jobs.is_empty()).map_or(Ok(jobs), Err)
+    }
 }
 
-/// Writes every byte of fio's file, since reads of a hole never reach the device.
-pub(crate) fn write_file(folder: &Path, size_bytes: u64, progress: &Progress) -> Result<()> {
-    let mut file = File::create(folder.join(FILE))?;
+/// Writes every byte, since reads of a hole or of a discarded block never reach the flash.
+fn fill(place: &Place) -> Result<()> {
+    let progress = Progress::new("writing fio's data");
+    let mut file = place.open_to_write()?;
     let mut random = fastrand::Rng::with_seed(0);
     let mut chunk = vec![0; 1 << 20];
-    for offset in (0..size_bytes).step_by(chunk.len()) {
+    for offset in (0..place.bytes).step_by(chunk.len()) {
         interrupt::check()?;
         random.fill(&mut chunk);
         file.write_all(&chunk)?;
-        progress.show(offset as f64 / size_bytes as f64);
+        progress.show(offset as f64 / place.bytes as f64);
     }
     file.sync_all()?;
     Ok(fadvise(&file, 0, None, Advice::DontNeed)?)
 }
 
-/// The unit of a direct read of fio's file. Kernels before 6.1 do not say, and 512 is assumed.
-pub(crate) fn sector_bytes(folder: &Path) -> u64 {
-    let status = statx(CWD, folder.join(FILE), AtFlags::empty(), StatxFlags::DIOALIGN);
+/// The unit of a direct read. Kernels before 6.1 do not say, and 512 is assumed.
+fn sector_bytes(path: &Path) -> u64 {
+    let status = statx(CWD, path, AtFlags::empty(), StatxFlags::DIOALIGN);
     status.map_or(0, |status| status.stx_dio_offset_align).max(512).into()
 }
 
+/// A record at a random offset spans a sector more than its length, on average. To the nearest
+/// whole sector.
+pub(crate) fn spanned_bytes(record_bytes: u64, sector_bytes: u64) -> u64 {
+    (record_bytes + sector_bytes + sector_bytes / 2) / sector_bytes * sector_bytes
+}
+
 impl Job<'_> {
-    pub fn run(&self, duration: Duration) -> Result<Outcome> {
-        let mut command = Command::new(self.program);
-        let (file, output) = (self.folder.join(FILE), self.folder.join(OUTPUT));
+    pub fn side(&self) -> Side<'_> {
+        let Self { engine, read_bytes, fio, .. } = self;
+        let name = format!("fio ({engine}, {read_bytes} bytes, {} deep)", fio.fio_depth);
+        Side::new(name, |duration| self.run(duration))
+    }
+
+    fn run(&self, duration: Duration) -> Result<Sample> {
+        let (output, depth) = (self.folder.join("fio.json"), self.fio.fio_depth.get());
+        let mut command = Command::new(&self.fio.fio);
         command.args([
             "--output-format=json",
             &format!("--output={}", output.display()),
+            "--readonly",
             "--name=reads",
             // To fio, a bare colon separates two names.
-            &format!("--filename={}", file.display().to_string().replace(':', "\\:")),
+            &format!("--filename={}", self.place.path.display().to_string().replace(':', "\\:")),
+            &format!("--size={}", self.place.bytes),
             // One process, so that one signal ends it and /proc shows all its reads.
             "--thread",
+            &format!("--numjobs={}", self.cores.len()),
+            "--group_reporting",
             "--rw=randread",
             "--direct=1",
             "--norandommap",
@@ -82,39 +129,46 @@ impl Job<'_> {
             &format!("--ioengine={}", self.engine),
             &format!("--bs={}", self.read_bytes),
             &format!("--blockalign={}", self.sector_bytes),
-            &format!("--iodepth={}", self.depth),
-            &format!("--iodepth_batch_submit={}", self.depth.div_ceil(4)),
+            &format!("--iodepth={depth}"),
+            &format!("--iodepth_batch_submit={}", depth.div_ceil(4)),
             "--iodepth_batch_complete_min=1",
-            &format!("--iodepth_batch_complete_max={}", self.depth),
+            &format!("--iodepth_batch_complete_max={depth}"),
         ]);
         // A child's reads are added to its parent's when it is reaped.
         let before = Usage::of(std::process::id())?;
-        let mut process = Process::spawn(&mut command, &[self.core])?;
-        // fio keeps the time. Looking for its end meanwhile could disturb it.
-        interrupt::sleep(duration)?;
-        if !process.wait(GRACE, || {})?.success() {
-            return Err(process.explain(anyhow!("fio failed with {}", self.engine)));
-        }
+        Process::spawn(&mut command, self.cores)?.finish(duration)?;
         let read_bytes = Usage::of(std::process::id())?.since(before).read_bytes;
         let output = fs::read_to_string(output).context("fio left no results")?;
         parse(&output, read_bytes).context("cannot understand fio's results")
     }
 }
 
-fn parse(output: &str, read_bytes: u64) -> Result<Outcome> {
+fn parse(output: &str, read_bytes: u64) -> Result<Sample> {
     // Notes may come before the JSON.
     let json: serde_json::Value = serde_json::from_str(&output[output.find('{').unwrap_or(0)..])?;
     let number = |path: &str| {
         let value = json.pointer(&format!("/jobs/0/{path}")).and_then(|value| value.as_f64());
         value.with_context(|| format!("they have no {path}"))
     };
-    let seconds = number("read/runtime")? / 1e3;
-    let cpu_seconds = (number("usr_cpu")? + number("sys_cpu")?) / 100.0 * seconds;
-    Ok(Outcome {
-        reads: number("read/total_ios")?,
-        seconds,
-        p50_us: number("read/lat_ns/percentile/50.000000")? / 1e3,
-        p99_us: number("read/lat_ns/percentile/99.000000")? / 1e3,
-        usage: Usage { cpu_seconds, read_bytes },
+    let thread_seconds = number("job_runtime")? / 1e3;
+    let cpu_seconds = (number("usr_cpu")? + number("sys_cpu")?) / 100.0 * thread_seconds;
+    let cost =
+        Cost { seconds: number("read/runtime")? / 1e3, usage: Usage { cpu_seconds, read_bytes } };
+    Ok(Sample {
+        p50_us: Some(number("read/lat_ns/percentile/50.000000")? / 1e3),
+        p99_us: Some(number("read/lat_ns/percentile/99.000000")? / 1e3),
+        ..Sample::new(number("read/total_ios")? as u64, cost)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fio_reads_what_a_packed_record_spans() {
+        assert_eq!(spanned_bytes(1080, 512), 1536);
+        assert_eq!(spanned_bytes(1080, 4096), 4096);
+        assert_eq!(spanned_bytes(8248, 512), 8704);
+    }
 }

@@ -2,10 +2,15 @@
 
 pub(crate) mod extstore;
 pub(crate) mod fio;
+pub(crate) mod memcached;
+pub(crate) mod memcaslap;
 mod page_cache;
+mod place;
 mod process;
+pub(crate) mod redis;
 mod server;
 pub(crate) mod windrow;
 
 pub(crate) use page_cache::Evictor;
+pub(crate) use place::Place;
 pub(crate) use server::Server;

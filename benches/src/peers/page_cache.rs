@@ -1,6 +1,7 @@
 //! Keeping a file out of the page cache, so that a server which reads through it reads the device.
 
 use std::fs::File;
+use std::num::NonZeroU64;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
@@ -9,8 +10,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::fs::{Advice, fadvise};
 
-/// In this time, 100,000 gets a second bring in about 1% of a file of 1 GB.
-const INTERVAL: Duration = Duration::from_millis(25);
+/// Each step drops a slice of the file, so that it keeps the client from its core only briefly. In
+/// a whole pass, 100,000 gets a second bring in about 1% of a file of 1 GB.
+const INTERVAL: Duration = Duration::from_millis(1);
+const SLICES: u64 = 25;
 
 /// Drops a file's cached pages again and again, on the cores of the thread that started it.
 pub(crate) struct Evictor {
@@ -25,10 +28,16 @@ impl Evictor {
         file.sync_data()?;
         fadvise(&file, 0, None, Advice::DontNeed).context("cannot drop cached pages")?;
         let (stop, stopped) = mpsc::channel();
+        let slice_bytes = file.metadata()?.len().div_ceil(SLICES).next_multiple_of(2 << 20);
         let thread = std::thread::spawn(move || {
-            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            for slice in (0..SLICES).cycle() {
+                if stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
+                    break;
+                }
+                // The last slice is open, as the file may grow.
+                let length = NonZeroU64::new(slice_bytes).filter(|_| slice + 1 < SLICES);
                 // A failure shows in the device's bytes for each get, which are checked.
-                let _ = fadvise(&file, 0, None, Advice::DontNeed);
+                let _ = fadvise(&file, slice * slice_bytes, length, Advice::DontNeed);
             }
         });
         Ok(Self { stop, thread: Some(thread) })

@@ -1,6 +1,7 @@
 //! A child process that does not outlive its owner.
 
 use std::fs::File;
+use std::io::Seek;
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use crate::host::Pinned;
 use crate::interrupt;
 
 const LOG_TAIL_BYTES: u64 = 2000;
+const GRACE: Duration = Duration::from_secs(60);
 
 pub(super) struct Process {
     name: String,
@@ -52,6 +54,17 @@ impl Process {
             Ok(self.child.try_wait()?)
         })?;
         status.with_context(|| format!("{} did not end in {timeout:?}", self.name))
+    }
+
+    /// Waits for a program that keeps its own time, and must succeed. Returns all that it wrote.
+    pub fn finish(mut self, duration: Duration) -> Result<String> {
+        // Looking for its end meanwhile could disturb it.
+        interrupt::sleep(duration)?;
+        if !self.wait(GRACE, || {})?.success() {
+            return Err(self.explain(anyhow::anyhow!("{} failed", self.name)));
+        }
+        self.log.rewind()?;
+        Ok(std::io::read_to_string(&self.log)?)
     }
 
     /// Adds to an error what became of the process, and the last that it wrote.

@@ -1,4 +1,4 @@
-//! A memcached text server, started on a free loopback port.
+//! A server, started on a free loopback port.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::process::Command;
@@ -11,7 +11,7 @@ use super::process::Process;
 use crate::control::{Control, Stats};
 use crate::host::peak_memory_bytes;
 use crate::interrupt;
-use crate::load::{Full, Generator, Report, Workload};
+use crate::load::{Full, Generator, Protocol, Report, Workload};
 use crate::progress::Progress;
 
 const LISTEN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,21 +26,37 @@ pub(crate) struct Server {
     control: Control,
     /// From starting the process to its first answer.
     pub startup: Duration,
+    /// Whether a value that had been replaced is counted, and not an error.
+    pub may_return_older: bool,
 }
 
 impl Server {
-    /// Adds `-l` and `-p` to a command, runs it, and waits until it answers.
-    pub fn start(mut command: Command, cores: &[usize]) -> Result<Self> {
+    /// Adds an address to a command, runs it, and waits until it answers.
+    pub fn start(mut command: Command, cores: &[usize], protocol: Protocol) -> Result<Self> {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
-        command.args(["-l", &address.ip().to_string(), "-p", &address.port().to_string()]);
+        let (host_flag, port_flag) = match protocol {
+            Protocol::Memcached => ("-l", "-p"),
+            Protocol::Resp => ("--bind", "--port"),
+        };
+        command.args([
+            host_flag,
+            &address.ip().to_string(),
+            port_flag,
+            &address.port().to_string(),
+        ]);
         let start = Instant::now();
         let mut process = Process::spawn(&mut command, cores)?;
-        let control = greet(&mut process, address).map_err(|error| process.explain(error))?;
-        Ok(Self { process, address, control, startup: start.elapsed() })
+        let control =
+            greet(&mut process, address, protocol).map_err(|error| process.explain(error))?;
+        Ok(Self { process, address, control, startup: start.elapsed(), may_return_older: false })
     }
 
     pub fn pid(&self) -> u32 {
         self.process.id()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     pub fn stats(&mut self) -> Result<Stats> {
@@ -107,12 +123,17 @@ impl Server {
     }
 }
 
-fn greet(process: &mut Process, address: SocketAddr) -> Result<Control> {
+fn greet(process: &mut Process, address: SocketAddr, protocol: Protocol) -> Result<Control> {
     let control = interrupt::wait_for(LISTEN_TIMEOUT, || {
         process.check_running().context("the server did not start")?;
         Ok(Control::connect(address, ANSWER_TIMEOUT).ok())
     })?;
     let mut control = control.with_context(|| format!("nothing listens on {address}"))?;
+    if protocol == Protocol::Resp {
+        let reply = control.command("PING")?;
+        ensure!(reply == "+PONG", "the server answered `PING` with {reply:?}");
+        return Ok(control);
+    }
     control.version()?;
     // The port was free only a moment ago, and a wrapper's CPU time and memory are not the server's.
     let own = process.id().to_string();

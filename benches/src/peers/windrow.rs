@@ -1,12 +1,15 @@
 //! Starting windrow.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Server;
+use super::process::Process;
+use super::{Place, Server};
+use crate::load::Protocol;
 
 /// Which windrow to run, and how.
 #[derive(Debug, clap::Args)]
@@ -20,25 +23,32 @@ pub(crate) struct Windrow {
 }
 
 pub(crate) struct Setup<'a> {
-    pub folder: &'a Path,
-    pub device_bytes: u64,
+    pub place: &'a Place,
     pub memory_mib: u64,
     pub cores: &'a [usize],
-    /// What the benchmark's method needs, such as `--hot-cache 0`.
+    /// What the benchmark's method needs, such as `--hot-cache 0`. It overrides the arguments.
     pub flags: &'a [&'a str],
 }
 
 impl Windrow {
-    /// Starts on the store in the setup's folder, which is made if absent.
+    /// Erases a device, and starts on it. A scratch file is new already.
+    pub fn start_empty(&self, setup: &Setup<'_>) -> Result<Server> {
+        if setup.place.is_device {
+            let mut command = Command::new(self.program()?);
+            command.args(["format", "--force", "--device"]).arg(setup.place.spec());
+            Process::spawn(&mut command, setup.cores)?.finish(Duration::ZERO)?;
+        }
+        self.start(setup)
+    }
+
+    /// Starts on the store in the setup's place, which is made if absent.
     pub fn start(&self, setup: &Setup<'_>) -> Result<Server> {
-        let mut device = setup.folder.join("windrow.store").into_os_string();
-        device.push(format!(":{}", setup.device_bytes));
         let mut command = Command::new(self.program()?);
-        command.args(["-m", &setup.memory_mib.to_string(), "--device"]).arg(device);
+        command.args(["-m", &setup.memory_mib.to_string(), "--device"]).arg(setup.place.spec());
         let cores: Vec<_> = setup.cores.iter().map(usize::to_string).collect();
         command.args(["-t", &cores.len().to_string(), "--cores", &cores.join(",")]);
-        command.args(setup.flags).args(&self.arguments);
-        Server::start(command, setup.cores)
+        command.args(&self.arguments).args(setup.flags);
+        Server::start(command, setup.cores, Protocol::Memcached)
     }
 
     fn program(&self) -> Result<PathBuf> {

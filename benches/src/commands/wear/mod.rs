@@ -53,9 +53,9 @@ pub(super) struct Options {
 
 pub(super) fn run(options: &Options) -> Result<Results> {
     let cores = options.host.cores()?;
-    let _pinned = Pinned::to(cores.client)?;
-    let store = || Trial::start(options, cores, options.store_value_size, NO_EVICTION);
-    let cache = || Trial::start(options, cores, options.cache_value_size, &[]);
+    let _pinned = Pinned::among(&cores.client)?;
+    let store = || Trial::start(options, &cores, options.store_value_size, NO_EVICTION);
+    let cache = || Trial::start(options, &cores, options.cache_value_size, &[]);
     Ok(Results {
         capacity: store()?.fill_up().context("filling a store")?,
         store: store()?.overwrite().context("overwriting a store")?,
@@ -75,17 +75,21 @@ struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    fn start(options: &'a Options, cores: Cores, value_bytes: u64, flags: &[&str]) -> Result<Self> {
+    fn start(
+        options: &'a Options,
+        cores: &Cores,
+        value_bytes: u64,
+        flags: &[&str],
+    ) -> Result<Self> {
         let lap_sets = options.device_size.div_ceil(value_bytes.saturating_add(KEY_BYTES as u64));
         let keys =
             u32::try_from(2 * lap_sets).context("that is too many keys; lower --device-size")?;
         let dataset = Dataset::new(keys, KEY_BYTES, value_bytes as usize)?;
-        let scratch = options.host.scratch(options.device_size)?;
+        let (scratch, place) = options.host.store(options.device_size)?;
         let server = options.windrow.start(&Setup {
-            folder: scratch.path(),
-            device_bytes: options.device_size,
+            place: &place,
             memory_mib: options.memory.into(),
-            cores: &[cores.server],
+            cores: &cores.server,
             flags,
         })?;
         let generator = Generator::new(dataset, options.client.seed);

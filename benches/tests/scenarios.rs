@@ -1,0 +1,172 @@
+//! Every scenario at a tiny scale, against the real windrow and its real peers.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+use windrow_testkit::{skip, tool};
+
+const BENCH: &str = env!("CARGO_BIN_EXE_windrow-bench");
+const COMPARE: &str = "compare --data-size 32M --load-items 5000 --ext-threads 4";
+
+/// A folder on a disk, or `None` if windrow or one of `tools` is missing.
+fn folder(tools: &[&str]) -> Option<TempDir> {
+    if !Path::new(BENCH).with_file_name("windrow").is_file() {
+        skip("windrow is not built; test with --workspace");
+        return None;
+    }
+    if let Some(name) = tools.iter().find(|name| tool(name).is_none()) {
+        skip(&format!("{name} is not installed"));
+        return None;
+    }
+    Some(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+}
+
+fn try_run(folder: &TempDir, arguments: &str) -> Result<Vec<Value>, String> {
+    let mut command = Command::new(BENCH);
+    command.current_dir(folder).args(arguments.split_whitespace());
+    let output =
+        command.args("--seconds 0.1 --rounds 1 --folder . --json".split(' ')).output().unwrap();
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).into_owned());
+    }
+    let results: Value = serde_json::from_slice(&output.stdout).unwrap();
+    Ok(results["scenarios"].as_array().unwrap().clone())
+}
+
+/// Each scenario must have figures, and each of its sides must have done work.
+fn run(folder: &TempDir, arguments: &str) -> Vec<Value> {
+    let scenarios = try_run(folder, arguments).unwrap();
+    for scenario in &scenarios {
+        let (figures, sides) = (list(&scenario["figures"]), list(&scenario["sides"]));
+        assert!(figures[0]["value"].is_f64(), "{scenario}");
+        assert!(sides.iter().all(|side| number(&side["median"]["per_second"]) > 0.0), "{scenario}");
+    }
+    scenarios
+}
+
+fn compare(tools: &[&str], names: &str) -> Vec<Value> {
+    folder(tools).map_or(Vec::new(), |folder| run(&folder, &format!("{COMPARE} --only {names}")))
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+/// One field of each side.
+fn medians(scenario: &Value, field: &str) -> Vec<Option<f64>> {
+    list(&scenario["sides"]).iter().map(|side| side["median"][field].as_f64()).collect()
+}
+
+#[test]
+fn every_side_of_a_flash_scenario_reads_the_device() {
+    let scenarios =
+        compare(&["memcached", "fio"], "flash-1k,flash-1k-plain,flash-8k,flash-8k-plain");
+    for (scenario, value_bytes) in scenarios.iter().zip([1024.0, 1024.0, 8192.0, 8192.0]) {
+        assert!(medians(scenario, "read_bytes").iter().all(|&b| b > Some(0.75 * value_bytes)));
+        assert_eq!(medians(scenario, "miss_share"), [Some(0.0), Some(0.0), None]);
+        assert!(scenario["met"].is_boolean());
+    }
+}
+
+#[test]
+fn no_get_misses_in_ram() {
+    for scenario in compare(&["memcached", "memcaslap"], "memaslap,ram,ram-small,ram-multiget") {
+        assert!(
+            medians(&scenario, "miss_share").iter().all(|&share| share == Some(0.0)),
+            "{scenario}"
+        );
+    }
+}
+
+#[test]
+fn sets_are_compared_with_extstore_and_redis() {
+    let scenarios = compare(&["memcached", "redis-server"], "load,durable");
+    for (scenario, unit) in scenarios.iter().zip(["× extstore", "× Redis"]) {
+        let rates = medians(scenario, "per_second");
+        let ratio = rates[0].unwrap() / rates[1].unwrap();
+        assert_eq!(scenario["figures"][0]["unit"], unit);
+        assert!((number(&scenario["figures"][0]["value"]) / ratio - 1.0).abs() < 1e-9);
+    }
+}
+
+#[test]
+fn overwrites_cost_windrow_no_item() {
+    for scenario in compare(&["memcached"], "overwrite") {
+        assert_eq!(medians(&scenario, "miss_share")[..2], [Some(0.0); 2]);
+    }
+}
+
+#[test]
+fn the_lru_has_the_hit_ratio_that_theory_gives() {
+    for scenario in compare(&[], "hit-ratio") {
+        // Che's approximation gives 71% for a fifth of 65,536 keys.
+        assert!((66.0..76.0).contains(&number(&scenario["figures"][1]["value"])), "{scenario}");
+    }
+}
+
+#[test]
+fn each_network_path_is_measured_as_itself() {
+    let Some(folder) = folder(&[]) else { return };
+    assert_eq!(list(&run(&folder, &format!("{COMPARE} --only idle"))[0]["figures"]).len(), 2);
+    match try_run(&folder, &format!("{COMPARE} --only net,net-plain")) {
+        Err(errors) if errors.contains("did not start") && errors.contains("io_uring") => {
+            skip("io_uring is denied");
+        }
+        scenarios => scenarios.unwrap().iter().for_each(|scenario| {
+            let name = |side: usize| scenario["sides"][side]["name"].as_str().unwrap();
+            assert!(name(0).contains("net uring") && name(1).contains("net epoll"));
+        }),
+    }
+}
+
+#[test]
+fn curves_are_written_as_plots_beside_the_table() {
+    let Some(folder) = folder(&["memcached"]) else { return };
+    let scenarios = run(&folder, &format!("{COMPARE} --only curve-flash,curve-ram --output out"));
+    let read = |name: &str| fs::read_to_string(folder.path().join("out").join(name)).unwrap();
+    assert_eq!(list(&scenarios[0]["curves"][1]["points"]).len(), 6);
+    assert!(
+        read("results.md").contains("(curve-ram.svg)") && read("results.json").contains("p99_us")
+    );
+    assert!(
+        read("curve-flash.svg").contains("extstore") && read("curve-ram.svg").contains("<polyline")
+    );
+}
+
+#[test]
+fn devices_are_written_only_with_leave() {
+    let Some(folder) = folder(&["memcached", "fio"]) else { return };
+    let holds_its_data = |name| fs::read(folder.path().join(name)).unwrap() == b"precious";
+    ["a", "b"].iter().for_each(|name| fs::write(folder.path().join(name), "precious").unwrap());
+    for (devices, expected) in [
+        ("a,b", "allow it with --overwrite"),
+        ("a --overwrite", "takes two"),
+        ("a,./a --overwrite", "the same device"),
+        ("a,absent --overwrite", "cannot find absent"),
+    ] {
+        let errors = try_run(&folder, &format!("{COMPARE} --devices {devices}")).unwrap_err();
+        assert!(errors.contains(expected), "{errors}");
+        assert!(holds_its_data("a") && holds_its_data("b"));
+    }
+    run(&folder, &format!("{COMPARE} --only flash-8k,hit-ratio --devices a,b --overwrite"));
+    assert!(!holds_its_data("a") && !holds_its_data("b"));
+}
+
+#[test]
+fn a_scenario_that_fails_does_not_stop_the_next() {
+    let Some(folder) = folder(&[]) else { return };
+    let arguments = format!("{COMPARE} --only durable,idle --redis ./absent --output .");
+    assert!(try_run(&folder, &arguments).unwrap_err().contains("durable: cannot run ./absent"));
+    assert!(
+        fs::read_to_string(folder.path().join("results.md")).unwrap().contains("% for windrow")
+    );
+    let errors = try_run(&folder, "compare --server-cores 0-9999").unwrap_err();
+    assert!(errors.contains("not among those allowed"), "{errors}");
+}
