@@ -4,6 +4,8 @@
 //! serve ── accepts ──► core ── net ──► connection ── protocol ──► command ──► the engine
 //! ```
 
+#[cfg(test)]
+mod allocations;
 mod cli;
 mod command;
 mod connection;

@@ -8,14 +8,12 @@ use windrow_engine::{
 };
 
 use super::item::{LEASED, STALE};
-use super::{Call, Halt, Step, Stop};
+use super::{Call, FRAMING_BYTES, Halt, Step, Stop};
 use crate::protocol::{Dialect, Exptime, Facts, Lease, Reply, Retrieval, Span};
 
 /// A large value up to this size is read whole before any of it is sent, if memory allows, so
 /// that a lost chunk is a miss. A longer one streams, and a lost chunk closes the connection.
 const WITHHELD_BYTES_MAX: u64 = 1 << 20;
-/// A value's header and its line end, in all but the longest of meta replies.
-const FRAMING_BYTES: usize = 320;
 
 /// A large value that is being sent.
 pub(super) struct Outgoing {
@@ -83,12 +81,12 @@ impl Call<'_, '_> {
             },
         };
 
-        let out = &mut self.output.filling;
-        let (start, whole_bytes) = (out.len(), value_bytes as usize + FRAMING_BYTES);
+        let whole_bytes = value_bytes as usize + FRAMING_BYTES;
         let withheld = matches!(value, Some(Value::Large(_)))
             && value_bytes <= WITHHELD_BYTES_MAX
             && self.cx.buffers.can_spare(whole_bytes);
-        out.reserve(if withheld { whole_bytes } else { reply_bytes });
+        self.output.reserve(if withheld { whole_bytes } else { reply_bytes }, self.cx.buffers);
+        let (start, out) = (self.output.filling.len(), &mut self.output.filling);
         request.write_reply(
             out,
             self.input.bytes(),
@@ -173,7 +171,7 @@ impl Call<'_, '_> {
                     return Ok(());
                 }
                 Poll::Ready(Ok(bytes)) => {
-                    self.output.filling.reserve_exact(bytes.len() + end.len());
+                    self.output.reserve(bytes.len() + end.len(), self.cx.buffers);
                     self.output.filling.extend_from_slice(bytes);
                     reader.advance();
                     self.await_output()?;

@@ -25,6 +25,8 @@ use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode};
 const BACKLOG_BYTES_MAX: usize = 64 << 10;
 /// The same while memory is tight.
 const BACKLOG_BYTES_MAX_TIGHT: usize = 4 << 10;
+/// A reply without its value, in all but the longest of meta replies.
+const FRAMING_BYTES: usize = 320;
 
 /// What a core lends to its connections.
 pub struct Context<'a> {
@@ -178,6 +180,7 @@ impl Call<'_, '_> {
             }
         };
         if let Some(reply) = reply {
+            self.output.reserve(FRAMING_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), reply);
         }
         if step.request.command.is_last() { Err(Halt::Quit) } else { Ok(()) }

@@ -4,8 +4,9 @@
 const SMALL_BYTES_MAX: usize = 16 << 10;
 /// A connection that holds no more than this has finished with anything larger.
 const ALLOWANCE_BYTES: usize = 3 * SMALL_BYTES_MAX;
-/// Larger buffers go back to the allocator.
-const SPARE_BUFFER_BYTES_MAX: usize = 32 << 10;
+/// Spare buffers are kept by size. The last holds a full backlog and one more value; larger ones
+/// go back to the allocator.
+const CLASS_BYTES: [usize; 7] = [512, 2 << 10, 8 << 10, 20 << 10, 40 << 10, 80 << 10, 132 << 10];
 
 pub struct Buffers {
     limit_bytes: usize,
@@ -14,31 +15,57 @@ pub struct Buffers {
     /// The one connection that may go on growing while memory is exhausted. It finishes or stalls,
     /// and either frees what it holds, so those that wait cannot all wait for each other.
     favoured: Option<u64>,
-    spare: Vec<Vec<u8>>,
+    spare: [Vec<Vec<u8>>; CLASS_BYTES.len()],
     spare_bytes: usize,
 }
 
 impl Buffers {
     pub fn new(limit_bytes: usize) -> Self {
-        Self { limit_bytes, held_bytes: 0, favoured: None, spare: Vec::new(), spare_bytes: 0 }
+        Self {
+            limit_bytes,
+            held_bytes: 0,
+            favoured: None,
+            spare: Default::default(),
+            spare_bytes: 0,
+        }
     }
 
-    /// Gives an unallocated vector a spare buffer, if there is one.
-    pub fn supply(&mut self, buffer: &mut Vec<u8>) {
-        if buffer.capacity() == 0 {
-            *buffer = self.spare.pop().unwrap_or_default();
-            self.spare_bytes -= buffer.capacity();
+    /// Makes room for `more` bytes, by moving to a spare buffer if one is large enough.
+    #[inline]
+    pub fn reserve(&mut self, buffer: &mut Vec<u8>, more: usize) {
+        if buffer.capacity() - buffer.len() < more {
+            self.enlarge(buffer, buffer.len() + more);
         }
     }
 
     pub fn recycle(&mut self, mut buffer: Vec<u8>) {
         let bytes = buffer.capacity();
-        let room = self.spare_bytes + bytes <= self.limit_bytes / 4 && !self.is_tight();
-        if room && (1..=SPARE_BUFFER_BYTES_MAX).contains(&bytes) {
+        if let Some(class) = CLASS_BYTES.iter().position(|&size| size == bytes)
+            && self.spare_bytes + bytes <= self.limit_bytes / 4
+            && !self.is_tight()
+        {
             buffer.clear();
             self.spare_bytes += bytes;
-            self.spare.push(buffer);
+            self.spare[class].push(buffer);
         }
+    }
+
+    fn enlarge(&mut self, buffer: &mut Vec<u8>, bytes: usize) {
+        let Some(class) = CLASS_BYTES.iter().position(|&size| size >= bytes) else {
+            // By a quarter at least, as doubling would spend much of the memory limit on nothing.
+            return buffer.reserve_exact(bytes.max(buffer.capacity() / 4 * 5) - buffer.len());
+        };
+        let spare = self.spare[class].pop().inspect(|spare| self.spare_bytes -= spare.capacity());
+        let mut larger = spare.unwrap_or_else(|| {
+            // Sizes that are out of use make way for those that are in use.
+            if self.spare_bytes + CLASS_BYTES[class] > self.limit_bytes / 4 {
+                let unused = self.spare.iter_mut().rev().find_map(Vec::pop);
+                self.spare_bytes -= unused.map_or(0, |unused| unused.capacity());
+            }
+            Vec::with_capacity(CLASS_BYTES[class])
+        });
+        larger.extend_from_slice(buffer);
+        self.recycle(std::mem::replace(buffer, larger));
     }
 
     /// Notes that a connection holds `now` bytes in place of `before`.

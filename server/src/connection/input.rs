@@ -22,19 +22,16 @@ impl Input {
     }
 
     pub fn push(&mut self, bytes: &[u8], buffers: &mut Buffers) {
-        buffers.supply(&mut self.buffer);
-        self.reserve(self.bytes().len() + bytes.len());
+        self.reserve(self.bytes().len() + bytes.len(), buffers);
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// Makes room for `len` bytes in all. It grows by a quarter at least, as doubling would
-    /// spend much of the memory limit on nothing.
-    pub fn reserve(&mut self, len: usize) {
+    /// Makes room for `len` bytes in all.
+    pub fn reserve(&mut self, len: usize, buffers: &mut Buffers) {
         if self.start + len > self.capacity() {
             self.buffer.drain(..std::mem::take(&mut self.start));
-            if len > self.capacity() {
-                self.buffer.reserve_exact(len.max(self.capacity() / 4 * 5) - self.buffer.len());
-            }
+            let more = len.saturating_sub(self.buffer.len());
+            buffers.reserve(&mut self.buffer, more);
         }
     }
 

@@ -176,7 +176,7 @@ impl Connection {
         if self.finished {
             return Halt::Quit;
         }
-        cx.buffers.supply(&mut self.output.filling);
+
         for _ in 0..cx.instance.limits.requests_per_turn {
             self.parse_ahead(id, cx);
             let Some(step) = self.steps.front_mut() else { return Halt::Input(self.awaited_bytes) };
@@ -277,7 +277,7 @@ impl Connection {
             {
                 buffers
                     .grants(id as u64, len)
-                    .then(|| self.input.reserve(len + RECEIVE_BYTES))
+                    .then(|| self.input.reserve(len + RECEIVE_BYTES, buffers))
                     .ok_or(())?;
                 Ok(true)
             }

@@ -13,6 +13,8 @@ use windrow_engine::{Barrier, Refusal, Worker};
 
 use super::Buffers;
 
+const USUAL_BYTES_MAX: usize = 80 << 10;
+
 #[derive(Default)]
 pub struct Output {
     pub filling: Vec<u8>,
@@ -24,12 +26,21 @@ pub struct Output {
     held_barrier: Barrier,
     /// The capacity of the buffer that the network has.
     sending_bytes: usize,
+    /// How much that buffer held, and so the next is likely to.
+    usual_bytes: usize,
 }
 
 impl Output {
     /// How much waits that the network has not taken.
     pub fn backlog_bytes(&self) -> usize {
         self.filling.len() + self.held.len()
+    }
+
+    /// Makes room for `more` bytes of replies.
+    pub fn reserve(&mut self, more: usize, buffers: &mut Buffers) {
+        let is_new = self.filling.capacity() == 0 && !buffers.is_tight();
+        let likely = if is_new { self.usual_bytes.min(USUAL_BYTES_MAX) } else { 0 };
+        buffers.reserve(&mut self.filling, more.max(likely));
     }
 
     pub fn capacity(&self) -> usize {
@@ -60,7 +71,7 @@ impl Output {
         if !self.held_barrier.is_empty() {
             std::task::ready!(worker.reached(&mut self.held_barrier))?;
         }
-        self.sending_bytes = self.held.capacity();
+        (self.sending_bytes, self.usual_bytes) = (self.held.capacity(), self.held.len());
         Poll::Ready(Ok(Some(take(&mut self.held))))
     }
 

@@ -13,7 +13,7 @@ fn memaslap_verifies_on_each_kernel_back_end() {
     for (backend, net) in
         [("uring", "uring"), ("uring", "epoll"), ("aio", "uring"), ("aio", "epoll")]
     {
-        let server = Server::fresh(&format!("--backend {backend} --net {net}"));
+        let server = Server::fresh(&format!("--backend {backend} --net {net} --hot-cache 0"));
         let stats = server.client().stats();
         assert_eq!((&*stats["io_backend"], &*stats["net_backend"]), (backend, net));
         memaslap_verifies(&server, "");
@@ -22,7 +22,7 @@ fn memaslap_verifies_on_each_kernel_back_end() {
 
 #[test]
 fn memaslap_verifies_in_binary_with_multigets_and_with_expiry() {
-    for flags in ["-B", "-d 10", "-B -d 10", "-e 0.2"] {
+    for flags in ["", "-B", "-d 10", "-B -d 10", "-e 0.2"] {
         memaslap_verifies(&Server::fresh(""), flags);
     }
 }

@@ -22,12 +22,14 @@ const FAR_FUTURE: i64 = i32::MAX as i64;
 struct Fixture {
     name: &'static str,
     drives: &'static [&'static str],
+    flags: &'static str,
     end: fn(Server),
 }
 
-const FIXTURES: [Fixture; 2] = [
-    Fixture { name: "crashed", drives: &["crashed"], end: Server::kill },
-    Fixture { name: "stopped", drives: &["stopped-a", "stopped-b"], end: Server::stop },
+const FIXTURES: [Fixture; 3] = [
+    Fixture { name: "crashed", drives: &["crashed"], flags: "", end: Server::kill },
+    Fixture { name: "stopped", drives: &["stopped-a", "stopped-b"], flags: "", end: Server::stop },
+    Fixture { name: "lz4", drives: &["lz4"], flags: "--compress", end: Server::stop },
 ];
 
 impl Fixture {
@@ -105,7 +107,7 @@ impl History {
         let key = |name: &str| format!("{name}-{round}");
         self.set(&key("flags"), 0xdead_beef, 0, "flagged", 1);
         self.set(&key("empty"), 0, 0, "", 0);
-        self.set(&key("lasting"), 1, FAR_FUTURE, "until 2038", 1);
+        self.set(&key("lasting"), 1, FAR_FUTURE, "until 2038", 20);
         self.set(&key("overwritten"), 2, 0, "the newer value", 1);
         self.set(&key("expired"), 0, 2, "brief", 1);
         self.forget(&key("expired"));
@@ -141,7 +143,7 @@ fn make_the_fixtures() {
     std::fs::create_dir_all(&folder).unwrap();
     for fixture in &FIXTURES {
         let setup = Setup::new();
-        let server = setup.start(&fixture.devices());
+        let server = setup.start(&(fixture.devices() + fixture.flags));
         let mut history = History { client: server.client(), expected: Map::new() };
         history.write();
         (fixture.end)(server);

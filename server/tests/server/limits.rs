@@ -66,7 +66,7 @@ fn two_hundred_stalled_clients_neither_exhaust_memory_nor_shut_another_out() {
         PATHS.iter().flat_map(|paths| [(paths, &half_a_set), (paths, &a_gigabyte)])
     {
         let setup = Setup::new();
-        let server = setup.start(&format!("--device store:1G -m 128 {paths}"));
+        let server = setup.start(&format!("--device store:1G -m 128 {paths} --hot-cache 1G"));
         let mut client = server.client();
         client.set("big", &value);
         let stall = |_| {
@@ -91,7 +91,7 @@ fn two_hundred_stalled_clients_neither_exhaust_memory_nor_shut_another_out() {
 #[test]
 fn an_item_of_128_mib_streams_through_and_one_more_is_refused() {
     let setup = Setup::new();
-    let server = setup.start("--device store:512M -m 256 -I 128m");
+    let server = setup.start("--device store:512M -m 256 -I 128m --hot-cache 0");
     let (mut client, value) = (server.client(), noise(1, 128 << 20));
     let largest = &value[..value.len() - 100];
     client.set("k", largest);

@@ -125,7 +125,7 @@ fn memccapable_passes() {
 
 #[test]
 fn every_command_works_on_items_that_are_only_on_the_device() {
-    let server = Server::fresh("");
+    let server = Server::fresh("--hot-cache 0");
     let mut client = server.client();
     let keys = ["add", "replace", "append", "prepend", "cas", "incr", "touch", "gat", "delete"];
     keys.iter().for_each(|key| client.set(key, b"10"));
@@ -147,7 +147,7 @@ fn every_command_works_on_items_that_are_only_on_the_device() {
 
 #[test]
 fn a_hit_costs_one_read_and_a_miss_none() {
-    let server = Server::fresh("");
+    let server = Server::fresh("--hot-cache 0");
     let mut client = server.client();
     let sizes = [0, 1, 500, 4096, 20_000, 65_536];
     sizes.iter().for_each(|&size| client.set(&format!("k{size}"), &noise(1, size)));

@@ -10,7 +10,7 @@ fn what_spdk_wrote_over_tcp_opens_whole_through_io_uring() {
     for sector_bytes in [512, 4096] {
         let Some(mut target) = NvmfTarget::start(64 << 20, sector_bytes) else { return };
         let (setup, flags) = (Setup::new(), format!("--device {} -t 1", target.device()));
-        let server = setup.start(&flags);
+        let server = setup.start(&format!("{flags} --hot-cache 0"));
         assert_eq!(server.client().stats()["io_backend"], "spdk");
         memaslap_verifies(&server, "");
 

@@ -19,7 +19,7 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 const HUGE_PAGES: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
 const NVME_CLASS: &str = "0x010802";
 /// The admin queue, the transport's code, and what rounding up to whole huge pages can waste.
-const CONTROLLER_BYTES: usize = (1536 << 10) + HUGE_PAGE_BYTES;
+const CONTROLLER_BYTES: usize = (2 << 20) + HUGE_PAGE_BYTES;
 /// At the greatest depth.
 const QUEUE_BYTES: usize = 704 << 10;
 

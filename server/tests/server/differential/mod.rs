@@ -65,7 +65,10 @@ fn setting(name: &str, default: u64) -> u64 {
 fn replies_agree_with_memcached() {
     let mut random = Rng::with_seed(setting("WINDROW_DIFF_SEED", 1));
     // Under `always` a round finds its items on the device, and under `periodic` mostly in RAM.
-    for flags in ["--durability always --net uring", "--durability periodic --net epoll"] {
+    for (flags, source) in [
+        ("--durability always --net uring --hot-cache 0 --compress", "device_reads"),
+        ("--durability periodic --net epoll", "hot_cache_hits"),
+    ] {
         let (Some(memcached), server) = (Memcached::start(), Server::fresh(flags)) else { return };
         let mut peers = [memcached.address(), server.address()].map(Peer::connect);
         let mut left = setting("WINDROW_DIFF_COMMANDS", 40_000) / 2;
@@ -92,6 +95,6 @@ fn replies_agree_with_memcached() {
                 panic!("reply {at} is {ours:?}, and memcached's {theirs:?}, to:\n{requests:?}");
             }
         }
-        assert!(server.client().stat("device_reads") > 100);
+        assert!(server.client().stat(source) > 100);
     }
 }

@@ -11,8 +11,10 @@ pub use memcached::Memcached;
 pub use server::{Server, Setup, WINDROW};
 use windrow_testkit::{skip, tool};
 
-/// The flags of each pair of storage and network paths that the tests cover.
-pub const PATHS: [&str; 2] = ["--backend uring --net uring", "--backend aio --net epoll"];
+/// The flags of each pair of storage and network paths that the tests cover. Without the hot
+/// cache every get reads the device, and with a small one both sources are mixed.
+pub const PATHS: [&str; 2] =
+    ["--backend uring --net uring --hot-cache 0", "--backend aio --net epoll --hot-cache 256K"];
 
 /// Bytes that differ with the seed and along their length.
 pub fn noise(seed: u64, len: usize) -> Vec<u8> {
@@ -38,7 +40,11 @@ pub fn memaslap_verifies(server: &Server, flags: &str) {
     let output = memaslap.args(arguments).args(flags.split_whitespace()).output().unwrap();
     assert!(output.status.success());
     check_memaslap_report(&String::from_utf8_lossy(&output.stdout));
-    assert!(server.client().stat("device_reads") > 5000, "the values did not come from the device");
+    let source = match server.client().stat("hot_cache_bytes") {
+        0 => "device_reads",
+        _ => "hot_cache_hits",
+    };
+    assert!(server.client().stat(source) > 5000, "there were few {source}");
 }
 
 pub fn check_memaslap_report(report: &str) {
