@@ -141,6 +141,50 @@ fn curves_are_written_as_plots_beside_the_table() {
 }
 
 #[test]
+fn the_index_is_measured_full_growing_and_at_two_sizes() {
+    let Some(folder) = folder(&[]) else { return };
+    let scenarios = run(&folder, "index --keys 200000 --memory 16");
+    // An entry alone is 8 bytes.
+    assert!(
+        (8.0..16.0).contains(&number(&scenarios[0]["figures"][0]["value"])),
+        "{}",
+        scenarios[0]
+    );
+    assert!(scenarios[1]["notes"][0].as_str().unwrap().contains("grew"));
+    assert_eq!(medians(&scenarios[2], "miss_share"), [Some(0.0); 2]);
+}
+
+#[test]
+fn the_engine_reads_the_device_or_ram_as_asked() {
+    let Some(folder) = folder(&["fio"]) else { return };
+    let read_bytes = |name| {
+        medians(&run(&folder, &format!("engine --data-size 16M --only {name}"))[0], "read_bytes")[0]
+    };
+    assert!(read_bytes("device") > Some(768.0));
+    if std::thread::available_parallelism().unwrap().get() < 2 {
+        return skip("there is one core");
+    }
+    assert!(read_bytes("threads") < Some(50.0));
+}
+
+#[cfg(feature = "spdk")]
+#[test]
+fn the_engine_is_compared_with_spdks_own_benchmark() {
+    let Some(folder) = folder(&[]) else { return };
+    let Some(target) = windrow_testkit::NvmfTarget::start(32 << 20, 4096) else { return };
+    let engine = "engine --only spdk --data-size 32M";
+    let given = format!("{engine} --target {}", target.device());
+    assert!(try_run(&folder, &given).unwrap_err().contains("allow it with --overwrite"));
+    assert!(fs::read(target.path()).unwrap().iter().all(|&byte| byte == 0));
+    if tool("spdk_nvme_perf").is_none() {
+        return windrow_testkit::skip_spdk("spdk_nvme_perf is not on PATH");
+    }
+    for (arguments, bytes) in [(engine, 1536.0), (&format!("{given} --overwrite"), 4096.0)] {
+        assert_eq!(medians(&run(&folder, arguments)[0], "read_bytes")[1], Some(bytes));
+    }
+}
+
+#[test]
 fn devices_are_written_only_with_leave() {
     let Some(folder) = folder(&["memcached", "fio"]) else { return };
     let holds_its_data = |name| fs::read(folder.path().join(name)).unwrap() == b"precious";

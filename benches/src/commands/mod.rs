@@ -2,7 +2,9 @@
 
 mod churn;
 mod compare;
+mod engine;
 mod import;
+mod index;
 mod load;
 mod options;
 mod recovery;
@@ -39,6 +41,10 @@ enum Action {
     Churn(churn::Options),
     /// Compare windrow with memcached, extstore, Redis and fio, and judge it by its targets
     Compare(Box<compare::Options>),
+    /// Measure the index: its bytes for each key, its growth, and gets among many keys
+    Index(index::Options),
+    /// Compare the embedded engine with the device's limit, and two cores with one
+    Engine(engine::Options),
     /// Fill windrow, kill it, and time its recovery, for several counts of keys and of cores
     Recovery(recovery::Options),
     /// Measure how much of a device windrow can fill, and its write amplification
@@ -65,6 +71,8 @@ impl Command {
             Action::Import(options) => self.conclude(import::run(options)),
             Action::Churn(options) => self.conclude(churn::run(options)),
             Action::Compare(options) => self.conclude(compare::run(options)),
+            Action::Index(options) => self.conclude(index::run(options)),
+            Action::Engine(options) => self.conclude(engine::run(options)),
             Action::Recovery(options) => self.conclude(recovery::run(options)),
             Action::Wear(options) => self.conclude(wear::run(options)),
         };

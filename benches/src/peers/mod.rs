@@ -9,6 +9,8 @@ mod place;
 mod process;
 pub(crate) mod redis;
 mod server;
+#[cfg(feature = "spdk")]
+pub(crate) mod spdk_perf;
 pub(crate) mod windrow;
 
 pub(crate) use page_cache::Evictor;

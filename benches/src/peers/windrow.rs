@@ -11,6 +11,8 @@ use super::process::Process;
 use super::{Place, Server};
 use crate::load::Protocol;
 
+pub(crate) const NO_HOT_CACHE: &[&str] = &["--hot-cache", "0"];
+
 /// Which windrow to run, and how.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Windrow {

@@ -9,7 +9,6 @@ use crate::comparison::{Loaded, Section};
 use crate::load::{Dataset, Generator, Named, Until, Workload};
 use crate::peers::{Server, extstore, memcached, windrow};
 
-pub(super) const NO_HOT_CACHE: &[&str] = &["--hot-cache", "0"];
 /// Below this, windrow's fixed needs leave it too little.
 const MEMORY_MIB_MIN: u64 = 64;
 
@@ -112,7 +111,7 @@ impl Bench<'_> {
 
     /// A windrow that holds every key, and reads the device for each get.
     pub fn windrow_on_flash(&self, setup: &Setup) -> Result<Loaded> {
-        let windrow = self.windrow(Slot::First, setup, NO_HOT_CACHE)?;
+        let windrow = self.windrow(Slot::First, setup, windrow::NO_HOT_CACHE)?;
         windrow.prepare("loading", &self.fill(setup))?;
         Ok(windrow)
     }

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use super::bench::{Bench, NO_HOT_CACHE, Setup, dataset};
+use super::bench::{Bench, Setup, dataset};
 use crate::commands::rig::Slot;
 use crate::comparison::{Loaded, Section, Series, Side};
 use crate::load::{Dataset, Named, Until, Workload};
 use crate::peers::memcaslap;
+use crate::peers::windrow::NO_HOT_CACHE;
 
 /// Rates this close are a tie.
 const TIE: f64 = 0.95;
