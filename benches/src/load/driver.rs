@@ -118,7 +118,7 @@ impl<'a> Driver<'a> {
 
     fn send(&mut self, index: usize, sent_ns: u64) {
         let (verb, pipeline) = (self.requests.draw(), &mut self.connections[index].pipeline);
-        self.exchange.send(verb, &mut self.requests.keys, sent_ns, pipeline);
+        self.exchange.send(verb, sent_ns, pipeline);
     }
 
     fn check_patience(&self, now_ns: u64) -> Result<()> {

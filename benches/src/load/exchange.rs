@@ -11,6 +11,8 @@ use super::report::Tally;
 use super::requests::{Keys, Verb};
 use super::workload::{Protocol, Workload};
 
+const KEYS_AHEAD: usize = 32;
+
 /// One connection's requests: their bytes until they are written, and what they wait for.
 #[derive(Default)]
 pub(super) struct Pipeline {
@@ -52,6 +54,10 @@ pub(super) struct Exchange<'a> {
     dataset: &'a Dataset,
     pub workload: &'a Workload,
     ledger: Ledger<'a>,
+    keys: Keys,
+    /// Keys that were drawn ahead, and how many of them have been used.
+    drawn: [u32; KEYS_AHEAD],
+    used: usize,
     /// What stands before and after the key on a set's first lines.
     set_prefix: String,
     set_suffix: String,
@@ -59,7 +65,12 @@ pub(super) struct Exchange<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    pub fn new(dataset: &'a Dataset, workload: &'a Workload, ledger: Ledger<'a>) -> Self {
+    pub fn new(
+        dataset: &'a Dataset,
+        workload: &'a Workload,
+        ledger: Ledger<'a>,
+        seed: u64,
+    ) -> Self {
         let (key_bytes, value_bytes) = (dataset.key_bytes(), dataset.value_bytes());
         let (set_prefix, set_suffix) = match workload.protocol {
             Protocol::Memcached => {
@@ -69,19 +80,42 @@ impl<'a> Exchange<'a> {
                 (format!("*3\r\n$3\r\nSET\r\n${key_bytes}\r\n"), format!("\r\n${value_bytes}"))
             }
         };
-        Self { dataset, workload, ledger, set_prefix, set_suffix, tally: Tally::new() }
+        Self {
+            dataset,
+            workload,
+            ledger,
+            set_prefix,
+            set_suffix,
+            tally: Tally::new(),
+            keys: Keys::new(workload, seed),
+            drawn: [0; KEYS_AHEAD],
+            used: KEYS_AHEAD,
+        }
+    }
+
+    fn next_key(&mut self) -> u32 {
+        if self.used == KEYS_AHEAD {
+            self.drawn.fill_with(|| self.keys.draw());
+            self.ledger.prefetch(&self.drawn);
+            self.used = 0;
+        }
+        self.used += 1;
+        self.drawn[self.used - 1]
     }
 
     /// Adds a request to a pipeline. Its latency counts from `sent_ns`.
-    pub fn send(&mut self, verb: Verb, keys: &mut Keys, sent_ns: u64, pipeline: &mut Pipeline) {
+    pub fn send(&mut self, verb: Verb, sent_ns: u64, pipeline: &mut Pipeline) {
         let (word, count): (&[u8], _) = match verb {
             Verb::Get => (b"get", self.workload.multiget),
             Verb::Gets => (b"gets", 1),
-            _ => return self.send_change(verb, keys.draw(), sent_ns, pipeline),
+            _ => {
+                let key = self.next_key();
+                return self.send_change(verb, key, sent_ns, pipeline);
+            }
         };
         pipeline.output.extend_from_slice(word);
         for _ in 0..count {
-            let key = keys.draw();
+            let key = self.next_key();
             pipeline.output.push(b' ');
             self.dataset.push_key(key, &mut pipeline.output);
             let floor = self.ledger.floor(key, || pipeline.replaces(key));

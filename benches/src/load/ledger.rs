@@ -75,6 +75,12 @@ impl Ledger<'_> {
         entry.changes_in_flight -= 1;
     }
 
+    /// Brings some keys' entries into the CPU's cache. Loaded together, their misses overlap.
+    pub fn prefetch(&self, keys: &[u32]) {
+        let floors = keys.iter().map(|key| self.entries[(key - self.first) as usize].floor);
+        std::hint::black_box(floors.fold(0, u32::wrapping_add));
+    }
+
     /// The oldest version that a get sent now may return. A get must also see a set that is ahead
     /// of it on its own connection, acknowledged or not.
     pub fn floor(&self, key: u32, follows_set: impl FnOnce() -> bool) -> u32 {
@@ -84,7 +90,10 @@ impl Ledger<'_> {
 
     /// Judges an intact value, for a get that was sent with `floor`.
     pub fn judge(&self, key: u32, floor: u32, version: u32) -> Verdict {
-        if version < floor {
+        // The usual case is told without the entry, which has often left the CPU's cache.
+        if version == floor {
+            Verdict::Right
+        } else if version < floor {
             Verdict::Older
         } else if floor > 0 && version > self.entries[(key - self.first) as usize].newest {
             // Until this ledger has stored a key, it may hold any version from another process.

@@ -84,7 +84,8 @@ impl Generator {
         let parts = workload.split();
         let ledgers = self.ledgers.split(parts.iter().map(|part| part.keys.clone()));
         let drivers = parts.iter().zip(ledgers).map(|(part, ledger)| {
-            Driver::connect(server, Exchange::new(&self.dataset, part, ledger), self.seeds.random())
+            let seed = self.seeds.random();
+            Driver::connect(server, Exchange::new(&self.dataset, part, ledger, seed), seed)
         });
         run_together(drivers.collect::<Result<_>>()?, progress)
             .inspect_err(|_| self.ledgers.abandon_changes())

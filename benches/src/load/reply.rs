@@ -62,15 +62,15 @@ pub(super) fn parse(input: &[u8], protocol: Protocol) -> Result<Option<(Reply<'_
     if input.starts_with(END) {
         return Ok(Some((Reply::End, END.len())));
     }
-    let Some(newline) = memchr::memchr(b'\n', &input[..input.len().min(LINE_BYTES_MAX)]) else {
-        ensure!(input.len() < LINE_BYTES_MAX, "it sent a line with no end: {}", quote(input));
-        return Ok(None);
+    let head = &input[..input.len().min(LINE_BYTES_MAX)];
+    let Some((item, bytes, line_bytes)) = value_line(head) else {
+        let Some(newline) = memchr::memchr(b'\n', head) else {
+            ensure!(head.len() < LINE_BYTES_MAX, "it sent a line with no end: {}", quote(head));
+            return Ok(None);
+        };
+        return Ok(Some((status(&head[..=newline], protocol)?, newline + 1)));
     };
-    let (line, rest) = input.split_at(newline + 1);
-    let Some((item, bytes)) = value_line(line) else {
-        let reply = status(line, protocol)?;
-        return Ok(Some((reply, line.len())));
-    };
+    let (line, rest) = input.split_at(line_bytes);
     match rest.split_at_checked(bytes) {
         Some((value, [b'\r', b'\n', ..])) => {
             Ok(Some((Reply::Value(Item { value, ..item }), line.len() + bytes + 2)))
@@ -92,14 +92,18 @@ fn status(line: &[u8], protocol: Protocol) -> Result<Reply<'static>> {
     })
 }
 
-/// An item without its value, and the length of that.
-fn value_line(line: &[u8]) -> Option<(Item<'_>, usize)> {
-    let words = line.strip_prefix(b"VALUE ")?;
-    let (key, mut rest) = words.split_at(memchr::memchr(b' ', words)?);
+/// An item without its value, the length of that, and the length of the line.
+fn value_line(head: &[u8]) -> Option<(Item<'_>, usize, usize)> {
+    let words = head.strip_prefix(b"VALUE ")?;
+    let (key, mut rest) = words.split_at(memchr::memchr2(b' ', b'\n', words)?);
     let (flags, bytes) = (take_number(&mut rest)?, take_number(&mut rest)?);
     let cas = if rest.starts_with(b" ") { Some(take_number(&mut rest)?) } else { None };
-    (rest == b"\r\n" && bytes <= VALUE_BYTES_MAX as u64)
-        .then_some((Item { key, flags, cas, value: &[] }, bytes as usize))
+    let line_bytes = head.len() - rest.strip_prefix(b"\r\n")?.len();
+    (bytes <= VALUE_BYTES_MAX as u64).then_some((
+        Item { key, flags, cas, value: &[] },
+        bytes as usize,
+        line_bytes,
+    ))
 }
 
 /// Takes a space and the digits after it.

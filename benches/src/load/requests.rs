@@ -74,10 +74,9 @@ fn stride(count: u64) -> u64 {
     (count * 618 / 1000..count).find(coprime).unwrap_or(1)
 }
 
-/// The requests of one thread's run, which its connections draw from in turn.
+/// The times and commands of one thread's requests, which its connections draw from in turn.
 pub(super) struct Requests<'a> {
     workload: &'a Workload,
-    pub keys: Keys,
     /// Apart from the keys' generator, so that the keys can be replayed alone.
     random: SmallRng,
     interval_ns: Option<f64>,
@@ -89,7 +88,6 @@ impl<'a> Requests<'a> {
     pub fn new(workload: &'a Workload, seed: u64) -> Self {
         Self {
             workload,
-            keys: Keys::new(workload, seed),
             random: SmallRng::seed_from_u64(!seed),
             interval_ns: workload.rate.map(|rate| 1e9 / rate),
             sent: 0,

@@ -15,6 +15,8 @@ pub(crate) struct Target(String);
 /// Random reads, by a thread on each core.
 pub(crate) struct Job<'a> {
     pub program: &'a Path,
+    /// For what DPDK leaves behind.
+    pub folder: &'a Path,
     pub target: &'a Target,
     pub cores: &'a [usize],
     pub read_bytes: u64,
@@ -45,6 +47,7 @@ impl Job<'_> {
         let seconds = duration.as_secs_f64().round().max(1.0) as u64;
         let cores: Vec<_> = self.cores.iter().map(usize::to_string).collect();
         let mut command = Command::new(self.program);
+        command.env("RUNTIME_DIRECTORY", self.folder);
         command.args(["-r", &self.target.0, "-w", "randread", "--no-huge", "-s", "256"]);
         command.args(["-q", &self.depth.to_string(), "-o", &self.read_bytes.to_string()]);
         command.args(["-t", &seconds.to_string(), "-c", &format!("[{}]", cores.join(","))]);

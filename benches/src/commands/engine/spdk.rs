@@ -90,6 +90,7 @@ pub(super) fn run(options: &super::Options, rig: &Rig<'_>, section: &mut Section
     };
     let perf = Job {
         program: &options.spdk.spdk_perf,
+        folder: rig.folder(0)?,
         target: &target,
         cores,
         read_bytes: spanned_bytes(dataset.stored_record_bytes(), sector_bytes),
