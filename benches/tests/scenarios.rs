@@ -199,7 +199,7 @@ fn devices_are_written_only_with_leave() {
         assert!(errors.contains(expected), "{errors}");
         assert!(holds_its_data("a") && holds_its_data("b"));
     }
-    run(&folder, &format!("{COMPARE} --only flash-8k,hit-ratio --devices a,b --overwrite"));
+    run(&folder, &format!("{COMPARE} --only flash-8k --devices a,b --overwrite"));
     assert!(!holds_its_data("a") && !holds_its_data("b"));
 }
 

@@ -15,7 +15,7 @@ use crate::peers::{Evictor, Server};
 use crate::progress::Progress;
 
 /// Time for a server to write out what it still holds, and to catch up with its timers.
-const SETTLE: Duration = Duration::from_millis(50);
+const SETTLE: Duration = Duration::from_millis(25);
 
 /// It is held by SIGSTOP between its turns, so that its polling and its upkeep cost the other
 /// sides nothing.

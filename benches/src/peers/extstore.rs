@@ -7,6 +7,8 @@
 //! | `ext_item_age=0`, `ext_item_size` | Every value goes to flash at once, not only when RAM runs short. |
 //! | `lru mode flat` | Only the cold list is written out, and this puts every item there. |
 //! | `ext_recache_rate=0` | Values stay on flash, as windrow's do with `--hot-cache 0`. |
+//! | `ext_page_size` | Smaller in a small file. With only a few pages, compaction finds none free, and whole pages are evicted. |
+//! | `ext_drop_under=1` | Compaction copies live items while it has any room, as windrow's reclaim does, and does not drop them for being cold. |
 //! | `ext_max_sleep` | Short while loading, so that the writer keeps up; long afterwards, so that it leaves the core alone. |
 
 use std::path::Path;
@@ -21,9 +23,13 @@ use crate::progress::Progress;
 
 /// Loading runs at most two such batches ahead of the writer.
 const BATCH_BYTES: u64 = 16 << 20;
+/// Compaction that has done nothing for this long has nothing to do.
+const QUIET: Duration = Duration::from_millis(40);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The default, and the largest that is used.
 pub(crate) const PAGE_BYTES: u64 = 64 << 20;
+const PAGES_WANTED: u64 = 256;
 
 pub(crate) struct Flash<'a> {
     pub file: &'a Path,
@@ -49,11 +55,14 @@ pub(crate) fn start(
 ) -> Result<Server> {
     let file = flash.file.to_str().filter(|path| !path.contains([',', ':']));
     let file = file.context("extstore cannot use a path with a comma or colon; change --folder")?;
+    let page_mib =
+        ((flash.bytes >> 20) / PAGES_WANTED).next_power_of_two().clamp(8, PAGE_BYTES >> 20);
     let options = [
+        format!("ext_page_size={page_mib}"),
         format!("ext_path={file}:{}M", flash.bytes >> 20),
         format!("ext_threads={}", flash.io_threads),
         format!("ext_item_size={}", dataset.value_bytes()),
-        "ext_item_age=0,ext_recache_rate=0,ext_max_sleep=1000".to_owned(),
+        "ext_item_age=0,ext_recache_rate=0,ext_drop_under=1,ext_max_sleep=1000".to_owned(),
     ];
     let mut server = memcached::start(setup, &[options.join(",")])?;
     // Compaction in 1.6.18 can rescue the older of two copies: memcached's pull request 1047.
@@ -80,7 +89,8 @@ pub(crate) fn fill(server: &mut Server, generator: &mut Generator) -> Result<()>
     server.configure("extstore max_sleep 1000000")
 }
 
-/// Overwrites `sets` random keys of a server that was filled, no faster than its writer.
+/// Overwrites `sets` random keys of a server that was filled, no faster than its writer and its
+/// compaction, so that it evicts nothing for haste and has no backlog afterwards.
 pub(crate) fn age(server: &mut Server, generator: &mut Generator, sets: u64) -> Result<()> {
     let progress = Progress::new("ageing extstore");
     server.configure("extstore max_sleep 1000")?;
@@ -93,10 +103,24 @@ pub(crate) fn age(server: &mut Server, generator: &mut Generator, sets: u64) -> 
             Ok((server.stats()?.number("bytes")? <= allowed_bytes).then_some(()))
         })?;
         written.with_context(|| format!("extstore's writer stalled for {WRITE_TIMEOUT:?}"))?;
+        await_compacted(server)?;
         progress.show(done as f64 / sets as f64);
     }
     // Longer sleeps would gather later overwrites into bursts, which lengthen the tail of gets.
     server.configure("extstore max_sleep 10000")
+}
+
+/// With no gets, only compaction reads the file.
+fn await_compacted(server: &mut Server) -> Result<()> {
+    let mut last = None;
+    let quiet = interrupt::wait_for(WRITE_TIMEOUT, || {
+        interrupt::sleep(QUIET)?;
+        let stats = server.stats()?;
+        let work =
+            Some([stats.number("extstore_bytes_read")?, stats.number("extstore_compact_rescues")?]);
+        Ok((std::mem::replace(&mut last, work) == work).then_some(()))
+    })?;
+    quiet.with_context(|| format!("extstore's compaction did not rest in {WRITE_TIMEOUT:?}"))
 }
 
 fn await_written(server: &mut Server, items: u32) -> Result<()> {

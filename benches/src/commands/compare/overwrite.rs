@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::bench::{Bench, Setup, dataset};
-use crate::comparison::Section;
+use crate::comparison::{Plan, Section};
 use crate::load::{Mix, Named, Until, Workload};
 use crate::peers::extstore;
 
@@ -28,7 +28,8 @@ pub(super) fn run(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
     let extstore = bench.extstore(&setup, &flat_out, section)?;
     extstore.awake(|server, generator| extstore::age(server, generator, lap_sets(device_bytes)))?;
 
-    let [top] = plan.brief().compare([extstore.side(&flat_out).labelled("at its top rate")])?;
+    let [top] = Plan { turn: plan.turn, ..plan.brief() }
+        .compare([extstore.side(&flat_out).labelled("at its top rate")])?;
     let rate = top.median.per_second / 2.0;
     let mixed = Workload { rate: Some(rate), ..flat_out };
     let read_only = Workload { mix: Mix::sets(0.0), ..mixed.clone() };
