@@ -166,22 +166,20 @@ impl Worker {
         match written {
             Some(spot) => {
                 let original = Original { spot, head: &record.head, key, value };
-                lane.offer(lookup.hash, &original, Occasion::Write);
+                lane.store().hot.offer(lookup.hash, &original, Occasion::Write);
             }
             None => lane.counters().unadmitted.add((!admitted).into()),
         }
         self.turn.again.set(true);
 
-        let waits = match lane.store().config.durability {
-            Durability::Always => true,
-            Durability::Periodic => attributes.is_none_or(|new| new.invalidates),
-            Durability::Shutdown => false,
-        };
-        if needs_flush && waits {
-            barrier.add(lane.number(), drive.rounds.ask_for_flush(1 << number));
-            drive.writer_bell.ring();
-        } else if needs_flush && drive.rounds.mark_dirty(number) {
-            drive.writer_bell.ring();
+        let durability = lane.store().config.durability;
+        if needs_flush && durability != Durability::Shutdown {
+            if durability == Durability::Always || attributes.is_none_or(|new| new.invalidates) {
+                barrier.add(lane.number(), drive.rounds.ask_for_flush(1 << number));
+                drive.writer_bell.ring();
+            } else if drive.rounds.mark_dirty(number) {
+                drive.writer_bell.ring();
+            }
         }
         Ok(record.head.cas)
     }

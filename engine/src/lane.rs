@@ -7,8 +7,7 @@ use std::sync::Arc;
 use crate::clock::Now;
 use crate::drive::Drive;
 use crate::format::compression::Compressor;
-use crate::hash::KeyHash;
-use crate::hot::{Occasion, Original};
+
 use crate::io::Io;
 use crate::shared::Shared;
 use crate::stats::Counters;
@@ -30,8 +29,7 @@ pub(crate) struct Turn {
     pub ready: Cell<bool>,
     /// The core makes no more changes.
     pub stopping: Cell<bool>,
-    /// The hot cache has not yet taken new memory in this turn.
-    pub may_touch: Cell<bool>,
+
     pub compressor: RefCell<Compressor>,
     pub store: Arc<Shared>,
 }
@@ -88,11 +86,6 @@ impl Lane {
     /// The second that expiry is judged by.
     pub fn seconds(&self) -> u32 {
         self.turn.store.clock.seconds()
-    }
-
-    /// Offers the hot cache a record whose entry in the index is under `hash`.
-    pub fn offer(&self, hash: KeyHash, record: &Original<'_>, occasion: Occasion) {
-        self.store().hot.offer(hash, record, occasion, || self.turn.may_touch.take());
     }
 
     pub fn wake_by(&self, monotonic_us: u64) {

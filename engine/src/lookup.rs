@@ -385,7 +385,7 @@ impl Lookup {
         };
         if let Some(value) = contents.value().filter(|_| self.want != Want::Head) {
             let original = Original { spot, head: &contents.head, key: contents.key(), value };
-            lane.offer(self.index_hash(), &original, Occasion::Read);
+            lane.store().hot.offer(self.index_hash(), &original, Occasion::Read);
         }
         self.examine(lane, spot, entry, contents, key);
     }

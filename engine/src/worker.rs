@@ -68,7 +68,7 @@ impl Core {
             recheck: Cell::new(false),
             stopping: Cell::new(false),
             ready: Cell::new(false),
-            may_touch: Cell::new(false),
+
             compressor: RefCell::default(),
             store: self.store,
         });
@@ -123,7 +123,6 @@ impl Worker {
                 store.drives.iter().for_each(|drive| drive.clear_if_due(second));
             });
             store.hot.fit(store.footprint.bytes());
-            turn.may_touch.set(true);
         }
         let woken = turn.waiting.get() && !store.cores[turn.core].is_waiting();
         if woken {

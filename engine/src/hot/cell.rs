@@ -40,11 +40,13 @@ struct Ring {
     /// What is left of the last lap's.
     old: Range<usize>,
     lap: u32,
+    /// How many of its words have ever been written.
+    used: usize,
 }
 
 impl Ring {
     fn new(bounds: Range<usize>) -> Self {
-        Self { head: bounds.start, bounds, old: 0..0, lap: 0 }
+        Self { head: bounds.start, bounds, old: 0..0, lap: 0, used: 0 }
     }
 
     fn free_words(&self) -> usize {
@@ -62,6 +64,7 @@ impl Ring {
 
     fn take(&mut self, words: usize) -> usize {
         self.head += words;
+        self.used = self.used.max(self.head - self.bounds.start);
         self.head - words
     }
 }
@@ -78,6 +81,13 @@ impl Queues {
         let table = cell_words / TABLE_DIVISOR;
         let small = table + (cell_words - table) / SMALL_DIVISOR;
         Self { small: Ring::new(table..small), main: Ring::new(small..cell_words), moves_left: 0 }
+    }
+
+    pub fn used_words(&self) -> usize {
+        match self.small.used + self.main.used {
+            0 => 0,
+            items => items + self.small.bounds.start,
+        }
     }
 }
 
@@ -132,7 +142,8 @@ impl<'a> Cell<'a> {
         vacate(word, Slot::EMPTY);
         queues.moves_left = MOVES_MAX;
         // Until the main queue is full, nothing is gained by keeping items out of it.
-        let is_filling = queues.main.lap == 0 && queues.main.free_words() >= words;
+        let is_filling =
+            queues.main.used + words <= queues.main.bounds.len() && queues.small.used == 0;
         let ring = if (proven || is_filling) && self.make_room_in_main(queues, words) {
             &mut queues.main
         } else {

@@ -14,7 +14,7 @@ mod item;
 mod slot;
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use cell::{Cell, Queues};
 pub(crate) use item::Original;
@@ -24,9 +24,11 @@ use crate::contents::Contents;
 use crate::hash::{KeyHash, mix};
 use crate::io::Fetched;
 use crate::lookup::{Spot, Want};
-use crate::memory::{Array, HUGE_PAGE_BYTES, Pages};
+use crate::memory::{Array, Pages};
 
 const CELL_BYTES_MIN: usize = 4096;
+/// A slot has room for an offset in this much.
+const CELL_BYTES_MAX: usize = 2 << 20;
 
 /// Why a record is offered to the cache.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,8 +41,7 @@ pub(crate) struct HotCache {
     words: Array<AtomicU64>,
     cell_words: usize,
     queues: Box<[Mutex<Queues>]>,
-    /// Whether each cell has been written, and so takes RAM.
-    touched: Box<[AtomicBool]>,
+
     /// How many cells are in use.
     live: AtomicUsize,
     /// What it and the index may take together.
@@ -49,13 +50,15 @@ pub(crate) struct HotCache {
 
 impl HotCache {
     pub fn new(bytes_max: usize, shared_bytes: usize) -> io::Result<Self> {
-        let cell_bytes = bytes_max.clamp(CELL_BYTES_MIN, HUGE_PAGE_BYTES) & !(CELL_BYTES_MIN - 1);
+        let cell_bytes = bytes_max.clamp(CELL_BYTES_MIN, CELL_BYTES_MAX) & !(CELL_BYTES_MIN - 1);
         let (cells, cell_words) = (bytes_max / cell_bytes, cell_bytes / size_of::<u64>());
         Ok(Self {
-            words: Array::zeroed(cells * cell_words, Pages::Huge)?,
+            // Keys spread over all cells, so on huge pages a few items would take all the RAM, and
+            // stall for its zeroing.
+            words: Array::zeroed(cells * cell_words, Pages::Small)?,
             cell_words,
             queues: (0..cells).map(|_| Mutex::new(Queues::new(cell_words))).collect(),
-            touched: (0..cells).map(|_| AtomicBool::new(false)).collect(),
+
             live: AtomicUsize::new(0),
             shared_bytes,
         })
@@ -63,7 +66,8 @@ impl HotCache {
 
     /// The RAM that it takes now.
     pub fn resident_bytes(&self) -> usize {
-        self.touched.iter().filter(|cell| cell.load(Ordering::Relaxed)).count() * self.cell_bytes()
+        self.queues.iter().map(|queues| queues.lock().used_words()).sum::<usize>()
+            * size_of::<u64>()
     }
 
     /// Takes, or gives back, cells until it has what an index of `index_bytes` leaves.
@@ -75,7 +79,7 @@ impl HotCache {
         }
         for number in cells..self.live.swap(cells, Ordering::Relaxed) {
             let queues = &mut self.queues[number].lock();
-            if self.touched[number].swap(false, Ordering::Relaxed) {
+            if queues.used_words() > 0 {
                 self.cell(number).empty(queues);
                 self.words.release(number * self.cell_words..(number + 1) * self.cell_words);
             }
@@ -91,7 +95,7 @@ impl HotCache {
 
     /// Whether [`Self::read`] is likely to succeed. If so, it starts to bring the copy in.
     pub fn expect(&self, hash: KeyHash, spot: Spot) -> bool {
-        self.touched_cell(hash).is_some_and(|(cell, print)| cell.expect(print, spot))
+        self.place_of(hash).is_some_and(|(number, print)| self.cell(number).expect(print, spot))
     }
 
     /// The record at `spot`, whose entry in the index is under `hash`.
@@ -103,35 +107,18 @@ impl HotCache {
         want: Want,
         hold: impl FnOnce(usize) -> Fetched,
     ) -> Option<Contents> {
-        let (cell, print) = self.touched_cell(hash)?;
-        cell.read(print, spot, want, hold)
+        let (number, print) = self.place_of(hash)?;
+        self.cell(number).read(print, spot, want, hold)
     }
 
-    /// Takes a copy of a sound record, if that is cheap. The first write to a cell costs a page
-    /// fault of 2 MiB, so it is made only if `may_touch` says so.
-    pub fn offer(
-        &self,
-        hash: KeyHash,
-        copy: &Original<'_>,
-        occasion: Occasion,
-        may_touch: impl FnOnce() -> bool,
-    ) {
+    /// Takes a copy of a sound record, unless that would mean waiting.
+    pub fn offer(&self, hash: KeyHash, record: &Original<'_>, occasion: Occasion) {
         let Some((number, print)) = self.place_of(hash) else { return };
         let Some(queues) = &mut self.queues[number].try_lock() else { return };
         // Under the lock, so that a cell which has been given back stays untouched.
-        if number < self.live.load(Ordering::Relaxed)
-            && (self.touched[number].load(Ordering::Relaxed) || may_touch())
-        {
-            self.cell(number).insert(queues, print, copy, occasion);
-            if !self.touched[number].load(Ordering::Relaxed) {
-                self.touched[number].store(true, Ordering::Relaxed);
-            }
+        if number < self.live.load(Ordering::Relaxed) {
+            self.cell(number).insert(queues, print, record, occasion);
         }
-    }
-
-    fn touched_cell(&self, hash: KeyHash) -> Option<(Cell<'_>, u32)> {
-        let (number, print) = self.place_of(hash)?;
-        self.touched[number].load(Ordering::Relaxed).then(|| (self.cell(number), print))
     }
 
     /// A key's cell, and its fingerprint there. A key whose cell is out of use draws again among

@@ -33,12 +33,7 @@ impl Version {
     fn offer(self, cache: &HotCache, occasion: Occasion) {
         let (key, value) = (&self.0.to_le_bytes()[..5], &self.value());
         let head = &Head { cas: self.1, ..Head::new(Kind::Value, key, value) };
-        cache.offer(
-            self.hash(),
-            &Original { spot: self.spot(), head, key, value },
-            occasion,
-            || true,
-        );
+        cache.offer(self.hash(), &Original { spot: self.spot(), head, key, value }, occasion);
     }
 
     /// Whether it is a hit, which must be exact.
@@ -104,11 +99,13 @@ fn it_beats_an_exact_lru_of_its_size_on_skewed_reads() {
 fn it_gives_way_to_the_index_and_keeps_the_rest() {
     let cache = cache(16 * MIB);
     hits(&cache, 0..4000);
-    assert_eq!(cache.resident_bytes(), 16 * MIB);
+    assert!((4 * MIB..6 * MIB).contains(&cache.resident_bytes()));
     cache.fit(7 * MIB);
-    assert_eq!(cache.resident_bytes(), 8 * MIB);
+    assert!(cache.resident_bytes() < 3 * MIB);
     assert!((1800..2200).contains(&hits(&cache, 0..4000)));
     assert!(hits(&cache, 0..4000) > 3990);
+    hits(&cache, 0..20_000);
+    assert!((7 * MIB..=8 * MIB).contains(&cache.resident_bytes()));
     cache.fit(15 * MIB);
     assert_eq!((hits(&cache, 0..4000), cache.resident_bytes()), (0, 0));
 }
