@@ -46,13 +46,17 @@ impl CorePools {
 }
 
 /// Every partition can hold a batch open, wherever in the pool those lie, and leave room to write.
-pub(crate) fn write_pool_bytes(partitions: usize) -> usize {
-    (partitions + 4) * BUFFER_BYTES_MAX
+/// Where memory is plentiful there is more, so that writers go on while a flush holds the drive up.
+pub(crate) fn write_pool_bytes(config: &Config, partitions: usize) -> usize {
+    let plenty = (config.memory_bytes as usize).saturating_sub(128 * MIB) / 16;
+    let more = (plenty / config.devices.len()).min(16 * MIB);
+    (partitions + 4 + more / BUFFER_BYTES_MAX) * BUFFER_BYTES_MAX
 }
 
 /// The most that one device will be asked to allocate, whatever its geometry.
 pub(crate) fn dma_bytes_max(config: &Config) -> usize {
-    write_pool_bytes(Geometry::PARTITIONS_MAX) + (config.cores + 1) * CorePools::new(config).bytes()
+    write_pool_bytes(config, Geometry::PARTITIONS_MAX)
+        + (config.cores + 1) * CorePools::new(config).bytes()
 }
 
 #[derive(Debug)]
@@ -74,7 +78,7 @@ impl Budget {
     pub fn new(config: &Config, drives: &[Geometry], overhead_bytes: usize) -> Result<Self> {
         let core_pools = CorePools::new(config);
         let fixed_of = |drive: &Geometry| {
-            write_pool_bytes(drive.partitions as usize)
+            write_pool_bytes(config, drive.partitions as usize)
                 + drive.partitions as usize * BYTES_PER_PARTITION
                 + drive.segments() * BYTES_PER_SEGMENT
                 + config.cores * (core_pools.bytes() + BYTES_PER_QUEUE)

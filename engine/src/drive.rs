@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use crate::allowance::Allowance;
 use crate::budget::write_pool_bytes;
 use crate::clock::{Clock, Expiry};
+use crate::config::Config;
 use crate::device::{Buffer, Device, Pool};
 use crate::doorbell::Doorbell;
 use crate::error::{Doing, Result};
@@ -64,6 +65,7 @@ pub(crate) struct Drive {
 impl Drive {
     pub fn new(
         Mounted { device, file, .. }: &Mounted,
+        config: &Config,
         (index_buckets, footprint): (usize, &Footprint),
         allowance: Allowance,
         writer_bell: Arc<Doorbell>,
@@ -79,7 +81,7 @@ impl Drive {
             salt: file.root.salt,
             geometry,
             space: Space::new(&geometry),
-            write_pool: Pool::new(device.allocate(write_pool_bytes(partitions.len()))?),
+            write_pool: Pool::new(device.allocate(write_pool_bytes(config, partitions.len()))?),
             partitions,
             writes: SegQueue::new(),
             writes_queued: CachePadded::default(),

@@ -9,6 +9,7 @@ use crate::drive::Drive;
 use crate::format::compression::Compressor;
 
 use crate::io::Io;
+use crate::memory::Prefetches;
 use crate::shared::Shared;
 use crate::stats::Counters;
 use crate::task::until;
@@ -31,6 +32,9 @@ pub(crate) struct Turn {
     pub stopping: Cell<bool>,
 
     pub compressor: RefCell<Compressor>,
+    /// What new lookups will search, and what started ones will copy.
+    pub buckets_ahead: Prefetches,
+    pub copies_ahead: Prefetches,
     pub store: Arc<Shared>,
 }
 

@@ -172,6 +172,7 @@ pub struct Lookup {
 
 impl Lookup {
     /// The item, as of the last time that [`Worker::resolve`] returned true.
+    #[inline]
     pub fn item(&self) -> Option<Item<'_>> {
         let found = self.found().filter(|found| found.serves)?;
         let value = match found.chunks {
@@ -212,7 +213,9 @@ impl Lookup {
             // Taken first, so that what is said to be written is not of an earlier use.
             let spot = Spot::of(lane, pointer);
             let (id, offset) = drive.geometry.locate(pointer.address);
-            if !lane.store().hot.expect(hash, spot) && drive.space.segment(id).is_written(offset) {
+            if !lane.store().hot.expect(hash, spot, &lane.turn.copies_ahead)
+                && drive.space.segment(id).is_written(offset)
+            {
                 self.read(lane, spot, pointer);
             }
         }
@@ -446,12 +449,16 @@ impl fmt::Debug for Lookup {
 impl Worker {
     /// Begins to look for a key of at most [`KEY_BYTES_MAX`], by prefetching its buckets.
     /// [`Worker::poll`] reports `token` each time that a read of this lookup finishes.
+    #[inline]
     pub fn lookup(&self, key: &[u8], want: Want, token: u64) -> Lookup {
         assert!(key.len() <= KEY_BYTES_MAX, "a key is at most {KEY_BYTES_MAX} bytes");
         let hash = self.turn.store.hasher.hash(key);
         let drive = self.lane_of(hash).drive();
-        drive.partitions[drive.partition_of(hash)].index.prefetch(hash);
-        self.turn.store.hot.prefetch(hash);
+        let lines = drive.partitions[drive.partition_of(hash)].index.lines_of(hash);
+        lines
+            .into_iter()
+            .chain(self.turn.store.hot.line_of(hash))
+            .for_each(|word| self.turn.buckets_ahead.add(word));
         Lookup::new(hash, Target::Key, want, Class::Client { token })
     }
 
@@ -461,12 +468,14 @@ impl Worker {
         if let (Class::Client { token }, true) = (lookup.class, bulk) {
             lookup.class = Class::Bulk { token };
         }
+        self.turn.buckets_ahead.issue();
         lookup.start(self.lane_of(lookup.hash));
     }
 
     /// Brings a lookup of `key` up to date. True means that [`Lookup::item`] is the answer as of
     /// now; false, that it waits for a read.
     pub fn resolve(&self, lookup: &mut Lookup, key: &[u8]) -> bool {
+        self.turn.copies_ahead.issue();
         lookup.resolve(self.lane_of(lookup.hash), key)
     }
 }

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -14,19 +15,14 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// An anonymous, page-aligned mapping.
-pub(crate) struct Mapping {
+struct Mapping {
     start: NonNull<u8>,
     mapped_bytes: usize,
 }
 
-// SAFETY: a mapping is plain memory that belongs to no thread, and it hands out only a raw pointer.
-unsafe impl Send for Mapping {}
-// SAFETY: as above.
-unsafe impl Sync for Mapping {}
-
 impl Mapping {
     /// Maps at least `bytes` on ordinary pages.
-    pub fn new(bytes: usize) -> io::Result<Self> {
+    fn new(bytes: usize) -> io::Result<Self> {
         Self::with_flags(bytes.max(1), MapFlags::empty())
     }
 
@@ -37,10 +33,6 @@ impl Mapping {
             unsafe { mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE | flags)? };
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { start, mapped_bytes: bytes })
-    }
-
-    pub fn start(&self) -> NonNull<u8> {
-        self.start
     }
 }
 
@@ -133,10 +125,22 @@ impl<T: Atom> Array<T> {
         Ok(array)
     }
 
+    /// It is page-aligned.
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
     /// The most RAM that it takes when only its first `len` items have been written.
     pub fn resident_bytes(&self, len: usize) -> usize {
         let bytes = len * size_of::<T>();
         if self.huge.contains(&bytes) { bytes.next_multiple_of(HUGE_PAGE_BYTES) } else { bytes }
+    }
+
+    /// Lets the kernel move these items to huge pages as it finds time, or keeps it from that.
+    pub fn allow_huge_pages(&self, items: Range<usize>, allowed: bool) {
+        let advice = if allowed { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        let _ = self
+            .advise(items.start * size_of::<T>()..self[..items.end].len() * size_of::<T>(), advice);
     }
 
     /// Sets items to zero. Giving their pages back is much quicker than writing to them.
@@ -173,15 +177,44 @@ impl<T: Atom> std::ops::Deref for Array<T> {
 
 /// Starts to bring `word`'s cache line in.
 #[inline]
-pub(crate) fn prefetch(word: &AtomicU64) {
+pub(crate) fn prefetch(word: *const AtomicU64) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect on the program's state, and every x86-64 has SSE.
+    // SAFETY: a prefetch of any address has no effect on the program's state, and every x86-64
+    // has SSE.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(word.as_ptr().cast());
+        _mm_prefetch::<_MM_HINT_T0>(word.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = word;
+}
+
+/// Prefetches that are kept back to be made in a row. One that misses the TLB holds the processor
+/// up, but page walks that start together overlap.
+pub(crate) struct Prefetches {
+    words: [Cell<*const AtomicU64>; 48],
+    len: Cell<usize>,
+}
+
+impl Default for Prefetches {
+    fn default() -> Self {
+        Self { words: [const { Cell::new(ptr::null()) }; _], len: Cell::new(0) }
+    }
+}
+
+impl Prefetches {
+    #[inline]
+    pub fn add(&self, word: &AtomicU64) {
+        if self.len.get() == self.words.len() {
+            self.issue();
+        }
+        self.words[self.len.replace(self.len.get() + 1)].set(word);
+    }
+
+    #[inline]
+    pub fn issue(&self) {
+        self.words[..self.len.take()].iter().for_each(|word| prefetch(word.get()));
+    }
 }
 
 #[cfg(test)]

@@ -107,6 +107,7 @@ impl Store {
             let allowance = Allowance::new(config.write_budget_bytes.map(|all| share(all) as u64));
             drives.push(Drive::new(
                 drive,
+                config,
                 index,
                 allowance,
                 bell,

@@ -15,6 +15,7 @@ use crate::hash::KeyHash;
 use crate::host::{Host, System};
 use crate::io::{Io, Scheduler};
 use crate::lane::{Lane, Turn};
+use crate::memory::Prefetches;
 use crate::shared::Shared;
 use crate::store::Status;
 use crate::task::{Task, step};
@@ -70,6 +71,8 @@ impl Core {
             ready: Cell::new(false),
 
             compressor: RefCell::default(),
+            buckets_ahead: Prefetches::default(),
+            copies_ahead: Prefetches::default(),
             store: self.store,
         });
         let lane = |(drive, queue)| Lane::new(Rc::clone(&turn), drive, Io::new(queue));

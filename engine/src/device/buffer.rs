@@ -6,9 +6,9 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use crate::memory::Mapping;
+use crate::memory::{Array, Pages};
 
 pub(crate) const PAGE_BYTES: usize = 4096;
 /// A buffer's pages lie within one word of its pool's bitmap.
@@ -34,11 +34,12 @@ impl Region {
         Self { start, bytes, _owner: owner }
     }
 
-    /// Ordinary memory, which is all that the kernel's back ends need.
+    /// Ordinary memory, which is all that the kernel's back ends need. On a huge page a buffer is
+    /// one piece to the device, and not one for each 4 KiB.
     pub fn anonymous(bytes: usize) -> io::Result<Self> {
-        let mapping = Mapping::new(bytes)?;
-        // SAFETY: a new mapping is aligned, zeroed and unshared, and it is its own owner.
-        Ok(unsafe { Self::new(mapping.start(), bytes, Box::new(mapping)) })
+        let array = Array::<AtomicU8>::zeroed(bytes, Pages::Huge)?;
+        // SAFETY: a new array is aligned, zeroed and unshared, and it is its own owner.
+        Ok(unsafe { Self::new(array.start(), bytes, Box::new(array)) })
     }
 }
 

@@ -19,7 +19,7 @@ use super::slot::Slot;
 use crate::contents::Contents;
 use crate::io::Fetched;
 use crate::lookup::{Spot, Want};
-use crate::memory::prefetch;
+use crate::memory::{Prefetches, prefetch};
 
 const LINE_WORDS: usize = 8;
 /// The table is this fraction of a cell, which is enough for items of 100 bytes.
@@ -30,7 +30,7 @@ const SMALL_DIVISOR: usize = 10;
 /// How many items one insertion may give another lap, which bounds its time.
 const MOVES_MAX: usize = 32;
 /// The processor's own prefetcher takes over from there.
-const PREFETCH_LINES: usize = 4;
+const PREFETCH_LINES: usize = 3;
 
 /// A queue of items in a ring of words. None straddles the ring's end.
 struct Ring {
@@ -83,6 +83,10 @@ impl Queues {
         Self { small: Ring::new(table..small), main: Ring::new(small..cell_words), moves_left: 0 }
     }
 
+    pub fn is_full(&self) -> bool {
+        self.small.used > self.small.bounds.len() / 2
+    }
+
     pub fn used_words(&self) -> usize {
         match self.small.used + self.main.used {
             0 => 0,
@@ -95,13 +99,10 @@ impl Queues {
 pub(super) struct Cell<'a>(pub &'a [AtomicU64]);
 
 impl<'a> Cell<'a> {
-    pub fn prefetch_bucket(self, print: u32) {
-        prefetch(&self.bucket(print)[0]);
-    }
-
-    pub fn expect(self, print: u32, spot: Spot) -> bool {
+    pub fn expect(self, print: u32, spot: Spot, prefetches: &Prefetches) -> bool {
         let Some((_, slot)) = self.find(print, spot) else { return false };
-        self.0[slot.offset()..].iter().step_by(LINE_WORDS).take(PREFETCH_LINES).for_each(prefetch);
+        let lines = self.0[slot.offset()..].iter().step_by(LINE_WORDS).take(PREFETCH_LINES);
+        lines.for_each(|word| prefetches.add(word));
         true
     }
 
@@ -238,7 +239,7 @@ impl<'a> Cell<'a> {
         self.bucket(print).iter().map(|word| (word, Slot(word.load(Acquire))))
     }
 
-    fn bucket(self, print: u32) -> &'a [AtomicU64] {
+    pub fn bucket(self, print: u32) -> &'a [AtomicU64] {
         let buckets = self.0.len() / TABLE_DIVISOR / LINE_WORDS;
         &self.0[((u64::from(print) * buckets as u64) >> 32) as usize * LINE_WORDS..][..LINE_WORDS]
     }

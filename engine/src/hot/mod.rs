@@ -24,7 +24,7 @@ use crate::contents::Contents;
 use crate::hash::{KeyHash, mix};
 use crate::io::Fetched;
 use crate::lookup::{Spot, Want};
-use crate::memory::{Array, Pages};
+use crate::memory::{Array, Pages, Prefetches};
 
 const CELL_BYTES_MIN: usize = 4096;
 /// A slot has room for an offset in this much.
@@ -79,23 +79,24 @@ impl HotCache {
         }
         for number in cells..self.live.swap(cells, Ordering::Relaxed) {
             let queues = &mut self.queues[number].lock();
+            let words = number * self.cell_words..(number + 1) * self.cell_words;
+            self.words.allow_huge_pages(words.clone(), false);
             if queues.used_words() > 0 {
                 self.cell(number).empty(queues);
-                self.words.release(number * self.cell_words..(number + 1) * self.cell_words);
             }
+            self.words.release(words);
         }
     }
 
-    /// Starts to bring in the part of the table that `hash` is in.
-    pub fn prefetch(&self, hash: KeyHash) {
-        if let Some((number, print)) = self.place_of(hash) {
-            self.cell(number).prefetch_bucket(print);
-        }
+    /// A word of the cache line that a search for `hash` starts with.
+    pub fn line_of(&self, hash: KeyHash) -> Option<&AtomicU64> {
+        self.place_of(hash).map(|(number, print)| &self.cell(number).bucket(print)[0])
     }
 
-    /// Whether [`Self::read`] is likely to succeed. If so, it starts to bring the copy in.
-    pub fn expect(&self, hash: KeyHash, spot: Spot) -> bool {
-        self.place_of(hash).is_some_and(|(number, print)| self.cell(number).expect(print, spot))
+    /// Whether [`Self::read`] is likely to succeed. If so, the copy is added to `prefetches`.
+    pub fn expect(&self, hash: KeyHash, spot: Spot, prefetches: &Prefetches) -> bool {
+        self.place_of(hash)
+            .is_some_and(|(number, print)| self.cell(number).expect(print, spot, prefetches))
     }
 
     /// The record at `spot`, whose entry in the index is under `hash`.
@@ -117,7 +118,13 @@ impl HotCache {
         let Some(queues) = &mut self.queues[number].try_lock() else { return };
         // Under the lock, so that a cell which has been given back stays untouched.
         if number < self.live.load(Ordering::Relaxed) {
+            let was_full = queues.is_full();
             self.cell(number).insert(queues, print, record, occasion);
+            // Cells fill evenly, so when one is full huge pages waste nothing.
+            if number == 0 && queues.is_full() && !was_full {
+                self.words
+                    .allow_huge_pages(0..self.live.load(Ordering::Relaxed) * self.cell_words, true);
+            }
         }
     }
 

@@ -113,7 +113,13 @@ impl Index {
     }
 
     pub fn prefetch(&self, hash: KeyHash) {
-        self.buckets_of(hash).into_iter().for_each(|bucket| self.prefetch_bucket(bucket));
+        self.lines_of(hash).into_iter().for_each(|word| prefetch(word));
+    }
+
+    /// A word of each cache line that a search would read.
+    #[inline]
+    pub fn lines_of(&self, hash: KeyHash) -> [&AtomicU64; 2] {
+        self.buckets_of(hash).map(|bucket| &self.words[bucket * BUCKET_SLOTS])
     }
 
     #[inline]
@@ -210,10 +216,6 @@ impl Index {
     fn matches(&self, buckets: [usize; 2], mask: u64, wanted: u64) -> u32 {
         let (all, _) = self.words.as_chunks();
         self.probe.matches(buckets.map(|bucket| &all[bucket]), mask, wanted)
-    }
-
-    fn prefetch_bucket(&self, bucket: usize) {
-        prefetch(&self.words[bucket * BUCKET_SLOTS]);
     }
 
     fn slots(&self, bucket: usize) -> impl Iterator<Item = (Slot, u64)> {

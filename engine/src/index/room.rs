@@ -10,6 +10,7 @@ use arrayvec::ArrayVec;
 use super::shape::{Home, Shape};
 use super::{BUCKET_SLOTS, Index, Slot};
 use crate::hash::KeyHash;
+use crate::memory::prefetch;
 
 /// How many buckets a search for room may queue. It is ample up to 99% full.
 const SEARCH_BUCKETS_MAX: usize = 256;
@@ -75,7 +76,7 @@ impl Index {
             let (bucket, start) = (steps.get(step)?.0, steps.len());
             for (from, word) in self.slots(bucket) {
                 let home = shape.other_home(self.home(shape, from), self.packing.tag(word));
-                self.prefetch_bucket(shape.bucket(home));
+                prefetch(&self.words[shape.bucket(home) * BUCKET_SLOTS]);
                 let _ =
                     steps.try_push((shape.bucket(home), Some(Move { step, from, row: home.row })));
             }

@@ -78,7 +78,7 @@ impl Io {
 
     /// Starts anything but a read.
     pub fn submit(&self, operation: Operation) -> Ticket {
-        Ticket { io: self.clone(), slot: self.0.borrow_mut().add_change(operation), skip: 0 }
+        Ticket { io: self.clone(), slot: self.0.borrow_mut().add_change(operation, false), skip: 0 }
     }
 
     /// Reads for a task, and tries again after an error.
@@ -97,9 +97,10 @@ impl Io {
         until(|| ticket.fetched()).await
     }
 
-    /// Runs anything but a read, for a task.
+    /// Runs anything but a read, for a task. It goes before the batches that are waiting.
     pub async fn perform(&self, operation: Operation) -> io::Result<()> {
-        let ticket = self.submit(operation);
+        let slot = self.0.borrow_mut().add_change(operation, true);
+        let ticket = Ticket { io: self.clone(), slot, skip: 0 };
         until(|| ticket.outcome()).await
     }
 

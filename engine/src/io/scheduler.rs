@@ -2,7 +2,7 @@
 //!
 //! | line | goes |
 //! |---|---|
-//! | writes, flushes, discards | at once: the write pool bounds them |
+//! | writes, flushes, discards | up to a few MiB at a time, and much less while clients read |
 //! | clients' reads | up to the tuned depth |
 //! | bulk reads | within that depth, and take one place in four while both wait |
 //! | the store's own reads | a few at a time while clients read |
@@ -25,6 +25,8 @@ use crate::stats::Counters;
 
 /// Clients cannot fill the queue.
 const QUEUE_DEPTH: usize = DEPTH_MAX + 32;
+const WRITE_BYTES_MAX: usize = 4 << 20;
+const WRITE_BYTES_BESIDE_CLIENTS_MAX: usize = 512 << 10;
 const CHORES_BESIDE_CLIENTS_MAX: usize = 2;
 const BULK_EVERY: usize = 4;
 /// Two reads that share a place here are not joined, which costs only the second read.
@@ -85,6 +87,7 @@ pub(crate) struct Scheduler {
     lines: [VecDeque<usize>; 4],
     /// By [`Class::pool`].
     reads_in_flight: [usize; 2],
+    write_bytes_in_flight: usize,
     depth: Depth,
     reads_sent: usize,
     /// The slots of recent reads, by a hash of their offsets.
@@ -112,6 +115,7 @@ impl Scheduler {
             changed: false,
             lines: Default::default(),
             reads_in_flight: [0; 2],
+            write_bytes_in_flight: 0,
             depth: Depth::default(),
             reads_sent: 0,
             leaders: Box::new([0; LEADERS]),
@@ -119,9 +123,15 @@ impl Scheduler {
         })
     }
 
-    pub(super) fn add_change(&mut self, operation: Operation) -> usize {
-        let key = self.insert(Stage::Ready(operation), Class::Chore, Extent::default());
-        self.lines[Line::Change as usize].push_back(key);
+    pub(super) fn add_change(&mut self, operation: Operation, urgent: bool) -> usize {
+        let bytes = if let Operation::Write { buffer, .. } = &operation { buffer.len() } else { 0 };
+        let extent = Extent { bytes: bytes as u32, ..Extent::default() };
+        let key = self.insert(Stage::Ready(operation), Class::Chore, extent);
+
+        match urgent {
+            true => self.lines[Line::Change as usize].push_front(key),
+            false => self.lines[Line::Change as usize].push_back(key),
+        }
         self.changed = true;
         key
     }
@@ -190,10 +200,13 @@ impl Scheduler {
     }
 
     fn dispatch(&mut self, now_us: u64) {
-        while self.send_first(Line::Change, now_us) {}
         let waits = |this: &Self, line: Line| !this.lines[line as usize].is_empty();
         let (chores, clients) = (Class::Chore.pool(), Class::Client { token: 0 }.pool());
         let alone = self.reads_in_flight[clients] == 0 && !waits(self, Line::Client);
+        let write_bytes_max = if alone { WRITE_BYTES_MAX } else { WRITE_BYTES_BESIDE_CLIENTS_MAX };
+        while self.write_bytes_in_flight < write_bytes_max && self.send_first(Line::Change, now_us)
+        {
+        }
         while (alone || self.reads_in_flight[chores] < CHORES_BESIDE_CLIENTS_MAX)
             && self.send_first(Line::Chore, now_us)
         {}
@@ -239,7 +252,10 @@ impl Scheduler {
                 if line == Line::Change { Stage::Ready(request.operation) } else { Stage::Wanted };
             return false;
         }
-        self.reads_in_flight[pool] += usize::from(line != Line::Change);
+        match line {
+            Line::Change => self.write_bytes_in_flight += bytes as usize,
+            _ => self.reads_in_flight[pool] += 1,
+        }
         self.lines[line as usize].pop_front().is_some()
     }
 
@@ -278,6 +294,7 @@ impl Scheduler {
             }
             Operation::Write { buffer, .. } => {
                 counters.writes.add(1);
+                self.write_bytes_in_flight -= buffer.len();
                 counters.written_bytes.add(buffer.len() as u64);
             }
             Operation::Flush => counters.flushes.add(1),

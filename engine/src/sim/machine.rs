@@ -4,6 +4,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
 
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
@@ -17,7 +18,7 @@ use crate::device::{
 use crate::doorbell::Doorbell;
 use crate::error::{Doing, Result};
 use crate::host::Host;
-use crate::memory::Mapping;
+use crate::memory::{Array, Pages};
 
 const LATENCY_US: std::ops::Range<u64> = 10..600;
 
@@ -41,7 +42,7 @@ pub(super) struct State {
     /// When each request in flight is due, and whom to tell.
     alarms: Vec<(u64, Arc<Doorbell>)>,
     /// Buffers are used again, because fresh pages would cost more than all the rest.
-    spare_memory: Vec<(usize, Mapping)>,
+    spare_memory: Vec<(usize, Array<AtomicU8>)>,
 }
 
 impl State {
@@ -169,7 +170,7 @@ struct Drive {
 }
 
 /// Gives a region's memory back to the machine.
-struct Loan(Machine, Option<(usize, Mapping)>);
+struct Loan(Machine, Option<(usize, Array<AtomicU8>)>);
 
 impl Drop for Loan {
     fn drop(&mut self) {
@@ -185,7 +186,8 @@ impl Device for Drive {
     fn allocate(&self, bytes: usize) -> Result<Region> {
         let spare =
             self.machine.state().spare_memory.extract_if(.., |(size, _)| *size == bytes).next();
-        let (_, mapping) = spare.unwrap_or_else(|| (bytes, Mapping::new(bytes).expect("memory")));
+        let (_, mapping) =
+            spare.unwrap_or_else(|| (bytes, Array::zeroed(bytes, Pages::Small).expect("memory")));
         let start = mapping.start();
         // SAFETY: the mapping is aligned and initialised, and the loan keeps it from all others.
         Ok(unsafe {

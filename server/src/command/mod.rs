@@ -27,6 +27,7 @@ const BACKLOG_BYTES_MAX: usize = 64 << 10;
 const BACKLOG_BYTES_MAX_TIGHT: usize = 4 << 10;
 /// A reply without its value, in all but the longest of meta replies.
 const FRAMING_BYTES: usize = 320;
+const END_BYTES: usize = "END\r\n".len();
 
 /// What a core lends to its connections.
 pub struct Context<'a> {
@@ -88,6 +89,8 @@ pub struct Step {
     request: Request,
     /// How much of the input it uses up.
     pub request_bytes: usize,
+    /// It is the last key of a multiget, whose list it ends.
+    ends_list: bool,
     lookup: Option<Lookup>,
     /// The memory that it is known to need.
     needed_bytes: usize,
@@ -96,17 +99,17 @@ pub struct Step {
 }
 
 impl Step {
+    #[inline]
+    pub fn new(request: Request, request_bytes: usize, ends_list: bool) -> Self {
+        Self { request, request_bytes, ends_list, lookup: None, needed_bytes: 0, lost: None }
+    }
+
     /// Begins the request's lookup, if it has one. `bytes` start with the request.
-    pub fn new(
-        request: Request,
-        bytes: &[u8],
-        request_bytes: usize,
-        worker: &Worker,
-        token: u64,
-    ) -> Self {
-        let lookup =
-            target(&request.command).map(|(key, want)| worker.lookup(key.of(bytes), want, token));
-        Self { request, request_bytes, lookup, needed_bytes: 0, lost: None }
+    pub fn look_up(&mut self, bytes: &mut [u8], worker: &Worker, token: u64) {
+        self.request.decode_key(bytes);
+        if let Some((key, want)) = target(&self.request.command) {
+            self.lookup = Some(worker.lookup(key.of(bytes), want, token));
+        }
     }
 
     /// Starts the read that it will need.
@@ -182,6 +185,10 @@ impl Call<'_, '_> {
         if let Some(reply) = reply {
             self.output.reserve(FRAMING_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), reply);
+        }
+        if step.ends_list {
+            self.output.reserve(END_BYTES, self.cx.buffers);
+            step.request.write_reply(&mut self.output.filling, self.input.bytes(), Reply::End);
         }
         if step.request.command.is_last() { Err(Halt::Quit) } else { Ok(()) }
     }

@@ -32,7 +32,7 @@ const STEPS_MAX_TIGHT: usize = 8;
 /// Steps are added at least this many at a time, so that their cache misses overlap.
 const BATCH_STEPS: usize = 8;
 /// The reads of steps that have this many before them give way to other clients'.
-const PROMPT_STEPS: usize = 32;
+const PROMPT_STEPS: usize = 16;
 
 /// What a connection needs next from its core, besides its own events.
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,9 +48,9 @@ pub struct Needs {
 
 /// A multiget whose keys have not all been started.
 struct Keys {
+    next: Span,
     rest: Span,
-    /// The step that ends it.
-    request: Request,
+    dialect: Dialect,
     how: Retrieval,
     request_bytes: usize,
 }
@@ -206,21 +206,20 @@ impl Connection {
         if first + BATCH_STEPS > steps_max {
             return;
         }
-        while self.steps.len() < steps_max && !self.fenced {
-            let Some((request, request_bytes)) = self.next_request(cx) else { break };
-            let bytes = &mut self.input.bytes_mut()[self.parsed_bytes..];
-            request.decode_key(bytes);
-            self.steps.push_back(Step::new(request, bytes, request_bytes, cx.worker, id as u64));
-            self.parsed_bytes += request_bytes;
+        let mut at = self.parsed_bytes;
+        while self.steps.len() < steps_max && !self.fenced && self.add_step(cx).is_some() {}
+        for step in self.steps.range_mut(first..) {
+            step.look_up(&mut self.input.bytes_mut()[at..], cx.worker, id as u64);
+            at += step.request_bytes;
         }
         for (step, place) in self.steps.range_mut(first..).zip(first..) {
             step.start(cx.worker, place >= PROMPT_STEPS);
         }
     }
 
-    /// The next step's request, and how much input it uses up. Only the last step of a multiget
-    /// uses up its line.
-    fn next_request(&mut self, cx: &Context<'_>) -> Option<(Request, usize)> {
+    /// Adds the next step, if the input holds one. Only the last step of a multiget uses up its
+    /// line.
+    fn add_step(&mut self, cx: &Context<'_>) -> Option<()> {
         if self.skip_bytes > 0 {
             let len = self.skip_bytes.min(self.input.bytes().len() - self.parsed_bytes);
             self.input.cut(self.parsed_bytes, len);
@@ -254,18 +253,35 @@ impl Connection {
             };
             self.awaited_bytes = 0;
             self.fenced = request.command.is_fence();
-            let Command::GetMany { keys: rest, how } = request.command else {
-                return Some((request, len));
+            let first = match request.command {
+                Command::GetMany { keys: mut rest, how } => {
+                    text::next_word(bytes, &mut rest).map(|next| (next, rest, how))
+                }
+                _ => None,
             };
-            self.keys = Some(Keys { rest, request, how, request_bytes: len });
+            let Some((next, rest, how)) = first else {
+                self.steps.push_back(Step::new(request, len, false));
+                self.parsed_bytes += len;
+                return Some(());
+            };
+            self.keys =
+                Some(Keys { next, rest, dialect: request.dialect, how, request_bytes: len });
         }
         let keys = self.keys.as_mut()?;
-        match text::next_word(bytes, &mut keys.rest) {
-            Some(key) => {
-                Some((Request { command: Command::Get { key, how: keys.how }, ..keys.request }, 0))
+        let request = Request {
+            command: Command::Get { key: keys.next, how: keys.how },
+            dialect: keys.dialect,
+        };
+        let request_bytes = match text::next_word(bytes, &mut keys.rest) {
+            Some(next) => {
+                keys.next = next;
+                0
             }
-            None => self.keys.take().map(|keys| (keys.request, keys.request_bytes)),
-        }
+            None => self.keys.take()?.request_bytes,
+        };
+        self.steps.push_back(Step::new(request, request_bytes, self.keys.is_none()));
+        self.parsed_bytes += request_bytes;
+        Some(())
     }
 
     /// Whether to ask for more input, or an error if that must wait for memory. A client that
