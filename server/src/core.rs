@@ -18,6 +18,8 @@ use crate::peers::Peer;
 
 /// A core goes on polling this long after its last work, as waking costs about as much.
 const SPIN_US: u64 = 50;
+/// This many connections are parsed before any of them is served.
+const GROUP_CONNECTIONS: usize = 8;
 /// When memory runs out, a connection that has waited this long for its client may be closed.
 const STALL_US: u64 = 200_000;
 /// How often connections that wait for memory are tried, and stalled ones looked for.
@@ -216,33 +218,40 @@ impl<'a, N: Net> Core<'a, N> {
             return false;
         }
         let mut serving = std::mem::replace(&mut self.runnable, std::mem::take(&mut self.serving));
-        for id in serving.drain() {
-            let Some(connection) = &mut self.connections[id] else { continue };
-            self.served_at_us[id] = self.now_us;
-            let mut cx = Context {
-                worker,
-                instance: self.instance,
-                counters: &self.handle.counters,
-                buffers: &mut self.buffers,
-                now_us: self.now_us,
-            };
-            let needs = connection.serve(id, &mut cx, &mut self.net);
-            if needs.close {
-                self.close(id);
-                continue;
-            }
-            self.handle.peers.note(id, connection.state(), self.now_us);
-            let rosters = [&mut self.runnable, &mut self.await_engine, &mut self.await_memory];
-            for (roster, needed) in
-                rosters.into_iter().zip([needs.turn, needs.engine, needs.memory])
-            {
-                if needed {
-                    roster.add(id);
+        for group in serving.ids.chunks(GROUP_CONNECTIONS) {
+            for &id in group {
+                if let Some(connection) = &mut self.connections[id] {
+                    connection.parse_ahead(id, self.instance, worker, &self.buffers);
                 }
             }
+            group.iter().for_each(|&id| self.serve_one(id, worker));
         }
+        serving.drain().for_each(drop);
         self.serving = serving;
         true
+    }
+
+    fn serve_one(&mut self, id: usize, worker: &Worker) {
+        let Some(connection) = &mut self.connections[id] else { return };
+        self.served_at_us[id] = self.now_us;
+        let mut cx = Context {
+            worker,
+            instance: self.instance,
+            counters: &self.handle.counters,
+            buffers: &mut self.buffers,
+            now_us: self.now_us,
+        };
+        let needs = connection.serve(id, &mut cx, &mut self.net);
+        if needs.close {
+            return self.close(id);
+        }
+        self.handle.peers.note(id, connection.state(), self.now_us);
+        let rosters = [&mut self.runnable, &mut self.await_engine, &mut self.await_memory];
+        for (roster, needed) in rosters.into_iter().zip([needs.turn, needs.engine, needs.memory]) {
+            if needed {
+                roster.add(id);
+            }
+        }
     }
 
     /// Frees memory by closing the connections that have been stalled longest, and lets those

@@ -2,10 +2,15 @@
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use mio::{Events, Poll, Token};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
 
 use super::connection::Connection;
 use super::exchange::Exchange;
@@ -15,11 +20,13 @@ use crate::host::thread_cpu_seconds;
 use crate::interrupt::{self, TICK};
 use crate::progress::Progress;
 
-/// epoll sleeps in whole milliseconds and may wake late, so an open loop spins for this long.
-const SPIN: Duration = Duration::from_millis(2);
+/// epoll sleeps in whole milliseconds, so an open loop is woken by a timer. Spinning would be more
+/// punctual, but a host that caps a guest's CPU time then stops the whole guest for milliseconds.
+const TIMER: Token = Token(usize::MAX);
 
 pub(super) struct Driver<'a> {
     poll: Poll,
+    timer: OwnedFd,
     connections: Vec<Connection>,
     requests: Requests<'a>,
     exchange: Exchange<'a>,
@@ -35,21 +42,38 @@ impl<'a> Driver<'a> {
             .map(|index| Connection::open(server, workload.timeout, poll.registry(), Token(index)))
             .collect::<Result<_, _>>()
             .with_context(|| format!("cannot connect to {server}"))?;
-        Ok(Self { poll, connections, requests: Requests::new(workload, seed), exchange, cursor: 0 })
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+        poll.registry().register(&mut SourceFd(&timer.as_raw_fd()), TIMER, Interest::READABLE)?;
+        Ok(Self {
+            poll,
+            timer,
+            connections,
+            requests: Requests::new(workload, seed),
+            exchange,
+            cursor: 0,
+        })
     }
 
     pub fn run(mut self, progress: &Progress) -> Result<Tally> {
         let closed = self.exchange.workload.rate.is_none();
-        let mut events = Events::with_capacity(self.connections.len());
+        let mut events = Events::with_capacity(self.connections.len() + 1);
         let (start, cpu_before) = (Instant::now(), thread_cpu_seconds());
         let clock = || start.elapsed().as_nanos() as u64;
-        let mut next_tick_ns = 0;
+        let (mut next_tick_ns, mut alarm_ns) = (0, 0);
         if closed {
             (0..self.connections.len()).try_for_each(|index| self.top_up(index, clock()))?;
         }
         loop {
             let now_ns = clock();
-            let wait = if closed { TICK } else { self.send_due(now_ns)? };
+            let next_ns = if closed { None } else { self.send_due(now_ns)? };
+            if let Some(due_ns) =
+                next_ns.filter(|&due_ns| due_ns != std::mem::replace(&mut alarm_ns, due_ns))
+            {
+                let it_value =
+                    Duration::from_nanos(due_ns.saturating_sub(clock()).max(1)).try_into()?;
+                let once = Itimerspec { it_value, it_interval: Default::default() };
+                timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;
+            }
             let idle = |connection: &Connection| connection.pipeline.in_flight == 0;
             if self.requests.due_ns(now_ns).is_none() && self.connections.iter().all(idle) {
                 break;
@@ -59,11 +83,11 @@ impl<'a> Driver<'a> {
                 progress.show(self.requests.share_done(now_ns));
                 self.check_patience(now_ns)?;
             }
-            match self.poll.poll(&mut events, Some(wait)) {
+            match self.poll.poll(&mut events, Some(TICK)) {
                 Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
                 result => result?,
             }
-            for event in &events {
+            for event in events.iter().filter(|event| event.token() != TIMER) {
                 let index = event.token().0;
                 let connection = &mut self.connections[index];
                 connection.receive(&mut self.exchange, event.is_read_closed(), clock)?;
@@ -87,18 +111,19 @@ impl<'a> Driver<'a> {
         self.connections[index].flush()
     }
 
-    /// An open loop: sends all that is due and has room. Returns how long the loop may sleep.
-    fn send_due(&mut self, now_ns: u64) -> Result<Duration> {
-        let wait = loop {
-            let Some(due_ns) = self.requests.due_ns(now_ns) else { break TICK };
+    /// An open loop: sends all that is due and has room. Returns when the next is due, unless it
+    /// must wait for room.
+    fn send_due(&mut self, now_ns: u64) -> Result<Option<u64>> {
+        let next_ns = loop {
+            let Some(due_ns) = self.requests.due_ns(now_ns) else { break None };
             if due_ns > now_ns {
-                break Duration::from_nanos(due_ns - now_ns).saturating_sub(SPIN).min(TICK);
+                break Some(due_ns);
             }
-            let Some(index) = self.least_busy() else { break TICK };
+            let Some(index) = self.least_busy() else { break None };
             self.send(index, due_ns);
         };
         self.connections.iter_mut().try_for_each(Connection::flush)?;
-        Ok(wait)
+        Ok(next_ns)
     }
 
     /// As in a program's pool, a request waits behind another only if no connection is idle.

@@ -18,9 +18,11 @@ use std::task::Poll;
 pub use buffers::Buffers;
 pub use input::Input;
 pub use output::Output;
+use windrow_engine::Worker;
 
 use crate::command::{self, Context, Halt, Step, Transfer};
 use crate::counters::Counters;
+use crate::instance::{Instance, Limits};
 use crate::net::{Event, Net, RECEIVE_BYTES};
 use crate::peers::State;
 use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Span, text};
@@ -62,6 +64,8 @@ pub struct Connection {
     input: Input,
     output: Output,
     steps: VecDeque<Step>,
+    /// How many of the last steps have yet to start their reads.
+    unstarted: usize,
     /// How much of the input belongs to `steps`.
     parsed_bytes: usize,
     /// The input must hold this much past `parsed_bytes` before parsing is worth another try.
@@ -178,7 +182,11 @@ impl Connection {
         }
 
         for _ in 0..cx.instance.limits.requests_per_turn {
-            self.parse_ahead(id, cx);
+            self.parse_ahead(id, cx.instance, cx.worker, cx.buffers);
+            let first = self.steps.len() - std::mem::take(&mut self.unstarted);
+            for (step, place) in self.steps.range_mut(first..).zip(first..) {
+                step.start(cx.worker, place >= PROMPT_STEPS);
+            }
             let Some(step) = self.steps.front_mut() else { return Halt::Input(self.awaited_bytes) };
             let mut call = command::Call {
                 cx,
@@ -200,26 +208,35 @@ impl Connection {
         Halt::Turn
     }
 
-    fn parse_ahead(&mut self, id: usize, cx: &Context<'_>) {
-        let steps_max = if cx.buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
+    /// Parses requests and hashes their keys. Doing this for many connections before any is served
+    /// lets their cache misses overlap.
+    pub fn parse_ahead(
+        &mut self,
+        id: usize,
+        instance: &Instance,
+        worker: &Worker,
+        buffers: &Buffers,
+    ) {
+        let steps_max = if buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
         let first = self.steps.len();
-        if first + BATCH_STEPS > steps_max {
+        if first + BATCH_STEPS > steps_max || self.finished {
             return;
         }
         let mut at = self.parsed_bytes;
-        while self.steps.len() < steps_max && !self.fenced && self.add_step(cx).is_some() {}
+        while self.steps.len() < steps_max
+            && !self.fenced
+            && self.add_step(&instance.limits).is_some()
+        {}
         for step in self.steps.range_mut(first..) {
-            step.look_up(&mut self.input.bytes_mut()[at..], cx.worker, id as u64);
+            step.look_up(&mut self.input.bytes_mut()[at..], worker, id as u64);
             at += step.request_bytes;
         }
-        for (step, place) in self.steps.range_mut(first..).zip(first..) {
-            step.start(cx.worker, place >= PROMPT_STEPS);
-        }
+        self.unstarted += self.steps.len() - first;
     }
 
     /// Adds the next step, if the input holds one. Only the last step of a multiget uses up its
     /// line.
-    fn add_step(&mut self, cx: &Context<'_>) -> Option<()> {
+    fn add_step(&mut self, limits: &Limits) -> Option<()> {
         if self.skip_bytes > 0 {
             let len = self.skip_bytes.min(self.input.bytes().len() - self.parsed_bytes);
             self.input.cut(self.parsed_bytes, len);
@@ -230,7 +247,7 @@ impl Connection {
             if bytes.len() < self.awaited_bytes.max(1) {
                 return None;
             }
-            let limits = &cx.instance.limits;
+
             let protocol = self
                 .protocol
                 .get_or_insert_with(|| limits.protocol.unwrap_or(Protocol::detect(bytes[0])));
@@ -310,6 +327,9 @@ impl Connection {
         self.output.release(buffers);
         if self.steps.is_empty() && buffers.is_tight() {
             self.steps = VecDeque::new();
+        } else if self.steps.is_empty() {
+            // The next step then goes to the front, which is the likeliest to be in the CPU's cache.
+            self.steps.clear();
         }
         let held_bytes = self.input.capacity()
             + self.output.capacity()
