@@ -273,7 +273,7 @@ impl Visit {
         let items = entries.iter().filter(|entry| {
             matches!(entry.kind, Kind::Value | Kind::Large) && !entry.expiry().has_passed(now)
         });
-        items.clone().for_each(|entry| index.prefetch(entry.hash));
+        index.prefetch(items.clone().map(|entry| entry.hash));
         self.started = 0;
         self.live.clear();
         self.live.extend(items.filter_map(|entry| {

@@ -24,7 +24,7 @@ use shape::Shape;
 
 use crate::format::Address;
 use crate::hash::KeyHash;
-use crate::memory::{Array, Pages, prefetch};
+use crate::memory::{Array, Pages, Prefetches};
 
 const BUCKET_SLOTS: usize = 8;
 pub(crate) const BUCKET_BYTES: usize = BUCKET_SLOTS * size_of::<u64>();
@@ -112,8 +112,10 @@ impl Index {
         self.len() > self.capacity()
     }
 
-    pub fn prefetch(&self, hash: KeyHash) {
-        self.lines_of(hash).into_iter().for_each(|word| prefetch(word));
+    pub fn prefetch(&self, hashes: impl Iterator<Item = KeyHash>) {
+        let prefetches = Prefetches::default();
+        hashes.flat_map(|hash| self.lines_of(hash)).for_each(|word| prefetches.add(word));
+        prefetches.issue();
     }
 
     /// A word of each cache line that a search would read.
@@ -213,9 +215,10 @@ impl Index {
         self.version.moves.fetch_add(1, Ordering::Release);
     }
 
+    #[inline(always)]
     fn matches(&self, buckets: [usize; 2], mask: u64, wanted: u64) -> u32 {
         let (all, _) = self.words.as_chunks();
-        self.probe.matches(buckets.map(|bucket| &all[bucket]), mask, wanted)
+        self.probe.matches([&all[buckets[0]], &all[buckets[1]]], mask, wanted)
     }
 
     fn slots(&self, bucket: usize) -> impl Iterator<Item = (Slot, u64)> {
@@ -224,7 +227,7 @@ impl Index {
         (first..).map(Slot).zip(words.map(|word| word.load(Ordering::Acquire)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn buckets_of(&self, hash: KeyHash) -> [usize; 2] {
         let shape = self.shape();
         shape.homes(hash, self.packing).map(|home| shape.bucket(home))

@@ -30,7 +30,7 @@ impl Probe {
         #[cfg(target_arch = "x86_64")]
         if self.avx2 {
             // SAFETY: `detect` found AVX2.
-            return unsafe { with_avx2(buckets, mask, wanted) };
+            return unsafe { with_avx2(buckets[0], buckets[1], mask, wanted) };
         }
         word_by_word(buckets, mask, wanted)
     }
@@ -43,12 +43,12 @@ fn word_by_word(buckets: [&Bucket; 2], mask: u64, wanted: u64) -> u32 {
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-fn with_avx2(buckets: [&Bucket; 2], mask: u64, wanted: u64) -> u32 {
+fn with_avx2(first: &Bucket, second: &Bucket, mask: u64, wanted: u64) -> u32 {
     use std::arch::x86_64::*;
 
     let (mask, wanted) = (_mm256_set1_epi64x(mask as i64), _mm256_set1_epi64x(wanted as i64));
-    let mut bits = 0;
-    for (number, four) in buckets.into_iter().flat_map(|bucket| bucket.chunks(4)).enumerate() {
+    let of_four = |bucket: &Bucket, from: usize| {
+        let four = &bucket[from..from + 4];
         let words: __m256i;
         // SAFETY: `four` holds 32 bytes. Rust has no atomic vector load, but this instruction
         // reads each aligned word in it whole, and every load on x86-64 acquires.
@@ -61,9 +61,9 @@ fn with_avx2(buckets: [&Bucket; 2], mask: u64, wanted: u64) -> u32 {
             );
         }
         let equal = _mm256_cmpeq_epi64(_mm256_and_si256(words, mask), wanted);
-        bits |= _mm256_movemask_pd(_mm256_castsi256_pd(equal)) << (4 * number);
-    }
-    bits as u32
+        _mm256_movemask_pd(_mm256_castsi256_pd(equal)) as u32
+    };
+    of_four(first, 0) | of_four(first, 4) << 4 | of_four(second, 0) << 8 | of_four(second, 4) << 12
 }
 
 #[cfg(test)]

@@ -48,6 +48,11 @@ impl Index {
         }
     }
 
+    /// The size that it would have grown to with this many entries.
+    pub(super) fn shape_for(&self, entries: usize) -> Shape {
+        self.full.resized((entries * 100).div_ceil(BUCKET_SLOTS * GROW_PERCENT))
+    }
+
     /// The most RAM that a table of `shape` takes.
     pub(super) fn resident_bytes(&self, shape: Shape) -> usize {
         let rows = (shape.buckets * BUCKET_SLOTS).min(self.rows.len()) - self.rows_released(shape);

@@ -38,7 +38,13 @@ impl Shape {
     }
 
     pub fn smallest(self) -> Self {
-        Self { rounds: 0, buckets: self.columns, ..self }
+        self.resized(0)
+    }
+
+    /// With `buckets`, or as near to that as a table can be that has this as its full size.
+    pub fn resized(self, buckets: usize) -> Self {
+        let buckets = buckets.clamp(self.columns, self.buckets);
+        Self { rounds: (buckets / self.columns).ilog2(), buckets, ..self }
     }
 
     pub fn pack(self) -> usize {

@@ -130,7 +130,7 @@ impl<'a> Victim<'a> {
         let mut keep = Vec::new();
         let mut owner = None;
         for turn in entries.chunks(ENTRIES_PER_TURN) {
-            turn.iter().for_each(|entry| self.partition.index.prefetch(entry.index_hash()));
+            self.partition.index.prefetch(turn.iter().map(Entry::index_hash));
             for entry in turn.iter().filter(|entry| entry.kind != Kind::Tombstone) {
                 let Some((_, pointer)) = self.find(entry) else { continue };
                 if entry.expiry().has_passed(self.lane.seconds()) {

@@ -28,7 +28,7 @@ use crate::planted::{Fault, planted};
 use crate::scan::{Flaw, Scanner};
 use crate::summary_reader::{SummaryReader, Unsound};
 
-/// How far ahead of the entry being applied its successors' buckets are fetched.
+/// How many entries' buckets are fetched together.
 const PREFETCH_ENTRIES: usize = 16;
 
 /// For each share of the keys that the drive holds, the generation that its records count from.
@@ -74,8 +74,11 @@ impl<'a> Replay<'a> {
             drive,
             number,
             partition,
-            rebuild: Rebuild::new(&partition.index)
-                .doing(|| "allocate memory for recovery".to_owned())?,
+            rebuild: Rebuild::new(
+                &partition.index,
+                chain.links.iter().map(|link| link.records as usize).sum(),
+            )
+            .doing(|| "allocate memory for recovery".to_owned())?,
             ledger: Ledger::default(),
             members: VecDeque::new(),
             tail: chain.bounds.tail,
@@ -173,6 +176,7 @@ impl<'a> Replay<'a> {
                 self.drive.name()
             );
         }
+        self.rebuild.finish();
         let bounds = Bounds { tail: self.tail, flushed: end, resumed: end };
         let mut books = self.partition.lock();
         books.log = Log::resume(self.number, self.members, bounds);
@@ -303,8 +307,10 @@ impl<'a> Replay<'a> {
 
     fn apply(&mut self, codec: &Codec, entries: &[Entry]) {
         for (index, entry) in entries.iter().enumerate() {
-            if let Some(ahead) = entries.get(index + PREFETCH_ENTRIES) {
-                self.rebuild.prefetch(ahead.index_hash());
+            if index % PREFETCH_ENTRIES == 0 {
+                self.rebuild.prefetch(
+                    entries[index..].iter().take(PREFETCH_ENTRIES).map(Entry::index_hash),
+                );
             }
             if self.shares[entry.hash.share()].is_none_or(|since| codec.identity.generation < since)
             {

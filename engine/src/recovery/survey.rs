@@ -17,6 +17,8 @@ pub(super) struct Sighting {
     pub flushed: Position,
     /// Where its data ends, if it has a seal.
     pub sealed_end: Option<u32>,
+    /// How many records the seal counts.
+    pub records: u32,
 }
 
 /// Returns none if it was abandoned.
@@ -44,9 +46,11 @@ pub(super) async fn survey(lane: &Lane, abandoned: &impl Fn() -> bool) -> Option
                 latest.into_iter().chain(header).max_by_key(|header| header.identity.generation);
         }
         sightings.extend(latest.map(|Header { identity, flushed, role }| {
-            let sealed_end =
-                if let Role::Seal { data_end, .. } = role { Some(data_end) } else { None };
-            Sighting { id, identity, flushed, sealed_end }
+            let (sealed_end, records) = match role {
+                Role::Seal { data_end, count, .. } => (Some(data_end), count),
+                _ => (None, 0),
+            };
+            Sighting { id, identity, flushed, sealed_end, records }
         }));
         lane.store().recovery.advance(1);
     }
