@@ -65,6 +65,13 @@ fn medians(scenario: &Value, field: &str) -> Vec<Option<f64>> {
 }
 
 #[test]
+fn a_neighbour_is_held_to_its_limit() {
+    for scenario in compare(&[], "neighbour") {
+        assert!(number(&scenario["figures"][2]["value"]) < 5500.0, "{scenario}");
+    }
+}
+
+#[test]
 fn every_side_of_a_flash_scenario_reads_the_device() {
     let scenarios =
         compare(&["memcached", "fio"], "flash-1k,flash-1k-plain,flash-8k,flash-8k-plain");

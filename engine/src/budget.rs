@@ -8,7 +8,7 @@ use crate::index::{BUCKET_BYTES, Rebuild};
 
 const MIB: usize = 1 << 20;
 /// A segment's place in the free list or a log, and what readers check it by.
-const BYTES_PER_SEGMENT: usize = 48;
+const BYTES_PER_SEGMENT: usize = 56;
 /// A partition's pending summary entries and its ledger.
 const BYTES_PER_PARTITION: usize = 32 << 10;
 /// Each core's queue, its compressor, and its lists of entries while it reclaims or recovers.
@@ -62,6 +62,8 @@ pub(crate) fn dma_bytes_max(config: &Config) -> usize {
 #[derive(Debug)]
 pub(crate) struct Budget {
     pub core_pools: CorePools,
+    /// Buffers and tables whose size never changes.
+    pub fixed_bytes: usize,
     /// Of each partition's index, by drive.
     pub index_buckets: Vec<usize>,
     /// What recovery may use besides the index. Nothing else needs it until then.
@@ -74,7 +76,7 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    /// `overhead_bytes` is what the back ends use for themselves.
+    /// `overhead_bytes` is what the back ends and the tenants use for themselves.
     pub fn new(config: &Config, drives: &[Geometry], overhead_bytes: usize) -> Result<Self> {
         let core_pools = CorePools::new(config);
         let fixed_of = |drive: &Geometry| {
@@ -123,6 +125,7 @@ impl Budget {
         let hot_bytes_max = hot_bytes_max.min(shared_bytes);
         Ok(Self {
             core_pools,
+            fixed_bytes: fixed,
             index_buckets,
             recovery_bytes,
             shared_bytes,

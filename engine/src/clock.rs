@@ -39,11 +39,13 @@ pub struct Expiry(pub(crate) u32);
 impl Expiry {
     /// Of an item that does not expire.
     pub const NEVER: Self = Self(0);
+    /// It has passed on any clock.
+    pub(crate) const PAST: Self = Self(1);
 
     /// The expiry `seconds` after `now`. One that is not in the future has passed on any clock.
     pub(crate) fn after(now: u32, seconds: i64) -> Self {
         if seconds <= 0 {
-            Self(1)
+            Self::PAST
         } else {
             Self(now.saturating_add(seconds.try_into().unwrap_or(u32::MAX)))
         }

@@ -20,9 +20,11 @@ use crate::large::Upload;
 use crate::ledger::Charge;
 use crate::log::{Busy, Record};
 use crate::lookup::{Lookup, Other, Spot, Want};
-use crate::partition::{Books, Partition};
+use crate::partition::{Books, Partition, Replaced};
 use crate::planted::{Fault, planted};
+use crate::shared::Shared;
 use crate::space::Claimant;
+use crate::tenant::Tenant;
 use crate::worker::Worker;
 
 /// The value of a [`Change::Store`].
@@ -103,11 +105,26 @@ impl Barrier {
         self.rounds.is_empty()
     }
 
-    fn add(&mut self, drive: usize, round: u64) {
+    pub(crate) fn add(&mut self, drive: usize, round: u64) {
         if self.rounds.len() <= drive {
             self.rounds.resize(drive + 1, 0);
         }
         self.rounds[drive] = round;
+    }
+
+    pub(crate) fn poll(&mut self, store: &Shared) -> Poll<Result<(), Refusal>> {
+        let mut behind = store
+            .drives
+            .iter()
+            .zip(&self.rounds)
+            .filter(|(drive, round)| !drive.rounds.has_finished(**round));
+        let outcome = match behind.next() {
+            None => Ok(()),
+            Some((drive, _)) if drive.has_failed() => Err(Refusal::Failed),
+            Some(_) => return Poll::Pending,
+        };
+        self.rounds.clear();
+        Poll::Ready(outcome)
     }
 }
 
@@ -153,12 +170,12 @@ impl Worker {
                 edit.entry().map(|_| true)?
             }
             Change::Store(_, body) if admitted => {
-                edit.store(&record, body, value).map(|()| true)?
+                edit.store(&mut record, body, value).map(|()| true)?
             }
-            Change::Amend(_) if admitted => edit.amend(&record).map(|()| true)?,
+            Change::Amend(_) if admitted => edit.amend(&mut record).map(|()| true)?,
             _ if !admitted && planted(Fault::UnadmittedKeepsOld) => false,
             // A value that the write budget keeps out is as if stored, and evicted at once.
-            _ => edit.delete(&Record::new(lookup.hash, Kind::Tombstone, key, &[], None))?,
+            _ => edit.delete(&record_for(lookup, key, Change::Delete, None).0)?,
         };
         let written = edit.written;
         partition.publish(&books);
@@ -192,9 +209,14 @@ impl Worker {
         }
     }
 
-    /// Empties the store at `at`, or now if that has passed. It replaces a clearing that is still
+    /// Empties a key space at `at`, or now if that has passed. It replaces a clearing that is still
     /// to come.
-    pub fn clear(&self, at: Expiry, barrier: &mut Barrier) -> Result<(), Refusal> {
+    pub fn clear(&self, tenant: Tenant, at: Expiry, barrier: &mut Barrier) -> Result<(), Refusal> {
+        if let Some(tenants) = &self.turn.store.tenants {
+            self.turn.again.set(true);
+            self.turn.expect_progress();
+            return tenants.clear(&self.turn.store, tenant, at, barrier);
+        }
         for (number, drive) in self.turn.store.drives.iter().enumerate() {
             let round = drive.clear(at);
             if self.turn.store.config.durability != Durability::Shutdown && !drive.has_failed() {
@@ -209,20 +231,11 @@ impl Worker {
     /// Whether the changes behind `barrier` may be acknowledged. If so, or if they never may, it
     /// is emptied. Otherwise ask again when [`Events::retry`](crate::Events::retry) is set.
     pub fn reached(&self, barrier: &mut Barrier) -> Poll<Result<(), Refusal>> {
-        let drives = self.turn.store.drives.iter();
-        let mut behind = drives
-            .zip(&barrier.rounds)
-            .filter(|(drive, round)| !drive.rounds.has_finished(**round));
-        let outcome = match behind.next() {
-            None => Ok(()),
-            Some((drive, _)) if drive.has_failed() => Err(Refusal::Failed),
-            Some(_) => {
-                self.turn.expect_progress();
-                return Poll::Pending;
-            }
-        };
-        barrier.rounds.clear();
-        Poll::Ready(outcome)
+        let outcome = barrier.poll(&self.turn.store);
+        if outcome.is_pending() {
+            self.turn.expect_progress();
+        }
+        outcome
     }
 }
 
@@ -247,11 +260,16 @@ fn record_for<'a>(
             let found = lookup.found().expect("there is an item");
             (new, found.value(), found.chunks)
         }
-        Change::Delete => return (Record::new(lookup.hash, Kind::Tombstone, key, &[], None), &[]),
+        Change::Delete => (Attributes::new(0, Expiry::NEVER), &[][..], None),
     };
-    let kind = if chunks.is_some() { Kind::Large } else { Kind::Value };
+    let kind = match (change, chunks) {
+        (Change::Delete, _) => Kind::Tombstone,
+        (_, Some(_)) => Kind::Large,
+        (_, None) => Kind::Value,
+    };
     let record = Record::new(lookup.hash, kind, key, value, compressor);
-    (Record { head: new.on(record.head), chunks, ..record }, value)
+    let head = Head { tenant: lookup.tenant().id, ..new.on(record.head) };
+    (Record { head, chunks, ..record }, value)
 }
 
 /// One change, under its partition's lock.
@@ -265,7 +283,12 @@ struct Edit<'a> {
 }
 
 impl Edit<'_> {
-    fn store(&mut self, record: &Record<'_>, body: Body<'_>, value: &[u8]) -> Result<(), Refusal> {
+    fn store(
+        &mut self,
+        record: &mut Record<'_>,
+        body: Body<'_>,
+        value: &[u8],
+    ) -> Result<(), Refusal> {
         let old = self.entry()?;
         if let Body::Upload(upload) = body
             && upload.was_evicted(self.partition, self.books)
@@ -280,7 +303,7 @@ impl Edit<'_> {
         Ok(())
     }
 
-    fn amend(&mut self, record: &Record<'_>) -> Result<(), Refusal> {
+    fn amend(&mut self, record: &mut Record<'_>) -> Result<(), Refusal> {
         let old = self.entry()?;
         self.replace(old.map(|(slot, pointer)| (slot, pointer.reads)), record)
     }
@@ -310,7 +333,11 @@ impl Edit<'_> {
     }
 
     /// `slot` is the key's entry, with its count of reads.
-    fn replace(&mut self, slot: Option<(Slot, u8)>, record: &Record<'_>) -> Result<(), Refusal> {
+    fn replace(
+        &mut self,
+        slot: Option<(Slot, u8)>,
+        record: &mut Record<'_>,
+    ) -> Result<(), Refusal> {
         let drive = self.lane.drive();
         if !self.lane.store().config.evict {
             // An upload's chunks were admitted as they came.
@@ -321,22 +348,48 @@ impl Edit<'_> {
             admit(self.lane, growth_bytes)?;
         }
 
-        let put = self.partition.put(self.books, drive, record, slot, Claimant::Store);
+        let old = slot.zip(self.lookup.found()).map(|((slot, reads), found)| Replaced {
+            slot,
+            reads,
+            address: found.spot.address,
+            charge: found.charge(record.hash),
+        });
+        // Floors move under this lock, and tenants are deleted under it.
+        let tab = drive.tab(record.head.tenant);
+        if let Some(tab) = &tab {
+            self.check_tenant()?;
+            if !tab.could_hold(Charge::of(&Entry::new(record.hash, &record.head, record.chunks, 0)))
+            {
+                return Err(Refusal::Full);
+            }
+        }
+        let put = self.partition.put(self.books, drive, record, old, Claimant::Store, tab);
         let address = put.map_err(|Busy| no_room(self.lane, self.partition, self.books))?;
         self.written = Some(Spot::at(self.lane, address));
-        if let Some(found) = self.lookup.found() {
-            self.books.ledger.remove(
-                found.charge(self.lookup.hash),
-                drive.segment_at(found.spot.address).since(),
-            );
-        } else if self.partition.index.is_crowded() {
+        if old.is_none() && self.partition.index.is_crowded() {
             drive.want_reclaim();
         }
         Ok(())
     }
 
+    /// Refuses a change whose tenant has been deleted, or has given up the item that was seen.
+    fn check_tenant(&self) -> Result<(), Refusal> {
+        let (drive, tenant) = (self.lane.drive(), self.lookup.tenant());
+        let Some(tenants) = &drive.tenants else { return Ok(()) };
+        let seen = self.lookup.found().filter(|_| self.lookup.item().is_some());
+        if !tenants.is_current(tenant) {
+            Err(Refusal::Full)
+        } else if seen.is_some_and(|seen| self.partition.hides(drive, tenant.id, seen.spot.address))
+        {
+            Err(Refusal::Stale)
+        } else {
+            Ok(())
+        }
+    }
+
     /// The key's entry, if the index is as the lookup saw it.
     fn entry(&mut self) -> Result<Option<(Slot, Pointer)>, Refusal> {
+        self.check_tenant()?;
         let candidates = self.partition.index.candidates(self.lookup.hash);
         let spot = |pointer: &Pointer| Spot::of(self.lane, *pointer);
         if let Some(found) = self.lookup.found() {
@@ -344,6 +397,7 @@ impl Edit<'_> {
             return entry.map(Some).ok_or(Refusal::Stale);
         }
         if candidates.iter().any(|(_, pointer)| self.lookup.verdict_on(spot(pointer)).is_none()) {
+            self.lookup.skips_hidden.set(false);
             return Err(Refusal::Stale);
         }
         // An entry that cannot be read may be this key's, and a key must never have two.

@@ -51,6 +51,11 @@ pub struct Config {
     pub start_empty: bool,
     /// Empties the store if it has been down for longer than this.
     pub discard_after: Option<Duration>,
+    /// Whether the store is shared out among tenants, which only the server can serve.
+    #[doc(hidden)]
+    pub tenants: bool,
+    /// It is opened with tenants if it has any, and none of their items is evicted.
+    pub(crate) is_tool: bool,
     /// Leaves the index fewer bits of each tag, so that collisions are common.
     pub(crate) tag_mask: u32,
     /// Caps each partition's index, so that a small test can fill it.
@@ -77,6 +82,8 @@ impl Config {
             accept_damage: false,
             start_empty: false,
             discard_after: None,
+            tenants: false,
+            is_tool: false,
             tag_mask: u32::MAX,
             index_buckets_max: usize::MAX,
         }

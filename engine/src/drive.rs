@@ -16,7 +16,7 @@ use crate::doorbell::Doorbell;
 use crate::error::{Doing, Result};
 use crate::format::block::Identity;
 use crate::format::summary::Codec;
-use crate::format::{Address, Generation, Geometry, Salt, SegmentId};
+use crate::format::{Address, Generation, Geometry, Position, Salt, SegmentId, Sequence};
 use crate::fullness::Fullness;
 use crate::hash::KeyHash;
 use crate::ids::{Ids, LEASE};
@@ -26,6 +26,7 @@ use crate::partition::Partition;
 use crate::reclaim::Policy;
 use crate::rounds::Rounds;
 use crate::space::{Claimant, Segment, Space};
+use crate::tenant::{Tab, TenantId, Tenants};
 
 /// A write that a log has handed to the drive's writer.
 pub(crate) struct Write {
@@ -50,6 +51,7 @@ pub(crate) struct Drive {
     pub policy: Mutex<Policy>,
     pub fullness: Fullness,
     pub allowance: Allowance,
+    pub tenants: Option<Arc<Tenants>>,
     reclaim_wanted: AtomicBool,
     /// When a delayed clearing is due. It changes only under `clearing`.
     clear_at: AtomicU32,
@@ -66,15 +68,20 @@ impl Drive {
     pub fn new(
         Mounted { device, file, .. }: &Mounted,
         config: &Config,
-        (index_buckets, footprint): (usize, &Footprint),
+        (first_partition, index_buckets, footprint): (usize, usize, &Footprint),
         allowance: Allowance,
         writer_bell: Arc<Doorbell>,
         ids: Arc<Ids>,
         clock: Arc<Clock>,
     ) -> Result<Self> {
         let geometry = file.root.geometry;
-        let partitions = (0..geometry.partitions)
-            .map(|_| Index::new(index_buckets, geometry.size_bytes, footprint).map(Partition::new))
+        let partitions = (first_partition..first_partition + geometry.partitions as usize)
+            .map(|number| {
+                Ok(Partition::new(
+                    number,
+                    Index::new(index_buckets, geometry.size_bytes, footprint)?,
+                ))
+            })
             .collect::<std::io::Result<Box<[_]>>>()
             .doing(|| "allocate the index (lower the memory limit)".to_owned())?;
         Ok(Self {
@@ -90,6 +97,7 @@ impl Drive {
             policy: Mutex::default(),
             fullness: Fullness::default(),
             allowance,
+            tenants: None,
             reclaim_wanted: AtomicBool::new(true),
             clear_at: AtomicU32::new(file.root.clear_at.0),
             clearing: Mutex::default(),
@@ -126,17 +134,31 @@ impl Drive {
         self.space.segment(self.geometry.locate(address).0)
     }
 
+    /// Where in its log an indexed record is.
+    pub fn position_of(&self, address: Address) -> Position {
+        let (id, offset) = self.geometry.locate(address);
+        Position { sequence: self.space.segment(id).sequence(), offset }
+    }
+
+    pub fn tab(&self, id: TenantId) -> Option<Tab<'_>> {
+        self.tenants.as_ref()?.tab(id)
+    }
+
     pub fn codec(&self, id: SegmentId, identity: Identity) -> Codec {
         let (start, segment_bytes) = (self.geometry.start(id), self.geometry.segment_bytes);
         Codec { salt: self.salt, identity, start, segment_bytes }
     }
 
     /// Takes a free segment for a log.
-    pub fn begin_segment(&self, claimant: Claimant) -> Option<(SegmentId, Generation)> {
+    pub fn begin_segment(
+        &self,
+        claimant: Claimant,
+        sequence: Sequence,
+    ) -> Option<(SegmentId, Generation)> {
         self.want_reclaim();
         let generation = Generation(self.take_ids(1)?);
         let id = self.space.take(claimant)?;
-        self.space.segment(id).begin(generation, 0, self.clock.seconds());
+        self.space.segment(id).begin(generation, sequence, 0, self.clock.seconds());
         Some((id, generation))
     }
 

@@ -2,6 +2,8 @@
 
 use siphasher::sip128::SipHasher13;
 
+use crate::tenant::TenantId;
+
 /// A bijection that spreads every input bit over the output: the finaliser of SplitMix64.
 pub(crate) fn mix(mut bits: u64) -> u64 {
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -63,8 +65,14 @@ impl Hasher {
         Self { keyed: SipHasher13::new_with_key(secret), tag_mask }
     }
 
-    pub fn hash(&self, key: &[u8]) -> KeyHash {
-        let hash = self.keyed.hash(key);
+    /// Each tenant's keys are hashed under a secret of their own.
+    pub fn hash(&self, tenant: TenantId, key: &[u8]) -> KeyHash {
+        let hash = if tenant == TenantId::NONE {
+            self.keyed.hash(key)
+        } else {
+            let ((first, second), id) = (self.keyed.keys(), u64::from(tenant.0));
+            SipHasher13::new_with_keys(mix(first ^ id), mix(second ^ id)).hash(key)
+        };
         KeyHash { place: hash.h1, tag: hash.h2 as u32 & self.tag_mask }
     }
 }

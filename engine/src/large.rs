@@ -19,6 +19,7 @@ use crate::lookup::{Lookup, Target, Value, Want};
 use crate::partition::{Books, Partition, Uploading};
 use crate::shared::Shared;
 use crate::space::Claimant;
+use crate::tenant::Tenant;
 use crate::worker::Worker;
 
 /// How many chunks a reader asks for ahead of its caller.
@@ -36,6 +37,7 @@ pub struct Large {
 /// A large value on its way in. Once it is finished, commit it as a [`Body`](crate::Body).
 pub struct Upload {
     store: Arc<Shared>,
+    tenant: Tenant,
     large: Large,
     next_id: u64,
     /// The partition's count when the upload began.
@@ -80,6 +82,9 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
+        if let Some(mut tab) = self.store.drives[0].tab(self.tenant.id) {
+            tab.end_upload(self.large.chunks.value_bytes());
+        }
         let partition = self.partition();
         let books = &mut *partition.lock();
         books.uploads.retain(|other| other.chunks.ids() != self.large.chunks.ids());
@@ -122,8 +127,13 @@ pub struct Lost;
 
 impl Worker {
     /// Starts a value for `key` of at most [`Store::value_bytes_max`](crate::Store::value_bytes_max).
-    pub fn begin_upload(&self, key: &[u8], value_bytes: u64) -> Result<Upload, Refusal> {
-        let hash = self.turn.store.hasher.hash(key);
+    pub fn begin_upload(
+        &self,
+        tenant: Tenant,
+        key: &[u8],
+        value_bytes: u64,
+    ) -> Result<Upload, Refusal> {
+        let hash = self.turn.store.hasher.hash(tenant.id, key);
         let lane = self.lane_of(hash);
         let drive = lane.drive();
         if drive.has_failed() {
@@ -133,12 +143,16 @@ impl Worker {
             return Err(Refusal::Full);
         }
         let first_id = drive.take_ids(Chunks::count_for(value_bytes)).ok_or_else(|| busy(lane))?;
+        if drive.tab(tenant.id).is_some_and(|mut tab| !tab.begin_upload(value_bytes)) {
+            return Err(Refusal::Full);
+        }
         let large = Large { hash, chunks: Chunks::new(first_id, value_bytes) };
         let mut books = drive.partitions[drive.partition_of(hash)].lock();
         books.uploads.push(Uploading { chunks: large.chunks, bytes: 0 });
         let store = Arc::clone(&self.turn.store);
         Ok(Upload {
             store,
+            tenant,
             large,
             next_id: first_id,
             clearings: books.clearings,
@@ -162,12 +176,12 @@ impl Worker {
         let (key, compressor) = (&hash.to_bytes(), &mut *self.turn.compressor.borrow_mut());
         let compressor = lane.store().config.compress.then_some(compressor);
         let mut record = Record::new(hash, Kind::Chunk, key, value, compressor);
-        record.head.cas = upload.next_id;
+        (record.head.tenant, record.head.cas) = (upload.tenant.id, upload.next_id);
         let partition = &drive.partitions[drive.partition_of(hash)];
         let books = &mut *partition.lock();
         admit(lane, record.head.size_bytes() as u64)?;
         partition
-            .put(books, drive, &record, None, Claimant::Store)
+            .put(books, drive, &mut record, None, Claimant::Store, None)
             .map_err(|Busy| no_room(lane, partition, books))?;
         if let Some(own) =
             books.uploads.iter_mut().find(|other| other.chunks.ids() == upload.large.chunks.ids())

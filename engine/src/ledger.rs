@@ -10,6 +10,7 @@ use crate::format::record::Kind;
 use crate::format::summary::{ENTRY_BYTES, Entry};
 use crate::index::Pointer;
 use crate::sizes::Sizes;
+use crate::tenant::TenantId;
 
 /// A count of items, and of the bytes that they take of the log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,16 +39,17 @@ impl std::ops::SubAssign for Tally {
 pub(crate) struct Charge {
     pub size_bytes: u32,
     pub expiry: Expiry,
+    pub tenant: TenantId,
 }
 
 impl Charge {
     /// Chunks are charged with their head, so that they stop counting when it does.
-    pub const NONE: Self = Self { size_bytes: 0, expiry: Expiry::NEVER };
+    pub const NONE: Self = Self { size_bytes: 0, expiry: Expiry::NEVER, tenant: TenantId::NONE };
 
     pub fn of(entry: &Entry) -> Self {
         match entry.kind {
             Kind::Value | Kind::Large => {
-                Self { size_bytes: entry.size_bytes, expiry: entry.expiry() }
+                Self { size_bytes: entry.size_bytes, expiry: entry.expiry(), tenant: entry.tenant }
             }
             Kind::Chunk | Kind::Tombstone => Self::NONE,
         }
@@ -55,7 +57,7 @@ impl Charge {
 
     /// For a record that cannot be read.
     pub fn guess(pointer: Pointer) -> Self {
-        Self { size_bytes: pointer.size_bytes_max() as u32, expiry: Expiry::NEVER }
+        Self { size_bytes: pointer.size_bytes_max() as u32, ..Self::NONE }
     }
 
     pub fn tally(self) -> Tally {
@@ -158,7 +160,7 @@ mod tests {
         let mut held: Vec<(Charge, u32)> = Vec::new();
         for now in 1_000_000..1_005_000 {
             let expiry = if random.bool() { now - 5 + random.u32(..2000) } else { 0 };
-            held.push((Charge { size_bytes: 40, expiry: Expiry(expiry) }, now));
+            held.push((Charge { size_bytes: 40, expiry: Expiry(expiry), ..Charge::NONE }, now));
             ledger.add(held[held.len() - 1].0, now);
             if random.u8(..3) == 0 {
                 let (charge, since) = held.swap_remove(random.usize(..held.len()));

@@ -65,6 +65,7 @@ mod stats;
 mod store;
 mod summary_reader;
 mod task;
+mod tenant;
 mod trimmer;
 mod walk;
 mod worker;
@@ -92,8 +93,9 @@ pub use {
     lookup::{Item, Lookup, Value, Want},
     resize::Resize,
     sizes::Sizes,
-    stats::Counter,
+    stats::{Counter, Latencies},
     store::{Status, Store},
+    tenant::{Listing, TENANTS_MAX, Tenant, TenantError, Usage},
     walk::{Listed, Walk, Walked},
     worker::{Core, Events, Worker},
 };

@@ -203,7 +203,7 @@ impl Log {
     }
 
     fn open_segment(&mut self, drive: &Drive, claimant: Claimant) -> Result<(), Busy> {
-        let (id, generation) = drive.begin_segment(claimant).ok_or(Busy)?;
+        let (id, generation) = drive.begin_segment(claimant, self.next).ok_or(Busy)?;
         let (partition, sequence) = (self.partition, self.next);
         let (previous_end, opened_at) = (self.closed.offset, drive.space.segment(id).since());
         let identity = Identity { partition, sequence, generation, previous_end, opened_at };

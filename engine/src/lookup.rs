@@ -4,7 +4,9 @@
 //! caller needs the answer, and then looks at the index again: the answer is that of the moment of
 //! resolving, whatever has happened to the key or the segment since the start.
 
+use std::cell::Cell;
 use std::fmt;
+
 use std::ops::Range;
 
 use zerocopy::IntoBytes;
@@ -17,12 +19,14 @@ use crate::format::summary::Entry;
 use crate::format::{Address, Generation};
 use crate::hash::KeyHash;
 use crate::hot::{Occasion, Original};
-use crate::index::{Index, Pointer, Slot};
+use crate::index::{Pointer, Slot};
 use crate::io::{Class, Fetched, Ticket};
 use crate::lane::Lane;
 use crate::large::Large;
 use crate::ledger::Charge;
+use crate::partition::Partition;
 use crate::planted::{Fault, planted};
+use crate::tenant::Tenant;
 use crate::worker::Worker;
 
 /// How much of an item a lookup reads.
@@ -108,7 +112,9 @@ impl Spot {
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
     /// That of the key which is passed when resolving.
-    Key,
+    Key {
+        tenant: Tenant,
+    },
     /// That of whichever key has the lookup's hash.
     Hash,
     Chunk {
@@ -127,6 +133,8 @@ pub(crate) struct Found {
     value: Range<u32>,
     /// It has not expired, and what was wanted of it is sound.
     serves: bool,
+    /// Its tenant has evicted or cleared it.
+    hidden: bool,
     reads: u8,
     age_seconds: u32,
 }
@@ -168,13 +176,15 @@ pub struct Lookup {
     class: Class,
     progress: Progress,
     pub(crate) others: Vec<(Spot, Other)>,
+    /// A reader passes over records that their tenant has given up, but a change must find them.
+    pub(crate) skips_hidden: Cell<bool>,
 }
 
 impl Lookup {
     /// The item, as of the last time that [`Worker::resolve`] returned true.
     #[inline]
     pub fn item(&self) -> Option<Item<'_>> {
-        let found = self.found().filter(|found| found.serves)?;
+        let found = self.found().filter(|found| found.serves && !found.hidden)?;
         let value = match found.chunks {
             Some(chunks) => Value::Large(Large { hash: self.hash, chunks }),
             None => Value::Bytes(found.value()),
@@ -202,16 +212,25 @@ impl Lookup {
     }
 
     pub(crate) fn new(hash: KeyHash, target: Target, want: Want, class: Class) -> Self {
-        Self { hash, target, want, class, progress: Progress::Nothing, others: Vec::new() }
+        let skips_hidden = Cell::new(want == Want::Hit);
+        Self {
+            hash,
+            target,
+            want,
+            class,
+            progress: Progress::Nothing,
+            others: Vec::new(),
+            skips_hidden,
+        }
     }
 
     /// Asks for the record early, be that from the device or from RAM.
     pub(crate) fn start(&mut self, lane: &Lane) {
         let (drive, hash) = (lane.drive(), self.index_hash());
-        let candidates = drive.partitions[drive.partition_of(hash)].index.candidates(hash);
-        if let Some(&(_, pointer)) = candidates.first().filter(|_| !drive.has_failed()) {
-            // Taken first, so that what is said to be written is not of an earlier use.
-            let spot = Spot::of(lane, pointer);
+        // The spot is taken first, so that what is said to be written is not of an earlier use.
+        if let Some((_, pointer, spot)) =
+            self.next_candidate(lane, &drive.partitions[drive.partition_of(hash)])
+        {
             let (id, offset) = drive.geometry.locate(pointer.address);
             if !lane.store().hot.expect(hash, spot, &lane.turn.copies_ahead)
                 && drive.space.segment(id).is_written(offset)
@@ -230,7 +249,7 @@ impl Lookup {
         let drive = lane.drive();
         let partition = &drive.partitions[drive.partition_of(self.hash)];
         loop {
-            let Some((slot, pointer, spot)) = self.next_candidate(lane, &partition.index) else {
+            let Some((slot, pointer, spot)) = self.next_candidate(lane, partition) else {
                 self.progress = Progress::Nothing;
                 return true;
             };
@@ -275,6 +294,16 @@ impl Lookup {
                     }
                     continue;
                 }
+                if let Some(tenants) = &drive.tenants
+                    && found.head.kind != Kind::Chunk
+                {
+                    found.hidden = partition.hides(drive, found.head.tenant, found.spot.address)
+                        || matches!(self.target, Target::Key { tenant } if !tenants.is_current(tenant));
+                    // A segment that has just been reused gives a position that is not the record's.
+                    if Spot::at(lane, found.spot.address) != found.spot {
+                        continue;
+                    }
+                }
                 return true;
             }
         }
@@ -307,6 +336,10 @@ impl Lookup {
         if let Progress::Found(found) = &self.progress { Some(found) } else { None }
     }
 
+    pub(crate) fn tenant(&self) -> Tenant {
+        if let Target::Key { tenant } = self.target { tenant } else { Tenant::NONE }
+    }
+
     pub(crate) fn want(&self) -> Want {
         self.want
     }
@@ -316,10 +349,15 @@ impl Lookup {
     }
 
     /// The entry that the lookup is at, or else the first that it has not ruled out.
-    fn next_candidate(&self, lane: &Lane, index: &Index) -> Option<(Slot, Pointer, Spot)> {
+    fn next_candidate(&self, lane: &Lane, partition: &Partition) -> Option<(Slot, Pointer, Spot)> {
         let mut first = None;
-        for &(slot, pointer) in &index.candidates(self.index_hash()) {
+        for &(slot, pointer) in &partition.index.candidates(self.index_hash()) {
             let spot = Spot::of(lane, pointer);
+            if self.skips_hidden.get()
+                && partition.hides(lane.drive(), self.tenant().id, spot.address)
+            {
+                continue;
+            }
             if self.spot() == Some(spot) || (first.is_none() && self.verdict_on(spot).is_none()) {
                 first = Some((slot, pointer, spot));
             }
@@ -404,11 +442,11 @@ impl Lookup {
     ) {
         let (drive, head) = (lane.drive(), contents.head);
         let is_target = match (self.target, head.kind) {
-            (Target::Key, Kind::Value | Kind::Large) => {
-                contents.key() == key || planted(Fault::KeyNotCompared)
+            (Target::Key { tenant }, Kind::Value | Kind::Large) => {
+                (head.tenant, contents.key()) == (tenant.id, key) || planted(Fault::KeyNotCompared)
             }
             (Target::Hash, Kind::Value | Kind::Large) => {
-                lane.store().hasher.hash(contents.key()) == self.hash
+                lane.store().hasher.hash(head.tenant, contents.key()) == self.hash
             }
             (Target::Chunk { id }, Kind::Chunk) => {
                 head.cas == id && contents.key() == self.hash.to_bytes()
@@ -435,8 +473,17 @@ impl Lookup {
             (serves && self.want != Want::Head && chunks.is_none()).then_some(contents.bytes);
         let value = contents.value.map_or(0..0, |value| value.start as u32..value.end as u32);
         let age_seconds = lane.seconds().saturating_sub(drive.segment_at(spot.address).since());
-        self.progress =
-            Progress::Found(Found { spot, head, chunks, bytes, value, serves, reads, age_seconds });
+        self.progress = Progress::Found(Found {
+            spot,
+            head,
+            chunks,
+            bytes,
+            value,
+            serves,
+            hidden: false,
+            reads,
+            age_seconds,
+        });
     }
 }
 
@@ -450,16 +497,16 @@ impl Worker {
     /// Begins to look for a key of at most [`KEY_BYTES_MAX`], by prefetching its buckets.
     /// [`Worker::poll`] reports `token` each time that a read of this lookup finishes.
     #[inline]
-    pub fn lookup(&self, key: &[u8], want: Want, token: u64) -> Lookup {
+    pub fn lookup(&self, tenant: Tenant, key: &[u8], want: Want, token: u64) -> Lookup {
         assert!(key.len() <= KEY_BYTES_MAX, "a key is at most {KEY_BYTES_MAX} bytes");
-        let hash = self.turn.store.hasher.hash(key);
+        let hash = self.turn.store.hasher.hash(tenant.id, key);
         let drive = self.lane_of(hash).drive();
         let lines = drive.partitions[drive.partition_of(hash)].index.lines_of(hash);
         lines
             .into_iter()
             .chain(self.turn.store.hot.line_of(hash))
             .for_each(|word| self.turn.buckets_ahead.add(word));
-        Lookup::new(hash, Target::Key, want, Class::Client { token })
+        Lookup::new(hash, Target::Key { tenant }, want, Class::Client { token })
     }
 
     /// Starts the read that a new lookup will need, so that it overlaps others. A `bulk` read

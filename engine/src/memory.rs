@@ -8,7 +8,7 @@ use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
@@ -51,19 +51,18 @@ pub(crate) unsafe trait Atom {
     fn clear(&self);
 }
 
-// SAFETY: it is an atomic integer.
-unsafe impl Atom for AtomicU64 {
-    fn clear(&self) {
-        self.store(0, Ordering::Release);
-    }
+macro_rules! atoms {
+    ($($name:ty),*) => {$(
+        // SAFETY: it is an atomic integer.
+        unsafe impl Atom for $name {
+            fn clear(&self) {
+                self.store(0, Ordering::Release);
+            }
+        }
+    )*};
 }
 
-// SAFETY: it is an atomic integer.
-unsafe impl Atom for AtomicU8 {
-    fn clear(&self) {
-        self.store(0, Ordering::Release);
-    }
-}
+atoms!(AtomicU8, AtomicU16, AtomicU64);
 
 /// Which pages an [`Array`] is on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -163,6 +162,13 @@ impl<T: Atom> Array<T> {
         // SAFETY: the pages are the mapping's own. The only advice that changes contents zeroes
         // them, and to atomics that is no different from another thread storing zeros.
         unsafe { madvise(self.start.add(bytes.start).as_ptr().cast(), bytes.len(), advice) }
+    }
+}
+
+impl Array<AtomicU64> {
+    pub fn as_plain(&mut self) -> &mut [u64] {
+        // SAFETY: a word has the layout of its atomic, and `&mut self` shuts out every other use.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.len) }
     }
 }
 

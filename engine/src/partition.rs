@@ -13,11 +13,14 @@ use crate::index::{Index, Pointer, Slot};
 use crate::ledger::{Charge, Ledger};
 use crate::log::{Busy, Log, Record};
 use crate::space::Claimant;
+use crate::tenant::{Tab, TenantId};
 
 /// A crowded index is swept for expired items if they are this share of it.
 const SWEEP_PERCENT: u64 = 2;
 
 pub(crate) struct Partition {
+    /// Among those of all drives.
+    pub number: usize,
     pub index: Index,
     books: CachePadded<Mutex<Books>>,
     live_bytes: CachePadded<AtomicU64>,
@@ -53,6 +56,16 @@ impl Books {
     }
 }
 
+/// The entry that a new record takes over.
+#[derive(Clone, Copy)]
+pub(crate) struct Replaced {
+    pub slot: Slot,
+    /// The count that the new record starts with.
+    pub reads: u8,
+    pub address: Address,
+    pub charge: Charge,
+}
+
 pub(crate) struct Uploading {
     pub chunks: Chunks,
     /// How much of the value has come.
@@ -69,8 +82,8 @@ pub(crate) struct Cover {
 }
 
 impl Partition {
-    pub fn new(index: Index) -> Self {
-        Self { index, books: CachePadded::default(), live_bytes: CachePadded::default() }
+    pub fn new(number: usize, index: Index) -> Self {
+        Self { number, index, books: CachePadded::default(), live_bytes: CachePadded::default() }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Books> {
@@ -93,31 +106,48 @@ impl Partition {
             && books.ledger.expired(now).items * 100 >= self.index.capacity() as u64 * SWEEP_PERCENT
     }
 
-    /// Appends a record that is not a tombstone, and points `slot` at it. With no slot it is a
-    /// new entry. The caller takes what it replaces off the ledger.
+    /// Appends a record that is not a tombstone, and points the index at it in place of `old`.
+    /// `tab` is the account of its tenant, which may give it an earlier expiry.
     pub fn put(
         &self,
         books: &mut Books,
         drive: &Drive,
-        record: &Record<'_>,
-        slot: Option<(Slot, u8)>,
+        record: &mut Record<'_>,
+        old: Option<Replaced>,
         claimant: Claimant,
+        tab: Option<Tab<'_>>,
     ) -> Result<Address, Busy> {
-        let hash = match record.head.kind {
-            Kind::Chunk => record.hash.of_chunk(record.head.cas),
-            _ => record.hash,
+        let (hash, tab) = match record.head.kind {
+            Kind::Chunk => (record.hash.of_chunk(record.head.cas), None),
+            _ => (record.hash, tab),
         };
+        let slot = old.map(|old| (old.slot, old.reads));
         let Some((slot, reads)) = slot.or_else(|| Some((self.index.vacancy(hash)?, 0))) else {
             books.refused_key = true;
             return Err(Busy);
         };
+        if let Some(tab) = &tab {
+            record.head.expiry = tab.cap(record.head.expiry);
+        }
         let (address, entry) = books.log.append(drive, record, claimant)?;
+        let charge = Charge::of(&entry);
+        books.ledger.add(charge, drive.segment_at(address).since());
+        if let Some(old) = old {
+            books.ledger.remove(old.charge, drive.segment_at(old.address).since());
+        }
+        // The entry comes before any eviction, so that no reader sees the key without a value.
         self.index.set(slot, hash, Pointer::new(address, entry.read_bytes(), reads));
-        books.ledger.add(Charge::of(&entry), drive.segment_at(address).since());
+        if let Some(mut tab) = tab {
+            old.inspect(|old| tab.remove(self.number, drive.position_of(old.address), old.charge));
+            if claimant != Claimant::Reclaim {
+                tab.make_room_for(charge, record.chunks.map_or(0, |chunks| chunks.value_bytes()));
+            }
+            tab.add(self.number, drive.position_of(address), charge);
+        }
         Ok(address)
     }
 
-    /// Takes an entry out of the index and off the ledger. The caller sees to its cover.
+    /// Takes an entry out of the index and off the books. The caller sees to its cover.
     pub fn remove(
         &self,
         books: &mut Books,
@@ -128,6 +158,16 @@ impl Partition {
     ) {
         self.index.remove(slot);
         books.ledger.remove(charge, drive.segment_at(address).since());
+        if let Some(mut tab) = drive.tab(charge.tenant) {
+            tab.remove(self.number, drive.position_of(address), charge);
+        }
+    }
+
+    /// Whether an indexed record is under its tenant's floor.
+    #[inline]
+    pub fn hides(&self, drive: &Drive, tenant: TenantId, address: Address) -> bool {
+        let account = drive.tenants.as_ref().and_then(|tenants| tenants.account(tenant));
+        account.is_some_and(|account| account.hides(self.number, drive.position_of(address)))
     }
 
     /// Forgets every key. That is durable once the root is.

@@ -21,6 +21,8 @@ pub(crate) enum Fault {
     StaleDriveTrusted,
     /// A value that the write budget keeps out leaves the older one in place.
     UnadmittedKeepsOld,
+    /// A tenant's clearing is acknowledged before its watermarks are durable.
+    ClearingWritesNoWatermark,
 }
 
 #[cfg(test)]

@@ -70,6 +70,11 @@ impl<'a> Provisioner<'a> {
         }
     }
 
+    /// Runs a task that only reads.
+    pub fn read_with<T>(&self, task: impl AsyncFnOnce(&Io) -> T) -> T {
+        self.io.block_on(&self.doorbell, task(&self.io))
+    }
+
     pub fn check_blank(&self) -> Result<()> {
         let offset = self.run("read", self.first_data())?;
         offset.map_or(Ok(()), |offset| Err(Error::Foreign { device: self.name(), offset }))

@@ -3,6 +3,7 @@
 //! Only the first batch's place is known; each header gives the next. Nothing is searched for, so
 //! no bytes inside a value are ever taken for a record.
 
+use crate::clock::Expiry;
 use crate::format::block::{HEADER_BYTES, Header, Role};
 use crate::format::record::{Chunks, Head, Kind};
 use crate::format::summary::{Codec, Entry};
@@ -114,8 +115,11 @@ impl<'a> Scanner<'a> {
         let head =
             Head::decode(record, binding).filter(|head| head.size_bytes() <= record.len())?;
         let hash = match head.kind {
-            Kind::Chunk => KeyHash::from_bytes(head.key(record).try_into().ok()?),
-            _ => self.hasher.hash(head.key(record)),
+            Kind::Value | Kind::Large => self.hasher.hash(head.tenant, head.key(record)),
+            Kind::Tombstone if head.expiry == Expiry::NEVER => {
+                self.hasher.hash(head.tenant, head.key(record))
+            }
+            Kind::Chunk | Kind::Tombstone => KeyHash::from_bytes(head.key(record).try_into().ok()?),
         };
         let value = head.checked_value(record);
         let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);

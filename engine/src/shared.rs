@@ -18,6 +18,7 @@ use crate::ids::Ids;
 use crate::index::Footprint;
 use crate::recovery::Recovery;
 use crate::stats::Counters;
+use crate::tenant::{CatalogFile, Tenants};
 
 /// What other cores see of one.
 pub(crate) struct CoreState {
@@ -52,9 +53,13 @@ pub(crate) struct Shared {
     pub drives_missing: usize,
     pub footprint: Footprint,
     pub hot: HotCache,
+    pub tenants: Option<Arc<Tenants>>,
+    /// How each drive's copies of their list stood at the start.
+    pub catalog_files: Vec<CatalogFile>,
     pub cores: Box<[CoreState]>,
     pub recovery: Recovery,
     pub spare_bytes: usize,
+    pub fixed_bytes: usize,
     pub cores_running: AtomicUsize,
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use crate::format::{Generation, Geometry, SegmentId};
+use crate::format::{Generation, Geometry, SegmentId, Sequence};
 
 /// Who wants room in the log. The last free segments are kept for those who make more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,7 @@ pub(crate) enum Claimant {
 #[derive(Default)]
 pub(crate) struct Segment {
     generation: AtomicU64,
+    sequence: AtomicU64,
     /// Records from this offset on may still be only in write buffers.
     written_bytes: AtomicU32,
     /// When its records were entered in the ledger, at the earliest.
@@ -28,6 +29,11 @@ pub(crate) struct Segment {
 impl Segment {
     pub fn generation(&self) -> Generation {
         Generation(self.generation.load(Ordering::Acquire))
+    }
+
+    /// Its place in its log. Unless the partition is locked, check the generation afterwards.
+    pub fn sequence(&self) -> Sequence {
+        Sequence(self.sequence.load(Ordering::Acquire))
     }
 
     pub fn since(&self) -> u32 {
@@ -43,10 +49,11 @@ impl Segment {
     }
 
     /// Starts a use of the segment, before any index entry points into it.
-    pub fn begin(&self, generation: Generation, written_bytes: u32, now: u32) {
+    pub fn begin(&self, generation: Generation, sequence: Sequence, written_bytes: u32, now: u32) {
         self.since.store(now, Ordering::Relaxed);
         self.set_written(written_bytes);
         self.generation.store(generation.0, Ordering::Release);
+        self.sequence.store(sequence.0, Ordering::Release);
     }
 }
 

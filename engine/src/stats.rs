@@ -30,6 +30,8 @@ pub struct Stats {
     pub index_bytes: u64,
     /// The RAM that the hot cache has.
     pub hot_cache_bytes: u64,
+    /// The RAM that is set aside for I/O buffers and tables of a fixed size.
+    pub buffer_bytes: u64,
     /// Devices that are in use.
     pub devices: u64,
     /// Devices of the store that were not there when it was opened.
@@ -42,6 +44,10 @@ pub struct Stats {
     pub stored_bytes: u64,
     /// Items dropped for room before they expired.
     pub evictions: u64,
+    /// Those of them that made room in the index.
+    pub index_evictions: u64,
+    /// Those that made room in a tenant's quota.
+    pub quota_evictions: u64,
     /// Expired items dropped by reclaim.
     pub expirations: u64,
     /// Records that reclaim gave another lap.
@@ -86,12 +92,45 @@ impl Counter {
     }
 }
 
+/// A histogram of times that one core adds to, and any may read.
+#[derive(Debug, Default)]
+pub struct Latencies {
+    counts: [Counter; Self::BUCKETS],
+    total_us: Counter,
+}
+
+impl Latencies {
+    /// Each but the last is twice as long as the one before.
+    pub const BUCKETS: usize = 21;
+    const FIRST_END_US: u64 = 8;
+
+    /// Only one thread may call this.
+    pub fn record(&self, latency_us: u64) {
+        let bucket = latency_us.div_ceil(Self::FIRST_END_US).next_power_of_two().ilog2() as usize;
+        self.counts[bucket.min(Self::BUCKETS - 1)].add(1);
+        self.total_us.add(latency_us);
+    }
+
+    /// The total time in some histograms, and each bucket's end and count. The last has no end.
+    pub fn sum<'a>(
+        all: impl Iterator<Item = &'a Self> + Clone,
+    ) -> (u64, [(Option<u64>, u64); Self::BUCKETS]) {
+        let bucket = |number: usize| {
+            let end_us = (number + 1 < Self::BUCKETS).then_some(Self::FIRST_END_US << number);
+            (end_us, all.clone().map(|one| one.counts[number].get()).sum())
+        };
+        (all.clone().map(|one| one.total_us.get()).sum(), std::array::from_fn(bucket))
+    }
+}
+
 /// One core's share of the counts in [`Stats`].
 #[derive(Debug, Default)]
 pub(crate) struct Counters {
     pub stores: Counter,
     pub stored_bytes: Counter,
     pub evictions: Counter,
+    pub index_evictions: Counter,
+    pub read_latency: Latencies,
     pub expirations: Counter,
     pub copies: Counter,
     pub reclaimed_segments: Counter,
@@ -111,7 +150,8 @@ impl Counters {
     pub fn add_to(&self, stats: &mut Stats) {
         stats.stores += self.stores.get();
         stats.stored_bytes += self.stored_bytes.get();
-        stats.evictions += self.evictions.get();
+        stats.evictions += self.evictions.get() + self.index_evictions.get();
+        stats.index_evictions += self.index_evictions.get();
         stats.expirations += self.expirations.get();
         stats.copies += self.copies.get();
         stats.reclaimed_segments += self.reclaimed_segments.get();

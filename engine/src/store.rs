@@ -1,7 +1,7 @@
 //! Opening a store, and looking at it as a whole.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::allowance::Allowance;
 use crate::budget::Budget;
@@ -23,7 +23,8 @@ use crate::recovery::Recovery;
 use crate::roll_call::Roll;
 use crate::shared::{CoreState, Shared};
 use crate::sizes::Sizes;
-use crate::stats::Stats;
+use crate::stats::{Latencies, Stats};
+use crate::tenant::{CatalogFile, Tenants};
 use crate::worker::Core;
 use crate::writer::HEARTBEAT_US;
 
@@ -76,8 +77,15 @@ impl Store {
     pub(crate) fn start(config: &Config, roll: Roll, now: Now) -> Result<(Self, Vec<Core>)> {
         let roots = || roll.drives.iter().map(|drive| &drive.file.root);
         let geometries: Vec<_> = roots().map(|root| root.geometry).collect();
+        let (catalog, catalog_files) = CatalogFile::gather(config, &roll.drives)?;
+        let has_tenants = config.tenants || !catalog.entries.is_empty();
+        if has_tenants && !config.tenants && !config.is_tool {
+            return Err(Error::Invalid("this store has tenants; serve it with --tenants, or erase it with `windrow format --force`".to_owned()));
+        }
+        let partitions = geometries.iter().map(|drive| drive.partitions as usize).sum();
         let overhead_bytes =
-            roll.drives.iter().map(|drive| drive.device.info().overhead_bytes).sum();
+            roll.drives.iter().map(|drive| drive.device.info().overhead_bytes).sum::<usize>()
+                + if has_tenants { Tenants::memory_bytes(partitions) } else { 0 };
         let budget = Budget::new(config, &geometries, overhead_bytes)?;
         let bells = (0..config.cores).map(|_| Doorbell::new().map(Arc::new));
         let bells: Vec<_> = bells
@@ -100,7 +108,8 @@ impl Store {
         let flash_bytes: u128 = geometries.iter().map(|drive| u128::from(drive.size_bytes)).sum();
         for (number, drive) in roll.drives.iter().enumerate() {
             let bell = Arc::clone(&bells[Shared::writer_of(number, config.cores)]);
-            let index = (budget.index_buckets[number], &footprint);
+            let first = drives.iter().map(|drive: &Drive| drive.partitions.len()).sum();
+            let index = (first, budget.index_buckets[number], &footprint);
             let share = |all: u64| {
                 u128::from(all) * u128::from(geometries[number].size_bytes) / flash_bytes
             };
@@ -115,6 +124,18 @@ impl Store {
                 Arc::clone(&clock),
             )?);
         }
+        let tenants = has_tenants.then(|| {
+            let indexes = drives.iter().flat_map(|drive| &drive.partitions).map(|one| &one.index);
+            let capacity = indexes.map(|index| index.capacity() as u64).sum();
+            Arc::new(Tenants::new(
+                catalog,
+                partitions,
+                flash_bytes as u64,
+                capacity,
+                !config.is_tool,
+            ))
+        });
+        drives.iter_mut().for_each(|drive| drive.tenants.clone_from(&tenants));
         let files = roll.drives.into_iter().map(|drive| drive.file).collect();
         let shared = Arc::new(Shared {
             config: config.clone(),
@@ -125,11 +146,14 @@ impl Store {
             recovery: Recovery::new(files, &drives, budget.recovery_bytes),
             drives: drives.into(),
             drives_missing: roll.missing,
+            tenants,
+            catalog_files,
             footprint,
             hot: HotCache::new(budget.hot_bytes_max, budget.shared_bytes)
                 .doing(|| "allocate the hot cache (lower the memory limit)".to_owned())?,
             cores: bells.into_iter().map(CoreState::new).collect(),
             spare_bytes: budget.spare_bytes,
+            fixed_bytes: budget.fixed_bytes,
             cores_running: AtomicUsize::new(config.cores),
         });
 
@@ -181,6 +205,7 @@ impl Store {
             devices: self.0.drives.len() as u64,
             missing_devices: self.0.drives_missing as u64,
             index_bytes: self.0.footprint.bytes() as u64,
+            buffer_bytes: self.0.fixed_bytes as u64,
             hot_cache_bytes: self.0.hot.resident_bytes() as u64,
             ..Stats::default()
         };
@@ -207,6 +232,16 @@ impl Store {
             }
         }
         self.0.cores.iter().for_each(|core| core.counters.add_to(&mut stats));
+        if let Some(tenants) = &self.0.tenants {
+            (stats.items, stats.live_bytes) = tenants.total();
+            stats.quota_evictions = tenants.evictions.load(Ordering::Relaxed);
+            stats.evictions += stats.quota_evictions;
+        }
         stats
+    }
+
+    /// How long each core's reads for clients have taken.
+    pub fn read_latencies(&self) -> impl Iterator<Item = &Latencies> + Clone {
+        self.0.cores.iter().map(|core| &core.counters.read_latency)
     }
 }

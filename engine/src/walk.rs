@@ -19,6 +19,7 @@ use crate::io::{Class, Ticket};
 use crate::lane::Lane;
 use crate::partition::Partition;
 use crate::record_reader::address;
+use crate::tenant::Tenant;
 use crate::worker::Worker;
 
 /// A round is small, as it shares the core's time and read buffers with gets.
@@ -67,13 +68,19 @@ pub enum Walked {
     },
 }
 
-/// A walk through all items. Dropping it gives up its reads.
+/// A walk through all items of a key space. Dropping it gives up its reads.
 pub struct Walk {
-    class: Class,
+    asker: Asker,
     drive: usize,
     partition: usize,
     cursor: Cursor,
     whole: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Asker {
+    tenant: Tenant,
+    class: Class,
 }
 
 /// The walk through one partition.
@@ -119,16 +126,16 @@ struct Found {
 struct Site<'a> {
     lane: &'a Lane,
     partition: &'a Partition,
-    class: Class,
+    asker: Asker,
     codec: Codec,
     end: u32,
 }
 
 impl Walk {
     /// [`Worker::poll`] reports `token` each time that a read of this walk finishes.
-    pub fn new(token: u64) -> Self {
-        let class = Class::Bulk { token };
-        Self { class, drive: 0, partition: 0, cursor: Cursor::default(), whole: true }
+    pub fn new(tenant: Tenant, token: u64) -> Self {
+        let asker = Asker { tenant, class: Class::Bulk { token } };
+        Self { asker, drive: 0, partition: 0, cursor: Cursor::default(), whole: true }
     }
 
     /// The memory that it holds, which one piece of a summary and one round bound.
@@ -151,7 +158,7 @@ impl Worker {
         // The keys of a failed drive miss, so they are not listed.
         if !lane.drive().has_failed() {
             let partition = &partitions[walk.partition];
-            let walked = walk.cursor.step(lane, partition, walk.class, &mut each);
+            let walked = walk.cursor.step(lane, partition, walk.asker, &mut each);
             let Walked::Ended { whole } = walked else { return walked };
             walk.whole &= whole;
         }
@@ -167,7 +174,7 @@ impl Cursor {
         &mut self,
         lane: &Lane,
         partition: &Partition,
-        class: Class,
+        asker: Asker,
         each: &mut impl FnMut(Listed<'_>),
     ) -> Walked {
         let books = partition.lock();
@@ -180,7 +187,7 @@ impl Cursor {
         let ended = Walked::Ended { whole: !self.met_damage };
         let Some((codec, end)) = segment else { return ended };
         // Only a poll finishes a read, so whatever has been read was read while the segment lived.
-        let site = Site { lane, partition, class, codec, end };
+        let site = Site { lane, partition, asker, codec, end };
 
         let visit = &mut self.visit;
         if let Some((block, ticket)) = &visit.summary {
@@ -237,7 +244,7 @@ impl Visit {
             return Walked::Busy;
         }
         let at = block.map_or(site.codec.seal_address(), |block| site.codec.block_address(block));
-        self.summary = Some((block, site.lane.io().read(at, BLOCK_BYTES, site.class)));
+        self.summary = Some((block, site.lane.io().read(at, BLOCK_BYTES, site.asker.class)));
         Walked::Reading
     }
 
@@ -270,8 +277,12 @@ impl Visit {
     /// Keeps the entries of the items that are there now.
     fn judge(&mut self, site: &Site<'_>, entries: &[Entry]) {
         let (index, now) = (&site.partition.index, site.lane.seconds());
+        let (drive, tenant) = (site.lane.drive(), site.asker.tenant);
         let items = entries.iter().filter(|entry| {
-            matches!(entry.kind, Kind::Value | Kind::Large) && !entry.expiry().has_passed(now)
+            matches!(entry.kind, Kind::Value | Kind::Large)
+                && !entry.expiry().has_passed(now)
+                && entry.tenant == tenant.id
+                && !site.partition.hides(drive, tenant.id, address(&site.codec, entry))
         });
         index.prefetch(items.clone().map(|entry| entry.hash));
         self.started = 0;
@@ -280,6 +291,10 @@ impl Visit {
             let (_, pointer) = index.find(entry.hash, address(&site.codec, entry))?;
             Some((*entry, pointer.reads))
         }));
+        // They may be those of a later tenant with the same id.
+        if drive.tenants.as_ref().is_some_and(|tenants| !tenants.is_current(tenant)) {
+            self.live.clear();
+        }
     }
 
     /// Runs a round. Its items are given out only when all its reads are over, so that a caller
@@ -370,7 +385,8 @@ impl Visit {
         let first = &self.live[run.start].0;
         let end = self.live[run.clone()].iter().fold(0, |end, (entry, _)| head_end(entry).max(end));
         let bytes = end - first.offset as usize;
-        self.reads.push((run, site.lane.io().read(address(&site.codec, first), bytes, site.class)));
+        self.reads
+            .push((run, site.lane.io().read(address(&site.codec, first), bytes, site.asker.class)));
     }
 
     /// Notes the item whose record starts `bytes`, unless a get would miss it.

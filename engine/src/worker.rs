@@ -124,6 +124,7 @@ impl Worker {
         if self.is_ready() {
             store.clock.advance(now, |second| {
                 store.drives.iter().for_each(|drive| drive.clear_if_due(second));
+                store.tenants.iter().for_each(|tenants| tenants.clear_due(second));
             });
             store.hot.fit(store.footprint.bytes());
         }

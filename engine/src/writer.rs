@@ -16,6 +16,7 @@ use crate::planted::{Fault, planted};
 use crate::root_file::{RootFile, flush};
 use crate::rounds::Round;
 use crate::task::until;
+use crate::tenant::CatalogFile;
 
 /// A change waits this long for its flush to start, which leaves a margin under 100 ms.
 const FLUSH_PERIOD_US: u64 = 80_000;
@@ -54,6 +55,7 @@ pub(crate) async fn pump(lane: Lane, written: Rc<Cell<u64>>) {
 pub(crate) struct Flusher {
     lane: Lane,
     file: RootFile,
+    catalog: CatalogFile,
     buffer: Arc<Buffer>,
     /// How many writes the pump has seen finish.
     written: Rc<Cell<u64>>,
@@ -71,6 +73,7 @@ impl Flusher {
     pub async fn start(lane: Lane, file: RootFile, written: Rc<Cell<u64>>) -> io::Result<Self> {
         let buffer = Arc::new(lane.patiently(|| lane.drive().write_pool.take(ROOT_BYTES)).await);
         let mut flusher = Self {
+            catalog: lane.store().catalog_files[lane.number()],
             root_at_us: lane.now().monotonic_us,
             lane,
             file,
@@ -140,6 +143,7 @@ impl Flusher {
         if round.root {
             // Read before the tails: a clearing that is no longer pending has moved them.
             self.file.root.clear_at = drive.clear_at();
+            self.mark_floors();
         }
         for (number, partition) in members() {
             let books = &mut *partition.lock();
@@ -171,6 +175,11 @@ impl Flusher {
         Ok(())
     }
 
+    fn mark_floors(&self) {
+        let drive = self.lane.drive();
+        drive.tenants.iter().for_each(|tenants| tenants.mark(drive, self.lane.number()));
+    }
+
     async fn flush_queued(&mut self, drive: &Drive) -> io::Result<()> {
         let queued = drive.writes_queued.load(Ordering::SeqCst);
         until(|| (self.written.get() >= queued || drive.has_failed()).then_some(())).await;
@@ -188,8 +197,9 @@ impl Flusher {
         Ok(())
     }
 
-    /// Writes the root, and frees the segments that it declares dead.
+    /// Writes the root, with the list of tenants if that has changed, and frees the segments that it declares dead.
     async fn write_root(&mut self) -> io::Result<()> {
+        self.catalog.update(&self.lane).await?;
         let (drive, store) = (self.lane.drive(), self.lane.store());
         let now_us = self.lane.now().monotonic_us;
         drive.allowance.earn(now_us - std::mem::replace(&mut self.root_at_us, now_us));
@@ -218,6 +228,7 @@ impl Flusher {
         let lane = self.lane.clone();
         let drive = lane.drive();
         self.file.root.clear_at = drive.clear_at();
+        self.mark_floors();
         for (partition, bounds) in drive.partitions.iter().zip(&mut self.file.root.logs) {
             let sealed = || partition.lock().log.seal(drive).is_ok() || drive.has_failed();
             lane.patiently(|| sealed().then_some(())).await;

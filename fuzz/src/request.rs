@@ -18,11 +18,12 @@ pub fn check(request: &Request, bytes: &[u8], skip: usize, item_bytes_max: u64) 
             let mut keys = keys.of(&bytes).split(|&byte| byte == b' ');
             assert!(keys.all(|key| key.len() <= KEY_BYTES_MAX));
         }
-        Command::Stats(arguments) => assert!(end(arguments) <= bytes.len()),
+        Command::Login(login) => _ = login.parts(&bytes),
+Command::Stats(arguments) => assert!(end(arguments) <= bytes.len()),
         Command::Store(storage) => check_value(request, &storage, &bytes, skip, item_bytes_max),
         _ => {}
     }
-    if !matches!(request.command, Command::Store(_) | Command::Malformed(_)) {
+    if !matches!(request.command, Command::Store(_) | Command::Login(_) | Command::Malformed(_)) {
         assert_eq!(skip, 0, "{request:?}");
     }
     check_replies(request, &bytes);

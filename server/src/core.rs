@@ -13,7 +13,7 @@ use windrow_engine::{Events, Now, Worker};
 use crate::command::Context;
 use crate::connection::{Buffers, Connection};
 use crate::instance::{CoreHandle, Instance};
-use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring, WithUdp};
+use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring, WithTls, WithUdp};
 use crate::peers::Peer;
 
 /// A core goes on polling this long after its last work, as waking costs about as much.
@@ -26,6 +26,10 @@ const STALL_US: u64 = 200_000;
 const RELIEF_PERIOD_US: u64 = 10_000;
 /// How often idle connections are looked for, if they have a timeout.
 const IDLE_PERIOD_US: u64 = 250_000;
+/// How often connections that wait for their tenants' rates are tried.
+const PACE_PERIOD_US: u64 = 500;
+/// How long a client has for its TLS handshake, and with tenants for its login too.
+const GREETING_US: u64 = 10_000_000;
 /// How long clients have to take their last replies when the server stops.
 const DRAIN_US: u64 = 1_000_000;
 
@@ -48,12 +52,12 @@ pub fn run(
             let count = 1 << (memory_bytes / 8 / RECEIVE_BYTES).clamp(4, 128).ilog2();
             let memory_bytes = memory_bytes.saturating_sub(usize::from(count) * RECEIVE_BYTES);
             let net = Uring::new(Arc::clone(&handle.doorbell), count);
-            net.and_then(|net| Core::new(instance, handle, net, memory_bytes))
+            net.and_then(|net| Core::new(instance, number, net, memory_bytes))
                 .map(|core| core.run(&mut worker))
         }
         NetKind::Epoll => {
             let net = Epoll::new(&handle.doorbell);
-            net.and_then(|net| Core::new(instance, handle, net, memory_bytes))
+            net.and_then(|net| Core::new(instance, number, net, memory_bytes))
                 .map(|core| core.run(&mut worker))
         }
     };
@@ -91,36 +95,45 @@ impl Roster {
 struct Core<'a, N> {
     instance: &'a Instance,
     handle: &'a CoreHandle,
-    net: WithUdp<'a, N>,
+    number: usize,
+    net: WithTls<WithUdp<'a, N>>,
     /// By their sockets' numbers. A number that a roster still holds may have been closed, or
     /// given out again; serving a connection for no reason does no harm.
     connections: Vec<Option<Box<Connection>>>,
     /// When each last had a turn.
     served_at_us: Vec<u64>,
+    opened_at_us: Vec<u64>,
     buffers: Buffers,
     runnable: Roster,
     /// Empty, but while `runnable` is being served.
     serving: Roster,
     await_engine: Roster,
     await_memory: Roster,
+    await_time: Roster,
+    paced_at_us: u64,
+    /// The count of revocations when it last looked for their connections.
+    revocations: u64,
     now_us: u64,
     relieved_at_us: u64,
     swept_at_us: u64,
+    /// About when recovery ended. No client could say anything before.
+    ready_at_us: u64,
 }
 
 impl<'a, N: Net> Core<'a, N> {
-    fn new(
-        instance: &'a Instance,
-        handle: &'a CoreHandle,
-        net: N,
-        memory_bytes: usize,
-    ) -> io::Result<Self> {
+    fn new(instance: &'a Instance, number: usize, net: N, memory_bytes: usize) -> io::Result<Self> {
+        let handle = &instance.cores[number];
         let net = WithUdp::new(net, &instance.udp_sockets, memory_bytes)?;
         let memory_bytes = memory_bytes - net.limit_bytes();
         Ok(Self {
             instance,
             handle,
-            net,
+            number,
+            net: WithTls::new(net),
+            await_time: Roster::default(),
+            paced_at_us: 0,
+            revocations: 0,
+            opened_at_us: Vec::new(),
             connections: Vec::new(),
             served_at_us: Vec::new(),
             buffers: Buffers::new(memory_bytes),
@@ -131,6 +144,7 @@ impl<'a, N: Net> Core<'a, N> {
             now_us: 0,
             relieved_at_us: 0,
             swept_at_us: 0,
+            ready_at_us: u64::MAX,
         })
     }
 
@@ -146,17 +160,19 @@ impl<'a, N: Net> Core<'a, N> {
             if events.retry {
                 self.await_engine.drain().for_each(|id| self.runnable.add(id));
             }
+            self.follow_tenants();
             worked |= self.admit();
             worked |= self.serve(worker);
             self.poll_sockets(Duration::ZERO);
             self.relieve();
             worked |= self.serve(worker);
             self.close_idle(worker);
+            self.handle.buffer_bytes.store(self.buffers.bytes(), Ordering::Relaxed);
 
             if self.instance.is_stopping() {
                 let until_us = *drain_until_us.get_or_insert_with(|| self.wind_down());
-                let drained =
-                    self.handle.connections.load(Ordering::Relaxed) == 0 && self.net.is_quiet();
+                let drained = self.handle.connections.load(Ordering::Relaxed) == 0
+                    && self.net.plain.is_quiet();
                 if drained || !worker.is_ready() || self.now_us >= until_us {
                     return;
                 }
@@ -165,6 +181,7 @@ impl<'a, N: Net> Core<'a, N> {
             } else if self.now_us - worked_at_us >= SPIN_US {
                 let pressed = self.buffers.is_exhausted() || !self.await_memory.ids.is_empty();
                 let most = match self.instance.limits.idle_timeout {
+                    _ if !self.await_time.ids.is_empty() => Duration::from_micros(PACE_PERIOD_US),
                     _ if pressed => Duration::from_micros(RELIEF_PERIOD_US),
                     Some(_) => Duration::from_micros(IDLE_PERIOD_US),
                     None => Duration::MAX,
@@ -177,35 +194,44 @@ impl<'a, N: Net> Core<'a, N> {
     /// Takes on new connections and UDP requests. Returns whether there were any.
     fn admit(&mut self) -> bool {
         let mut any = !self.handle.arrivals.is_empty();
-        while let Some(socket) = any.then(|| self.handle.arrivals.pop()).flatten() {
+        while let Some((socket, is_secure)) = any.then(|| self.handle.arrivals.pop()).flatten() {
             let peer = Peer::new(&socket, self.now_us);
-            match self.net.add(socket).inspect(|&id| self.handle.peers.add(id, peer)) {
-                Ok(id) => self.open(id),
+            let added = match self.instance.tls.as_ref().filter(|_| is_secure) {
+                Some(tls) => self.net.add_secure(socket, tls),
+                None => self.net.add(socket),
+            };
+            match added.inspect(|&id| self.handle.peers.add(id, peer)) {
+                Ok(id) => self.open(id, is_secure),
                 Err(cause) => {
                     tracing::warn!("cannot serve a new connection: {cause}");
                     self.handle.connections.fetch_sub(1, Ordering::Relaxed);
                 }
             }
         }
-        while let Some(id) = self.net.next_exchange() {
-            self.open(id);
+        while let Some(id) = self.net.plain.next_exchange() {
+            self.open(id, false);
             any = true;
         }
         any
     }
 
-    fn open(&mut self, id: usize) {
+    fn open(&mut self, id: usize, is_secure: bool) {
         let len = self.connections.len().max(id + 1);
         self.connections.resize_with(len, || None);
         self.served_at_us.resize(len, 0);
-        self.connections[id] = Some(Box::default());
+        self.opened_at_us.resize(len, 0);
+        self.opened_at_us[id] = self.now_us;
+        self.connections[id] =
+            Some(Box::new(Connection::new(self.instance.access.first_session(), is_secure)));
         self.runnable.add(id);
     }
 
     fn poll_sockets(&mut self, timeout: Duration) {
         self.net.poll(timeout, |id, event| {
             if let Some(connection) = &mut self.connections[id] {
-                connection.handle(event, &self.handle.counters, &mut self.buffers);
+                let session = connection.session.clone();
+                let counters = self.handle.counters_for(&session, self.number);
+                connection.handle(event, self.instance, counters, &mut self.buffers, self.now_us);
                 self.runnable.add(id);
             }
         });
@@ -221,7 +247,7 @@ impl<'a, N: Net> Core<'a, N> {
         for group in serving.ids.chunks(GROUP_CONNECTIONS) {
             for &id in group {
                 if let Some(connection) = &mut self.connections[id] {
-                    connection.parse_ahead(id, self.instance, worker, &self.buffers);
+                    connection.parse_ahead(id, self.instance, worker, &self.buffers, self.now_us);
                 }
             }
             group.iter().for_each(|&id| self.serve_one(id, worker));
@@ -234,10 +260,13 @@ impl<'a, N: Net> Core<'a, N> {
     fn serve_one(&mut self, id: usize, worker: &Worker) {
         let Some(connection) = &mut self.connections[id] else { return };
         self.served_at_us[id] = self.now_us;
+        let session = &connection.session.clone();
         let mut cx = Context {
             worker,
             instance: self.instance,
-            counters: &self.handle.counters,
+            session,
+            counters: self.handle.counters_for(session, self.number),
+            latency: self.instance.is_watched.then_some(&self.handle.latency),
             buffers: &mut self.buffers,
             now_us: self.now_us,
         };
@@ -246,10 +275,39 @@ impl<'a, N: Net> Core<'a, N> {
             return self.close(id);
         }
         self.handle.peers.note(id, connection.state(), self.now_us);
-        let rosters = [&mut self.runnable, &mut self.await_engine, &mut self.await_memory];
-        for (roster, needed) in rosters.into_iter().zip([needs.turn, needs.engine, needs.memory]) {
+        let rosters = [
+            &mut self.runnable,
+            &mut self.await_engine,
+            &mut self.await_memory,
+            &mut self.await_time,
+        ];
+        for (roster, needed) in
+            rosters.into_iter().zip([needs.turn, needs.engine, needs.memory, needs.time])
+        {
             if needed {
                 roster.add(id);
+            }
+        }
+    }
+
+    /// Gives a turn to the connections that a tenant's rate has held back, and to those whose
+    /// credential has been revoked, which then close.
+    fn follow_tenants(&mut self) {
+        let Some(tenants) = &self.instance.access.tenants else { return };
+        if self.now_us >= self.paced_at_us + PACE_PERIOD_US {
+            self.paced_at_us = self.now_us;
+            // The first to be served takes what a rate allows, so each is the first in turn.
+            let waiting = &mut self.await_time.ids;
+            let step = usize::from(!waiting.is_empty());
+            waiting.rotate_left(step);
+            self.await_time.drain().for_each(|id| self.runnable.add(id));
+        }
+        let revocations = tenants.revocations();
+        if std::mem::replace(&mut self.revocations, revocations) != revocations {
+            for (id, connection) in self.connections.iter().enumerate() {
+                if connection.as_ref().is_some_and(|connection| connection.session.is_revoked()) {
+                    self.runnable.add(id);
+                }
             }
         }
     }
@@ -281,18 +339,32 @@ impl<'a, N: Net> Core<'a, N> {
     }
 
     /// Closes the connections that have had nothing to do for the idle timeout. As in memcached,
-    /// one that is in the middle of a value or a reply is not idle.
+    /// one that is in the middle of a value or a reply is not idle. It also closes strangers, who
+    /// could otherwise take every place.
     fn close_idle(&mut self, worker: &Worker) {
-        let Some(timeout) = self.instance.limits.idle_timeout else { return };
-        if self.now_us < self.swept_at_us + IDLE_PERIOD_US || !worker.is_ready() {
+        let (timeout, has_tenants) =
+            (self.instance.limits.idle_timeout, self.instance.access.tenants.is_some());
+        if (timeout.is_none() && !has_tenants && self.instance.tls.is_none())
+            || self.now_us < self.swept_at_us + IDLE_PERIOD_US
+            || !worker.is_ready()
+        {
             return;
         }
+        self.ready_at_us = self.ready_at_us.min(self.now_us);
         self.swept_at_us = self.now_us;
         for id in 0..self.connections.len() {
             let Some(connection) = &self.connections[id] else { continue };
-            let waits = [&self.runnable, &self.await_engine, &self.await_memory];
-            if Duration::from_micros(self.now_us - self.served_at_us[id]) >= timeout
-                && connection.stalled_since_us().is_none()
+            let waits = [&self.runnable, &self.await_engine, &self.await_memory, &self.await_time];
+            let is_stranger =
+                connection.is_greeting || (has_tenants && connection.session.tenant().is_none());
+            if is_stranger
+                && self.now_us >= self.opened_at_us[id].max(self.ready_at_us) + GREETING_US
+            {
+                tracing::debug!("closing a connection that has not said who it is");
+                self.close(id);
+            } else if timeout.is_some_and(|timeout| {
+                Duration::from_micros(self.now_us - self.served_at_us[id]) >= timeout
+            }) && connection.stalled_since_us().is_none()
                 && !waits.iter().any(|roster| roster.holds(id))
             {
                 tracing::debug!("closing an idle connection");
@@ -304,7 +376,7 @@ impl<'a, N: Net> Core<'a, N> {
 
     /// Takes no more requests. Returns when to give up on the replies to those taken.
     fn wind_down(&mut self) -> u64 {
-        self.net.wind_down();
+        self.net.plain.wind_down();
         for (id, connection) in self.connections.iter_mut().enumerate() {
             if let Some(connection) = connection {
                 connection.wind_down();
@@ -318,8 +390,8 @@ impl<'a, N: Net> Core<'a, N> {
         if let Some(connection) = self.connections[id].take() {
             self.handle.peers.remove(id);
             connection.close(id, &mut self.buffers);
-            self.net.close(id);
-            if self.net.is_stream(id) {
+            self.net.close(id, &[]);
+            if self.net.plain.is_stream(id) {
                 self.handle.connections.fetch_sub(1, Ordering::Relaxed);
             }
         }

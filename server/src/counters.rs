@@ -1,6 +1,8 @@
 //! What one core has served, under memcached's names.
 
-use windrow_engine::Counter;
+use windrow_engine::{Counter, Latencies};
+
+use crate::protocol::Command;
 
 macro_rules! counters {
     ($($name:ident)*) => {
@@ -12,6 +14,9 @@ macro_rules! counters {
         }
 
         impl Counters {
+            pub fn absorb(&mut self, other: &Self) {
+                $(self.$name.add(other.$name.get());)*
+            }
             /// Each count's name, and its sum over all cores.
             pub fn totals<'a>(
                 cores: impl Iterator<Item = &'a Self> + Clone,
@@ -34,4 +39,22 @@ counters! {
     store_too_large store_no_memory
     bytes_read bytes_written
     stalled_kicks idle_kicks
+    auth_cmds auth_errors ssl_handshake_errors throttled
+}
+
+/// How long one core's requests have taken, from being parsed to their replies' being sent.
+#[derive(Debug, Default)]
+pub struct Latency(pub [Latencies; Self::KINDS.len()]);
+
+impl Latency {
+    pub const KINDS: [&str; 3] = ["get", "set", "other"];
+
+    /// A place in [`Self::KINDS`].
+    pub fn kind_of(command: &Command) -> u8 {
+        match command {
+            Command::Get { .. } => 0,
+            Command::Store(_) => 1,
+            _ => 2,
+        }
+    }
 }

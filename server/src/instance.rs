@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 use crossbeam_queue::ArrayQueue;
 use windrow_engine::{Doorbell, Store};
 
+use crate::access::{Access, Session};
 use crate::command::Baseline;
-use crate::counters::Counters;
+use crate::counters::{Counters, Latency};
 use crate::peers::Peers;
 use crate::protocol::Protocol;
+use crate::tls::Tls;
 
 /// How many accepted connections may wait for one core.
 const ARRIVALS_MAX: usize = 1024;
@@ -53,11 +55,15 @@ pub struct Listening {
 
 /// What other threads see of a core.
 pub struct CoreHandle {
-    pub arrivals: ArrayQueue<OwnedFd>,
+    /// Each with whether it speaks TLS.
+    pub arrivals: ArrayQueue<(OwnedFd, bool)>,
     /// Its open connections, and those in `arrivals`.
     pub connections: AtomicUsize,
     pub doorbell: Arc<Doorbell>,
     pub counters: Counters,
+    pub latency: Latency,
+    /// What its connections hold.
+    pub buffer_bytes: AtomicUsize,
     pub peers: Peers,
 }
 
@@ -68,14 +74,25 @@ impl CoreHandle {
             connections: AtomicUsize::new(0),
             doorbell,
             counters: Counters::default(),
+            latency: Latency::default(),
+            buffer_bytes: AtomicUsize::new(0),
             peers: Peers::default(),
         }
+    }
+
+    /// The counts that this core, whose number is `core`, keeps for a session.
+    pub fn counters_for<'a>(&'a self, session: &'a Session, core: usize) -> &'a Counters {
+        session.tenant().map_or(&self.counters, |tenant| &tenant.counters[core])
     }
 }
 
 pub struct Instance {
     pub store: Store,
     pub limits: Limits,
+    pub access: Access,
+    pub tls: Option<Tls>,
+    /// There is an admin port, so the cores time their requests.
+    pub is_watched: bool,
     pub listening: Listening,
     /// `uring` or `epoll`.
     pub net_backend: &'static str,
@@ -96,6 +113,10 @@ impl Instance {
 
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
+        self.wake_cores();
+    }
+
+    pub fn wake_cores(&self) {
         self.cores.iter().for_each(|core| core.doorbell.ring());
     }
 

@@ -17,6 +17,7 @@ const ACCEPTS_MAX: usize = 1024;
 const UDP_QUEUE_BYTES: usize = 4 << 20;
 /// io_uring holds an ended server's UDP sockets for a moment, so a restart waits this long for them.
 const UDP_RELEASE_WAIT: Duration = Duration::from_secs(2);
+const NO_TLS: &str = "notls:";
 /// How long accepting rests when descriptors or a core's queue have run out.
 const REST: Duration = Duration::from_millis(10);
 
@@ -102,7 +103,16 @@ fn bind_all(
     Ok(sockets)
 }
 
+/// Whether one of `hosts` exempts a bound address from TLS.
+pub fn is_exempt(hosts: &[String], port: u16, bound: SocketAddr) -> bool {
+    let exempt = hosts.iter().filter(|host| host.trim().starts_with(NO_TLS));
+    let mut addresses = exempt.flat_map(|host| resolve(host.trim(), port).unwrap_or_default());
+    addresses
+        .any(|address| address.ip() == bound.ip() && [0, bound.port()].contains(&address.port()))
+}
+
 fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    let host = host.strip_prefix(NO_TLS).unwrap_or(host);
     let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
     match bare.parse::<IpAddr>() {
         Ok(address) => Ok(vec![(address, port).into()]),
@@ -121,7 +131,7 @@ fn new_socket(address: SocketAddr, kind: Type) -> io::Result<Socket> {
 }
 
 /// Gives the connections that are waiting to the least busy cores.
-pub fn accept(listener: &Socket, instance: &Instance) {
+pub fn accept(listener: &Socket, is_secure: bool, instance: &Instance) {
     for _ in 0..ACCEPTS_MAX {
         let cores = instance.cores.iter().filter(|core| !core.arrivals.is_full());
         let Some(core) = cores.min_by_key(|core| core.connections.load(Ordering::Relaxed)) else {
@@ -157,7 +167,7 @@ pub fn accept(listener: &Socket, instance: &Instance) {
         }
         instance.total_connections.fetch_add(1, Ordering::Relaxed);
         core.connections.fetch_add(1, Ordering::Relaxed);
-        core.arrivals.push(stream.into()).expect("only this thread fills the queue");
+        core.arrivals.push((stream.into(), is_secure)).expect("only this thread fills the queue");
         core.doorbell.ring();
     }
 }

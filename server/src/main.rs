@@ -4,6 +4,8 @@
 //! serve ── accepts ──► core ── net ──► connection ── protocol ──► command ──► the engine
 //! ```
 
+mod access;
+mod admin;
 #[cfg(test)]
 mod allocations;
 mod cli;
@@ -23,6 +25,8 @@ mod peers;
 mod pid_file;
 mod protocol;
 mod serve;
+mod tenants;
+mod tls;
 mod tools;
 mod unix_socket;
 mod user;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,18 +11,25 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use socket2::Socket;
-use windrow_engine::{Config, DeviceSpec, Status};
+use windrow_engine::{Config, DeviceSpec, Status, TENANTS_MAX};
 
+use crate::admin::Admin;
 use crate::cli::{ExtPath, ServeOptions};
+use crate::counters::Counters;
 use crate::daemon::Daemon;
 use crate::instance::{CoreHandle, Instance, Limits, Listening};
 use crate::pid_file::PidFile;
+use crate::tls::Tls;
 use crate::{core, cpus, default_store, extstore, listen, unix_socket, user};
 
 /// The program's code and libraries, and its main thread. SPDK brings OpenSSL with it.
 const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 7 << 20 } else { 4 << 20 };
 /// A core's stack and its network ring.
 const BASE_BYTES_PER_CORE: u64 = 384 << 10;
+/// A tenant's profile, here and in the engine's list.
+const TENANT_BYTES: u64 = 2 << 10;
+/// With this much the engine can say for itself what more it needs.
+const ENGINE_BYTES_MIN: u64 = 8 << 20;
 
 pub fn run(options: &ServeOptions) -> Result<()> {
     options.check()?;
@@ -31,18 +38,28 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let cpus = cpus::choose(options.cores.as_ref(), options.threads)?;
     let user = user::find(options.user.as_deref())?;
     let net = options.net.decide()?;
-    allow_descriptors(options.conn_limit + 16 * cpus.len() + 64);
+    // Secrets are read as the user who starts the server, and mistakes in them make no store.
+    let (tls, users) = (options.tls()?, options.guards.users()?);
+    let admin = options.guards.admin.as_deref();
+    let admin = admin
+        .map(|address| Admin::bind(address, &options.guards.token, options.guards.tenants))
+        .transpose()?;
+    allow_descriptors(options.conn_limit + 16 * cpus.len() + 160);
     // The ports come first: if one is taken, no store is made, and early clients queue on them.
     let backlog = options.listen_backlog as i32;
     let tcp = options.tcp_port().map(|port| listen::tcp(&options.listen, port, backlog));
-    let (mut listeners, addresses): (Vec<_>, Vec<_>) =
-        tcp.transpose()?.into_iter().flatten().unzip();
+    let (sockets, addresses): (Vec<_>, Vec<_>) = tcp.transpose()?.into_iter().flatten().unzip();
+    let is_secure = |&address: &SocketAddr| {
+        tls.is_some()
+            && !listen::is_exempt(&options.listen, options.tcp_port().unwrap_or(0), address)
+    };
+    let mut listeners: Vec<_> = sockets.into_iter().zip(addresses.iter().map(is_secure)).collect();
     let udp = options.udp_port().map(|port| bind_udp(&options.listen, port, addresses.first()));
     let (udp_sockets, udp_addresses): (Vec<_>, Vec<_>) =
         udp.transpose()?.into_iter().flatten().unzip();
 
     let port = addresses.iter().chain(&udp_addresses).map(SocketAddr::port).next();
-    let config = configure(options, cpus.len(), port)?;
+    let config = configure(options, cpus.len(), port, tls.is_some())?;
     let (store, cores) = extstore::open_taking_over(&config, options.ext_paths())?;
     ensure!(
         options.max_item_size <= store.value_bytes_max(),
@@ -52,15 +69,19 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     if let Some(user) = user {
         user::become_user(&user)?;
     }
-    let signals = catch_signals().context("cannot catch signals")?;
+    let hung_up = Arc::default();
+    let signals = catch_signals(&hung_up).context("cannot catch signals")?;
     // These two files are made as the user, who must own them and later remove them.
     let unix = options.unix_socket.as_ref();
     let unix = unix.map(|path| unix_socket::listen(path, options.unix_mask, backlog));
     let (unix_listener, socket_file) = unix.transpose()?.unzip();
-    listeners.extend(unix_listener);
+    listeners.extend(unix_listener.map(|socket| (socket, false)));
     let _pid_file = options.pidfile.as_deref().and_then(PidFile::write);
 
     let instance = Arc::new(Instance {
+        access: options.guards.access(users, &store, cpus.len())?,
+        tls,
+        is_watched: admin.is_some(),
         store,
         limits: limits(options),
         listening: Listening {
@@ -79,6 +100,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         baseline: Default::default(),
         stopping: AtomicBool::new(false),
     });
+    admin.map(|admin| admin.start(&instance, &cpus)).transpose()?;
     let mut threads = Vec::new();
     for (number, (engine, cpu)) in cores.into_iter().zip(cpus).enumerate() {
         let instance = Arc::clone(&instance);
@@ -92,7 +114,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         tracing::info!("listening at {}", path.display());
     }
 
-    watch(&instance, &listeners, &signals, daemon);
+    watch(&instance, &listeners, (&signals, &hung_up), daemon);
     drop((socket_file, listeners));
     instance.stop();
     let outcomes: Vec<_> =
@@ -113,7 +135,12 @@ fn bind_udp(
 }
 
 /// `port` is the first that was bound. There is none with a Unix socket.
-fn configure(options: &ServeOptions, cores: usize, port: Option<u16>) -> Result<Config> {
+fn configure(
+    options: &ServeOptions,
+    cores: usize,
+    port: Option<u16>,
+    has_tls: bool,
+) -> Result<Config> {
     let mut config = options.storage.config();
     config.devices.extend(options.ext_paths().map(ExtPath::device));
     config.cores = cores;
@@ -126,8 +153,24 @@ fn configure(options: &ServeOptions, cores: usize, port: Option<u16>) -> Result<
     config.compress = options.compress;
     config.write_budget_bytes = options.write_budget;
     config.default_file_bytes = default_store::size_bytes(options.memory_limit);
-    config.memory_bytes =
-        options.memory_limit.saturating_sub(BASE_BYTES + BASE_BYTES_PER_CORE * cores as u64);
+    config.tenants = options.guards.tenants;
+    let extras = [
+        (has_tls, options.conn_limit as u64 * Tls::CONNECTION_BYTES),
+        (
+            config.tenants,
+            TENANTS_MAX as u64 * (TENANT_BYTES + (cores * size_of::<Counters>()) as u64),
+        ),
+        (options.guards.admin.is_some(), Admin::MEMORY_BYTES),
+    ];
+    let extra_bytes: u64 =
+        extras.into_iter().filter_map(|(is_on, bytes)| is_on.then_some(bytes)).sum();
+    let own_bytes = BASE_BYTES + BASE_BYTES_PER_CORE * cores as u64 + extra_bytes;
+    ensure!(
+        extra_bytes == 0 || options.memory_limit >= own_bytes + ENGINE_BYTES_MIN,
+        "-m is too low for these flags, as TLS takes 20 KiB for each of -c connections; raise it to {} or more",
+        (own_bytes + ENGINE_BYTES_MIN).div_ceil(1 << 20)
+    );
+    config.memory_bytes = options.memory_limit.saturating_sub(own_bytes);
     if config.devices.is_empty() {
         let path = match (&options.memory_file, &options.unix_socket) {
             (Some(file), _) => default_store::beside(file),
@@ -150,7 +193,7 @@ fn limits(options: &ServeOptions) -> Limits {
         may_flush: !options.disable_flush_all,
         may_shut_down: options.enable_shutdown,
         may_dump: !options.disable_dumping,
-        protocol: options.protocol,
+        protocol: options.protocol(),
         requests_per_turn: options.max_reqs_per_event,
         idle_timeout: options.idle_timeout(),
     }
@@ -159,12 +202,12 @@ fn limits(options: &ServeOptions) -> Limits {
 /// Accepts connections and reports on recovery, until a signal comes or a core gives up.
 fn watch(
     instance: &Instance,
-    listeners: &[Socket],
-    signals: &UnixStream,
+    listeners: &[(Socket, bool)],
+    (signals, hung_up): (&UnixStream, &AtomicBool),
     mut daemon: Option<Daemon>,
 ) {
     let mut sources: Vec<_> =
-        listeners.iter().map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+        listeners.iter().map(|(socket, _)| PollFd::new(socket, PollFlags::IN)).collect();
     sources.push(PollFd::new(signals, PollFlags::IN));
     let mut reported = Some(Instant::now());
     while !instance.is_stopping() {
@@ -175,10 +218,15 @@ fn watch(
         if poll(&mut sources, Some(&timeout)).is_ok() {
             let readable =
                 listeners.iter().zip(&sources).filter(|(_, source)| !source.revents().is_empty());
-            readable.for_each(|(listener, _)| listen::accept(listener, instance));
+            readable
+                .for_each(|((socket, is_secure), _)| listen::accept(socket, *is_secure, instance));
             if !sources[listeners.len()].revents().is_empty() {
                 return tracing::info!("stopping");
             }
+        }
+        if let Some(tls) = instance.tls.as_ref().filter(|_| hung_up.swap(false, Ordering::Relaxed))
+        {
+            tls.refresh();
         }
         match (instance.store.status(), reported) {
             (Status::Failed, _) => return,
@@ -215,13 +263,13 @@ fn report_ready(instance: &Instance) {
 }
 
 /// A socket that becomes readable when the server should stop.
-fn catch_signals() -> std::io::Result<UnixStream> {
+fn catch_signals(hung_up: &Arc<AtomicBool>) -> std::io::Result<UnixStream> {
     let (reader, writer) = UnixStream::pair()?;
     for signal in [SIGTERM, SIGINT, SIGUSR1] {
         signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
     }
     // Log rotation and closing terminals send this, and memcached lives through it.
-    signal_hook::flag::register(SIGHUP, Arc::default())?;
+    signal_hook::flag::register(SIGHUP, Arc::clone(hung_up))?;
     Ok(reader)
 }
 

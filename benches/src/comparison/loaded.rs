@@ -92,7 +92,7 @@ impl Sample {
         if report.wrong > 0 || !server.may_return_older {
             report.check()?;
         }
-        // An open loop's client spins, so its CPU time says nothing.
+        // An open loop's client wakes for each request, so its CPU time says little.
         Ok(match workload.rate {
             None => {
                 sample.with_client(report.client_cpu_seconds / report.seconds, workload.threads)

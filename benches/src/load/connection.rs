@@ -24,12 +24,22 @@ pub(super) struct Connection {
 impl Connection {
     pub fn open(
         server: SocketAddr,
+        login: Option<&str>,
         timeout: Duration,
         registry: &Registry,
         token: Token,
     ) -> io::Result<Self> {
-        let socket = std::net::TcpStream::connect_timeout(&server, timeout)?;
+        let mut socket = std::net::TcpStream::connect_timeout(&server, timeout)?;
         socket.set_nodelay(true)?;
+        if let Some(login) = login {
+            let mut reply = [0; 8];
+            socket.set_read_timeout(Some(timeout))?;
+            socket.write_all(format!("set auth 0 0 {}\r\n{login}\r\n", login.len()).as_bytes())?;
+            socket.read_exact(&mut reply)?;
+            if reply != *b"STORED\r\n" {
+                return Err(io::Error::other("the login was refused"));
+            }
+        }
         socket.set_nonblocking(true)?;
         let mut socket = mio::net::TcpStream::from_std(socket);
         registry.register(&mut socket, token, Interest::READABLE | Interest::WRITABLE)?;

@@ -35,11 +35,18 @@ pub(super) struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub fn connect(server: SocketAddr, exchange: Exchange<'a>, seed: u64) -> Result<Self> {
+    pub fn connect(
+        server: SocketAddr,
+        login: Option<&str>,
+        exchange: Exchange<'a>,
+        seed: u64,
+    ) -> Result<Self> {
         let workload = exchange.workload;
         let poll = Poll::new().context("cannot make an epoll instance")?;
         let connections = (0..workload.connections)
-            .map(|index| Connection::open(server, workload.timeout, poll.registry(), Token(index)))
+            .map(|index| {
+                Connection::open(server, login, workload.timeout, poll.registry(), Token(index))
+            })
             .collect::<Result<_, _>>()
             .with_context(|| format!("cannot connect to {server}"))?;
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;

@@ -45,13 +45,19 @@ pub struct Generator {
     dataset: Dataset,
     ledgers: Ledgers,
     seeds: SmallRng,
+    login: Option<String>,
 }
 
 impl Generator {
     /// `seed` fixes the sequence of requests, though not which connection carries each.
     pub fn new(dataset: Dataset, seed: u64) -> Self {
         let ledgers = Ledgers::new(dataset.keys());
-        Self { dataset, ledgers, seeds: SmallRng::seed_from_u64(seed) }
+        Self { dataset, ledgers, seeds: SmallRng::seed_from_u64(seed), login: None }
+    }
+
+    /// Makes each connection log in first, as memcached's `-Y` asks.
+    pub fn logging_in(self, name: &str, password: &str) -> Self {
+        Self { login: Some(format!("{name} {password}")), ..self }
     }
 
     /// The keys and values in use.
@@ -85,7 +91,12 @@ impl Generator {
         let ledgers = self.ledgers.split(parts.iter().map(|part| part.keys.clone()));
         let drivers = parts.iter().zip(ledgers).map(|(part, ledger)| {
             let seed = self.seeds.random();
-            Driver::connect(server, Exchange::new(&self.dataset, part, ledger, seed), seed)
+            Driver::connect(
+                server,
+                self.login.as_deref(),
+                Exchange::new(&self.dataset, part, ledger, seed),
+                seed,
+            )
         });
         run_together(drivers.collect::<Result<_>>()?, progress)
             .inspect_err(|_| self.ledgers.abandon_changes())

@@ -134,6 +134,9 @@ fn greet(process: &mut Process, address: SocketAddr, protocol: Protocol) -> Resu
         ensure!(reply == "+PONG", "the server answered `PING` with {reply:?}");
         return Ok(control);
     }
+    if control.command("version")? == "CLIENT_ERROR unauthenticated" {
+        return Ok(control);
+    }
     control.version()?;
     // The port was free only a moment ago, and a wrapper's CPU time and memory are not the server's.
     let own = process.id().to_string();

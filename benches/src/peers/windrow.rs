@@ -53,6 +53,14 @@ impl Windrow {
         Server::start(command, setup.cores, Protocol::Memcached)
     }
 
+    /// Runs `windrow tenant`, and returns the API's answer.
+    pub fn manage(&self, arguments: &[&str]) -> Result<serde_json::Value> {
+        let output =
+            Command::new(self.program()?).args(["tenant", "--json"]).args(arguments).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(serde_json::from_slice(&output.stdout)?)
+    }
+
     fn program(&self) -> Result<PathBuf> {
         if let Some(path) = &self.windrow {
             return Ok(path.clone());

@@ -12,6 +12,7 @@ use crate::format::record::INLINE_BYTES_MAX;
 use crate::large::{Large, LargeReader, Lost, Upload};
 use crate::lookup::{Lookup, Value, Want};
 use crate::store::Store;
+use crate::tenant::Tenant;
 use crate::worker::{Core, Events, Worker};
 
 /// How many keys of a batch are looked up ahead of the one being answered.
@@ -59,8 +60,11 @@ impl Call {
             let ahead = if reads { LOOKUPS_IN_FLIGHT - BATCH_KEYS } else { BATCH_KEYS / 2 };
             while let Some(batch) = (started.len() <= ahead).then(|| batches.next()).flatten() {
                 let first = started.len();
-                started
-                    .extend(batch.iter().map(|key| self.worker.lookup(key.as_ref(), Want::Hit, 0)));
+                started.extend(
+                    batch
+                        .iter()
+                        .map(|key| self.worker.lookup(Tenant::NONE, key.as_ref(), Want::Hit, 0)),
+                );
                 started.range_mut(first..).for_each(|lookup| self.worker.start(lookup, false));
             }
             let lookup = started.front_mut().expect("each key has a lookup");
@@ -148,8 +152,9 @@ impl Call {
     }
 
     fn upload(&mut self, key: &[u8], mut value: &[u8]) -> Result<Upload> {
-        let mut upload =
-            self.insist(key, |worker| Some(worker.begin_upload(key, value.len() as u64)))?;
+        let mut upload = self.insist(key, |worker| {
+            Some(worker.begin_upload(Tenant::NONE, key, value.len() as u64))
+        })?;
         while let Some(chunk) =
             value.split_off(..upload.wants_bytes()).filter(|chunk| !chunk.is_empty())
         {
@@ -161,7 +166,7 @@ impl Call {
     /// Returns whether the key had a value, once the change may be acknowledged.
     fn change(&mut self, key: &[u8], change: Change<'_>) -> Result<bool> {
         let (mut lookup, mut barrier) =
-            (self.worker.lookup(key, Want::Head, 0), Barrier::default());
+            (self.worker.lookup(Tenant::NONE, key, Want::Head, 0), Barrier::default());
         self.insist(key, |worker| {
             let resolved = worker.resolve(&mut lookup, key);
             resolved.then(|| worker.commit(&lookup, key, change, &mut barrier))
@@ -182,7 +187,7 @@ impl Call {
                     Err(Refusal::Stale) => {}
                     // This core does not reclaim, so the one that does must hear of the need.
                     Err(Refusal::Busy) => {
-                        let hash = worker.turn.store.hasher.hash(key);
+                        let hash = worker.turn.store.hasher.hash(Tenant::NONE.id, key);
                         worker.lane_of(hash).drive().writer_bell.ring();
                         return None;
                     }
@@ -203,7 +208,7 @@ impl Call {
     }
 
     fn error(&self, key: &[u8], refusal: Refusal) -> Error {
-        let hash = self.worker.turn.store.hasher.hash(key);
+        let hash = self.worker.turn.store.hasher.hash(Tenant::NONE.id, key);
         let name = self.worker.lane_of(hash).drive().name().to_owned();
         if refusal == Refusal::Failed { Error::OutOfService(name) } else { Error::Full(name) }
     }

@@ -70,6 +70,7 @@ impl<'a> Subject<'a> {
             discard_after: None,
             hot_cache_bytes: Some(0),
             write_budget_bytes: None,
+            is_tool: true,
             ..config.clone()
         };
         let drives = mount(&config, &Shield(host))?;

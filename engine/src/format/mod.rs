@@ -7,6 +7,7 @@
 //! ```
 
 pub(crate) mod block;
+pub(crate) mod catalog;
 mod checksum;
 pub(crate) mod compression;
 #[cfg(fuzzing)]
@@ -16,6 +17,7 @@ pub(crate) mod membership;
 pub(crate) mod record;
 pub(crate) mod root;
 pub(crate) mod summary;
+pub(crate) mod watermark;
 
 pub(crate) use checksum::{Binding, Salt};
 pub(crate) use geometry::Geometry;
@@ -63,11 +65,11 @@ pub(crate) struct Position {
 impl Position {
     const OFFSET_BITS: u32 = 24;
 
-    fn pack(self) -> u64 {
+    pub fn pack(self) -> u64 {
         self.sequence.0 << Self::OFFSET_BITS | u64::from(self.offset)
     }
 
-    fn unpack(packed: u64) -> Self {
+    pub fn unpack(packed: u64) -> Self {
         let offset = (packed % (1 << Self::OFFSET_BITS)) as u32;
         Self { sequence: Sequence(packed >> Self::OFFSET_BITS), offset }
     }

@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::Binding;
 use super::checksum::crc;
 use crate::clock::Expiry;
+use crate::tenant::TenantId;
 
 /// The longest key.
 pub const KEY_BYTES_MAX: usize = 250;
@@ -30,6 +31,7 @@ pub(crate) enum Kind {
     Large = 1,
     /// Part of a large value. Its key is the hash of the item's key, and its CAS is its id.
     Chunk = 2,
+    /// With an expiry it is a tenant's watermark.
     Tombstone = 3,
 }
 
@@ -58,6 +60,7 @@ struct Header {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Head {
     pub kind: Kind,
+    pub tenant: TenantId,
     pub cas: u64,
     pub flags: u32,
     pub expiry: Expiry,
@@ -75,6 +78,7 @@ impl Head {
         assert!(key.len() <= KEY_BYTES_MAX && value.len() <= INLINE_BYTES_MAX);
         Self {
             kind,
+            tenant: TenantId::NONE,
             cas: 0,
             flags: 0,
             marks: 0,
@@ -90,6 +94,7 @@ impl Head {
     pub fn of_shape(shape: u32) -> Self {
         Self {
             kind: Kind::from_low_bits((shape >> 25).into()),
+            tenant: TenantId::NONE,
             cas: 0,
             flags: 0,
             expiry: Expiry::NEVER,
@@ -113,6 +118,7 @@ impl Head {
     pub fn decode(bytes: &[u8], binding: Binding) -> Option<Self> {
         let (header, _) = Header::ref_from_prefix(bytes).ok()?;
         let head = Self {
+            tenant: TenantId(header.tenant.get()),
             cas: header.cas.get(),
             flags: header.flags.get(),
             expiry: Expiry(header.expiry.get()),
@@ -134,7 +140,7 @@ impl Head {
             flags: self.flags.into(),
             expiry: self.expiry.0.into(),
             shape: self.shape().into(),
-            tenant: 0.into(),
+            tenant: self.tenant.0.into(),
         };
         let padded = out.len() - ALIGN_BYTES;
         out[padded..].fill(0);

@@ -10,6 +10,7 @@ use super::record::{ALIGN_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX,
 use super::{Address, BLOCK_BYTES, Position, Salt};
 use crate::clock::Expiry;
 use crate::hash::KeyHash;
+use crate::tenant::TenantId;
 
 pub(crate) const ENTRY_BYTES: usize = size_of::<Raw>();
 pub(crate) const ENTRIES_PER_BLOCK: usize = (BLOCK_BYTES - HEADER_BYTES) / ENTRY_BYTES;
@@ -29,6 +30,7 @@ pub(crate) struct Entry {
     /// Of the item's key, for a chunk too.
     pub hash: KeyHash,
     pub kind: Kind,
+    pub tenant: TenantId,
     /// In the segment.
     pub offset: u32,
     /// The record's size. A large value's head counts its chunks too.
@@ -42,7 +44,7 @@ impl Entry {
     pub fn new(hash: KeyHash, head: &Head, chunks: Option<Chunks>, offset: u32) -> Self {
         let size_bytes = head.size_bytes() as u32 + chunks.map_or(0, |all| all.size_bytes() as u32);
         let stamp = if head.kind == Kind::Chunk { head.cas as u32 } else { head.expiry.0 };
-        Self { hash, kind: head.kind, offset, size_bytes, stamp }
+        Self { hash, kind: head.kind, tenant: head.tenant, offset, size_bytes, stamp }
     }
 
     /// What the record is filed under in the index.
@@ -69,7 +71,10 @@ impl Entry {
 
     fn encode(&self) -> Raw {
         let units = |bytes: u32| u64::from(bytes) / ALIGN_BYTES as u64;
-        let packed = self.kind as u64 | units(self.offset) << 2 | units(self.size_bytes) << 21;
+        let packed = self.kind as u64
+            | units(self.offset) << 2
+            | units(self.size_bytes) << 21
+            | u64::from(self.tenant.0) << 48;
         Raw { hash: self.hash.to_bytes(), stamp: self.stamp.into(), packed: packed.into() }
     }
 
@@ -80,6 +85,7 @@ impl Entry {
         Self {
             hash: KeyHash::from_bytes(raw.hash),
             kind: Kind::from_low_bits(packed),
+            tenant: TenantId((packed >> 48) as u16),
             offset: bytes(2, 19),
             size_bytes: bytes(21, 27),
             stamp: raw.stamp.get(),

@@ -1,7 +1,7 @@
 //! A record as the cache holds it, in whole words.
 //!
 //! ```text
-//! │ print, length │ checksum, shape │ address │ generation │ CAS │ flags, expiry │ key… │ value… │
+//! │ print, length, tenant │ checksum, shape │ address │ generation │ CAS │ flags, expiry │ key… │ value… │
 //! ```
 
 use std::sync::atomic::AtomicU64;
@@ -12,8 +12,10 @@ use crate::contents::Contents;
 use crate::format::record::Head;
 use crate::io::Fetched;
 use crate::lookup::{Spot, Want};
+use crate::tenant::TenantId;
 
 const HEADER_WORDS: usize = 6;
+const TENANT_SHIFT: u32 = 17;
 const WORD_BYTES: usize = size_of::<u64>();
 
 /// A sound record, whose value is as it was before any compression.
@@ -31,7 +33,7 @@ impl Original<'_> {
 
     pub(super) fn write(&self, print: u32, out: &[AtomicU64]) {
         let header = [
-            join(print, self.value.len() as u32),
+            join(print, self.value.len() as u32 | u32::from(self.head.tenant.0) << TENANT_SHIFT),
             join(self.head.value_crc, self.head.shape()),
             self.spot.address.0,
             self.spot.generation.0,
@@ -48,7 +50,10 @@ impl Original<'_> {
 /// The fingerprint and the length of the item that starts `words`.
 pub(super) fn outline(item: &[AtomicU64]) -> (u32, usize) {
     let ((print, value_bytes), (_, shape)) = (split(&item[0]), split(&item[1]));
-    (print, words(Head::of_shape(shape).key_bytes.into(), value_bytes as usize))
+    (
+        print,
+        words(Head::of_shape(shape).key_bytes.into(), (value_bytes % (1 << TENANT_SHIFT)) as usize),
+    )
 }
 
 /// Copies an item out, if it is the record at `spot`. A writer may be at work on these words, so
@@ -64,12 +69,14 @@ pub(super) fn read(
         return None;
     }
     let ((value_crc, shape), (flags, expiry)) = (split(&header[1]), split(&header[5]));
-    let cas = header[4].load(Relaxed);
-    let head = Head { cas, flags, expiry: Expiry(expiry), value_crc, ..Head::of_shape(shape) };
+    let (cas, (_, length)) = (header[4].load(Relaxed), split(&header[0]));
+    let (tenant, value_bytes) =
+        (TenantId((length >> TENANT_SHIFT) as u16), length % (1 << TENANT_SHIFT));
+    let head =
+        Head { tenant, cas, flags, expiry: Expiry(expiry), value_crc, ..Head::of_shape(shape) };
     let key_bytes = usize::from(head.key_bytes);
     let start = key_bytes.next_multiple_of(WORD_BYTES);
-    let value =
-        start..start + if want.includes_value_of(&head) { split(&header[0]).1 as usize } else { 0 };
+    let value = start..start + if want.includes_value_of(&head) { value_bytes as usize } else { 0 };
     let body = body.get(..value.end.div_ceil(WORD_BYTES))?;
     let mut bytes = hold(body.len() * WORD_BYTES);
     for (out, word) in bytes.as_chunks_mut().0.iter_mut().zip(body) {

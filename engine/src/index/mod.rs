@@ -19,7 +19,7 @@ use crossbeam_utils::CachePadded;
 pub(crate) use entry::Pointer;
 use entry::{Packing, READS_MAX};
 use probe::Probe;
-pub(crate) use rebuild::Rebuild;
+pub(crate) use rebuild::{Note, Rebuild};
 use shape::Shape;
 
 use crate::format::Address;

@@ -4,18 +4,25 @@
 //! while one partition is rebuilt, each slot has a side note with 64 more bits of the hash.
 
 use std::io;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use super::{BUCKET_SLOTS, Index, Pointer, Slot};
 use crate::hash::KeyHash;
 use crate::memory::{Array, Pages, Prefetches};
+use crate::tenant::TenantId;
 
-/// An index that is being filled. Each entry has a word of the caller's beside it.
+/// A word of the caller's, and the entry's tenant.
+pub(crate) type Note = (u64, TenantId);
+
+/// An index that is being filled. Each entry has a note beside it.
 pub(crate) struct Rebuild<'a> {
     index: &'a Index,
     /// For each slot, the hash's `place` and the caller's word.
     notes: Array<AtomicU64>,
+    /// And its tenant. This takes no RAM in a store that has none.
+    tenants: Array<AtomicU16>,
+    has_tenants: bool,
 }
 
 impl<'a> Rebuild<'a> {
@@ -23,11 +30,14 @@ impl<'a> Rebuild<'a> {
     pub const SIZE_FACTOR: usize = 2;
 
     /// The index must be empty. It is sized for `records` at once, which is quicker than growing.
-    pub fn new(index: &'a Index, records: usize) -> io::Result<Self> {
-        index.reshape(index.shape_for(records));
+    pub fn new(index: &'a Index, records: usize, has_tenants: bool) -> io::Result<Self> {
+        // Tenants need the notes to the end, which leaves no room to undo too high a guess.
+        index.reshape(index.shape_for(if has_tenants { 0 } else { records }));
         Ok(Self {
             index,
             notes: Array::zeroed(index.words.len() * Self::SIZE_FACTOR, Pages::Huge)?,
+            tenants: Array::zeroed(index.words.len(), Pages::Small)?,
+            has_tenants,
         })
     }
 
@@ -43,31 +53,34 @@ impl<'a> Rebuild<'a> {
         prefetches.issue();
     }
 
-    /// Removes the entry of `hash`, and returns its word.
-    pub fn remove(&self, hash: KeyHash) -> Option<u64> {
+    /// Removes the entry of `hash`, and returns its note.
+    pub fn remove(&self, hash: KeyHash) -> Option<Note> {
         let mut slots = self.index.candidates(hash).into_iter().map(|(slot, _)| slot);
         let slot = slots.find(|slot| self.notes[2 * slot.0].load(Relaxed) == hash.place)?;
         self.index.remove(slot);
-        Some(self.word(slot))
+        Some(self.note(slot))
     }
 
     /// Adds an entry for a hash that has none. False if there is no room at all.
-    pub fn insert(&self, hash: KeyHash, pointer: Pointer, word: u64) -> bool {
-        let note = |slot: Slot, place, word| {
+    pub fn insert(&self, hash: KeyHash, pointer: Pointer, new: Note) -> bool {
+        let note = |slot: Slot, place, (word, tenant): Note| {
+            if self.has_tenants {
+                self.tenants[slot.0].store(tenant.0, Relaxed);
+            }
             self.notes[2 * slot.0].store(place, Relaxed);
             self.notes[2 * slot.0 + 1].store(word, Relaxed);
         };
         let follow =
-            |from: Slot, to| note(to, self.notes[2 * from.0].load(Relaxed), self.word(from));
+            |from: Slot, to| note(to, self.notes[2 * from.0].load(Relaxed), self.note(from));
         let Some(slot) = self.index.make_room(hash, follow) else { return false };
         self.index.set(slot, hash, pointer);
-        note(slot, hash.place, word);
+        note(slot, hash.place, new);
         true
     }
 
-    /// Removes the entries that `doomed` picks by their pointer and word.
-    pub fn remove_if(&self, mut doomed: impl FnMut(Pointer, u64) -> bool) {
-        self.index.remove_if(|slot, pointer| doomed(pointer, self.word(slot)));
+    /// Removes the entries that `doomed` picks by their pointer and note.
+    pub fn remove_if(&self, mut doomed: impl FnMut(Pointer, Note) -> bool) {
+        self.index.remove_if(|slot, pointer| doomed(pointer, self.note(slot)));
     }
 
     /// Makes the index as small as its entries allow, if many of the records were dead.
@@ -77,14 +90,7 @@ impl<'a> Rebuild<'a> {
         if fitting.buckets >= index.shape().buckets / 8 * 7 {
             return;
         }
-        // The entries wait at the start of the notes, where they overwrite none that is unread.
-        let mut end = 0;
-        let slots = (0..index.shape().buckets).flat_map(|bucket| index.slots(bucket));
-        for (slot, word) in slots.filter(|&(_, word)| word != 0) {
-            notes[end].store(notes[2 * slot.0].load(Relaxed), Relaxed);
-            notes[end + 1].store(word, Relaxed);
-            end += 2;
-        }
+        let end = self.gather(|slot, word| Some([notes[2 * slot.0].load(Relaxed), word]));
         index.clear();
         index.reshape(fitting);
         for [place, word] in notes[..end].as_chunks().0 {
@@ -96,8 +102,31 @@ impl<'a> Rebuild<'a> {
         }
     }
 
-    fn word(&self, slot: Slot) -> u64 {
-        self.notes[2 * slot.0 + 1].load(Relaxed)
+    /// Gives `sorted` the pair of words that `describe` makes of each entry, if it makes one.
+    pub fn sort(
+        mut self,
+        describe: impl Fn(Pointer, Note) -> Option<[u64; 2]>,
+        sorted: impl FnOnce(&[[u64; 2]]),
+    ) {
+        let end =
+            self.gather(|slot, word| describe(self.index.packing.unpack(word), self.note(slot)));
+        let (pairs, _) = self.notes.as_plain()[..end].as_chunks_mut();
+        pairs.sort_unstable();
+        sorted(pairs);
+    }
+
+    /// Puts a pair for each entry at the start of the notes, where it overwrites none that is
+    /// unread. Returns where the pairs end.
+    fn gather(&self, pair_of: impl Fn(Slot, u64) -> Option<[u64; 2]>) -> usize {
+        let slots = (0..self.index.shape().buckets).flat_map(|bucket| self.index.slots(bucket));
+        let pairs =
+            slots.filter(|&(_, word)| word != 0).filter_map(|(slot, word)| pair_of(slot, word));
+        pairs.flatten().zip(self.notes.iter()).map(|(word, note)| note.store(word, Relaxed)).count()
+    }
+
+    fn note(&self, slot: Slot) -> Note {
+        let tenant = if self.has_tenants { self.tenants[slot.0].load(Relaxed) } else { 0 };
+        (self.notes[2 * slot.0 + 1].load(Relaxed), TenantId(tenant))
     }
 }
 
@@ -117,9 +146,16 @@ mod tests {
         for records in [0, 20_000, 1_000_000] {
             let footprint = Footprint::default();
             let index = Index::new(20_000, 4 << 40, &footprint).unwrap();
-            let rebuild = Rebuild::new(&index, records).unwrap();
-            assert!((0..20_000).all(|number| rebuild.insert(key(number).0, key(number).1, number)));
-            assert!((10_000..20_000).all(|number| rebuild.remove(key(number).0) == Some(number)));
+            let rebuild = Rebuild::new(&index, records, false).unwrap();
+            assert!((0..20_000).all(|number| rebuild.insert(
+                key(number).0,
+                key(number).1,
+                (number, TenantId::NONE)
+            )));
+            assert!(
+                (10_000..20_000)
+                    .all(|number| rebuild.remove(key(number).0) == Some((number, TenantId::NONE)))
+            );
             rebuild.finish();
             assert!(footprint.bytes() < 10_000 * 12);
             for (number, (hash, pointer)) in (0..20_000).map(|number| (number, key(number))) {

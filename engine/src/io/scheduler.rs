@@ -288,7 +288,9 @@ impl Scheduler {
                 counters.read_bytes.add(buffer.len() as u64);
                 self.reads_in_flight[slot.class.pool()] -= 1;
                 if slot.class != Class::Chore {
-                    self.depth.note_read(now_us.saturating_sub(slot.sent_at_us));
+                    let latency_us = now_us.saturating_sub(slot.sent_at_us);
+                    self.depth.note_read(latency_us);
+                    counters.read_latency.record(latency_us);
                 }
                 read = Some(buffer);
             }

@@ -15,6 +15,8 @@ const CREDIT_BYTES_MAX: u64 = 256 << 20;
 pub(super) struct Job {
     pub partition: usize,
     pub kind: JobKind,
+    /// It is the index that lacks room, and not the log.
+    pub for_index: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +25,7 @@ pub(super) enum JobKind {
     Compact,
     /// Retire the oldest segment, and copy only what has earned another lap.
     Evict,
-    /// Take expired items out of the index, and leave the log alone.
+    /// Take expired items, and those that tenants have given up, out of the index, and leave the log alone.
     Sweep,
 }
 
@@ -70,9 +72,16 @@ impl Survey {
             let index = &partition.index;
             let fill = if books.refused_key { usize::MAX } else { index.len() };
             if fill > index.capacity().max(fullest) {
-                let sweep = partition.is_worth_sweeping(&books, now).then_some(JobKind::Sweep);
-                if let Some(kind) = sweep.or(evict.then_some(JobKind::Evict)) {
-                    (fullest, survey.crowded) = (fill, Some(Job { partition: number, kind }));
+                // Quotas leave a part of the index to dead entries, so no live one need go.
+                let (has_dead, otherwise) = match drive.tenants {
+                    Some(_) => (books.swept_at != now, JobKind::Compact),
+                    None => (partition.is_worth_sweeping(&books, now), JobKind::Evict),
+                };
+                if let Some(kind) =
+                    has_dead.then_some(JobKind::Sweep).or(evict.then_some(otherwise))
+                {
+                    (fullest, survey.crowded) =
+                        (fill, Some(Job { partition: number, kind, for_index: true }));
                 }
             }
         }
@@ -103,16 +112,23 @@ impl Policy {
         let coming = space.free() + space.dead() + survey.retired + self.running;
         let needed = coming < target && (evict || !drive.fullness.should_rest(drive.live_bytes()));
         let for_room = survey.oldest.filter(|_| needed);
-        let kind = if keep_all || !evict { JobKind::Compact } else { JobKind::Evict };
-        let job = survey.crowded.or(for_room.map(|partition| Job { partition, kind }))?;
+        // Quotas are reservations, unless values fit segments so badly that a whole lap makes no room.
+        let reserved = drive.tenants.is_some() && self.barren_jobs <= geometry.segments();
+        let kind = if keep_all || !evict || reserved { JobKind::Compact } else { JobKind::Evict };
+        let job = survey.crowded.or(for_room.map(|partition| Job {
+            partition,
+            kind,
+            for_index: false,
+        }))?;
         // A job may need two segments for its copies before it frees one.
         if self.running >= space.reserve / 2 {
             return None;
         }
         self.running += 1;
-        if !evict && !keep_all && job.kind == JobKind::Compact {
+        if (!evict || drive.tenants.is_some()) && !keep_all && !job.for_index {
             self.watch_for_exhaustion(
                 drive,
+                evict,
                 coming as u64 + survey.taken_bytes / u64::from(geometry.segment_bytes),
             );
         }
@@ -125,11 +141,11 @@ impl Policy {
     }
 
     /// Notes a job. If a whole lap of them has made no room, the drive is as full as it can be.
-    fn watch_for_exhaustion(&mut self, drive: &Drive, room: u64) {
+    fn watch_for_exhaustion(&mut self, drive: &Drive, evict: bool, room: u64) {
         self.barren_jobs += 1;
         if room > self.best_room {
             (self.best_room, self.barren_jobs) = (room, 0);
-        } else if self.barren_jobs > drive.geometry.segments() {
+        } else if self.barren_jobs > drive.geometry.segments() && !evict {
             (self.best_room, self.barren_jobs) = (0, 0);
             let hysteresis = drive.space.margin as u64 * u64::from(drive.geometry.segment_bytes);
             drive.fullness.exhaust(drive.live_bytes().saturating_sub(hysteresis).max(1));

@@ -4,7 +4,7 @@ use super::policy::{Job, JobKind, Policy};
 use crate::drive::Drive;
 use crate::format::record::{Chunks, Kind};
 use crate::format::summary::{Codec, Entry};
-use crate::format::{BLOCK_BYTES, Sequence};
+use crate::format::{BLOCK_BYTES, Position, Sequence};
 use crate::hash::KeyHash;
 use crate::index::{Pointer, Slot};
 use crate::io::Class;
@@ -12,7 +12,7 @@ use crate::lane::Lane;
 use crate::ledger::Charge;
 use crate::log::Record;
 use crate::lookup::{Lookup, Other, Target, Want};
-use crate::partition::{Books, Partition};
+use crate::partition::{Books, Partition, Replaced};
 use crate::record_reader::{address, read_records};
 use crate::scan::Scanner;
 use crate::space::Claimant;
@@ -55,6 +55,8 @@ pub(super) struct Victim<'a> {
     drive: &'a Drive,
     partition: &'a Partition,
     kind: JobKind,
+    /// The count for the job's cause.
+    evictions: &'a Counter,
     codec: Codec,
     end: u32,
 }
@@ -65,7 +67,9 @@ impl<'a> Victim<'a> {
         let drive = lane.drive();
         let partition = &drive.partitions[job.partition];
         let (codec, end) = partition.lock().log.codec(drive, sequence)?;
-        Some(Self { lane, drive, partition, kind: job.kind, codec, end })
+        let counters = lane.counters();
+        let evictions = if job.for_index { &counters.index_evictions } else { &counters.evictions };
+        Some(Self { lane, drive, partition, kind: job.kind, evictions, codec, end })
     }
 
     pub async fn empty(&self) -> Result<(), NoRoom> {
@@ -135,6 +139,8 @@ impl<'a> Victim<'a> {
                 let Some((_, pointer)) = self.find(entry) else { continue };
                 if entry.expiry().has_passed(self.lane.seconds()) {
                     self.drop_entry(entry, Some(&self.lane.counters().expirations));
+                } else if self.is_given_up(entry) {
+                    self.drop_entry(entry, None);
                 } else if self.kind == JobKind::Sweep {
                     continue;
                 } else if entry.kind == Kind::Chunk {
@@ -150,7 +156,7 @@ impl<'a> Victim<'a> {
                 } else if self.keeps(pointer.reads, entry.read_bytes() as u64, entry) {
                     keep.push(*entry);
                 } else {
-                    self.drop_entry(entry, Some(&self.lane.counters().evictions));
+                    self.drop_entry(entry, Some(self.evictions));
                 }
             }
             self.lane.pause().await;
@@ -159,6 +165,17 @@ impl<'a> Victim<'a> {
             self.copy(entry, record).await
         })
         .await
+    }
+
+    /// Whether the record's tenant has evicted or cleared it. A sweep leaves the record in the
+    /// log, so it waits for the watermark.
+    fn is_given_up(&self, entry: &Entry) -> bool {
+        let at = Position { sequence: self.codec.identity.sequence, offset: entry.offset };
+        let tab = || self.drive.tab(entry.tenant);
+        entry.kind != Kind::Chunk
+            && self.partition.hides(self.drive, entry.tenant, address(&self.codec, entry))
+            && (self.kind != JobKind::Sweep
+                || tab().is_some_and(|tab| tab.has_marked(self.partition.number, at)))
     }
 
     fn keeps(&self, reads: u8, item_bytes: u64, entry: &Entry) -> bool {
@@ -224,19 +241,23 @@ impl<'a> Victim<'a> {
             // Halving the count lets an item that is no longer read go after a lap or two.
             let reads =
                 if self.kind == JobKind::Compact { pointer.reads } else { pointer.reads / 2 };
+            let old = Replaced { slot, reads, address: pointer.address, charge: Charge::of(entry) };
+            // Its tenant may have given it up since it was judged, and cannot while this is held.
+            let tab = self.drive.tab(entry.tenant);
+            if self.is_given_up(entry) {
+                drop(tab);
+                self.drop_locked(books, entry, None);
+                return true;
+            }
             let put = self.partition.put(
                 books,
                 self.drive,
-                &record,
-                Some((slot, reads)),
+                &mut { record },
+                Some(old),
                 Claimant::Reclaim,
+                tab,
             );
-            if put.is_ok() {
-                books
-                    .ledger
-                    .remove(Charge::of(entry), self.drive.segment_at(pointer.address).since());
-                counters.copies.add(1);
-            }
+            counters.copies.add(put.is_ok().into());
             put.is_ok()
         };
         let copied = || match attempt() {
@@ -256,7 +277,10 @@ impl<'a> Victim<'a> {
     }
 
     fn drop_entry(&self, entry: &Entry, counter: Option<&Counter>) {
-        let books = &mut *self.partition.lock();
+        self.drop_locked(&mut self.partition.lock(), entry, counter);
+    }
+
+    fn drop_locked(&self, books: &mut Books, entry: &Entry, counter: Option<&Counter>) {
         let Some((slot, pointer)) = self.find(entry).filter(|_| self.is_alive(books)) else {
             return;
         };

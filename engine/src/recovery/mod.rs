@@ -144,7 +144,12 @@ pub(crate) async fn lead(lane: &Lane) -> Option<RootFile> {
     let sightings = survey::survey(lane, &abandoned).await?;
 
     let lost = is_forfeit(lane, &file.root);
-    let cleared = file.root.clear_at.has_passed(lane.seconds());
+    // A clearing of the whole store is from before it had tenants, and must not reach their items.
+    let cleared = file.root.clear_at.has_passed(if drive.tenants.is_some() {
+        u32::MAX
+    } else {
+        lane.seconds()
+    });
     if cleared {
         file.root.clear_at = Expiry::NEVER;
         drive.cancel_clearing();
@@ -216,6 +221,7 @@ pub(crate) fn conclude<T>(lane: &Lane, written: io::Result<T>) -> Option<T> {
     let mut work = recovery.work.lock();
     work.drives_left -= 1;
     if work.drives_left == 0 {
+        lane.store().tenants.iter().for_each(|tenants| tenants.settle());
         recovery.ready.store(true, Ordering::Release);
         lane.store().wake_all();
     }

@@ -18,8 +18,9 @@ use crate::format::membership::SHARES;
 use crate::format::record::Kind;
 use crate::format::root::Bounds;
 use crate::format::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
+use crate::format::watermark::Watermark;
 use crate::format::{Address, BLOCK_BYTES, Generation, Position, Sequence};
-use crate::index::{Pointer, Rebuild};
+use crate::index::{Note, Pointer, Rebuild};
 use crate::lane::Lane;
 use crate::ledger::{Charge, Ledger};
 use crate::log::{Log, Member};
@@ -27,6 +28,7 @@ use crate::partition::Partition;
 use crate::planted::{Fault, planted};
 use crate::scan::{Flaw, Scanner};
 use crate::summary_reader::{SummaryReader, Unsound};
+use crate::tenant::{Restoration, TenantId};
 
 /// How many entries' buckets are fetched together.
 const PREFETCH_ENTRIES: usize = 16;
@@ -47,6 +49,9 @@ pub(super) struct Replay<'a> {
     number: usize,
     partition: &'a Partition,
     rebuild: Rebuild<'a>,
+    tenants: Option<Restoration<'a>>,
+    /// Some live item is from a time when the store had no tenants.
+    met_untenanted: bool,
     shares: &'a HeldShares,
     ledger: Ledger,
     /// The segments that are kept so far. They start at `tail`.
@@ -77,8 +82,11 @@ impl<'a> Replay<'a> {
             rebuild: Rebuild::new(
                 &partition.index,
                 chain.links.iter().map(|link| link.records as usize).sum(),
+                drive.tenants.is_some(),
             )
             .doing(|| "allocate memory for recovery".to_owned())?,
+            tenants: drive.tenants.as_ref().map(|all| Restoration::new(all, partition.number)),
+            met_untenanted: false,
             ledger: Ledger::default(),
             members: VecDeque::new(),
             tail: chain.bounds.tail,
@@ -114,7 +122,12 @@ impl<'a> Replay<'a> {
             } else {
                 None
             };
-            self.drive.space.segment(link.id).begin(link.identity.generation, u32::MAX, self.now);
+            self.drive.space.segment(link.id).begin(
+                link.identity.generation,
+                sequence,
+                u32::MAX,
+                self.now,
+            );
             self.members.push_back(Member {
                 id: link.id,
                 previous_end: link.identity.previous_end,
@@ -144,6 +157,7 @@ impl<'a> Replay<'a> {
             end = self.flushed;
             self.drop_before(end.sequence.next());
         }
+        self.drop_hidden();
         self.check_losses()?;
         Ok(self.install(end))
     }
@@ -151,6 +165,11 @@ impl<'a> Replay<'a> {
     /// A store that may not evict does not start with fewer keys than it had, unless told to.
     fn check_losses(&self) -> Result<()> {
         let (config, name) = (&self.lane.store().config, self.drive.name());
+        if self.met_untenanted {
+            return Err(Error::Invalid(format!(
+                "{name} holds items of no tenant; serve it without --tenants, or give them up with --start-empty"
+            )));
+        }
         if !config.evict && self.evictions > 0 {
             return Err(Error::Invalid(format!(
                 "the index is too small for the keys on {name}; raise the memory limit"
@@ -176,7 +195,10 @@ impl<'a> Replay<'a> {
                 self.drive.name()
             );
         }
-        self.rebuild.finish();
+        match self.tenants {
+            Some(tenants) => restore_accounts(self.rebuild, tenants, self.drive, self.tail),
+            None => self.rebuild.finish(),
+        }
         let bounds = Bounds { tail: self.tail, flushed: end, resumed: end };
         let mut books = self.partition.lock();
         books.log = Log::resume(self.number, self.members, bounds);
@@ -312,13 +334,21 @@ impl<'a> Replay<'a> {
                     entries[index..].iter().take(PREFETCH_ENTRIES).map(Entry::index_hash),
                 );
             }
+            if let Some(watermark) = Watermark::of(entry) {
+                self.tenants.iter_mut().for_each(|all| all.note(entry.tenant, watermark, self.now));
+                continue;
+            }
+            // Without tenants, any that a record names has been deleted.
+            if self.tenants.is_none() && entry.tenant != TenantId::NONE {
+                continue;
+            }
             if self.shares[entry.hash.share()].is_none_or(|since| codec.identity.generation < since)
             {
                 continue;
             }
             let hash = entry.index_hash();
-            if let Some(word) = self.rebuild.remove(hash) {
-                self.ledger.remove(unpack(word), self.now);
+            if let Some(note) = self.rebuild.remove(hash) {
+                self.ledger.remove(unpack(note), self.now);
             }
             if entry.kind == Kind::Tombstone || entry.expiry().has_passed(self.now) {
                 continue;
@@ -334,9 +364,27 @@ impl<'a> Replay<'a> {
                     self.ledger.add(charge, self.now);
                     break;
                 }
-                self.evict_oldest();
+                if !self.drop_hidden() {
+                    self.evict_oldest();
+                }
             }
         }
+    }
+
+    /// Removes the entries that watermarks have ended. Returns false if there can have been none.
+    fn drop_hidden(&mut self) -> bool {
+        let Some(tenants) = &mut self.tenants else { return false };
+        self.met_untenanted = false;
+        self.rebuild.remove_if(|pointer, note| {
+            let charge = unpack(note);
+            self.met_untenanted |= charge.size_bytes > 0 && charge.tenant == TenantId::NONE;
+            let doomed = tenants.hides(charge.tenant, self.drive.position_of(pointer.address));
+            if doomed {
+                self.ledger.remove(charge, self.now);
+            }
+            doomed
+        });
+        std::mem::take(&mut tenants.has_new_floors)
     }
 
     /// Makes room in an index that is smaller than the one that the log was written under.
@@ -346,12 +394,12 @@ impl<'a> Replay<'a> {
         self.tail.0 += count as u64;
         let kept =
             self.members.front().map(|member| self.drive.space.segment(member.id).generation());
-        self.rebuild.remove_if(|pointer, word| {
+        self.rebuild.remove_if(|pointer, note| {
             let doomed =
                 kept.is_none_or(|kept| self.drive.segment_at(pointer.address).generation() < kept);
             if doomed {
-                self.ledger.remove(unpack(word), self.now);
-                self.evictions += unpack(word).tally().items;
+                self.ledger.remove(unpack(note), self.now);
+                self.evictions += unpack(note).tally().items;
             }
             doomed
         });
@@ -374,10 +422,30 @@ impl<'a> Replay<'a> {
     }
 }
 
-fn pack(charge: Charge) -> u64 {
-    u64::from(charge.size_bytes) << 32 | u64::from(charge.expiry.0)
+/// Gives the accounts their items, in the order of the log.
+fn restore_accounts(rebuild: Rebuild<'_>, tenants: Restoration<'_>, drive: &Drive, tail: Sequence) {
+    // Counted from the tail, a position leaves the high bits to the tenant.
+    let start = Position { sequence: tail, offset: 0 }.pack();
+    let describe = |pointer: Pointer, (word, tenant): Note| {
+        let from_start = drive.position_of(pointer.address).pack() - start;
+        (tenant != TenantId::NONE).then(|| [u64::from(tenant.0) << 48 | from_start, word])
+    };
+    rebuild.sort(describe, |pairs| {
+        for run in pairs.chunk_by(|first, second| first[0] >> 48 == second[0] >> 48) {
+            let tenant = TenantId((run[0][0] >> 48) as u16);
+            let item = |&[place, word]: &[u64; 2]| {
+                (Position::unpack(start + place % (1 << 48)), unpack((word, tenant)))
+            };
+            tenants.admit(tenant, run.iter().map(item));
+        }
+    });
+    tenants.finish();
 }
 
-fn unpack(word: u64) -> Charge {
-    Charge { size_bytes: (word >> 32) as u32, expiry: Expiry(word as u32) }
+fn pack(charge: Charge) -> Note {
+    (u64::from(charge.size_bytes) << 32 | u64::from(charge.expiry.0), charge.tenant)
+}
+
+fn unpack((word, tenant): Note) -> Charge {
+    Charge { size_bytes: (word >> 32) as u32, expiry: Expiry(word as u32), tenant }
 }

@@ -50,6 +50,7 @@ impl Resize {
             discard_after: None,
             hot_cache_bytes: Some(0),
             write_budget_bytes: None,
+            is_tool: true,
             ..config.clone()
         };
         let mut muster = Muster::new(&all, host, Access::Write)?;

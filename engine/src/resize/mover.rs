@@ -90,7 +90,7 @@ impl Mover<'_> {
     }
 
     async fn segment(&self, source: &Lane, codec: Codec, end: u32) -> Result<()> {
-        let index = &source.drive().partitions[usize::from(codec.identity.partition)].index;
+        let partition = &source.drive().partitions[usize::from(codec.identity.partition)];
         let unsound = |_| {
             Error::Invalid(format!(
                 "a summary on {} cannot be read; run this again",
@@ -103,7 +103,8 @@ impl Mover<'_> {
                 matches!(entry.kind, Kind::Value | Kind::Large)
                     && self.targets[entry.hash.share()]
                         .is_some_and(|target| target.number() != source.number())
-                    && index.find(entry.hash, address(&codec, entry)).is_some()
+                    && partition.index.find(entry.hash, address(&codec, entry)).is_some()
+                    && !partition.hides(source.drive(), entry.tenant, address(&codec, entry))
             };
             let entries: Vec<_> = entries.iter().filter(moves).copied().collect();
             read_records(source.io(), &codec, &entries, async |entry, record| {
@@ -141,7 +142,7 @@ async fn copy_large(source: &Lane, target: &Lane, head: Record<'_>, chunks: Chun
             let (key, compressor) = (&hash.to_bytes(), &mut Compressor::default());
             let compressor = found.head.compressed.then_some(compressor);
             let mut record = Record::new(hash, Kind::Chunk, key, found.value(), compressor);
-            record.head.cas = id;
+            (record.head.tenant, record.head.cas) = (head.head.tenant, id);
             put(target, &record).await?;
         }
         put(target, &head).await
@@ -165,7 +166,16 @@ async fn put(target: &Lane, record: &Record<'_>) -> Result<()> {
             let books = &mut *partition.lock();
             // A delayed clearing that has come due since the record was read has taken it too.
             if books.clearings > 0
-                || partition.put(books, drive, record, None, Claimant::Store).is_ok()
+                || partition
+                    .put(
+                        books,
+                        drive,
+                        &mut { *record },
+                        None,
+                        Claimant::Store,
+                        drive.tab(record.head.tenant),
+                    )
+                    .is_ok()
             {
                 Some(Ok(()))
             } else if books.refused_key {

@@ -2,13 +2,13 @@
 
 use std::task::Poll;
 
-use super::model::{Content, Model, Version};
+use super::model::{Content, Version};
 use super::oracle::Oracle;
 use crate::clock::Expiry;
 use crate::config::Durability;
 use crate::{
-    Attributes, Barrier, Body, Change, INLINE_BYTES_MAX, LargeReader, Lookup, Refusal, Upload,
-    Value, Want, Worker,
+    Attributes, Barrier, Body, Change, INLINE_BYTES_MAX, LargeReader, Lookup, Refusal, Tenant,
+    Upload, Value, Want, Worker,
 };
 
 pub(super) enum Intent {
@@ -56,6 +56,7 @@ pub(super) struct Client {
     token: u64,
     key: usize,
     name: Vec<u8>,
+    space: Tenant,
     intent: Intent,
     lookup: Lookup,
     upload: Option<Upload>,
@@ -64,17 +65,18 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn start(worker: &Worker, token: u64, key: usize, intent: Intent, now_us: u64) -> Self {
-        let name = Model::name(key);
+    pub fn start(worker: &Worker, oracle: &Oracle, token: u64, key: usize, intent: Intent) -> Self {
+        let (name, space) = (oracle.name_of(key), oracle.space_of(key).expect("its tenant exists"));
         let want =
             if matches!(intent, Intent::Get | Intent::Touch(_)) { Want::Hit } else { Want::Head };
         let is_large = matches!(&intent, Intent::Store { content, .. } if content.bytes().len() > INLINE_BYTES_MAX);
-        let mut lookup = worker.lookup(&name, want, token);
+        let mut lookup = worker.lookup(space, &name, want, token);
         worker.start(&mut lookup, token % 3 == 2);
         Self {
             core: worker.turn.core,
             wait: Wait::Nothing,
-            started_at_us: now_us,
+            started_at_us: oracle.now_us,
+            space,
             token,
             key,
             lookup,
@@ -99,7 +101,7 @@ impl Client {
             }
             Err(Refusal::Busy) => Wait::Retry,
             Err(refusal) => {
-                oracle.check_refusal(refusal, matches!(self.intent, Intent::Delete));
+                oracle.check_refusal(self.key, refusal, matches!(self.intent, Intent::Delete));
                 Wait::Done
             }
         };
@@ -113,8 +115,11 @@ impl Client {
                 };
                 match &mut self.upload {
                     None => {
-                        self.upload =
-                            Some(worker.begin_upload(&self.name, content.bytes().len() as u64)?)
+                        self.upload = Some(worker.begin_upload(
+                            self.space,
+                            &self.name,
+                            content.bytes().len() as u64,
+                        )?)
                     }
                     Some(upload) if upload.wants_bytes() == 0 => self.stage = Stage::Resolve,
                     Some(upload) => {
@@ -156,7 +161,9 @@ impl Client {
                 outcome?;
                 match (&self.intent, oracle.scenario.durability) {
                     (_, Durability::Shutdown) => {}
-                    (Intent::Clear(_), _) => oracle.model.make_all_durable(number),
+                    (Intent::Clear(_), _) => {
+                        oracle.model.make_all_durable(oracle.neighbours(self.key), number)
+                    }
                     (Intent::Delete, _) | (_, Durability::Always) => {
                         oracle.model.make_durable(self.key, number)
                     }
@@ -208,10 +215,14 @@ impl Client {
             Intent::Delete => Change::Delete,
             Intent::Get => unreachable!("a get changes nothing"),
             &Intent::Clear(at) => {
-                let outcome = worker.clear(at, &mut self.barrier);
+                let outcome = worker.clear(self.space, at, &mut self.barrier);
                 let now = at.has_passed(oracle.model.seconds);
                 oracle.model.clear_at = if now { Expiry::NEVER } else { at };
-                let number = if now { oracle.model.clear(oracle.now_us) } else { 0 };
+                let number = if now {
+                    oracle.model.clear(oracle.neighbours(self.key), oracle.now_us)
+                } else {
+                    0
+                };
                 return outcome.map(|()| number);
             }
         };

@@ -36,6 +36,7 @@ fn crashed_store() -> World {
         index_buckets: None,
         budgeted: false,
         compresses: false,
+        tenants: false,
     };
     let mut world = World::new(Rng::with_seed(1), scenario);
     let mut process = world.start(false).expect("the power is on");

@@ -16,6 +16,7 @@ mod model;
 mod oracle;
 mod process;
 mod scenario;
+mod tenants;
 mod trouble;
 mod world;
 
@@ -86,6 +87,8 @@ fn every_promise_holds() {
     reached("hits in RAM", |tally| tally.hot_cache_hits);
     reached("joined reads", |tally| tally.joined_reads);
     reached("values over budget", |tally| tally.unadmitted);
+    reached("evictions by quota", |tally| tally.quota_evictions);
+    reached("deleted tenants", |tally| tally.deleted_tenants);
     reached("findings of damage", |tally| tally.damaged);
     reached("failed drives", |tally| tally.failed_drives);
     reached("starts with a drive missing", |tally| tally.missing_drives);
@@ -108,6 +111,7 @@ fn every_planted_fault_is_caught() {
         Fault::FailedFlushRetried,
         Fault::StaleDriveTrusted,
         Fault::UnadmittedKeepsOld,
+        Fault::ClearingWritesNoWatermark,
     ] {
         PLANTED.set(Some(fault));
         let caught = (0..400).find_map(|seed| Some((seed, run(seed).err()?)));

@@ -95,9 +95,9 @@ impl Model {
         assert!(self.cas_values.insert(cas), "a CAS was given out twice");
     }
 
-    /// Returns a number that covers the change to every key.
-    pub fn clear(&mut self, at_us: u64) -> u64 {
-        (0..self.len()).map(|key| self.change(key, None, at_us)).max().unwrap_or(0)
+    /// Returns a number that covers the change to each of the keys.
+    pub fn clear(&mut self, keys: impl Iterator<Item = usize>, at_us: u64) -> u64 {
+        keys.map(|key| self.change(key, None, at_us)).max().unwrap_or(0)
     }
 
     /// The key can no longer go back to before the change `number`.
@@ -106,8 +106,8 @@ impl Model {
         self.keys[key].drain(..superseded.unwrap_or(0));
     }
 
-    pub fn make_all_durable(&mut self, number: u64) {
-        (0..self.len()).for_each(|key| self.make_durable(key, number));
+    pub fn make_all_durable(&mut self, keys: impl Iterator<Item = usize>, number: u64) {
+        keys.for_each(|key| self.make_durable(key, number));
     }
 
     /// The same, for the changes made before `at_us`.

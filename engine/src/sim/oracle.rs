@@ -49,7 +49,7 @@ impl Oracle {
 
     /// Checks the miss of a key that has a value.
     pub fn check_miss(&mut self, key: usize) {
-        if self.may_evict() || self.machine.state().disks[self.disk_of[key]].failed {
+        if self.may_evict(key) || self.machine.state().disks[self.disk_of[key]].failed {
             return;
         }
         assert!(self.harmed, "key {key} was lost");
@@ -60,15 +60,18 @@ impl Oracle {
         );
     }
 
-    pub fn check_refusal(&self, refusal: Refusal, is_delete: bool) {
+    pub fn check_refusal(&self, key: usize, refusal: Refusal, is_delete: bool) {
         let allowed = match refusal {
             Refusal::Failed => self.machine.state().disks.iter().any(|disk| disk.failed),
-            _ => !is_delete && (self.filled || self.may_evict() || self.harmed),
+            _ => !is_delete && (self.filled || self.may_evict(key) || self.harmed),
         };
         assert!(allowed, "a change was refused as {refusal:?}");
     }
 
-    fn may_evict(&self) -> bool {
+    fn may_evict(&self, key: usize) -> bool {
+        if let Some(number) = self.tenant_of(key) {
+            return number == 0 || self.scenario.budgeted;
+        }
         self.scenario.evict
             && (self.filled || self.scenario.index_buckets.is_some() || self.scenario.budgeted)
     }

@@ -4,7 +4,7 @@
 //! so a lost wake-up shows as a promise that is kept late.
 
 use super::client::{Client, Intent, Wait};
-use super::model::Model;
+
 use super::oracle::Oracle;
 use crate::clock::Expiry;
 use crate::lookup::{Item, Want};
@@ -53,7 +53,7 @@ impl Process {
         let thread = &mut self.threads[core];
         let (key, intent) = request(&thread.worker);
         self.clients[token] =
-            Some(Client::start(&thread.worker, token as u64, key, intent, oracle.now_us));
+            Some(Client::start(&thread.worker, oracle, token as u64, key, intent));
         thread.asleep_until_us = 0;
         true
     }
@@ -168,8 +168,12 @@ impl Process {
         self.follow_clock(oracle);
         let Thread { worker, asleep_until_us } = &mut self.threads[0];
         for key in 0..oracle.model.len() {
-            let (name, want) = (Model::name(key), want(oracle, key));
-            let mut lookup = worker.lookup(&name, want, 0);
+            let (name, want) = (oracle.name_of(key), want(oracle, key));
+            let Some(space) = oracle.space_of(key) else {
+                look(oracle, key, None, want);
+                continue;
+            };
+            let mut lookup = worker.lookup(space, &name, want, 0);
             while !worker.resolve(&mut lookup, &name) {
                 // Only the queues are polled, so that reclaim changes nothing under the audit.
                 for lane in &worker.lanes {
@@ -216,8 +220,8 @@ impl Process {
         model.seconds = seconds;
         if model.clear_at.has_passed(seconds) {
             model.clear_at = Expiry::NEVER;
-            let number = model.clear(oracle.now_us);
-            model.make_all_durable(number);
+            let number = model.clear(0..model.len(), oracle.now_us);
+            model.make_all_durable(0..model.len(), number);
         }
     }
 }

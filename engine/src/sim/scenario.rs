@@ -47,6 +47,8 @@ pub(super) struct Scenario {
     pub budgeted: bool,
     /// In some runs, so that each finds values of both kinds.
     pub compresses: bool,
+    /// The keys are three tenants', who use the same names. The first has too small a quota.
+    pub tenants: bool,
 }
 
 impl Scenario {
@@ -91,6 +93,8 @@ impl Scenario {
             tag_mask: if !crowded && random.u8(..3) == 0 { 1 } else { u32::MAX },
             index_buckets: crowded.then(|| random.usize(3..8)),
             budgeted: evict && random.u8(..12) == 0,
+            // Only a light load fits the other two quotas.
+            tenants: evict && load == Load::Light && !crowded && random.bool(),
             compresses: random.bool(),
         }
     }

@@ -6,10 +6,11 @@ use fastrand::Rng;
 
 use super::client::{Client, Intent};
 use super::machine::Machine;
-use super::model::{Content, Model};
+use super::model::Content;
 use super::oracle::Oracle;
 use super::process::Process;
 use super::scenario::{Load, Scenario, Trouble};
+use super::tenants::{Stamps, TENANTS};
 use crate::clock::Expiry;
 use crate::config::{Config, Durability};
 use crate::error::Error;
@@ -45,6 +46,8 @@ pub(super) struct Tally {
     pub hot_cache_hits: u64,
     pub joined_reads: u64,
     pub unadmitted: u64,
+    pub quota_evictions: u64,
+    pub deleted_tenants: u64,
     pub failed_drives: u64,
     pub missing_drives: u64,
 }
@@ -61,6 +64,7 @@ pub(super) struct World {
     pub start_empty: bool,
     /// Drives have served apart, and will be emptied when they meet.
     pub forked: bool,
+    pub stamps: [Stamps; TENANTS],
     /// A delayed clearing has been asked for in this run, or was pending at its start.
     has_delayed: bool,
     noise: Rc<[u8]>,
@@ -82,6 +86,7 @@ impl World {
             members: (0..members).collect(),
             start_empty: false,
             forked: false,
+            stamps: std::array::from_fn(|_| vec![None]),
             has_delayed: false,
             noise: noise.into(),
         }
@@ -101,7 +106,10 @@ impl World {
             let Some(mut process) = self.start(cut_short) else { continue };
             let requests =
                 std::mem::take(&mut fill) + (1 << self.random.u32(..7)) + self.random.usize(..8);
-            self.serve(&mut process, requests);
+            if self.make_tenants(&mut process) {
+                self.serve(&mut process, requests);
+                self.disturb_tenants(&mut process);
+            }
             let end = [End::Kill, End::Stop]
                 .get(self.random.usize(..16))
                 .copied()
@@ -121,6 +129,7 @@ impl World {
             write_budget_bytes: scenario.budgeted.then(|| self.random.u64(1..40) << 20),
             durability: scenario.durability,
             evict: scenario.evict,
+            tenants: scenario.tenants,
             accept_damage: scenario.trouble == Trouble::Media,
             start_empty: self.start_empty,
             tag_mask: scenario.tag_mask,
@@ -171,6 +180,7 @@ impl World {
             self.halt(true);
             return None;
         }
+        self.audit_tenants(&mut process);
         self.audit(&mut process);
         Some(process)
     }
@@ -187,7 +197,7 @@ impl World {
 
     fn audit(&mut self, process: &mut Process) {
         let store = &process.worker().turn.store;
-        let hash = |key| store.hasher.hash(&Model::name(key));
+        let hash = |key| store.hasher.hash(self.oracle.id_of(key), &self.oracle.name_of(key));
         let disk = |key| store.drives[store.drive_of(hash(key))].name().parse().expect("a disk");
         let disks: Vec<usize> = (0..self.oracle.model.len()).map(disk).collect();
         self.tally.missing_drives += store.drives_missing as u64;
@@ -251,14 +261,17 @@ impl World {
             1..4 => worker.expiry_in(random.i64(1..6)),
             _ => Expiry::NEVER,
         };
-        let delays =
-            scenario.durability != Durability::Shutdown && scenario.trouble != Trouble::Failures;
+        // A tenant's delayed clearing changes the expiry of items, which the model does not follow.
+        let delays = scenario.durability != Durability::Shutdown
+            && scenario.trouble != Trouble::Failures
+            && !scenario.tenants;
         let intent = match random.u16(..1000) {
             0..2 if light => {
                 let delay = if delays { random.i64(0..3) } else { 0 };
                 self.has_delayed |= delay > 0;
                 Intent::Clear(worker.expiry_in(delay))
             }
+            2..12 if scenario.tenants => Intent::Clear(worker.expiry_in(0)),
             0..250 => Intent::Get,
             250..300 => Intent::Touch(expiry),
             300..350 => Intent::Delete,
@@ -316,14 +329,14 @@ impl World {
             oracle.model.make_durable_before(key, flushed_before_us);
         }
         if oracle.scenario.durability == Durability::Shutdown && end != End::Stop {
-            let number = oracle.model.clear(oracle.now_us);
-            oracle.model.make_all_durable(number);
+            let number = oracle.model.clear(0..oracle.model.len(), oracle.now_us);
+            oracle.model.make_all_durable(0..oracle.model.len(), number);
         }
         let clean = stopped && state.disks.iter().all(|disk| !disk.failed);
         drop(state);
         drop((process, store));
         self.halt(end != End::Kill);
-        if clean {
+        if clean && !self.oracle.scenario.tenants {
             self.forfeit.fill(false);
         }
     }
@@ -335,6 +348,7 @@ impl World {
             self.tally.damaged += stats.damaged;
             self.tally.evictions += stats.evictions;
             self.tally.copies += stats.copies;
+            self.tally.quota_evictions += stats.quota_evictions;
             self.tally.hot_cache_hits += stats.hot_cache_hits;
             self.tally.joined_reads += stats.joined_reads;
             self.tally.unadmitted += stats.unadmitted;

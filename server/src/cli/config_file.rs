@@ -1,47 +1,26 @@
 //! Reads a file like Debian's `memcached.conf`: flags, `logfile PATH`, and comments after `#`.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Parser;
 
-use super::Cli;
-
-/// Anything longer was named by mistake, and may be a store.
-const FILE_BYTES_MAX: usize = 1 << 20;
+use super::{Cli, read_text};
 
 /// The file's flags, as arguments.
 pub fn read(path: &Path) -> Result<Vec<String>> {
-    let (name, mut bytes) = (path.display(), Vec::new());
-    File::open(path)
-        .and_then(|file| file.take(FILE_BYTES_MAX as u64 + 1).read_to_end(&mut bytes))
+    let name = path.display();
+    let text = read_text(path)
         .with_context(|| format!("cannot read {name} (give --config a file of flags)"))?;
-    ensure!(bytes.len() <= FILE_BYTES_MAX, "{name} is over 1 MiB; give --config a file of flags");
-    arguments(&bytes).with_context(|| name.to_string())
+    arguments(&text).with_context(|| name.to_string())
 }
 
-fn arguments(bytes: &[u8]) -> Result<Vec<String>> {
-    let text = decode(bytes).replace("\r\n", "\n");
+fn arguments(text: &str) -> Result<Vec<String>> {
     let mut arguments = Vec::new();
-    for (index, line) in text.split(['\n', '\r']).enumerate() {
+    for (index, line) in text.split('\n').enumerate() {
         arguments.extend(words(line).with_context(|| format!("line {}", index + 1))?);
     }
     Ok(arguments)
-}
-
-/// Bytes of another encoding do no harm in a comment, so they are not refused yet.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
 }
 
 /// One line's arguments. They are checked here, where a mistake can be given its line's number.
@@ -76,6 +55,10 @@ fn words(line: &str) -> Result<Vec<String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn arguments(bytes: &[u8]) -> Result<Vec<String>> {
+        super::arguments(&crate::cli::text_file::decode(bytes))
+    }
 
     const SAMPLE: &str = "# Don't edit: café\n-d\n\nlogfile /var/log/m.log\n-m 64# RAM\n\
         -l 127.0.0.1 -M\n-P '/run/a b/m\\#'\n-e /a\\#b\n";

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use windrow_engine::{DeviceSpec, parse_size};
 
+use super::guards::TlsOption;
+
 /// These tune memcached's hash table, slabs, LRU, buffers and extstore.
 const IGNORED: &str = "\
     modern no_modern maxconns_fast no_maxconns_fast inline_ascii_resp no_inline_ascii_resp \
@@ -15,7 +17,7 @@ const IGNORED: &str = "\
     lru_crawler no_lru_crawler lru_crawler_sleep lru_crawler_tocrawl lru_maintainer \
     no_lru_maintainer hot_lru_pct warm_lru_pct hot_max_factor warm_max_factor temporary_ttl \
     watcher_logbuf_size worker_logbuf_size resp_obj_mem_limit read_buf_mem_limit \
-    no_drop_privileges relaxed_privileges \
+    no_drop_privileges relaxed_privileges ssl_wbuf_size ssl_kernel_tls \
     ext_page_size ext_wbuf_size ext_threads ext_io_depth ext_item_size ext_item_age ext_low_ttl \
     ext_recache_rate ext_compact_under ext_drop_under ext_max_sleep ext_max_frag ext_drop_unread";
 
@@ -26,6 +28,7 @@ const BUCKETS: [&str; 6] = ["default", "compact", "lowttl", "chunked", "coldcomp
 pub enum Extended {
     Path(ExtPath),
     IdleTimeout(Duration),
+    Tls(TlsOption),
     Ignored(&'static str),
     /// What a comma too many leaves.
     Nothing,
@@ -36,6 +39,9 @@ impl FromStr for Extended {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, value) = text.split_once('=').unwrap_or((text, ""));
+        if let Some(option) = TlsOption::parse(name.trim(), value.trim()) {
+            return option.map(Self::Tls);
+        }
         match (name.trim(), value.trim()) {
             ("", "") => Ok(Self::Nothing),
             ("ext_path", value) => value.parse().map(Self::Path),
@@ -46,9 +52,7 @@ impl FromStr for Extended {
             ("drop_privileges", _) => Err("windrow does not filter its own system calls; leave \
                 the option out, and confine it with systemd or a container"
                 .into()),
-            (name, _) if name.starts_with("ssl_") => {
-                Err("windrow has no TLS; leave the option out, and put a TLS proxy in front".into())
-            }
+
             (name, _) if name.starts_with("proxy_") => {
                 Err("windrow is no proxy; leave the option out, and run the proxy in front".into())
             }

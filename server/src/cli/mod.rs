@@ -2,6 +2,8 @@
 
 mod config_file;
 mod extended;
+mod guards;
+mod text_file;
 mod unheeded;
 mod values;
 
@@ -13,6 +15,9 @@ use anyhow::{Result, ensure};
 use clap::{ArgAction, Args, Parser};
 pub use extended::ExtPath;
 use extended::Extended;
+use guards::Guards;
+pub use guards::TokenSource;
+pub use text_file::read_text;
 use unheeded::Unheeded;
 pub use values::mebibytes;
 use values::{Port, count, duration, item_size, named, permissions, port};
@@ -21,6 +26,7 @@ use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, parse_size};
 use crate::cpus::CpuList;
 use crate::net::NetChoice;
 use crate::protocol::Protocol;
+use crate::tls::Tls;
 use crate::tools::Tool;
 
 const PORT_DEFAULT: u16 = 11211;
@@ -86,7 +92,8 @@ pub struct ServeOptions {
     #[arg(short = 'a', long, value_name = "MASK", default_value = "0700", value_parser = permissions)]
     pub unix_mask: u32,
 
-    /// Addresses to listen on, each HOST or HOST:PORT [default: loopback]
+    /// Addresses to listen on, each HOST or HOST:PORT; notls: in front exempts one from -Z
+    /// [default: loopback]
     #[arg(short, long, value_name = "ADDRESS", value_delimiter = ',')]
     pub listen: Vec<String>,
 
@@ -137,7 +144,7 @@ pub struct ServeOptions {
         ("ascii", Some(Protocol::Text)),
         ("binary", Some(Protocol::Binary)),
     ]))]
-    pub protocol: std::option::Option<Protocol>,
+    protocol: std::option::Option<Protocol>,
 
     /// Requests of one connection that are carried out before others have their turn
     #[arg(short = 'R', long, value_name = "COUNT", default_value = "256", value_parser = count::<{ i32::MAX as usize }>)]
@@ -164,7 +171,7 @@ pub struct ServeOptions {
     pub memory_file: Option<PathBuf>,
 
     /// ext_path=PATH:SIZE names a device, and takes over extstore's file; idle_timeout=SECONDS
-    /// closes idle connections; memcached's tuning options are accepted and ignored
+    /// closes idle connections; ssl_* set -Z up; memcached's tuning options are accepted and ignored
     #[arg(short = 'o', long, value_name = "OPTIONS", value_delimiter = ',')]
     extended: Vec<Extended>,
 
@@ -224,13 +231,23 @@ pub struct ServeOptions {
     pub cores: Option<CpuList>,
 
     #[command(flatten)]
+    pub guards: Guards,
+
+    #[command(flatten)]
     unheeded: Unheeded,
 }
 
 impl ServeOptions {
     /// Refuses flags that cannot be honoured, and logs those that are ignored.
     pub fn check(&self) -> Result<()> {
-        self.unheeded.refuse_protections()?;
+        ensure!(
+            self.udp_port().is_none() || !self.guards.excludes_udp(),
+            "UDP has neither logins nor TLS; leave -U out"
+        );
+        ensure!(
+            self.protocol.zip(self.guards.protocol()).is_none_or(|(given, needed)| given == needed),
+            "-Y logs in only on the text protocol, and -S only on the binary one; leave -B out"
+        );
         ensure!(
             self.max_item_size <= self.memory_limit / 2,
             "-I is more than half of -m; lower -I, or raise -m"
@@ -248,6 +265,18 @@ impl ServeOptions {
             tracing::info!("ignoring what tunes only memcached: {}", ignored.join(", "));
         }
         Ok(())
+    }
+
+    /// The only protocol that is spoken, if it is not detected.
+    pub fn protocol(&self) -> Option<Protocol> {
+        self.protocol.or(self.guards.protocol())
+    }
+
+    pub fn tls(&self) -> Result<Option<Tls>> {
+        self.guards.tls(self.extended.iter().filter_map(|option| match option {
+            Extended::Tls(option) => Some(option),
+            _ => None,
+        }))
     }
 
     /// The TCP port to bind, where 0 is any.

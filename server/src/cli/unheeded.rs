@@ -1,6 +1,5 @@
 //! memcached's flags for things that windrow does not have.
 
-use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::values::count;
@@ -23,13 +22,6 @@ pub struct Unheeded {
     enable_coredumps: bool,
     #[arg(short = 'W', long, hide = true)]
     disable_watch: bool,
-
-    #[arg(short = 'S', long, hide = true)]
-    enable_sasl: bool,
-    #[arg(short = 'Y', long, hide = true)]
-    auth_file: Option<String>,
-    #[arg(short = 'Z', long, hide = true)]
-    enable_ssl: bool,
 }
 
 impl Unheeded {
@@ -46,22 +38,6 @@ impl Unheeded {
             ("-W", self.disable_watch),
         ];
         flags.into_iter().filter_map(|(flag, given)| given.then_some(flag))
-    }
-
-    /// To ignore one of these would leave a server open that its operator believes is guarded.
-    pub fn refuse_protections(&self) -> Result<()> {
-        for (flag, given, protection) in [
-            ("-S", self.enable_sasl, "SASL authentication"),
-            ("-Y", self.auth_file.is_some(), "authentication"),
-            ("-Z", self.enable_ssl, "TLS"),
-        ] {
-            ensure!(
-                !given,
-                "{flag} asks for {protection}, which windrow does not have; leave it out, and \
-                 guard the server with a proxy, a firewall or a Unix socket"
-            );
-        }
-        Ok(())
     }
 }
 

@@ -95,7 +95,7 @@ impl Call<'_, '_> {
             return Err(Stop::Fault(Fault::FlushForbidden));
         }
         let at = if delay == Exptime(0) { self.cx.worker.expiry_in(0) } else { self.expiry(delay) };
-        self.cx.worker.clear(at, &mut self.output.barrier)?;
+        self.cx.worker.clear(self.cx.session.key_space(), at, &mut self.output.barrier)?;
         Ok(Reply::Ok)
     }
 }

@@ -39,13 +39,13 @@ impl Call<'_, '_> {
 
     /// Takes the walk one step on. Once it is over, says whether it left nothing out.
     fn list(&mut self, listing: Listing, items_max: u64) -> Result<bool, Halt> {
-        let token = self.token;
+        let (token, space) = (self.token, self.cx.session.key_space());
         if self.transfer.is_none() && !self.cx.buffers.grants(token, MEMORY_BYTES) {
             return Err(Halt::Memory);
         }
         let dumping = self.transfer.get_or_insert_default().dumping.get_or_insert_with(|| {
             let bytes_left = if listing == Listing::Cache { CACHEDUMP_BYTES_MAX } else { u64::MAX };
-            Box::new(Dumping { walk: Walk::new(token), items_left: items_max, bytes_left })
+            Box::new(Dumping { walk: Walk::new(space, token), items_left: items_max, bytes_left })
         });
         let Dumping { walk, items_left, bytes_left } = &mut **dumping;
         let (out, has_cas) = (&mut self.output.filling, self.cx.instance.limits.cas);

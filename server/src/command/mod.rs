@@ -8,14 +8,16 @@ mod dump;
 mod get;
 mod item;
 mod join;
+mod login;
 mod stats;
 mod store;
 
-pub use stats::Baseline;
-use windrow_engine::{Change, Large, Lookup, Refusal, Upload, Want, Worker};
+pub use stats::{Baseline, Counts};
+use windrow_engine::{Change, Large, Lookup, Refusal, Tenant, Upload, Want, Worker};
 
+use crate::access::Session;
 use crate::connection::{Buffers, Input, Output};
-use crate::counters::Counters;
+use crate::counters::{Counters, Latency};
 use crate::instance::Instance;
 use crate::logging;
 
@@ -33,7 +35,12 @@ const END_BYTES: usize = "END\r\n".len();
 pub struct Context<'a> {
     pub worker: &'a Worker,
     pub instance: &'a Instance,
+    /// The connection's, as of the start of its turn.
+    pub session: &'a Session,
+    /// This core's, or those that it keeps for the session's tenant.
     pub counters: &'a Counters,
+    /// Where to note how long requests take, if anyone can ask.
+    pub latency: Option<&'a Latency>,
     pub buffers: &'a mut Buffers,
     pub now_us: u64,
 }
@@ -51,6 +58,8 @@ pub enum Halt {
     Output,
     /// It waits for buffer memory.
     Memory,
+    /// It waits for its tenant's rate to allow more.
+    Time,
     /// It can go on at once, after others have had a turn.
     Turn,
     /// The client is done.
@@ -89,6 +98,7 @@ pub struct Step {
     request: Request,
     /// How much of the input it uses up.
     pub request_bytes: usize,
+    pub parsed_at_us: u64,
     /// It is the last key of a multiget, whose list it ends.
     ends_list: bool,
     lookup: Option<Lookup>,
@@ -101,15 +111,27 @@ pub struct Step {
 impl Step {
     #[inline]
     pub fn new(request: Request, request_bytes: usize, ends_list: bool) -> Self {
-        Self { request, request_bytes, ends_list, lookup: None, needed_bytes: 0, lost: None }
+        Self {
+            request,
+            request_bytes,
+            parsed_at_us: 0,
+            ends_list,
+            lookup: None,
+            needed_bytes: 0,
+            lost: None,
+        }
     }
 
     /// Begins the request's lookup, if it has one. `bytes` start with the request.
-    pub fn look_up(&mut self, bytes: &mut [u8], worker: &Worker, token: u64) {
+    pub fn look_up(&mut self, bytes: &mut [u8], worker: &Worker, space: Tenant, token: u64) {
         self.request.decode_key(bytes);
         if let Some((key, want)) = target(&self.request.command) {
-            self.lookup = Some(worker.lookup(key.of(bytes), want, token));
+            self.lookup = Some(worker.lookup(space, key.of(bytes), want, token));
         }
+    }
+
+    pub fn command(&self) -> &Command {
+        &self.request.command
     }
 
     /// Starts the read that it will need.
@@ -164,6 +186,8 @@ pub struct Call<'a, 'b> {
     pub input: &'a mut Input,
     pub output: &'a mut Output,
     pub transfer: &'a mut Option<Box<Transfer>>,
+    /// What a login has made of the connection.
+    pub new_session: Option<Session>,
 }
 
 impl Call<'_, '_> {
@@ -202,17 +226,23 @@ impl Call<'_, '_> {
             Command::Arithmetic(arithmetic) => self.arithmetic(step, arithmetic)?,
             Command::Delete(deletion) => self.delete(step, deletion)?,
             Command::FlushAll { delay } => self.flush_all(delay)?,
-            Command::Stats(arguments) => {
-                stats::report(self.cx.instance, arguments.of(self.input.bytes()), |name, value| {
+            Command::Stats(arguments) => stats::report(
+                self.cx.instance,
+                self.cx.session.tenant(),
+                arguments.of(self.input.bytes()),
+                |name, value| {
                     step.request.write_stat(&mut self.output.filling, name, value);
-                })
-            }
+                },
+            ),
             Command::Dump(dump) => return Ok(self.dump(dump).map(|()| None)?),
             Command::Version => Reply::Version,
             Command::Verbosity(level) => {
                 logging::set_verbosity(level);
                 Reply::Ok
             }
+            Command::Login(login) => self.log_in(login),
+            Command::Mechanisms => Reply::Mechanisms,
+            Command::RefreshCerts => self.refresh_certs()?,
             Command::Noop => Reply::Noop,
             Command::Quit => Reply::Goodbye,
             Command::Shutdown if self.cx.instance.limits.may_shut_down => {
@@ -249,7 +279,9 @@ impl Call<'_, '_> {
     fn resolve<'s>(&self, step: &'s mut Step) -> Result<&'s mut Lookup, Halt> {
         let (key, want) = target(&step.request.command).expect("the command has a key");
         let (worker, key) = (self.cx.worker, key.of(self.input.bytes()));
-        let lookup = step.lookup.get_or_insert_with(|| worker.lookup(key, want, self.token));
+        let lookup = step.lookup.get_or_insert_with(|| {
+            worker.lookup(self.cx.session.key_space(), key, want, self.token)
+        });
         if worker.resolve(lookup, key) { Ok(lookup) } else { Err(Halt::Read) }
     }
 

@@ -56,7 +56,11 @@ impl Call<'_, '_> {
             stop => Err(stop),
         };
         if self.transfer.is_none() {
-            let upload = worker.begin_upload(storage.key.of(self.input.bytes()), bytes.into());
+            let upload = worker.begin_upload(
+                self.cx.session.key_space(),
+                storage.key.of(self.input.bytes()),
+                bytes.into(),
+            );
             let refused = upload.as_ref().err().map_or(Ok(None), |&cause| refusal(cause))?;
             let incoming_bytes = bytes as usize + end.len();
             let transfer =
@@ -172,7 +176,10 @@ impl Call<'_, '_> {
             }
             _ => {
                 if transfer.join.as_ref().is_none_or(|join| !join.is_for(item)) {
-                    transfer.join = Some(Join::new(worker.begin_upload(key, value_bytes)?, item));
+                    transfer.join = Some(Join::new(
+                        worker.begin_upload(self.cx.session.key_space(), key, value_bytes)?,
+                        item,
+                    ));
                 }
                 match transfer.join.as_mut().expect("just made").run(worker, parts, self.token)? {
                     Some(upload) => Body::Upload(upload),

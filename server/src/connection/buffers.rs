@@ -74,6 +74,11 @@ impl Buffers {
         self.favoured.take_if(|favoured| *favoured == token && now <= ALLOWANCE_BYTES);
     }
 
+    /// What connections hold, and the spare buffers.
+    pub fn bytes(&self) -> usize {
+        self.held_bytes + self.spare_bytes
+    }
+
     /// Whether connections should keep as little in flight as they can.
     pub fn is_tight(&self) -> bool {
         self.held_bytes > self.limit_bytes / 2

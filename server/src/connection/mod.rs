@@ -11,6 +11,8 @@
 mod buffers;
 mod input;
 mod output;
+mod pace;
+mod timings;
 
 use std::collections::VecDeque;
 use std::task::Poll;
@@ -18,14 +20,17 @@ use std::task::Poll;
 pub use buffers::Buffers;
 pub use input::Input;
 pub use output::Output;
+use pace::Pace;
+use timings::Timings;
 use windrow_engine::Worker;
 
+use crate::access::Session;
 use crate::command::{self, Context, Halt, Step, Transfer};
-use crate::counters::Counters;
-use crate::instance::{Instance, Limits};
+use crate::counters::{Counters, Latency};
+use crate::instance::Instance;
 use crate::net::{Event, Net, RECEIVE_BYTES};
 use crate::peers::State;
-use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Span, text};
+use crate::protocol::{Command, Dialect, Fault, Parsed, Protocol, Request, Retrieval, Span, text};
 
 /// How many requests, or keys of a multiget, are in flight at once.
 const STEPS_MAX: usize = 64;
@@ -45,6 +50,8 @@ pub struct Needs {
     pub engine: bool,
     /// A turn when buffers have been freed.
     pub memory: bool,
+    /// A turn in a moment.
+    pub time: bool,
     pub close: bool,
 }
 
@@ -59,6 +66,11 @@ struct Keys {
 
 #[derive(Default)]
 pub struct Connection {
+    pub session: Session,
+    /// Its TLS handshake is not over.
+    pub is_greeting: bool,
+    pace: Pace,
+    timings: Timings,
     /// Set by the first byte that comes.
     protocol: Option<Protocol>,
     input: Input,
@@ -91,9 +103,37 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn handle(&mut self, event: Event<'_>, counters: &Counters, buffers: &mut Buffers) {
+    pub fn new(session: Session, is_greeting: bool) -> Self {
+        Self { session, is_greeting, ..Self::default() }
+    }
+
+    /// `counters` are those that its core keeps for its session.
+    pub fn handle(
+        &mut self,
+        event: Event<'_>,
+        instance: &Instance,
+        counters: &Counters,
+        buffers: &mut Buffers,
+        now_us: u64,
+    ) {
         match event {
+            Event::Secured { certificate } => {
+                self.is_greeting = false;
+                match instance
+                    .access
+                    .tenants
+                    .as_ref()
+                    .zip(certificate)
+                    .map(|(all, one)| all.recognise(one))
+                {
+                    Some(Ok(seat)) => self.begin_session(Session::Tenant(seat), now_us),
+                    Some(Err(Fault::TooManyConnections)) => self.broken = true,
+                    // It may still log in with a password.
+                    _ => {}
+                }
+            }
             Event::Received(bytes) => {
+                self.pace.count_bytes(&self.session, bytes.len(), now_us);
                 counters.bytes_read.add(bytes.len() as u64);
                 self.receiving = false;
                 self.input.push(bytes, buffers);
@@ -104,7 +144,10 @@ impl Connection {
                 buffers.recycle(buffer);
             }
             Event::Ended => (self.receiving, self.ended) = (false, true),
-            Event::Broken => self.broken = true,
+            Event::Broken => {
+                counters.ssl_handshake_errors.add(self.is_greeting.into());
+                self.broken = true;
+            }
         }
     }
 
@@ -116,11 +159,19 @@ impl Connection {
     /// Does all that can be done now.
     pub fn serve(&mut self, id: usize, cx: &mut Context<'_>, net: &mut impl Net) -> Needs {
         let mut needs = Needs::default();
-        let halt = if self.broken { Halt::Broken } else { self.advance(id, cx) };
+        let halt = if self.broken || self.session.is_revoked() {
+            Halt::Broken
+        } else {
+            self.advance(id, cx)
+        };
         match halt {
             Halt::Turn => needs.turn = true,
             Halt::Engine => needs.engine = true,
             Halt::Memory => needs.memory = true,
+            Halt::Time => {
+                cx.counters.throttled.add(1);
+                needs.time = true;
+            }
             Halt::Input(_) if self.ended => self.finished = true,
             Halt::Quit => self.finished = true,
             Halt::Broken => return Needs { close: true, ..needs },
@@ -132,12 +183,16 @@ impl Connection {
             match self.output.next(cx.worker) {
                 Poll::Ready(Ok(Some(bytes))) => {
                     self.send_at_us = cx.now_us;
+                    self.pace.count_bytes(&self.session, bytes.len(), cx.now_us);
                     net.send(id, bytes);
                 }
                 Poll::Ready(Ok(None)) => {}
                 Poll::Ready(Err(_)) => needs.close = true,
                 Poll::Pending => needs.engine = true,
             }
+        }
+        if let Some(latency) = cx.latency.filter(|_| self.output.backlog_bytes() == 0) {
+            self.timings.finish(latency);
         }
         if !self.receiving && !self.ended && !self.finished {
             match self.admit_input(id, halt, cx.buffers) {
@@ -182,30 +237,50 @@ impl Connection {
         }
 
         for _ in 0..cx.instance.limits.requests_per_turn {
-            self.parse_ahead(id, cx.instance, cx.worker, cx.buffers);
+            if !self.pace.may_serve(cx.now_us) {
+                return Halt::Time;
+            }
+            self.parse_ahead(id, cx.instance, cx.worker, cx.buffers, cx.now_us);
             let first = self.steps.len() - std::mem::take(&mut self.unstarted);
             for (step, place) in self.steps.range_mut(first..).zip(first..) {
                 step.start(cx.worker, place >= PROMPT_STEPS);
             }
-            let Some(step) = self.steps.front_mut() else { return Halt::Input(self.awaited_bytes) };
+            let Some(step) = self.steps.front_mut() else {
+                let is_held_back =
+                    !self.pace.may_parse(cx.now_us) && !self.input.bytes().is_empty();
+                return if is_held_back { Halt::Time } else { Halt::Input(self.awaited_bytes) };
+            };
             let mut call = command::Call {
                 cx,
                 token: id as u64,
                 input: &mut self.input,
                 output: &mut self.output,
                 transfer: &mut self.transfer,
+                new_session: None,
             };
             if let Err(halt) = call.run(step) {
                 return halt;
+            }
+            let new_session = call.new_session;
+            if let Some(latency) = cx.latency {
+                self.timings.add(Latency::kind_of(step.command()), step.parsed_at_us, latency);
             }
             self.input.consume(step.request_bytes);
             self.parsed_bytes -= step.request_bytes;
             self.steps.pop_front();
             self.transfer = None;
             self.fenced &= !self.steps.is_empty();
+            if let Some(session) = new_session {
+                self.begin_session(session, cx.now_us);
+                return Halt::Turn;
+            }
         }
         cx.counters.conn_yields.add(1);
         Halt::Turn
+    }
+
+    fn begin_session(&mut self, session: Session, now_us: u64) {
+        (self.pace, self.session) = (Pace::new(&session, now_us), session);
     }
 
     /// Parses requests and hashes their keys. Doing this for many connections before any is served
@@ -216,6 +291,7 @@ impl Connection {
         instance: &Instance,
         worker: &Worker,
         buffers: &Buffers,
+        now_us: u64,
     ) {
         let steps_max = if buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
         let first = self.steps.len();
@@ -225,10 +301,19 @@ impl Connection {
         let mut at = self.parsed_bytes;
         while self.steps.len() < steps_max
             && !self.fenced
-            && self.add_step(&instance.limits).is_some()
-        {}
+            && self.pace.may_parse(now_us)
+            && self.add_step(instance).is_some()
+        {
+            self.pace.count_operations(&self.session, 1, now_us);
+        }
         for step in self.steps.range_mut(first..) {
-            step.look_up(&mut self.input.bytes_mut()[at..], worker, id as u64);
+            step.look_up(
+                &mut self.input.bytes_mut()[at..],
+                worker,
+                self.session.key_space(),
+                id as u64,
+            );
+            step.parsed_at_us = now_us;
             at += step.request_bytes;
         }
         self.unstarted += self.steps.len() - first;
@@ -236,7 +321,8 @@ impl Connection {
 
     /// Adds the next step, if the input holds one. Only the last step of a multiget uses up its
     /// line.
-    fn add_step(&mut self, limits: &Limits) -> Option<()> {
+    fn add_step(&mut self, instance: &Instance) -> Option<()> {
+        let limits = &instance.limits;
         if self.skip_bytes > 0 {
             let len = self.skip_bytes.min(self.input.bytes().len() - self.parsed_bytes);
             self.input.cut(self.parsed_bytes, len);
@@ -251,7 +337,7 @@ impl Connection {
             let protocol = self
                 .protocol
                 .get_or_insert_with(|| limits.protocol.unwrap_or(Protocol::detect(bytes[0])));
-            let (request, len) = match protocol.parse(bytes, limits.item_bytes) {
+            let (mut request, len) = match protocol.parse(bytes, limits.item_bytes) {
                 Parsed::Request { request, len, skip } => {
                     self.skip_bytes = skip;
                     (request, len)
@@ -269,6 +355,7 @@ impl Connection {
                 }
             };
             self.awaited_bytes = 0;
+            self.skip_bytes += self.session.screen(&mut request, &instance.access);
             self.fenced = request.command.is_fence();
             let first = match request.command {
                 Command::GetMany { keys: mut rest, how } => {
@@ -326,13 +413,14 @@ impl Connection {
         self.input.release(buffers);
         self.output.release(buffers);
         if self.steps.is_empty() && buffers.is_tight() {
-            self.steps = VecDeque::new();
+            (self.steps, self.timings) = Default::default();
         } else if self.steps.is_empty() {
             // The next step then goes to the front, which is the likeliest to be in the CPU's cache.
             self.steps.clear();
         }
         let held_bytes = self.input.capacity()
             + self.output.capacity()
+            + self.timings.capacity()
             + self.steps.capacity() * size_of::<Step>()
             + self.transfer.as_ref().map_or(0, |transfer| transfer.capacity());
         buffers.report(id as u64, std::mem::replace(&mut self.held_bytes, held_bytes), held_bytes);

@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use slab::Slab;
 use windrow_engine::Doorbell;
 
-use super::{Event, Net, RECEIVE_BYTES};
+use super::{Event, Net, RECEIVE_BYTES, send_last_words};
 
 /// No socket has this number, so its events only end a wait.
 const WAKE: u64 = u64::MAX;
@@ -123,8 +123,8 @@ impl Net for Epoll {
         self.to_write.push(id);
     }
 
-    fn close(&mut self, id: usize) {
-        self.sockets.remove(id);
+    fn close(&mut self, id: usize, last_words: &[u8]) {
+        send_last_words(&self.sockets.remove(id).fd, last_words);
     }
 
     fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {

@@ -3,6 +3,7 @@
 mod epoll;
 mod frame;
 mod receive_ring;
+mod tls;
 mod udp;
 mod uring;
 
@@ -12,8 +13,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use epoll::Epoll;
+use rustix::net::SendFlags;
+pub use tls::WithTls;
 pub use udp::WithUdp;
 pub use uring::Uring;
+
+use crate::access::Digest;
 
 /// The most that one [`Event::Received`] brings.
 pub const RECEIVE_BYTES: usize = 16 << 10;
@@ -62,6 +67,10 @@ impl NetKind {
 
 /// The answer to a [`Net::receive`] or a [`Net::send`].
 pub enum Event<'a> {
+    /// A TLS handshake is over. It comes before any input.
+    Secured {
+        certificate: Option<Digest>,
+    },
     Received(&'a [u8]),
     /// The client will send no more, but may still read.
     Ended,
@@ -84,10 +93,17 @@ pub trait Net {
 
     fn send(&mut self, id: usize, bytes: Vec<u8>);
 
-    /// No event follows, and the number may be given out again.
-    fn close(&mut self, id: usize);
+    /// No event follows, and the number may be given out again. `last_words` are sent if the
+    /// socket takes them at once.
+    fn close(&mut self, id: usize, last_words: &[u8]);
 
     /// Starts what was asked for, and reports what has happened. If nothing has, it waits up to
     /// `timeout` for that or for the core's doorbell.
     fn poll(&mut self, timeout: Duration, report: impl FnMut(usize, Event<'_>));
+}
+
+fn send_last_words(socket: &OwnedFd, words: &[u8]) {
+    if !words.is_empty() {
+        let _ = rustix::net::send(socket, words, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    }
 }

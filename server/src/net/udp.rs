@@ -241,9 +241,9 @@ impl<N: Net> Net for WithUdp<'_, N> {
         }
     }
 
-    fn close(&mut self, id: usize) {
+    fn close(&mut self, id: usize, last_words: &[u8]) {
         match id.checked_sub(self.first_stream) {
-            Some(stream) => self.streams.close(stream),
+            Some(stream) => self.streams.close(stream, last_words),
             None => {
                 self.due.retain(|&(other, _)| other != id);
                 self.closed.push_back(id);

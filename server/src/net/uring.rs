@@ -14,7 +14,7 @@ use slab::Slab;
 use windrow_engine::Doorbell;
 
 use super::receive_ring::{GROUP, ReceiveRing};
-use super::{Event, Net};
+use super::{Event, Net, send_last_words};
 
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
@@ -169,8 +169,9 @@ impl Net for Uring {
         self.push_send(id);
     }
 
-    fn close(&mut self, id: usize) {
+    fn close(&mut self, id: usize, last_words: &[u8]) {
         let socket = &mut self.sockets[id];
+        send_last_words(&socket.fd, last_words);
         socket.closed = true;
         if socket.receiving || socket.sending.is_some() {
             // This ends the requests that are in flight.
@@ -211,7 +212,7 @@ impl Drop for Uring {
     fn drop(&mut self) {
         let open: Vec<_> =
             self.sockets.iter().filter(|(_, socket)| !socket.closed).map(|(id, _)| id).collect();
-        open.into_iter().for_each(|id| self.close(id));
+        open.into_iter().for_each(|id| self.close(id, &[]));
         while !self.sockets.is_empty() {
             self.poll(Duration::from_millis(100), |_, _| {});
         }

@@ -16,8 +16,8 @@ use std::fmt::Display;
 
 pub use reply::{Facts, Fault, Lease, Reply};
 pub use request::{
-    Arithmetic, Command, Deletion, Dialect, Exptime, Parsed, Payload, Request, Retrieval, Span,
-    Storage, StoreMode,
+    Arithmetic, Command, Deletion, Dialect, Exptime, Login, Parsed, Payload, Request, Retrieval,
+    Span, Storage, StoreMode,
 };
 
 /// What `version` answers. Clients parse it, and choose their features by it.
@@ -61,7 +61,8 @@ impl Request {
     pub fn write_reply(&self, out: &mut Vec<u8>, bytes: &[u8], reply: Reply) {
         let key = self.command.key().map_or(&[][..], |key| key.of(bytes));
         match self.dialect {
-            Dialect::Text { noreply: true, .. } => {}
+            // memcached answers a login whatever the request says.
+            Dialect::Text { noreply: true, .. } if !reply.is_about_login() => {}
             Dialect::Text { with_cas, .. } => {
                 text::write_reply(out, &self.command, key, with_cas, reply)
             }

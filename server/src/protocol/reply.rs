@@ -19,6 +19,16 @@ pub enum Fault {
     DeviceFailed,
     FlushForbidden,
     ShutdownForbidden,
+    /// The connection has yet to log in.
+    Unauthenticated,
+    BadLogin,
+    LoginFailed,
+    /// Of the tenant that it has logged in as.
+    TooManyConnections,
+    /// Its credential does not allow that.
+    Forbidden,
+    /// The log says why.
+    CertsNotRefreshed,
 }
 
 /// Who may refresh an item.
@@ -72,5 +82,17 @@ pub enum Reply {
     Noop,
     Goodbye,
     Version,
+    LoggedIn,
+    Mechanisms,
     Fault(Fault),
+}
+
+impl Reply {
+    pub(super) fn is_about_login(&self) -> bool {
+        matches!(
+            self,
+            Self::LoggedIn
+                | Self::Fault(Fault::BadLogin | Fault::LoginFailed | Fault::TooManyConnections)
+        )
+    }
 }

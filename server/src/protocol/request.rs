@@ -144,6 +144,33 @@ pub struct Deletion {
     pub new_cas: Option<u64>,
 }
 
+/// A name and a password.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Login {
+    /// Apart by a space, as the value of a `set`.
+    Words(Span),
+    /// SASL PLAIN's message: an identity to act as, a name and a password, apart by zero bytes.
+    Plain(Span),
+    /// A mechanism that there is not.
+    Unsupported,
+}
+
+impl Login {
+    /// The name and the password, unless the message is malformed.
+    pub fn parts(self, request: &[u8]) -> Option<(&[u8], &[u8])> {
+        let split = |bytes, separator| {
+            let at = memchr::memchr(separator, bytes)?;
+            Some((&bytes[..at], &bytes[at + 1..]))
+        };
+        match self {
+            Self::Words(words) => split(words.of(request), b' '),
+            // Clients put all sorts of things in the first part, and memcached heeds none.
+            Self::Plain(message) => split(split(message.of(request), 0)?.1, 0),
+            Self::Unsupported => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     Get {
@@ -170,6 +197,10 @@ pub enum Command {
     Dump(super::text::Dump),
     Version,
     Verbosity(u32),
+    Login(Login),
+    /// The list of SASL mechanisms.
+    Mechanisms,
+    RefreshCerts,
     Noop,
     Quit,
     Shutdown,
@@ -190,7 +221,8 @@ impl Command {
 
     /// Whether nothing that follows the request may be parsed until it has been carried out.
     pub fn is_fence(&self) -> bool {
-        matches!(self, Self::Store(Storage { payload: Payload::Streamed(_), .. })) || self.is_last()
+        matches!(self, Self::Store(Storage { payload: Payload::Streamed(_), .. }) | Self::Login(_))
+            || self.is_last()
     }
 
     /// Whether the connection ends with the reply.
@@ -245,7 +277,8 @@ impl Parsed {
             Command::Store(Storage { payload: Payload::TooLarge(bytes), .. }) => {
                 skip = bytes as usize + end.len()
             }
-            Command::Store(Storage { payload: Payload::Inline(value), .. }) => {
+            Command::Store(Storage { payload: Payload::Inline(value), .. })
+            | Command::Login(Login::Plain(value)) => {
                 len += value.len as usize + end.len();
                 match input.get(..len) {
                     None => return Self::Partial { len },

@@ -1,10 +1,12 @@
-//! The subcommands, which work on a stopped store.
+//! The subcommands, which work on a stopped store, but for `tenant`.
 
+mod admin_client;
 mod check;
 mod inspect;
 mod progress;
 mod report;
 mod resize;
+mod tenant;
 
 use std::process::ExitCode;
 
@@ -25,6 +27,8 @@ pub enum Tool {
     Check(report::Options),
     /// Show a stopped store's format, drives, fill, and items' sizes and ages, read-only
     Inspect(report::Options),
+    /// Manage a running server's tenants and their credentials, through its admin port
+    Tenant(tenant::Options),
 }
 
 impl Tool {
@@ -32,6 +36,7 @@ impl Tool {
         match self {
             Self::Format(options) => options.run()?,
             Self::Resize(options) => options.run()?,
+            Self::Tenant(options) => options.run()?,
             Self::Check(options) => return check::run(options),
             Self::Inspect(options) => inspect::run(options)?,
         }

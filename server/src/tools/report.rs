@@ -33,11 +33,14 @@ impl Options {
 
     /// Prints whichever form was asked for.
     pub fn print(&self, json: &Value, lines: &[String]) -> Result<()> {
-        let text = if self.json { format!("{json:#}") } else { lines.join("\n") };
-        match writeln!(std::io::stdout(), "{text}") {
-            // A reader such as `head` has all that it wants.
-            Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
-            written => written.context("cannot write the report to standard output"),
-        }
+        print(&if self.json { format!("{json:#}") } else { lines.join("\n") })
+    }
+}
+
+pub(super) fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        // A reader such as `head` has all that it wants.
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the report to standard output"),
     }
 }

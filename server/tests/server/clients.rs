@@ -8,8 +8,7 @@ use windrow_testkit::skip;
 use crate::support::{PATHS, Server, installed};
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
-/// `scripts/test` makes it.
-const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/venv/bin/python");
+
 const SPYMEMCACHED: &str = "/usr/share/java/spymemcached.jar";
 
 #[test]
@@ -57,11 +56,9 @@ fn dalli() {
 }
 
 fn python(module: &str) {
-    if !succeeds(Command::new(PYTHON).args(["-c", &format!("import {module}")])) {
-        return skip(&format!("{module} is not in target/venv, where scripts/test installs it"));
-    }
-    // `-B` keeps compiled modules out of the source tree.
-    run(Path::new(PYTHON), &["-B", &format!("with_{module}.py")], None);
+    let Some(python) = crate::support::python(module, &format!("with_{module}.py")) else { return };
+    let arguments: Vec<_> = python.get_args().map(|argument| argument.to_str().unwrap()).collect();
+    run(python.get_program().as_ref(), &arguments, None);
 }
 
 fn php(protocol: &str) {

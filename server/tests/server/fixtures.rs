@@ -12,7 +12,7 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde_json::{Map, Value, json};
 
-use crate::support::{Client, Server, Setup};
+use crate::support::{Client, Login, Server, Setup};
 
 /// The folder of the format that this release writes.
 const CURRENT: &str = "format-1";
@@ -47,15 +47,13 @@ fn every_fixture_passes_a_check_and_holds_what_it_should() {
     assert!(folders().join(CURRENT).is_dir());
     for folder in folders().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         FIXTURES.iter().for_each(|fixture| verify(&folder, fixture));
+        verify_tenants(&folder);
     }
 }
 
 fn verify(folder: &Path, fixture: &Fixture) {
     let setup = Setup::new();
-    for drive in fixture.drives {
-        let mut packed = GzDecoder::new(File::open(folder.join(format!("{drive}.gz"))).unwrap());
-        std::io::copy(&mut packed, &mut File::create(setup.path(drive)).unwrap()).unwrap();
-    }
+    fixture.drives.iter().for_each(|drive| unpack(folder, drive, &setup));
     let verdict = setup.run(&format!("check --json {}", fixture.devices()));
     let verdict: Value = serde_json::from_str(&verdict).unwrap();
     assert_eq!(verdict["crashed"], fixture.name == "crashed");
@@ -78,6 +76,35 @@ fn verify(folder: &Path, fixture: &Fixture) {
         items += u64::from(lives);
     }
     assert_eq!(client.stat("curr_items"), items);
+}
+
+fn verify_tenants(folder: &Path) {
+    let setup = Setup::new();
+    unpack(folder, "tenants", &setup);
+    setup.run("check --device tenants");
+    let passwords: [String; 3] =
+        serde_json::from_reader(File::open(folder.join("tenants.json")).unwrap()).unwrap();
+    let login = |name: &str, number: usize| Login(name.to_owned(), passwords[number].clone());
+    let (server, admin) = setup.start_with_tenants("--device tenants");
+    let held = |login: Login| login.connect(&server).converse("get before after|");
+    assert_eq!(held(login("kept", 0)), "VALUE before 0 4|kept|VALUE after 0 4|kept|END|");
+    assert_eq!(held(login("flushed", 1)), "VALUE after 0 7|flushed|END|");
+    assert_ne!(login("deleted", 2).attempt(&server).1, "STORED");
+    assert_eq!(held(admin.create("deleted", "1M")), "END|");
+    let kept = admin.call("GET /v1/tenants/kept", Value::Null);
+    assert_eq!([&kept["quota"], &kept["max_connections"]], [1 << 20, 7]);
+}
+
+fn unpack(folder: &Path, drive: &str, setup: &Setup) {
+    let mut packed = GzDecoder::new(File::open(folder.join(format!("{drive}.gz"))).unwrap());
+    std::io::copy(&mut packed, &mut File::create(setup.path(drive)).unwrap()).unwrap();
+}
+
+fn pack(setup: &Setup, drive: &str, folder: &Path) {
+    let file = File::create(folder.join(format!("{drive}.gz"))).unwrap();
+    let mut packed = GzEncoder::new(file, Compression::best());
+    std::io::copy(&mut File::open(setup.path(drive)).unwrap(), &mut packed).unwrap();
+    packed.finish().unwrap();
 }
 
 /// What a store is given, and what must come of it.
@@ -147,15 +174,27 @@ fn make_the_fixtures() {
         let mut history = History { client: server.client(), expected: Map::new() };
         history.write();
         (fixture.end)(server);
-        for drive in fixture.drives {
-            let file = File::create(folder.join(format!("{drive}.gz"))).unwrap();
-            let mut packed = GzEncoder::new(file, Compression::best());
-            std::io::copy(&mut File::open(setup.path(drive)).unwrap(), &mut packed).unwrap();
-            packed.finish().unwrap();
-        }
+        fixture.drives.iter().for_each(|drive| pack(&setup, drive, &folder));
         let lines = history.expected.iter().map(|(key, item)| format!("{}: {item}", json!(key)));
         let text = format!("{{\n{}\n}}\n", lines.collect::<Vec<_>>().join(",\n"));
         std::fs::write(folder.join(format!("{}.json", fixture.name)), text).unwrap();
         verify(&folder, fixture);
     }
+    make_tenants(&folder);
+}
+
+fn make_tenants(folder: &Path) {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device tenants:16M");
+    let logins = ["kept", "flushed", "deleted"].map(|name| admin.create(name, "1M"));
+    logins.iter().for_each(|login| login.connect(&server).set("before", login.0.as_bytes()));
+    assert_eq!(logins[1].connect(&server).ask("flush_all"), "OK");
+    logins.iter().for_each(|login| login.connect(&server).set("after", login.0.as_bytes()));
+    admin.call("DELETE /v1/tenants/deleted", Value::Null);
+    admin.call("PATCH /v1/tenants/kept", json!({ "max_connections": 7 }));
+    server.stop();
+    pack(&setup, "tenants", folder);
+    let passwords = json!(logins.map(|login| login.1));
+    std::fs::write(folder.join("tenants.json"), format!("{passwords:#}\n")).unwrap();
+    verify_tenants(folder);
 }

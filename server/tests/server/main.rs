@@ -1,5 +1,6 @@
 //! Tests of the real binary, as its users meet it.
 
+mod admin;
 mod back_ends;
 mod clients;
 mod command_line;
@@ -17,6 +18,7 @@ mod kill_loop;
 mod large_values;
 mod limits;
 mod linearizable;
+mod logins;
 mod meta;
 mod persistent;
 mod protocol;
@@ -26,6 +28,8 @@ mod restart;
 mod spdk;
 mod stats;
 mod support;
+mod tenants;
+mod tls;
 mod tools;
 mod udp;
 mod unix_socket;

@@ -109,3 +109,16 @@ fn a_cache_on_several_targets_serves_on_without_one() {
     assert!((5500..6500).contains(&report.hits), "{} hits", report.hits);
     assert_eq!(server.client().stat("devices_missing"), 1);
 }
+
+#[test]
+fn tenants_are_stored_through_spdk() {
+    let Some(target) = NvmfTarget::start(64 << 20, 512) else { return };
+    let (setup, flags) =
+        (Setup::new(), format!("--device {} -t 1 --durability always", target.device()));
+    let (server, admin) = setup.start_with_tenants(&flags);
+    let login = admin.create("shop", "8M");
+    login.connect(&server).set("k", b"v");
+    server.kill();
+    let (server, _) = setup.start_with_tenants(&flags);
+    assert_eq!(login.connect(&server).get("k").unwrap(), b"v");
+}

@@ -5,6 +5,7 @@ mod curves;
 mod flash;
 mod hit_ratio;
 mod idle;
+mod neighbour;
 mod overwrite;
 mod ram;
 mod writes;
@@ -90,6 +91,8 @@ enum Scenario {
     Overwrite,
     /// The hit ratio of a look-aside cache, against an exact LRU
     HitRatio,
+    /// The p99 of a quiet tenant's gets, beside a neighbour at full blast
+    Neighbour,
     /// --net uring against --net epoll, pipelined
     Net,
     /// The same without pipelining
@@ -120,6 +123,7 @@ pub(super) fn run(options: &Options) -> Result<Findings> {
             Scenario::Durable => writes::durable(bench, section),
             Scenario::Overwrite => overwrite::run(bench, section),
             Scenario::HitRatio => hit_ratio::run(bench, section),
+            Scenario::Neighbour => neighbour::run(bench, section),
             Scenario::Net => ram::net(bench, PIPELINED, section),
             Scenario::NetPlain => ram::net(bench, PLAIN, section),
             Scenario::Idle => idle::run(bench, section),

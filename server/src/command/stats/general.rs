@@ -5,18 +5,23 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeVal;
 
-use super::Stat;
+use super::{Counts, Stat};
 use crate::instance::Instance;
 use crate::protocol::MEMCACHED_VERSION;
 
-pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
-    let store = instance.store.stats();
+/// What every client may know of the server.
+pub(super) fn identity(instance: &Instance, stat: Stat<'_>) {
     stat("pid", &std::process::id());
     stat("uptime", &instance.started.elapsed().as_secs());
     stat("time", &SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
     stat("version", &MEMCACHED_VERSION);
     stat("windrow_version", &env!("CARGO_PKG_VERSION"));
     stat("pointer_size", &usize::BITS);
+}
+
+pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
+    let store = instance.store.stats();
+    identity(instance, stat);
     if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
         let seconds = |time: TimeVal| format!("{}.{:06}", time.tv_sec(), time.tv_usec());
         stat("rusage_user", &seconds(usage.user_time()));
@@ -52,6 +57,6 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("devices_missing", store.missing_devices),
         ("devices_failed", store.failed_devices),
     ];
-    let counts = instance.baseline.counts(instance, &store);
+    let counts = instance.baseline.since(Counts::of_server(instance, &store));
     levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
 }

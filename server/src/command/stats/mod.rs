@@ -4,13 +4,15 @@ mod class;
 mod counts;
 mod general;
 mod settings;
+mod tenant;
 
 use std::fmt::Display;
 
-pub use counts::Baseline;
+pub use counts::{Baseline, Counts};
 
 use crate::instance::Instance;
 use crate::protocol::{Fault, Reply};
+use crate::tenants::Tenant;
 
 /// Takes a field's name and its value, which holds no space.
 type Stat<'a> = &'a mut dyn FnMut(&str, &dyn Display);
@@ -18,10 +20,14 @@ type Stat<'a> = &'a mut dyn FnMut(&str, &dyn Display);
 /// Gives `stat` the fields of the group that `arguments` name, and returns what ends the reply.
 pub(super) fn report(
     instance: &Instance,
+    tenant: Option<&Tenant>,
     arguments: &[u8],
     mut stat: impl FnMut(&str, &dyn Display),
 ) -> Reply {
     let group = arguments.split(|&byte| byte == b' ').find(|word| !word.is_empty());
+    if let Some(tenant) = tenant {
+        return tenant::report(instance, tenant, group.unwrap_or_default(), &mut stat);
+    }
     match group.unwrap_or_default() {
         b"" => general::report(instance, &mut stat),
         b"settings" => settings::report(instance, &mut stat),
@@ -30,7 +36,7 @@ pub(super) fn report(
         b"sizes" => class::sizes(instance, &mut stat),
         b"conns" => connections(instance, &mut stat),
         b"reset" => {
-            instance.baseline.reset(instance);
+            instance.baseline.reset(&Counts::of_server(instance, &instance.store.stats()));
             return Reply::Reset;
         }
         _ => return Reply::Fault(Fault::UnknownStats),

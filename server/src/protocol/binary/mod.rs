@@ -44,6 +44,8 @@ enum Operation {
     Version,
     Stat,
     Quit,
+    Mechanisms,
+    Login,
 }
 
 /// What an opcode does, and whether it is the quiet form.
@@ -67,6 +69,9 @@ fn operation(opcode: u8) -> Option<(Operation, bool)> {
         0x0b => Operation::Version,
         0x10 => Operation::Stat,
         0x1c => Operation::Touch,
+        0x20 => Operation::Mechanisms,
+        // PLAIN has one step, so a further one is a new attempt.
+        0x21 | 0x22 => Operation::Login,
         _ => return None,
     };
     Some((operation, matches!(opcode, 0x09 | 0x0d | 0x11..=0x1a | 0x1e | 0x24)))

@@ -5,11 +5,12 @@ use zerocopy::FromBytes;
 
 use super::{Header, Operation, REQUEST_MAGIC, operation};
 use crate::protocol::{
-    Arithmetic, Command, Deletion, Dialect, Exptime, Fault, Parsed, Payload, Request, Retrieval,
-    Span, Storage, StoreMode,
+    Arithmetic, Command, Deletion, Dialect, Exptime, Fault, Login, Parsed, Payload, Request,
+    Retrieval, Span, Storage, StoreMode,
 };
 
 const HEADER_BYTES: usize = size_of::<Header>();
+const LOGIN_BYTES_MAX: u32 = 4096;
 
 /// Reads the request that starts `input`. `item_bytes_max` is `-I`.
 pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
@@ -42,6 +43,11 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
         return refuse(Fault::Unknown, value_bytes as usize);
     };
     let packet = Packet { extras: &rest[..extras_bytes], key, value_bytes, cas: header.cas.get() };
+    if operation == Operation::Login && (key.of(input) != b"PLAIN" || value_bytes > LOGIN_BYTES_MAX)
+    {
+        let request = Request { command: Command::Login(Login::Unsupported), dialect };
+        return Parsed::Request { request, len, skip: value_bytes as usize };
+    }
     match packet.command(operation, item_bytes_max) {
         Some(command) => Parsed::with_value(input, Request { command, dialect }, len),
         None => refuse(Fault::BadPacket, 0),
@@ -112,6 +118,11 @@ impl Packet<'_> {
             (Operation::Flush, 0, false, false) => Command::FlushAll { delay: Exptime(0) },
             (Operation::Flush, 4, false, false) => Command::FlushAll { delay: self.exptime(0) },
             (Operation::Stat, 0, _, false) => Command::Stats(key),
+            (Operation::Mechanisms, 0, false, false) => Command::Mechanisms,
+            (Operation::Login, 0, true, _) => Command::Login(Login::Plain(Span {
+                start: key.start + key.len,
+                len: self.value_bytes,
+            })),
             (Operation::Noop, 0, false, false) => Command::Noop,
             (Operation::Version, 0, false, false) => Command::Version,
             (Operation::Quit, 0, false, false) => Command::Quit,

@@ -61,6 +61,8 @@ pub(in crate::protocol) fn write_reply(
             Packet { cas: facts.cas, value: &digits, ..Packet::default() }
         }
         Reply::Version => Packet { value: MEMCACHED_VERSION.as_bytes(), ..Packet::default() },
+        Reply::LoggedIn => Packet { value: b"Authenticated", ..Packet::default() },
+        Reply::Mechanisms => Packet { value: b"PLAIN", ..Packet::default() },
         Reply::Deleted | Reply::Ok | Reply::End | Reply::Reset | Reply::Noop | Reply::Goodbye => {
             Packet::default()
         }
@@ -108,8 +110,14 @@ fn describe(fault: Fault) -> Status {
             (0x04, "Invalid arguments")
         }
         Fault::NotNumeric => (0x06, "Non-numeric server-side value for incr or decr"),
-        Fault::FlushForbidden | Fault::ShutdownForbidden => (0x20, "Auth failure."),
-        Fault::Unknown | Fault::BadLengths => (0x81, "Unknown command"),
+        Fault::FlushForbidden
+        | Fault::ShutdownForbidden
+        | Fault::Unauthenticated
+        | Fault::BadLogin
+        | Fault::LoginFailed
+        | Fault::Forbidden => (0x20, "Auth failure."),
+        Fault::TooManyConnections => (0x20, "Too many connections for this tenant"),
+        Fault::Unknown | Fault::BadLengths | Fault::CertsNotRefreshed => (0x81, "Unknown command"),
         Fault::OutOfMemory => (0x82, "Out of memory allocating item"),
         Fault::DeviceFailed => (0x84, "Storage device failed"),
     }

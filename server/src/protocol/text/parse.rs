@@ -61,6 +61,7 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
             Dump::of_crawler(line.rest.of(input)).map(Command::Dump).ok_or(Fault::Unknown)
         }
         b"shutdown" => line.shutdown(),
+        b"refresh_certs" => Ok(Command::RefreshCerts),
         b"version" => Ok(Command::Version),
         b"quit" => Ok(Command::Quit),
         // A web page must not be able to reach the server through its visitor's browser.

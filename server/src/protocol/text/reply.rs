@@ -25,8 +25,8 @@ pub fn write_reply(out: &mut Vec<u8>, command: &Command, key: &[u8], with_cas: b
         Reply::Miss if matches!(command, Command::Get { how, .. } if how.without_value) => {
             put("NOT_FOUND")
         }
-        Reply::Miss | Reply::Goodbye => return,
-        Reply::Stored(_) => put("STORED"),
+        Reply::Miss | Reply::Goodbye | Reply::Mechanisms => return,
+        Reply::Stored(_) | Reply::LoggedIn => put("STORED"),
         Reply::NotStored => put("NOT_STORED"),
         Reply::Exists => put("EXISTS"),
         Reply::NotFound => put("NOT_FOUND"),
@@ -62,6 +62,12 @@ fn describe(fault: Fault) -> [&'static str; 2] {
         Fault::Client(text) => client(text),
         Fault::NotNumeric => client("cannot increment or decrement non-numeric value"),
         Fault::FlushForbidden => client("flush_all not allowed"),
+        Fault::Unauthenticated => client("unauthenticated"),
+        Fault::BadLogin => client("bad authentication token format"),
+        Fault::LoginFailed => client("authentication failure"),
+        Fault::Forbidden => client("permission denied"),
+        Fault::TooManyConnections => server("too many connections for this tenant"),
+        Fault::CertsNotRefreshed => server("cannot refresh the certificates; the log says why"),
         Fault::TooLarge => server("object too large for cache"),
         Fault::OutOfMemory => server("out of memory storing object"),
         Fault::DeviceFailed => server("storage device failed"),

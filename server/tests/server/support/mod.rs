@@ -1,11 +1,15 @@
 //! A server to test, and a client for it.
 
+mod admin;
+mod certificates;
 mod client;
 mod memcached;
 mod server;
 
 use std::process::Command;
 
+pub use admin::{Admin, Login, TENANTS, TOKEN};
+pub use certificates::{TLS, make_certificates};
 pub use client::{Client, packet};
 pub use memcached::Memcached;
 pub use server::{Server, Setup, WINDROW};
@@ -45,6 +49,27 @@ pub fn memaslap_verifies(server: &Server, flags: &str) {
         _ => "hot_cache_hits",
     };
     assert!(server.client().stat(source) > 5000, "there were few {source}");
+}
+
+/// Runs a program of `tests/clients` in the Python that `scripts/test` makes, if that has `module`.
+pub fn python(module: &str, program: &str) -> Option<Command> {
+    const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/venv/bin/python");
+    let check = Command::new(PYTHON).args(["-c", &format!("import {module}")]).output();
+    if !check.is_ok_and(|output| output.status.success()) {
+        skip(&format!("{module} is not in target/venv, where scripts/test installs it"));
+        return None;
+    }
+    let mut command = Command::new(PYTHON);
+    // `-B` keeps compiled modules out of the source tree.
+    command.arg("-B").arg(format!("{}/tests/clients/{program}", env!("CARGO_MANIFEST_DIR")));
+    Some(command)
+}
+
+/// Runs a command that must succeed, and returns its standard output.
+pub fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
 }
 
 pub fn check_memaslap_report(report: &str) {

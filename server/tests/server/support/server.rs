@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::Client;
+use super::{Admin, Client, TENANTS, TOKEN};
 
 pub const WINDROW: &str = env!("CARGO_BIN_EXE_windrow");
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -31,13 +31,21 @@ impl Setup {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(WINDROW);
         command.args(arguments.split_whitespace()).current_dir(self.0.path());
-        command.env("STATE_DIRECTORY", self.0.path());
+        command.env("STATE_DIRECTORY", self.0.path()).env_remove("WINDROW_ADMIN_TOKEN");
         command
     }
 
     /// Serves on any free port, unless the arguments name one.
     pub fn start(&self, arguments: &str) -> Server {
         Server::spawn(self.command(&format!("-p -1 {arguments}")))
+    }
+
+    /// Serves with tenants and an admin port, and returns once it is ready.
+    pub fn start_with_tenants(&self, arguments: &str) -> (Server, Admin) {
+        std::fs::write(self.path("token"), format!("{TOKEN}\n")).unwrap();
+        let mut server = self.start(&format!("{TENANTS} {arguments}"));
+        let admin = Admin::of(&mut server);
+        (server, admin)
     }
 
     /// Runs a command that must fail, and returns what it said.
@@ -52,9 +60,7 @@ impl Setup {
 
     /// Runs a command that must succeed, and returns its standard output.
     pub fn run(&self, arguments: &str) -> String {
-        let output = self.command(arguments).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
+        super::output_of(&mut self.command(arguments))
     }
 }
 
@@ -115,6 +121,13 @@ impl Server {
             }
             assert!(self.next_line().is_some(), "{text:?} was never logged");
         }
+    }
+
+    /// All that it has logged, once it has been stopped.
+    pub fn whole_log(mut self) -> String {
+        self.signal(Signal::TERM);
+        while self.next_line().is_some() {}
+        std::mem::take(&mut self.log)
     }
 
     pub fn signal(&self, signal: Signal) {

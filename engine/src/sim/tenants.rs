@@ -1,0 +1,164 @@
+//! A world's tenants: making, changing and deleting them, and what a start must find of that.
+
+use super::oracle::Oracle;
+use super::process::Process;
+use super::world::World;
+use crate::commit::{Barrier, Refusal};
+use crate::tenant::{Listing, Tenant, TenantId};
+
+pub(super) const TENANTS: usize = 3;
+/// The first is less than its keys come to, and still holds the largest value. The others hold
+/// all of theirs, and an upload for each client.
+const QUOTA_BYTES: [u64; TENANTS] = [256 << 10, 5 << 20, 5 << 20];
+
+/// What the list may say of one tenant after a crash: the stamp in its note, or none if it is not
+/// there. The last is what it says now.
+pub(super) type Stamps = Vec<Option<u8>>;
+
+impl Oracle {
+    /// The number of a key's tenant, which is one less than its id.
+    pub fn tenant_of(&self, key: usize) -> Option<usize> {
+        self.scenario.tenants.then_some(key % TENANTS)
+    }
+
+    pub fn id_of(&self, key: usize) -> TenantId {
+        self.tenant_of(key).map_or(TenantId::NONE, |number| TenantId(number as u16 + 1))
+    }
+
+    pub fn name_of(&self, key: usize) -> Vec<u8> {
+        super::model::Model::name(if self.scenario.tenants { key / TENANTS } else { key })
+    }
+
+    /// None if its tenant does not exist just now.
+    pub fn space_of(&self, key: usize) -> Option<Tenant> {
+        self.tenant_of(key).map_or(Some(Tenant::NONE), |number| Some(self.listing(number)?.tenant))
+    }
+
+    /// The keys that are cleared with this one.
+    pub fn neighbours(&self, key: usize) -> impl Iterator<Item = usize> + Clone + use<> {
+        let step = if self.scenario.tenants { TENANTS } else { 1 };
+        (key % step..self.model.len()).step_by(step)
+    }
+
+    fn listing(&self, number: usize) -> Option<Listing> {
+        let listings = self.store.as_ref().expect("a store runs").tenants();
+        listings.into_iter().find(|listing| listing.tenant.id == self.id_of(number))
+    }
+}
+
+impl World {
+    /// Checks the list that a start has found.
+    pub fn audit_tenants(&mut self, process: &mut Process) {
+        // The audit takes each miss as final, and an eviction by quota is that only after a root.
+        if self.oracle.scenario.tenants {
+            let (store, mut barrier) = (self.running(), Barrier::default());
+            for (number, drive) in store.0.drives.iter().enumerate() {
+                barrier.add(number, drive.rounds.ask_for_root());
+                drive.writer_bell.ring();
+            }
+            self.reach(process, barrier, usize::MAX);
+        }
+        for number in (0..TENANTS).filter(|_| self.oracle.scenario.tenants) {
+            let found = self.oracle.listing(number).map(|listing| listing.note[0]);
+            let stamps = std::mem::replace(&mut self.stamps[number], vec![found]);
+            assert!(
+                stamps.contains(&found) || self.forked,
+                "tenant {number} is {found:?}, and not one of {stamps:?}"
+            );
+            if found.is_none() || self.forked {
+                self.oracle.neighbours(number).for_each(|key| self.forfeit[key] = true);
+            }
+            let usage = self.oracle.space_of(number).map(|space| self.running().usage(space));
+            assert!(usage.is_none_or(|usage| usage.charged_bytes <= QUOTA_BYTES[number]));
+        }
+    }
+
+    /// Makes the tenants that are lacking, which must be empty. Returns false if a drive fails.
+    pub fn make_tenants(&mut self, process: &mut Process) -> bool {
+        for number in 0..TENANTS {
+            if !self.oracle.scenario.tenants || self.oracle.listing(number).is_some() {
+                continue;
+            }
+            let (store, mut barrier) = (self.running(), Barrier::default());
+            let (space, mut cleared) =
+                (store.vacant_tenant().expect("there are few"), Err(Refusal::Busy));
+            process.run_until(&mut self.oracle, usize::MAX, |_| {
+                cleared = store.clear_tenant(space, &mut barrier);
+                cleared != Err(Refusal::Busy)
+            });
+            if cleared.is_err() || !self.reach(process, barrier, usize::MAX) {
+                return false;
+            }
+            let keys = self.oracle.neighbours(number);
+            let change = self.oracle.model.clear(keys.clone(), self.oracle.now_us);
+            self.oracle.model.make_all_durable(keys, change);
+            if !self.change_tenant(process, number, Some(space), usize::MAX) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Now and then changes or deletes a tenant, as the last thing in a run.
+    pub fn disturb_tenants(&mut self, process: &mut Process) {
+        let number = self.random.usize(..TENANTS);
+        let Some(listing) = (self.oracle.scenario.tenants && self.random.u8(..8) == 0)
+            .then(|| self.oracle.listing(number))
+            .flatten()
+        else {
+            return;
+        };
+        let (kept, steps) =
+            (self.random.bool().then_some(listing.tenant), 1 << self.random.u32(..10));
+        if kept.is_none() {
+            process.run_until(&mut self.oracle, usize::MAX, |process| process.is_idle());
+            // If a crash undoes the deletion, its items may be there or not.
+            self.oracle.neighbours(number).for_each(|key| self.forfeit[key] = true);
+            self.tally.deleted_tenants += 1;
+        }
+        self.change_tenant(process, number, kept, steps);
+    }
+
+    /// Saves `space` with a new stamp, or else deletes the tenant. Returns whether that became
+    /// durable within `steps`.
+    fn change_tenant(
+        &mut self,
+        process: &mut Process,
+        number: usize,
+        space: Option<Tenant>,
+        steps: usize,
+    ) -> bool {
+        let (store, mut barrier, stamp) = (self.running(), Barrier::default(), self.random.u8(..));
+        // A note of several blocks can be torn.
+        let note = vec![stamp; self.random.usize(1..6000)];
+        let outcome = match space {
+            Some(space) => store.save_tenant(space, QUOTA_BYTES[number], &note, &mut barrier),
+            None => {
+                store.remove_tenant(self.oracle.space_of(number).expect("it exists"), &mut barrier)
+            }
+        };
+        if outcome.is_err() {
+            return false;
+        }
+        let state = space.map(|_| stamp);
+        self.stamps[number].push(state);
+        let is_durable = self.reach(process, barrier, steps);
+        if is_durable {
+            self.stamps[number] = vec![state];
+        }
+        is_durable
+    }
+
+    fn reach(&mut self, process: &mut Process, mut barrier: Barrier, steps: usize) -> bool {
+        let (store, mut outcome) = (self.running(), std::task::Poll::Pending);
+        process.run_until(&mut self.oracle, steps, |_| {
+            outcome = store.reached(&mut barrier);
+            outcome.is_ready()
+        });
+        outcome == std::task::Poll::Ready(Ok(()))
+    }
+
+    fn running(&self) -> crate::Store {
+        self.oracle.store.clone().expect("a store runs")
+    }
+}

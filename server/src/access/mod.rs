@@ -1,0 +1,39 @@
+//! Who a connection is, and what it may do.
+
+mod secret;
+mod session;
+mod users;
+
+pub use secret::Digest;
+pub use session::Session;
+pub use users::Users;
+
+use crate::protocol::Fault;
+use crate::tenants::Registry;
+
+/// How clients log in, if they must.
+#[derive(Default)]
+pub struct Access {
+    /// With a `set`, on the text and meta protocols.
+    pub by_set: bool,
+    /// With SASL PLAIN, on the binary protocol.
+    pub by_sasl: bool,
+    pub users: Users,
+    pub tenants: Option<Registry>,
+}
+
+impl Access {
+    /// That of a new connection.
+    pub fn first_session(&self) -> Session {
+        if self.by_set || self.by_sasl { Session::Anonymous } else { Session::Trusted }
+    }
+
+    /// This takes a microsecond, so it is done on the data cores.
+    pub fn log_in(&self, name: &[u8], password: &[u8]) -> Result<Session, Fault> {
+        match &self.tenants {
+            Some(tenants) => tenants.log_in(name, password).map(Session::Tenant),
+            None if self.users.admits(name, password) => Ok(Session::Trusted),
+            None => Err(Fault::LoginFailed),
+        }
+    }
+}

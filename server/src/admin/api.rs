@@ -1,0 +1,174 @@
+//! `/v1/tenants`, as `openapi.json` describes it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use hyper::{Method, StatusCode};
+use serde_json::{Value, json};
+use windrow_engine::TenantError;
+
+use super::fields::{Fields, LIMITS};
+use super::routes::Problem;
+use crate::command::Counts;
+use crate::instance::Instance;
+use crate::tenants::{Credential, Denial, Entry, Limits, Proof, Registry};
+use crate::tls::Tls;
+
+/// With a null for no body.
+type Answer = Result<(StatusCode, Value), Problem>;
+
+const DONE: Answer = Ok((StatusCode::NO_CONTENT, Value::Null));
+
+pub(super) fn call(instance: &Instance, method: &Method, path: &str, body: &[u8]) -> Answer {
+    let parts: Vec<_> = path.trim_end_matches('/').split('/').skip(2).collect();
+    let ["tenants", rest @ ..] = &parts[..] else { return Err(Problem::no_route()) };
+    let registry = instance.access.tenants.as_ref();
+    let registry = registry.ok_or_else(|| {
+        Problem::new(StatusCode::NOT_FOUND, "the server has no tenants; start it with --tenants")
+    })?;
+    let api = Api { instance, registry };
+    let answer = match (method, rest) {
+        (&Method::GET, []) => return Ok((StatusCode::OK, api.list())),
+        (&Method::GET, [name]) => {
+            return Ok((StatusCode::OK, api.describe(&registry.changes().entry(name)?)));
+        }
+        (&Method::POST, []) => api.create(body),
+        (&Method::PATCH, [name]) => api.update(name, body),
+        (&Method::DELETE, [name]) => {
+            registry.changes().delete(name).map_err(Problem::from).and(DONE)
+        }
+        (&Method::POST, [name, "flush"]) => {
+            Fields::parse(body, &[])?;
+            registry.changes().flush(name).map_err(Problem::from).and(DONE)
+        }
+        (&Method::POST, [name, "credentials"]) => api.issue(name, body),
+        (&Method::DELETE, [name, "credentials", id]) => {
+            let id = id.parse().map_err(|_| Denial::NoCredential)?;
+            registry.changes().revoke(name, id).map_err(Problem::from).and(DONE)
+        }
+        (_, [] | [_] | [_, "flush" | "credentials"] | [_, "credentials", _]) => {
+            Err(Problem::wrong_method())
+        }
+        _ => Err(Problem::no_route()),
+    };
+    // They close the connections of credentials that have gone.
+    instance.wake_cores();
+    answer.inspect(|_| tracing::info!("the admin API has carried out {method} {path}"))
+}
+
+struct Api<'a> {
+    instance: &'a Instance,
+    registry: &'a Registry,
+}
+
+impl Api<'_> {
+    fn list(&self) -> Value {
+        // Copies, so that no login waits for the lock while they are described.
+        let entries: Vec<_> = self.registry.read().by_name.values().cloned().collect();
+        json!({
+            "quotas_bytes": entries.iter().map(|entry| entry.quota_bytes).sum::<u64>(),
+            "quotas_bytes_max": self.instance.store.quotas_bytes_max(),
+            "tenants": entries.iter().map(|entry| self.describe(entry)).collect::<Vec<_>>(),
+        })
+    }
+
+    fn create(&self, body: &[u8]) -> Answer {
+        let fields = Fields::parse(body, &[&["name", "quota"][..], &LIMITS].concat())?;
+        let (name, changes) = (fields.name()?, self.registry.changes());
+        let (credential, password) =
+            changes.create(name, fields.quota(None)?, fields.limits(Limits::default())?)?;
+        let mut tenant = self.describe(&changes.entry(name)?);
+        (tenant["username"], tenant["password"]) = (name.into(), password.into());
+        tenant["credential_id"] = credential.id.into();
+        Ok((StatusCode::CREATED, tenant))
+    }
+
+    fn update(&self, name: &str, body: &[u8]) -> Answer {
+        let (fields, changes) =
+            (Fields::parse(body, &[&["quota"][..], &LIMITS].concat())?, self.registry.changes());
+        let old = changes.entry(name)?;
+        changes.update(
+            name,
+            fields.quota(Some(old.quota_bytes))?,
+            fields.limits(old.profile.limits)?,
+        )?;
+        Ok((StatusCode::OK, self.describe(&changes.entry(name)?)))
+    }
+
+    fn issue(&self, name: &str, body: &[u8]) -> Answer {
+        let fields = Fields::parse(body, &["access", "certificate"])?;
+        let (rights, certificate) = (fields.rights()?, fields.certificate()?);
+        if certificate.is_some() && !self.instance.tls.as_ref().is_some_and(Tls::sees_certificates)
+        {
+            let cause =
+                "the server asks clients for none; start it with -Z and -o ssl_verify_mode=1";
+            return Err(Problem::in_field(StatusCode::CONFLICT, "certificate", cause));
+        }
+        let (credential, password) = self.registry.changes().issue(name, rights, certificate)?;
+        let mut described = describe_credential(&credential);
+        if let Some(password) = password {
+            (described["username"], described["password"]) = (name.into(), password.into());
+        }
+        Ok((StatusCode::CREATED, described))
+    }
+
+    fn describe(&self, Entry { tenant, quota_bytes, profile, .. }: &Entry) -> Value {
+        let usage = self.instance.store.usage(tenant.space);
+        let counts = Counts::of_tenant(tenant, &usage);
+        json!({
+            "name": profile.name,
+            "created_at": profile.created_at,
+            "quota": quota_bytes,
+            LIMITS[0]: profile.limits.connections,
+            LIMITS[1]: profile.limits.operations_per_second,
+            LIMITS[2]: profile.limits.bytes_per_second,
+            "usage": {
+                "items": usage.items,
+                "bytes": usage.charged_bytes,
+                "evictions": usage.evictions,
+                "connections": tenant.connections.load(Relaxed),
+                "gets": counts.get("cmd_get"),
+                "hits": counts.get("get_hits"),
+                "sets": counts.get("cmd_set"),
+            },
+            "credentials": profile.credentials.iter().map(describe_credential).collect::<Vec<_>>(),
+        })
+    }
+}
+
+fn describe_credential(Credential { id, created_at, rights, proof }: &Credential) -> Value {
+    let (kind, fingerprint) = match proof {
+        Proof::Password(_) => ("password", None),
+        Proof::Certificate(digest) => ("certificate", Some(digest.to_hex())),
+    };
+    json!({ "id": id, "created_at": created_at, "access": rights, "kind": kind, "fingerprint": fingerprint })
+}
+
+impl From<Denial> for Problem {
+    fn from(denial: Denial) -> Self {
+        let (absent, conflict) = (StatusCode::NOT_FOUND, StatusCode::CONFLICT);
+        match denial {
+            Denial::NoTenant => Self::in_field(absent, "name", "there is no such tenant"),
+            Denial::NoCredential => {
+                Self::in_field(absent, "id", "the tenant has no such credential")
+            }
+            Denial::NameTaken => Self::in_field(conflict, "name", "a tenant has that name already"),
+            Denial::CertificateTaken => Self::in_field(
+                conflict,
+                "certificate",
+                "it is a credential already; revoke that first",
+            ),
+            Denial::TooManyCredentials(most) => Self::in_field(
+                conflict,
+                "credentials",
+                format!("a tenant has at most {most}; revoke one first"),
+            ),
+            Denial::Store(error @ TenantError::Quota { .. }) => {
+                Self::in_field(conflict, "quota", error)
+            }
+            Denial::Store(error @ TenantError::Failed) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+            }
+            Denial::Store(error) => Self::in_field(conflict, "name", error),
+        }
+    }
+}

@@ -1,0 +1,290 @@
+//! `/metrics`, for Prometheus. No `stats reset` touches these.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+use windrow_engine::{Latencies, Stats, Status, Usage};
+
+use crate::command::Counts;
+use crate::counters::Latency;
+use crate::instance::Instance;
+use crate::tenants::Entry;
+
+pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Each command that is counted, and the counts that add up to it.
+const COMMANDS: [(&str, &[&str]); 6] = [
+    ("get", &["cmd_get"]),
+    ("set", &["cmd_set"]),
+    ("touch", &["cmd_touch"]),
+    ("delete", &["delete_hits", "delete_misses"]),
+    ("arithmetic", &["incr_hits", "incr_misses", "decr_hits", "decr_misses"]),
+    ("flush", &["cmd_flush"]),
+];
+
+pub(super) fn render(instance: &Arc<Instance>, with_tenants: bool) -> String {
+    let (mut registry, mut out) = (Registry::with_prefix("windrow"), String::new());
+    registry.register_collector(Box::new(Scrape { instance: Arc::clone(instance), with_tenants }));
+    text::encode(&mut out, &registry).expect("a string takes every write");
+    out
+}
+
+struct Scrape {
+    instance: Arc<Instance>,
+    with_tenants: bool,
+}
+
+impl fmt::Debug for Scrape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Scrape")
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let (instance, page) = (&*self.instance, &mut Page(encoder));
+        let store = instance.store.stats();
+        requests(page, instance, &Counts::of_server(instance, &store))?;
+        storage(page, instance, &store)?;
+        memory(page, instance, &store)?;
+        let Some(registry) = &instance.access.tenants else { return Ok(()) };
+        let entries: Vec<_> = registry.read().by_name.values().cloned().collect();
+        page.gauge("tenants", "Tenants", entries.len() as f64)?;
+        if self.with_tenants { tenants(page, instance, &entries) } else { Ok(()) }
+    }
+}
+
+fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::Result {
+    let count = |name| counts.get(name);
+    page.gauge(
+        "ready",
+        "Whether recovery is over",
+        matches!(instance.store.status(), Status::Ready).into(),
+    )?;
+    page.gauge("uptime_seconds", "Since the start", instance.started.elapsed().as_secs_f64())?;
+    let commands =
+        COMMANDS.map(|(command, names)| (command, names.iter().copied().map(count).sum()));
+    page.counters("commands", "Commands carried out; a get counts each key", "command", commands)?;
+    page.counters(
+        "gets",
+        "Keys asked for",
+        "result",
+        [("hit", count("get_hits")), ("miss", count("get_misses"))],
+    )?;
+    page.gauge(
+        "hit_ratio",
+        "Hits over gets, since the start",
+        ratio(count("get_hits"), count("cmd_get")),
+    )?;
+    page.counter("hot_cache_hits", "Hits that were served from RAM", count("hot_cache_hits"))?;
+    page.counters(
+        "network_bytes",
+        "Bytes of requests and replies",
+        "direction",
+        [("in", count("bytes_read")), ("out", count("bytes_written"))],
+    )?;
+    page.gauge("connections", "Open connections", instance.connections() as f64)?;
+    page.counter("login_failures", "Logins that were refused", count("auth_errors"))?;
+    page.counter(
+        "tls_handshake_failures",
+        "TLS handshakes that failed",
+        count("ssl_handshake_errors"),
+    )?;
+    let help = "From parsing a request to sending its reply";
+    let mut family =
+        page.0.encode_descriptor("request_seconds", help, None, MetricType::Histogram)?;
+    for (number, kind) in Latency::KINDS.into_iter().enumerate() {
+        let cores = instance.cores.iter().map(|core| &core.latency.0[number]);
+        histogram(family.encode_family(&[("command", kind)])?, cores)?;
+    }
+    Ok(())
+}
+
+fn storage(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Result {
+    page.gauge("items", "Live items", store.items as f64)?;
+    page.gauge(
+        "index_capacity_items",
+        "Items that the index has room for",
+        store.index_capacity as f64,
+    )?;
+    let sizes = [
+        ("live", store.live_bytes),
+        ("log", store.log_bytes),
+        ("free", store.free_bytes),
+        ("device", store.device_bytes),
+    ];
+    page.gauges(
+        "flash_bytes",
+        "Live items, what the logs can fill, free segments, and the devices",
+        "part",
+        sizes,
+    )?;
+    let states = [
+        ("serving", store.devices - store.failed_devices),
+        ("failed", store.failed_devices),
+        ("missing", store.missing_devices),
+    ];
+    page.gauges("devices", "Devices of the store", "state", states)?;
+    page.counters(
+        "device_operations",
+        "Requests to the devices",
+        "operation",
+        [("read", store.reads), ("write", store.writes), ("flush", store.flushes)],
+    )?;
+    let bytes = [
+        ("read", store.read_bytes),
+        ("write", store.written_bytes),
+        ("discard", store.discarded_bytes),
+    ];
+    page.counters("device_bytes", "The bytes of requests to the devices", "operation", bytes)?;
+    page.counter("stored_bytes", "Keys and values stored", store.stored_bytes)?;
+    page.gauge(
+        "write_amplification",
+        "Bytes written over bytes stored, since the start",
+        ratio(store.written_bytes, store.stored_bytes),
+    )?;
+    let causes = [
+        ("flash", store.evictions.saturating_sub(store.index_evictions + store.quota_evictions)),
+        ("index", store.index_evictions),
+        ("quota", store.quota_evictions),
+        ("write_budget", store.unadmitted),
+    ];
+    page.counters(
+        "evictions",
+        "Items dropped before they expired, by what had no room",
+        "cause",
+        causes,
+    )?;
+    page.counter(
+        "checksum_errors",
+        "Records and summaries that were damaged or unreadable",
+        store.damaged,
+    )?;
+    let help = "Reads of the devices for clients";
+    histogram(
+        page.0.encode_descriptor("device_read_seconds", help, None, MetricType::Histogram)?,
+        instance.store.read_latencies(),
+    )
+}
+
+fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Result {
+    let connections =
+        instance.cores.iter().map(|core| core.buffer_bytes.load(Relaxed) as u64).sum();
+    let uses = [
+        ("index", store.index_bytes),
+        ("hot_cache", store.hot_cache_bytes),
+        ("io_buffers", store.buffer_bytes),
+        ("connections", connections),
+    ];
+    page.gauges("memory_bytes", "RAM in use", "use", uses)?;
+    page.gauge("memory_limit_bytes", "The limit of -m", instance.limits.memory_bytes as f64)
+}
+
+fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::Result {
+    let with_figures = |entry: &Entry| {
+        let usage = instance.store.usage(entry.tenant.space);
+        (usage, Counts::of_tenant(&entry.tenant, &usage))
+    };
+    let figures: Vec<_> = entries.iter().map(with_figures).collect();
+    let all = || entries.iter().zip(&figures);
+    type Level = fn(&Entry, &Usage) -> u64;
+    let levels: [(_, _, Level); 4] = [
+        ("tenant_quota_bytes", "A tenant's quota", |entry, _| entry.quota_bytes),
+        ("tenant_used_bytes", "What counts against its quota", |_, usage| usage.charged_bytes),
+        ("tenant_items", "Its items", |_, usage| usage.items),
+        ("tenant_connections", "Its connections", |entry, _| {
+            entry.tenant.connections.load(Relaxed) as u64
+        }),
+    ];
+    for (name, help, level) in levels {
+        page.gauges(
+            name,
+            help,
+            "tenant",
+            all().map(|(entry, (usage, _))| (&*entry.profile.name, level(entry, usage))),
+        )?;
+    }
+    for (name, help, count) in [
+        ("tenant_gets", "Keys that it asked for", "cmd_get"),
+        ("tenant_hits", "Those that it had", "get_hits"),
+        ("tenant_sets", "Its stores", "cmd_set"),
+        ("tenant_evictions", "Its items that made way for newer ones", "evictions"),
+        ("tenant_received_bytes", "Bytes of its requests", "bytes_read"),
+        ("tenant_sent_bytes", "Bytes of its replies", "bytes_written"),
+        (
+            "tenant_throttled",
+            "Turns in which a limit on its rate held a connection back",
+            "throttled",
+        ),
+    ] {
+        page.counters(
+            name,
+            help,
+            "tenant",
+            all().map(|(entry, (_, counts))| (&*entry.profile.name, counts.get(count))),
+        )?;
+    }
+    Ok(())
+}
+
+struct Page<'a>(DescriptorEncoder<'a>);
+
+impl Page<'_> {
+    fn gauge(&mut self, name: &str, help: &str, value: f64) -> fmt::Result {
+        self.0.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)
+    }
+
+    fn counter(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
+        self.0
+            .encode_descriptor(name, help, None, MetricType::Counter)?
+            .encode_counter::<NoLabelSet, _, u64>(&value, None)
+    }
+
+    fn gauges<'v>(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: impl IntoIterator<Item = (&'v str, u64)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        values.into_iter().try_for_each(|(part, value)| {
+            family.encode_family(&[(label, part)])?.encode_gauge(&value)
+        })
+    }
+
+    fn counters<'v>(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: impl IntoIterator<Item = (&'v str, u64)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
+        values.into_iter().try_for_each(|(part, value)| {
+            family
+                .encode_family(&[(label, part)])?
+                .encode_counter::<NoLabelSet, _, u64>(&value, None)
+        })
+    }
+}
+
+fn histogram<'a>(
+    mut encoder: MetricEncoder<'_>,
+    cores: impl Iterator<Item = &'a Latencies> + Clone,
+) -> fmt::Result {
+    let (total_us, buckets) = Latencies::sum(cores);
+    let buckets =
+        buckets.map(|(end_us, count)| (end_us.map_or(f64::INFINITY, |us| us as f64 / 1e6), count));
+    let count = buckets.iter().map(|(_, count)| count).sum();
+    encoder.encode_histogram::<NoLabelSet>(total_us as f64 / 1e6, count, &buckets, None)
+}
+
+fn ratio(part: u64, whole: u64) -> f64 {
+    if whole == 0 { 0.0 } else { part as f64 / whole as f64 }
+}

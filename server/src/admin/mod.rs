@@ -1,0 +1,123 @@
+//! The admin port: HTTP on a thread of its own, which no get waits for.
+//!
+//! ```text
+//! routes ─┬─ metrics      the dashboard's files are built in, and it uses these two
+//!         └─ api ── fields
+//! ```
+
+mod api;
+mod fields;
+mod metrics;
+mod routes;
+
+use std::convert::Infallible;
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use core_affinity::CoreId;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use routes::Site;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+
+use crate::access::Digest;
+use crate::cli::TokenSource;
+use crate::instance::Instance;
+
+const CONNECTIONS_MAX: usize = 64;
+const HEADER_BYTES_MAX: usize = 16 << 10;
+/// For the TLS handshake, and again for the header.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// A connection carries one request, and has this long for it.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The admin port, bound and not yet served.
+pub struct Admin {
+    listener: TcpListener,
+    token: Option<Digest>,
+}
+
+impl Admin {
+    /// Its threads, its connections, and the figures of a thousand tenants.
+    pub const MEMORY_BYTES: u64 = 6 << 20;
+
+    pub fn bind(address: &str, token: &TokenSource, has_tenants: bool) -> Result<Self> {
+        let token = token.read()?.map(|token| Digest::of(&[token.as_bytes()]));
+        ensure!(
+            token.is_some() || !has_tenants,
+            "the tenants' API needs a token; {}",
+            TokenSource::ADVICE
+        );
+        let listener = TcpListener::bind(address).with_context(|| {
+            format!("cannot listen on {address} (give --admin a HOST:PORT that is free)")
+        })?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { listener, token })
+    }
+
+    /// It serves until the process ends.
+    pub fn start(self, instance: &Arc<Instance>, data_cpus: &[CoreId]) -> Result<()> {
+        let scheme = if instance.tls.is_some() { "https" } else { "http" };
+        tracing::info!("the admin port is {scheme}://{}", self.listener.local_addr()?);
+        let site = Arc::new(Site { instance: Arc::clone(instance), token: self.token });
+        let mut cpus = sched_getaffinity(None)?;
+        data_cpus.iter().for_each(|cpu| cpus.unset(cpu.id));
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(2)
+            .build()?;
+        let listener =
+            runtime.block_on(async { tokio::net::TcpListener::from_std(self.listener) })?;
+        let body = move || {
+            // This fails if the data cores have every CPU, and then it shares them.
+            let _ = sched_setaffinity(None, &cpus);
+            runtime.block_on(accept(listener, site));
+        };
+        std::thread::Builder::new().name("admin".to_owned()).spawn(body)?;
+        Ok(())
+    }
+}
+
+async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
+    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Descriptors have run out, which the data port reports.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let site = Arc::clone(&site);
+        tokio::spawn(tokio::time::timeout(CONNECTION_TIMEOUT, async move {
+            match site.instance.tls.as_ref().map(|tls| TlsAcceptor::from(tls.for_admin())) {
+                None => converse(stream, site).await,
+                Some(acceptor) => {
+                    if let Ok(Ok(stream)) =
+                        tokio::time::timeout(GREETING_TIMEOUT, acceptor.accept(stream)).await
+                    {
+                        converse(stream, site).await;
+                    }
+                }
+            }
+            drop(place);
+        }));
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>) {
+    let service = service_fn(|request| {
+        let site = Arc::clone(&site);
+        async move { Ok::<_, Infallible>(site.respond(request).await) }
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(GREETING_TIMEOUT);
+    builder.keep_alive(false).max_buf_size(HEADER_BYTES_MAX);
+    if let Err(cause) = builder.serve_connection(TokioIo::new(stream), service).await {
+        tracing::debug!("an admin connection has failed: {cause}");
+    }
+}

@@ -1,0 +1,49 @@
+//! `stats` for a tenant: its own figures, and none that tell of its neighbours.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Counts, Stat, general};
+use crate::instance::Instance;
+use crate::protocol::{CLASS, Fault, Reply};
+use crate::tenants::Tenant;
+
+pub(super) fn report(instance: &Instance, tenant: &Tenant, group: &[u8], stat: Stat<'_>) -> Reply {
+    let usage = instance.store.usage(tenant.space);
+    let counts = || tenant.baseline.since(Counts::of_tenant(tenant, &usage));
+    let connections_max = tenant.connections_max.load(Relaxed).min(instance.limits.connections);
+    match group {
+        b"" => {
+            general::identity(instance, stat);
+            let levels = [
+                ("max_connections", connections_max as u64),
+                ("curr_connections", tenant.connections.load(Relaxed) as u64),
+                ("limit_maxbytes", usage.quota_bytes),
+                ("bytes", usage.bytes),
+                ("charged_bytes", usage.charged_bytes),
+                ("curr_items", usage.items),
+            ];
+            levels.into_iter().chain(counts().iter()).for_each(|(name, value)| stat(name, &value));
+        }
+        b"settings" => {
+            stat("maxbytes", &usage.quota_bytes);
+            stat("maxconns", &connections_max);
+            stat("item_size_max", &instance.limits.item_bytes);
+            stat("evictions", &"on");
+        }
+        b"items" if usage.items > 0 => {
+            let evicted = counts().get("evictions");
+            for (name, value) in
+                [("number", usage.items), ("mem_requested", usage.bytes), ("evicted", evicted)]
+            {
+                stat(&format!("items:{CLASS}:{name}"), &value);
+            }
+        }
+        b"items" | b"slabs" | b"sizes" | b"conns" => {}
+        b"reset" => {
+            tenant.baseline.reset(&Counts::of_tenant(tenant, &usage));
+            return Reply::Reset;
+        }
+        _ => return Reply::Fault(Fault::UnknownStats),
+    }
+    Reply::End
+}

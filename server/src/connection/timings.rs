@@ -1,0 +1,34 @@
+//! The requests whose replies have yet to go, for the histograms of latency.
+
+use windrow_engine::Now;
+
+use crate::counters::Latency;
+
+/// Past this many, requests are counted as finished although their replies wait.
+const PENDING_MAX: usize = 256;
+
+/// Each request's kind, and when it was parsed.
+#[derive(Default)]
+pub struct Timings(Vec<(u8, u64)>);
+
+impl Timings {
+    pub fn add(&mut self, kind: u8, since_us: u64, latency: &Latency) {
+        self.0.push((kind, since_us));
+        if self.0.len() == PENDING_MAX {
+            self.finish(latency);
+        }
+    }
+
+    pub fn finish(&mut self, latency: &Latency) {
+        if !self.0.is_empty() {
+            let now_us = Now::read().monotonic_us();
+            self.0.drain(..).for_each(|(kind, since_us)| {
+                latency.0[usize::from(kind)].record(now_us - since_us)
+            });
+        }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.0.capacity() * size_of::<(u8, u64)>()
+    }
+}

@@ -1,0 +1,163 @@
+//! Changes to tenants. Each blocks until it is durable, so no core makes one.
+
+use std::sync::MutexGuard;
+use std::task::Poll;
+use std::time::{Duration, SystemTime};
+
+use windrow_engine::{Barrier, Refusal, TenantError};
+
+use super::{Credential, Entry, Limits, Profile, Proof, Registry, Rights};
+use crate::access::Digest;
+
+const CREDENTIALS_MAX: usize = 16;
+const PAUSE: Duration = Duration::from_micros(200);
+
+/// Why a change was not made.
+#[derive(Debug)]
+pub enum Denial {
+    NoTenant,
+    NoCredential,
+    NameTaken,
+    CertificateTaken,
+    TooManyCredentials(usize),
+    Store(TenantError),
+}
+
+impl From<TenantError> for Denial {
+    fn from(error: TenantError) -> Self {
+        Self::Store(error)
+    }
+}
+
+/// A credential that has just been made, with its password if it has one.
+pub type Issued = (Credential, Option<String>);
+
+/// The right to make changes, which one thread has at a time.
+pub struct Changes<'a> {
+    registry: &'a Registry,
+    _turn: MutexGuard<'a, ()>,
+}
+
+impl Registry {
+    pub fn changes(&self) -> Changes<'_> {
+        Changes { registry: self, _turn: self.changing.lock().expect("a panic aborts") }
+    }
+}
+
+impl Changes<'_> {
+    pub fn entry(&self, name: &str) -> Result<Entry, Denial> {
+        self.registry.read().by_name.get(name).cloned().ok_or(Denial::NoTenant)
+    }
+
+    pub fn create(&self, name: &str, quota_bytes: u64, limits: Limits) -> Result<Issued, Denial> {
+        if self.entry(name).is_ok() {
+            return Err(Denial::NameTaken);
+        }
+        let space = self.registry.store.vacant_tenant()?;
+        self.clear(space)?;
+        let mut profile = Profile {
+            name: name.to_owned(),
+            created_at: unix_time(),
+            limits,
+            last_credential_id: 0,
+            credentials: Vec::new(),
+        };
+        let issued = add_credential(&mut profile, Rights::Full, None);
+        self.save(space, quota_bytes, profile).map(|()| issued)
+    }
+
+    pub fn update(&self, name: &str, quota_bytes: u64, limits: Limits) -> Result<(), Denial> {
+        let Entry { tenant, profile, .. } = self.entry(name)?;
+        self.save(tenant.space, quota_bytes, Profile { limits, ..profile })
+    }
+
+    pub fn flush(&self, name: &str) -> Result<(), Denial> {
+        self.clear(self.entry(name)?.tenant.space)
+    }
+
+    pub fn delete(&self, name: &str) -> Result<(), Denial> {
+        let (Entry { tenant, .. }, mut barrier) = (self.entry(name)?, Barrier::default());
+        self.registry.store.remove_tenant(tenant.space, &mut barrier)?;
+        let mut directory = self.registry.directory.write().expect("a panic aborts");
+        self.registry.withdraw(&mut directory, name, &[]);
+        tenant.counters.iter().for_each(|counters| directory.retired.absorb(counters));
+        drop(directory);
+        self.reach(barrier)
+    }
+
+    /// For a client's certificate, or else with a new password.
+    pub fn issue(
+        &self,
+        name: &str,
+        rights: Rights,
+        certificate: Option<Digest>,
+    ) -> Result<Issued, Denial> {
+        let Entry { tenant, quota_bytes, mut profile, .. } = self.entry(name)?;
+        if profile.credentials.len() == CREDENTIALS_MAX {
+            return Err(Denial::TooManyCredentials(CREDENTIALS_MAX));
+        }
+        if certificate
+            .is_some_and(|one| self.registry.read().names_by_certificate.contains_key(&one))
+        {
+            return Err(Denial::CertificateTaken);
+        }
+        let issued = add_credential(&mut profile, rights, certificate);
+        self.save(tenant.space, quota_bytes, profile).map(|()| issued)
+    }
+
+    pub fn revoke(&self, name: &str, id: u32) -> Result<(), Denial> {
+        let Entry { tenant, quota_bytes, mut profile, .. } = self.entry(name)?;
+        let place = profile.credentials.iter().position(|credential| credential.id == id);
+        profile.credentials.remove(place.ok_or(Denial::NoCredential)?);
+        self.save(tenant.space, quota_bytes, profile)
+    }
+
+    fn save(
+        &self,
+        space: windrow_engine::Tenant,
+        quota_bytes: u64,
+        profile: Profile,
+    ) -> Result<(), Denial> {
+        let mut barrier = Barrier::default();
+        self.registry.store.save_tenant(space, quota_bytes, &profile.encode(), &mut barrier)?;
+        self.registry.publish(space, quota_bytes, profile);
+        self.reach(barrier)
+    }
+
+    fn clear(&self, space: windrow_engine::Tenant) -> Result<(), Denial> {
+        let mut barrier = Barrier::default();
+        loop {
+            match self.registry.store.clear_tenant(space, &mut barrier) {
+                Ok(()) => return self.reach(barrier),
+                Err(Refusal::Busy) => std::thread::sleep(PAUSE),
+                Err(_) => return Err(TenantError::Failed.into()),
+            }
+        }
+    }
+
+    fn reach(&self, mut barrier: Barrier) -> Result<(), Denial> {
+        loop {
+            match self.registry.store.reached(&mut barrier) {
+                Poll::Ready(outcome) => return outcome.map_err(|_| TenantError::Failed.into()),
+                Poll::Pending => std::thread::sleep(PAUSE),
+            }
+        }
+    }
+}
+
+fn add_credential(profile: &mut Profile, rights: Rights, certificate: Option<Digest>) -> Issued {
+    let password = Digest::draw_secret();
+    let (proof, password) = match certificate {
+        Some(digest) => (Proof::Certificate(digest), None),
+        None => (Proof::Password(Digest::of(&[password.as_bytes()])), Some(password)),
+    };
+    profile.last_credential_id += 1;
+    let credential =
+        Credential { id: profile.last_credential_id, created_at: unix_time(), rights, proof };
+    profile.credentials.push(credential);
+    (credential, password)
+}
+
+fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}

@@ -1,0 +1,116 @@
+//! Calls a running server's admin API.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::Args;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Bytes;
+use hyper::{Method, Request, Uri, header};
+use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use crate::cli::TokenSource;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+const ANSWER_BYTES_MAX: usize = 16 << 20;
+
+#[derive(Debug, Args)]
+#[command(mut_arg("admin_token_file", |file| file.global(true)))]
+pub struct AdminClient {
+    /// The server's admin port, as HOST:PORT or https://HOST:PORT
+    #[arg(
+        long = "admin",
+        value_name = "URL",
+        env = "WINDROW_ADMIN",
+        global = true,
+        default_value = "127.0.0.1:9150"
+    )]
+    url: Uri,
+
+    /// The authorities that an https server's certificate is checked by
+    #[arg(
+        long,
+        value_name = "FILE",
+        env = "SSL_CERT_FILE",
+        global = true,
+        default_value = "/etc/ssl/certs/ca-certificates.crt"
+    )]
+    ca_cert: PathBuf,
+
+    #[command(flatten)]
+    token: TokenSource,
+}
+
+impl AdminClient {
+    /// The answer's body, which is null if it has none. A refusal is an error.
+    pub fn call(&self, method: Method, path: &str, body: Value) -> Result<Value> {
+        let token = self
+            .token
+            .read()?
+            .with_context(|| format!("there is no admin token; {}", TokenSource::ADVICE))?;
+        let authority = self.url.authority().context("give --admin a HOST:PORT")?;
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(header::HOST, authority.as_str())
+            .header(header::AUTHORIZATION, format!("Bearer {token}"))
+            .header(header::CONTENT_TYPE, "application/json")
+            .body(Full::from(if body.is_null() { String::new() } else { body.to_string() }))?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let answer =
+            runtime.block_on(async { tokio::time::timeout(TIMEOUT, self.send(request)).await? });
+        let (is_success, body) = answer.with_context(|| {
+            format!(
+                "no admin port answers at {} (check --admin, and whether it is https)",
+                self.url
+            )
+        })?;
+        match (is_success, body["error"].as_str()) {
+            (true, _) => Ok(body),
+            (false, Some(message)) => Err(anyhow!("{message}")),
+            (false, None) => bail!("{} is not windrow's admin port", self.url),
+        }
+    }
+
+    async fn send(&self, request: Request<Full<Bytes>>) -> Result<(bool, Value)> {
+        let is_secure = self.url.scheme_str() == Some("https");
+        let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
+        let port = self.url.port_u16().unwrap_or(if is_secure { 443 } else { 80 });
+        let stream = TcpStream::connect((host, port)).await?;
+        if !is_secure {
+            return exchange(stream, request).await;
+        }
+        let config = ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        )
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(crate::tls::authorities(&self.ca_cert)?);
+        let connector = TlsConnector::from(Arc::new(config.with_no_client_auth()));
+        let stream = connector.connect(host.to_owned().try_into()?, stream).await;
+        exchange(stream.context("the TLS handshake failed; check --ca-cert")?, request).await
+    }
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    request: Request<Full<Bytes>>,
+) -> Result<(bool, Value)> {
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let (head, body) = sender.send_request(request).await?.into_parts();
+    let body = Limited::new(body, ANSWER_BYTES_MAX)
+        .collect()
+        .await
+        .map_err(|cause| anyhow!(cause))?
+        .to_bytes();
+    let body = if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? };
+    Ok((head.status.is_success(), body))
+}

@@ -1,0 +1,105 @@
+//! `-Y` and `-S`.
+
+use crate::support::{Client, Server, Setup, packet};
+
+fn start(setup: &Setup, users: &[u8], flags: &str) -> Server {
+    std::fs::write(setup.path("users"), users).unwrap();
+    let mut command = setup.command(&format!("-p -1 --device store:64M -vv {flags}"));
+    command.env("MEMCACHED_SASL_PWDB", "users");
+    Server::spawn(command)
+}
+
+/// A binary request's status, and the body of its reply.
+fn ask(client: &mut Client, opcode: u8, body: [&[u8]; 3]) -> (u8, String) {
+    client.send(packet(opcode, 0, 0, body));
+    let reply = client.packet();
+    (reply[7], String::from_utf8_lossy(&reply[24..]).into_owned())
+}
+
+#[test]
+fn nothing_works_before_a_login_and_no_password_is_logged() {
+    let setup = Setup::new();
+    let server = start(&setup, b"ann:first secret\nbo:sec:ond\n", "-Y users");
+    let mut client = server.client();
+    assert_eq!(client.converse("set x 0 0 16|ann first secret|set k 0 0 1|v|"), "STORED|STORED|");
+
+    let mut stranger = server.client();
+    for request in [
+        "get k",
+        "mg k v",
+        "stats",
+        "version",
+        "flush_all",
+        "lru_crawler metadump all",
+        "delete k",
+        "ms k 1\r\nx",
+        "add j 0 0 1\r\nx",
+    ] {
+        assert_eq!(stranger.ask(request), "CLIENT_ERROR unauthenticated", "{request}");
+    }
+    assert_eq!(stranger.store("append k 0 0", &[b'x'; 200_000]), "CLIENT_ERROR unauthenticated");
+    assert_eq!(
+        stranger.store("set k 0 0", &[b'x'; 200_000]),
+        "CLIENT_ERROR bad authentication token format"
+    );
+    assert_eq!(stranger.store("set k 0 0", b"ann"), "CLIENT_ERROR bad authentication token format");
+    for wrong in ["ann first", "ann ", "bo first secret", "annf irst secret", " "] {
+        assert_eq!(
+            stranger.store("set k 0 0", wrong.as_bytes()),
+            "CLIENT_ERROR authentication failure"
+        );
+    }
+    // What follows a login in the same packet is judged by its outcome.
+    stranger.send("set x 0 0 4\r\nbo x\r\nget k\r\n");
+    assert_eq!([stranger.line(), stranger.line()][1], "CLIENT_ERROR unauthenticated");
+    assert_eq!(
+        stranger.converse("set x 0 0 10 noreply|bo sec:ond|get k x|"),
+        "STORED|VALUE k 0 1|v|END|"
+    );
+    assert_eq!((client.stat("auth_cmds"), client.stat("auth_errors")), (9, 7));
+
+    // As in memcached, -Y alone leaves the binary protocol out.
+    let mut binary = server.client();
+    binary.send([&packet(0x00, 0, 0, [b"", b"k", b""])[..], b"\r\n"].concat());
+    assert_eq!(binary.line(), "CLIENT_ERROR unauthenticated");
+    assert!(!server.whole_log().contains("secret"));
+}
+
+#[test]
+fn sasl_plain_logs_in_on_the_binary_protocol() {
+    let setup = Setup::new();
+    let server = start(&setup, b"ann:secret", "-S");
+    let mut client = server.client();
+    let refused = (0x20, "Auth failure.".to_owned());
+    assert_eq!(ask(&mut client, 0x20, [b"", b"", b""]), (0, "PLAIN".to_owned()));
+    assert_eq!(ask(&mut client, 0x0b, [b"", b"", b""]).0, 0);
+    assert_eq!(ask(&mut client, 0x00, [b"", b"k", b""]), refused);
+    assert_eq!(ask(&mut client, 0x01, [&[0; 8], b"k", b"ann secret"]), refused);
+    assert_eq!(ask(&mut client, 0x21, [b"", b"CRAM-MD5", b"\0ann\0secret"]), refused);
+    assert_eq!(ask(&mut client, 0x21, [b"", b"PLAIN", &[0; 100_000]]), refused);
+    assert_eq!(
+        ask(&mut client, 0x21, [b"", b"PLAIN", b"ann\0ann\0secret"]),
+        (0, "Authenticated".to_owned())
+    );
+    assert_eq!(ask(&mut client, 0x00, [b"", b"k", b""]).0, 1);
+    assert_eq!(ask(&mut client, 0x21, [b"", b"PLAIN", b"\0ann\0wrong"]), refused);
+    assert_eq!(ask(&mut client, 0x00, [b"", b"k", b""]), refused);
+}
+
+#[test]
+fn a_file_of_users_is_read_however_it_was_saved_and_never_quoted() {
+    let setup = Setup::new();
+    let text = "\u{feff}ann:sécret \r\n\r\nbo:two\r\n";
+    let wide: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [text.as_bytes(), &wide] {
+        let server = start(&setup, bytes, "-Y users");
+        assert_eq!(server.client().store("set x 0 0", "ann sécret".as_bytes()), "STORED");
+    }
+    for (text, advice) in
+        [("ann:one\nhunter2\n", "line 2 of users"), ("ann:\n", "line 1"), ("\n", "names no user")]
+    {
+        std::fs::write(setup.path("users"), text).unwrap();
+        let message = setup.refusal("-p -1 -Y users");
+        assert!(message.contains(advice) && !message.contains("hunter2"), "{message}");
+    }
+}

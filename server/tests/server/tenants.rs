@@ -1,0 +1,257 @@
+//! `--tenants`: quotas, credentials, limits, and what lasts.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::support::{Client, Login, Setup, TOKEN, noise};
+
+/// Stores keys in a pipeline. A key's value is its number, over and over.
+fn fill(client: &mut Client, keys: std::ops::Range<usize>, value_bytes: usize) {
+    for batch in keys.collect::<Vec<_>>().chunks(500) {
+        let set = |&key: &usize| {
+            format!("set k{key} 0 0 {value_bytes} noreply|{}|", value(key, value_bytes))
+        };
+        assert_eq!(client.converse(&batch.iter().map(set).collect::<String>()), "");
+    }
+}
+
+fn value(key: usize, bytes: usize) -> String {
+    format!("{key:08}").repeat(bytes / 8)
+}
+
+/// How many of the keys are there. Each must be right.
+fn count(client: &mut Client, keys: std::ops::Range<usize>, value_bytes: usize) -> usize {
+    let found = |&key: &usize| {
+        client
+            .get(&format!("k{key}"))
+            .inspect(|found| assert!(*found == value(key, value_bytes).as_bytes()))
+            .is_some()
+    };
+    keys.filter(found).count()
+}
+
+#[test]
+fn a_tenant_that_writes_without_end_evicts_only_its_own_items() {
+    let (setup, flags) = (Setup::new(), "--device store:64M");
+    let (server, admin) = setup.start_with_tenants(flags);
+    let (quiet, noisy) = (admin.create("quiet", "40M"), admin.create("noisy", "8M"));
+    fill(&mut quiet.connect(&server), 0..9800, 4096);
+    fill(&mut noisy.connect(&server), 0..150_000, 1024);
+    let check = |server: &crate::support::Server| {
+        let (mut quiet, mut noisy) = (quiet.connect(server), noisy.connect(server));
+        assert_eq!((count(&mut quiet, 0..9800, 4096), quiet.stat("evictions")), (9800, 0));
+        assert_eq!(count(&mut noisy, 146_000..150_000, 1024), 4000);
+        assert_eq!(count(&mut noisy, 100_000..101_000, 1024), 0);
+        assert!((7 << 20..=8 << 20).contains(&noisy.stat("bytes")));
+        noisy.stat("curr_items")
+    };
+    let items = check(&server);
+    assert_eq!(noisy.connect(&server).stat("evictions"), 150_000 - items);
+    server.stop();
+    setup.run("check --device store");
+
+    let (server, admin) = setup.start_with_tenants(flags);
+    assert_eq!(check(&server), items);
+    let mut client = noisy.connect(&server);
+    admin.call("PATCH /v1/tenants/noisy", json!({ "quota": "768K" }));
+    assert!((1..=768 << 10).contains(&client.stat("bytes")));
+    assert_eq!(count(&mut client, 149_900..150_000, 1024), 100);
+    assert!(
+        client.store("set big 0 0", &noise(1, 900_000)).starts_with("SERVER_ERROR out of memory")
+    );
+}
+
+#[test]
+fn tiny_items_cannot_take_the_index_from_a_neighbour() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:512M -m 32 -t 1");
+    let (quiet, noisy) = (admin.create("quiet", "100M"), admin.create("noisy", "280M"));
+    let (_, page) = admin.request("GET /metrics", None, "");
+    let capacity = page.lines().find_map(|line| line.strip_prefix("windrow_index_capacity_items "));
+    let keys = capacity.unwrap().parse::<f64>().unwrap() as usize * 3 / 2;
+    fill(&mut quiet.connect(&server), 0..5000, 8);
+    fill(&mut noisy.connect(&server), 0..keys, 8);
+    assert_eq!(count(&mut quiet.connect(&server), 0..5000, 8), 5000);
+    noisy.connect(&server).settle();
+    server.check_peak_memory(32);
+    server.kill();
+    let (server, _) = setup.start_with_tenants("--device store:512M -m 32 -t 1");
+    assert_eq!(count(&mut quiet.connect(&server), 0..5000, 8), 5000);
+    assert_eq!(count(&mut noisy.connect(&server), keys - 1000..keys, 8), 1000);
+}
+
+#[test]
+fn deletion_and_flushes_hold_through_a_kill() {
+    let (setup, flags) = (Setup::new(), "--device a:32M --device b:32M --durability always");
+    let (server, admin) = setup.start_with_tenants(flags);
+    let logins = ["gone", "reborn", "flushed", "emptied", "delayed", "kept"]
+        .map(|name| admin.create(name, "2M"));
+    logins.iter().for_each(|login| fill(&mut login.connect(&server), 0..100, 64));
+    let [gone, old, flushed, emptied, delayed, kept] = &logins;
+    let mut open = old.connect(&server);
+    admin.call("DELETE /v1/tenants/reborn", Value::Null);
+    assert_eq!(open.rest(), b"");
+    let reborn = admin.create("reborn", "2M");
+    assert_eq!(count(&mut reborn.connect(&server), 0..100, 64), 0);
+    admin.call("DELETE /v1/tenants/gone", Value::Null);
+    admin.call("POST /v1/tenants/emptied/flush", Value::Null);
+    assert_eq!(flushed.connect(&server).ask("flush_all"), "OK");
+    fill(&mut flushed.connect(&server), 0..10, 64);
+    assert_eq!(delayed.connect(&server).ask("flush_all 6"), "OK");
+    let asked = Instant::now();
+    fill(&mut delayed.connect(&server), 100..110, 64);
+    server.kill();
+
+    let (server, admin) = setup.start_with_tenants(flags);
+    let heir = admin.create("heir", "2M");
+    for login in [gone, old] {
+        assert_eq!(login.attempt(&server).1, "CLIENT_ERROR authentication failure");
+    }
+    let held = |server: &crate::support::Server, login: &Login| {
+        count(&mut login.connect(server), 0..120, 64)
+    };
+    assert_eq!(
+        [&heir, &reborn, flushed, emptied, kept].map(|login| held(&server, login)),
+        [0, 0, 10, 0, 100]
+    );
+    // A crash moves the store's clock on by a second.
+    assert!(held(&server, delayed) == 110 || asked.elapsed() > Duration::from_secs(3));
+    while held(&server, delayed) > 0 {
+        std::thread::sleep(Duration::from_millis(200));
+    }
+    fill(&mut delayed.connect(&server), 110..120, 64);
+    server.kill();
+    let (server, _) = setup.start_with_tenants(flags);
+    assert_eq!([delayed, kept].map(|login| held(&server, login)), [10, 100]);
+}
+
+#[test]
+fn a_credential_has_its_rights_and_its_revocation_closes_only_its_connections() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:64M");
+    let first = admin.create("shop", "4M");
+    let issue = |access| {
+        Login::of(&admin.call("POST /v1/tenants/shop/credentials", json!({ "access": access })))
+    };
+    let (reader, writer) = (issue("read-only"), issue("no-flush"));
+    let [mut full, mut reading, mut writing] =
+        [&first, &reader, &writer].map(|login| login.connect(&server));
+    assert_eq!(
+        writing.converse("set k 0 0 1|1|md k I|flush_all|"),
+        "STORED|HD|CLIENT_ERROR flush_all not allowed|"
+    );
+    assert_eq!(reading.converse("get k|mg k v R9|"), "VALUE k 0 1|1|END|VA 1|1|");
+    for request in [
+        "set k 0 0 1|x",
+        "append k 0 0 1|x",
+        "ms k 1|x",
+        "incr k 1",
+        "ma k",
+        "delete k",
+        "md k",
+        "touch k 1",
+        "gat 1 k",
+        "mg k T1",
+        "mg j N9",
+    ] {
+        assert_eq!(
+            reading.converse(&format!("{request}|")),
+            "CLIENT_ERROR permission denied|",
+            "{request}"
+        );
+    }
+    assert_eq!(reading.store("set k 0 0", &noise(1, 200_000)), "CLIENT_ERROR permission denied");
+    assert_eq!(reading.ask("flush_all"), "CLIENT_ERROR flush_all not allowed");
+    assert_eq!(full.converse("mg k v t|mg j|"), "VA 1 t-1 X W|1|EN|");
+
+    admin.call("DELETE /v1/tenants/shop/credentials/1", Value::Null);
+    assert_eq!(full.rest(), b"");
+    assert_eq!(writing.get("k").unwrap(), b"1");
+    server.kill();
+    let (server, _) = setup.start_with_tenants("--device store:64M");
+    assert_eq!(first.attempt(&server).1, "CLIENT_ERROR authentication failure");
+    assert_eq!(reader.connect(&server).ask("delete k"), "CLIENT_ERROR permission denied");
+}
+
+/// Only the least time that a limit allows is checked, which a slow machine cannot fail.
+#[test]
+fn limits_hold_a_tenant_back_and_refuse_no_request() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:64M");
+    let login = admin.create("shop", "8M");
+    let limit = |limits| admin.call("PATCH /v1/tenants/shop", limits);
+    limit(json!({ "max_connections": 2, "max_ops_per_second": 2000 }));
+    let (mut first, second) = (login.connect(&server), login.connect(&server));
+    assert_eq!(login.attempt(&server).1, "SERVER_ERROR too many connections for this tenant");
+    drop(second);
+    while login.attempt(&server).1 != "STORED" {}
+
+    let start = Instant::now();
+    assert_eq!(first.converse(&format!("get{}|", " k".repeat(1000))), "END|");
+    assert!(start.elapsed() > Duration::from_millis(450));
+    limit(json!({ "max_ops_per_second": null, "max_bytes_per_second": "2M" }));
+    let start = Instant::now();
+    first.set("k", &noise(1, 500_000));
+    (0..2).for_each(|_| assert!(first.get("k") == Some(noise(1, 500_000))));
+    assert!(first.stat("throttled") > 0 && start.elapsed() > Duration::from_millis(650));
+}
+
+#[test]
+fn a_thousand_tenants_last_through_a_kill_and_a_change_of_drives() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device old:128M");
+    let logins: Vec<_> =
+        (0..1024).map(|number| admin.create(&format!("tenant-{number}"), "64K")).collect();
+    assert_eq!(
+        admin.request("POST /v1/tenants", Some(TOKEN), r#"{"name": "more", "quota": "64K"}"#).0,
+        409
+    );
+    logins.iter().for_each(|login| login.connect(&server).set("k", login.0.as_bytes()));
+    assert_eq!(logins[0].connect(&server).ask("flush_all"), "OK");
+    assert_eq!(
+        admin.request("GET /metrics", Some(TOKEN), "").1.matches("windrow_tenant_items{").count(),
+        1024
+    );
+    assert_eq!(
+        admin.call("GET /v1/tenants", Value::Null)["tenants"].as_array().unwrap().len(),
+        1024
+    );
+    server.check_peak_memory(64);
+    server.kill();
+
+    setup.run("resize --device new:128M --remove old");
+    let (server, _) = setup.start_with_tenants("--device new");
+    for (number, login) in logins.iter().enumerate() {
+        assert_eq!(
+            login.connect(&server).get("k"),
+            (number > 0).then(|| login.0.clone().into_bytes())
+        );
+    }
+}
+
+#[test]
+fn a_store_is_not_served_in_the_wrong_mode_or_without_its_list() {
+    let setup = Setup::new();
+    let server = setup.start("--device store:64M");
+    server.client().set("k", b"v");
+    server.stop();
+    assert!(setup.refusal("-p -1 --device store --tenants").contains("--start-empty"));
+    let (server, admin) = setup.start_with_tenants("--device store --start-empty");
+    let login = admin.create("shop", "1M");
+    server.stop();
+    assert!(setup.refusal("-p -1 --device store").contains("serve it with --tenants"));
+
+    let damage = |copies: usize| {
+        let mut bytes = std::fs::read(setup.path("store")).unwrap();
+        let places: Vec<_> = memchr::memmem::find_iter(&bytes, b"shop").take(copies).collect();
+        places.into_iter().for_each(|place| bytes[place] ^= 1);
+        std::fs::write(setup.path("store"), bytes).unwrap();
+    };
+    damage(1);
+    let (server, _) = setup.start_with_tenants("--device store");
+    login.connect(&server);
+    server.stop();
+    damage(2);
+    assert!(setup.refusal("-p -1 --device store --tenants").contains("list of tenants"));
+}
