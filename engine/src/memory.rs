@@ -138,8 +138,7 @@ impl<T: Atom> Array<T> {
     /// Lets the kernel move these items to huge pages as it finds time, or keeps it from that.
     pub fn allow_huge_pages(&self, items: Range<usize>, allowed: bool) {
         let advice = if allowed { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
-        let _ = self
-            .advise(items.start * size_of::<T>()..self[..items.end].len() * size_of::<T>(), advice);
+        let _ = self.advise(items.start * size_of::<T>()..size_of_val(&self[..items.end]), advice);
     }
 
     /// Sets items to zero. Giving their pages back is much quicker than writing to them.

@@ -19,7 +19,7 @@ pub fn check(request: &Request, bytes: &[u8], skip: usize, item_bytes_max: u64) 
             assert!(keys.all(|key| key.len() <= KEY_BYTES_MAX));
         }
         Command::Login(login) => _ = login.parts(&bytes),
-Command::Stats(arguments) => assert!(end(arguments) <= bytes.len()),
+        Command::Stats(arguments) => assert!(end(arguments) <= bytes.len()),
         Command::Store(storage) => check_value(request, &storage, &bytes, skip, item_bytes_max),
         _ => {}
     }

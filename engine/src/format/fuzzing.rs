@@ -7,12 +7,12 @@ use zerocopy::IntoBytes;
 
 use super::block::{self, Header, Identity, Role};
 use super::checksum::crc;
-use super::compression;
 use super::membership::{Membership, SHARES, Share};
 use super::record::{self, CHUNK_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX, Kind};
 use super::root::{CHECKED_FROM, Found, MAGIC, ROOT_BYTES, Root};
 use super::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
 use super::{Address, BLOCK_BYTES, Generation, Geometry, Position, Salt, Sequence};
+use super::{catalog, compression};
 use crate::clock::Now;
 use crate::hash::KeyHash;
 
@@ -25,11 +25,12 @@ const ADDRESS: Address = Address(SEGMENT_BYTES as u64);
 pub fn check(input: &[u8]) {
     let Some((&[choice, low, high], bytes)) = input.split_first_chunk() else { return };
     let place = usize::from(u16::from_le_bytes([low, high]));
-    match choice % 5 {
+    match choice % 6 {
         0 => roots(bytes, place),
         1 => header(bytes, place),
         2 => record(bytes, place),
         3 => chunks(bytes),
+        4 => tenants(bytes),
         _ => summary(bytes, place),
     }
 }
@@ -145,6 +146,18 @@ fn chunks(bytes: &[u8]) {
     assert!(sizes().all(|size| (1..=CHUNK_BYTES).contains(&size)));
     assert_eq!(sizes().sum::<usize>() as u64, chunks.value_bytes());
     assert!(chunks.size_bytes() <= chunks.ids().count() as u64 * INLINE_BYTES_MAX as u64);
+}
+
+fn tenants(body: &[u8]) {
+    let mut bytes = catalog::encode(1, &catalog::Entries::new(), SALT, ADDRESS);
+    bytes.extend_from_slice(body);
+    let stated = bytes.len() as u32;
+    bytes[4..8].copy_from_slice(&stated.to_le_bytes());
+    SALT.at(Generation(0), ADDRESS).sign(&mut bytes);
+    let Some((version, entries)) = catalog::decode(&bytes, SALT, ADDRESS) else { return };
+    assert!(catalog::size_bytes(&entries) <= bytes.len());
+    let again = catalog::encode(version, &entries, SALT, ADDRESS);
+    assert_eq!(catalog::decode(&again, SALT, ADDRESS), Some((version, entries)));
 }
 
 fn summary(bytes: &[u8], place: usize) {
