@@ -28,7 +28,7 @@ impl Access {
         if self.by_set || self.by_sasl { Session::Anonymous } else { Session::Trusted }
     }
 
-    /// This takes a microsecond, so it is done on the data cores.
+    /// This is one quick hash, so it is done on the data cores.
     pub fn log_in(&self, name: &[u8], password: &[u8]) -> Result<Session, Fault> {
         match &self.tenants {
             Some(tenants) => tenants.log_in(name, password).map(Session::Tenant),

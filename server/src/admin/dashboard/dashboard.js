@@ -69,8 +69,8 @@ const PLOTS = [
     { name: "index", of: level("items", "index_capacity_items") },
   ] },
   { title: "Wear", show: (value) => `${bytes(value)}/s`, series: [
-    { name: "to flash", of: rate('device_bytes_total{operation="write"}') },
-    { name: "from clients", of: rate("stored_bytes_total") },
+    { name: "written", of: rate('device_bytes_total{operation="write"}') },
+    { name: "stored", of: rate("stored_bytes_total") },
   ] },
   { title: "Memory", show: bytes, series: [
     { name: "hot cache", of: level('memory_bytes{use="hot_cache"}', "") },
