@@ -7,6 +7,7 @@ mod progress;
 mod report;
 mod resize;
 mod tenant;
+mod transfer;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,8 @@ pub enum Tool {
     Inspect(report::Options),
     /// Manage a running server's tenants and their credentials, through its admin port
     Tenant(tenant::Options),
+    #[command(flatten)]
+    Transfer(transfer::Tool),
 }
 
 impl Tool {
@@ -37,6 +40,7 @@ impl Tool {
             Self::Format(options) => options.run()?,
             Self::Resize(options) => options.run()?,
             Self::Tenant(options) => options.run()?,
+            Self::Transfer(tool) => return tool.run(),
             Self::Check(options) => return check::run(options),
             Self::Inspect(options) => inspect::run(options)?,
         }

@@ -1,0 +1,1 @@
+//! The container, as its files set it up.

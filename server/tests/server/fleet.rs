@@ -1,0 +1,1 @@
+//! Several nodes behind a proxy, and behind a client that keeps replicas.

@@ -1,0 +1,1 @@
+//! `hw-setup/` and the Debian package.

@@ -1,0 +1,1 @@
+//! `windrow import`, `dump` and `load`.
