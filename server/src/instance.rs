@@ -11,6 +11,7 @@ use crossbeam_queue::ArrayQueue;
 use windrow_engine::{Doorbell, Store};
 
 use crate::access::{Access, Session};
+use crate::cluster::Cluster;
 use crate::command::Baseline;
 use crate::counters::{Counters, Latency};
 use crate::peers::Peers;
@@ -64,6 +65,8 @@ pub struct CoreHandle {
     pub latency: Latency,
     /// What its connections hold.
     pub buffer_bytes: AtomicUsize,
+    /// Its loop has come round since the watchdog last looked.
+    pub has_turned: AtomicBool,
     pub peers: Peers,
 }
 
@@ -76,6 +79,7 @@ impl CoreHandle {
             counters: Counters::default(),
             latency: Latency::default(),
             buffer_bytes: AtomicUsize::new(0),
+            has_turned: AtomicBool::new(false),
             peers: Peers::default(),
         }
     }
@@ -91,6 +95,7 @@ pub struct Instance {
     pub limits: Limits,
     pub access: Access,
     pub tls: Option<Tls>,
+    pub cluster: Option<Cluster>,
     /// There is an admin port, so the cores time their requests.
     pub is_watched: bool,
     pub listening: Listening,

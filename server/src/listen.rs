@@ -113,6 +113,12 @@ pub fn is_exempt(hosts: &[String], port: u16, bound: SocketAddr) -> bool {
 
 fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     let host = host.strip_prefix(NO_TLS).unwrap_or(host);
+    if let Some(rest) =
+        host.strip_prefix('*').filter(|rest| rest.is_empty() || rest.starts_with(':'))
+    {
+        let of_family = |any| resolve(&format!("{any}{rest}"), port);
+        return Ok([of_family("0.0.0.0")?, of_family("[::]")?].concat());
+    }
     let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
     match bare.parse::<IpAddr>() {
         Ok(address) => Ok(vec![(address, port).into()]),

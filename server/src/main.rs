@@ -1,7 +1,7 @@
 //! windrow: a memcached server whose data lives on flash and survives a power cut.
 //!
 //! ```text
-//! serve ── accepts ──► core ── net ──► connection ── protocol ──► command ──► the engine
+//! supervisor ── accepts ──► core ── net ──► connection ── protocol ──► command ──► the engine
 //! ```
 
 mod access;
@@ -9,6 +9,7 @@ mod admin;
 #[cfg(test)]
 mod allocations;
 mod cli;
+mod cluster;
 mod command;
 mod connection;
 mod core;
@@ -25,6 +26,8 @@ mod peers;
 mod pid_file;
 mod protocol;
 mod serve;
+mod supervisor;
+mod systemd;
 mod tenants;
 mod tls;
 mod tools;

@@ -1,26 +1,26 @@
-//! Starts the cores, and then on the main thread accepts connections and waits for a signal.
+//! Sets a server up from its flags, starts its cores, and stops them again.
 
 use std::net::SocketAddr;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+
 use socket2::Socket;
-use windrow_engine::{Config, DeviceSpec, Status, TENANTS_MAX};
+use windrow_engine::{Config, DeviceSpec, TENANTS_MAX};
 
 use crate::admin::Admin;
 use crate::cli::{ExtPath, ServeOptions};
+use crate::cluster::Cluster;
 use crate::counters::Counters;
 use crate::daemon::Daemon;
 use crate::instance::{CoreHandle, Instance, Limits, Listening};
 use crate::pid_file::PidFile;
+use crate::supervisor::{self, Signals};
 use crate::tls::Tls;
-use crate::{core, cpus, default_store, extstore, listen, unix_socket, user};
+use crate::{core, cpus, default_store, extstore, listen, systemd, unix_socket, user};
 
 /// The program's code and libraries, and its main thread. SPDK brings OpenSSL with it.
 const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 7 << 20 } else { 4 << 20 };
@@ -40,6 +40,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let net = options.net.decide()?;
     // Secrets are read as the user who starts the server, and mistakes in them make no store.
     let (tls, users) = (options.tls()?, options.guards.users()?);
+    let cluster = options.cluster.as_deref().map(Cluster::load).transpose()?;
     let admin = options.guards.admin.as_deref();
     let admin = admin
         .map(|address| Admin::bind(address, &options.guards.token, options.guards.tenants))
@@ -69,8 +70,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     if let Some(user) = user {
         user::become_user(&user)?;
     }
-    let hung_up = Arc::default();
-    let signals = catch_signals(&hung_up).context("cannot catch signals")?;
+    let signals = Signals::catch().context("cannot catch signals")?;
     // These two files are made as the user, who must own them and later remove them.
     let unix = options.unix_socket.as_ref();
     let unix = unix.map(|path| unix_socket::listen(path, options.unix_mask, backlog));
@@ -81,6 +81,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let instance = Arc::new(Instance {
         access: options.guards.access(users, &store, cpus.len())?,
         tls,
+        cluster,
         is_watched: admin.is_some(),
         store,
         limits: limits(options),
@@ -114,7 +115,8 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         tracing::info!("listening at {}", path.display());
     }
 
-    watch(&instance, &listeners, (&signals, &hung_up), daemon);
+    supervisor::run(&instance, &listeners, &signals, daemon);
+    systemd::stopping();
     drop((socket_file, listeners));
     instance.stop();
     let outcomes: Vec<_> =
@@ -197,80 +199,6 @@ fn limits(options: &ServeOptions) -> Limits {
         requests_per_turn: options.max_reqs_per_event,
         idle_timeout: options.idle_timeout(),
     }
-}
-
-/// Accepts connections and reports on recovery, until a signal comes or a core gives up.
-fn watch(
-    instance: &Instance,
-    listeners: &[(Socket, bool)],
-    (signals, hung_up): (&UnixStream, &AtomicBool),
-    mut daemon: Option<Daemon>,
-) {
-    let mut sources: Vec<_> =
-        listeners.iter().map(|(socket, _)| PollFd::new(socket, PollFlags::IN)).collect();
-    sources.push(PollFd::new(signals, PollFlags::IN));
-    let mut reported = Some(Instant::now());
-    while !instance.is_stopping() {
-        let timeout = Timespec {
-            tv_sec: 0,
-            tv_nsec: if reported.is_some() { 5_000_000 } else { 500_000_000 },
-        };
-        if poll(&mut sources, Some(&timeout)).is_ok() {
-            let readable =
-                listeners.iter().zip(&sources).filter(|(_, source)| !source.revents().is_empty());
-            readable
-                .for_each(|((socket, is_secure), _)| listen::accept(socket, *is_secure, instance));
-            if !sources[listeners.len()].revents().is_empty() {
-                return tracing::info!("stopping");
-            }
-        }
-        if let Some(tls) = instance.tls.as_ref().filter(|_| hung_up.swap(false, Ordering::Relaxed))
-        {
-            tls.refresh();
-        }
-        match (instance.store.status(), reported) {
-            (Status::Failed, _) => return,
-            (Status::Recovering { percent }, Some(at))
-                if at.elapsed() >= Duration::from_millis(500) =>
-            {
-                tracing::info!("recovering: {percent}%; requests wait until it is done");
-                reported = Some(Instant::now());
-            }
-            (Status::Ready, Some(_)) => {
-                report_ready(instance);
-                reported = None;
-                if let Some(daemon) = daemon.take() {
-                    daemon.detach();
-                }
-            }
-            _ => {}
-        }
-    }
-}
-
-fn report_ready(instance: &Instance) {
-    let stats = instance.store.stats();
-    tracing::info!(
-        items = stats.items,
-        room_for_items = stats.index_capacity,
-        device_mib = stats.device_bytes >> 20,
-        cores = instance.cores.len(),
-        storage = %stats.backend,
-        net = %instance.net_backend,
-        "ready after {:.2} s",
-        instance.started.elapsed().as_secs_f64()
-    );
-}
-
-/// A socket that becomes readable when the server should stop.
-fn catch_signals(hung_up: &Arc<AtomicBool>) -> std::io::Result<UnixStream> {
-    let (reader, writer) = UnixStream::pair()?;
-    for signal in [SIGTERM, SIGINT, SIGUSR1] {
-        signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
-    }
-    // Log rotation and closing terminals send this, and memcached lives through it.
-    signal_hook::flag::register(SIGHUP, Arc::clone(hung_up))?;
-    Ok(reader)
 }
 
 fn allow_descriptors(count: usize) {

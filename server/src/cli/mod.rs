@@ -92,9 +92,16 @@ pub struct ServeOptions {
     #[arg(short = 'a', long, value_name = "MASK", default_value = "0700", value_parser = permissions)]
     pub unix_mask: u32,
 
-    /// Addresses to listen on, each HOST or HOST:PORT; notls: in front exempts one from -Z
-    /// [default: loopback]
-    #[arg(short, long, value_name = "ADDRESS", value_delimiter = ',')]
+    /// Addresses to listen on, each HOST or HOST:PORT, where * is all; notls: in front exempts one
+    /// from -Z [default: loopback]
+    #[arg(
+        short,
+        long,
+        value_name = "ADDRESS",
+        value_delimiter = ',',
+        env = "WINDROW_LISTEN",
+        hide_env_values = true
+    )]
     pub listen: Vec<String>,
 
     /// RAM for the whole process, in MiB or with a unit
@@ -229,6 +236,10 @@ pub struct ServeOptions {
     /// Cores to pin to, as in 0,2-5 [default: the first -t of those allowed]
     #[arg(long, value_name = "LIST")]
     pub cores: Option<CpuList>,
+
+    /// Answer `config get cluster` with this file's nodes, one HOST:PORT a line; SIGHUP rereads it
+    #[arg(long, value_name = "FILE")]
+    pub cluster: Option<PathBuf>,
 
     #[command(flatten)]
     pub guards: Guards,

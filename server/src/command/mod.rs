@@ -20,8 +20,7 @@ use crate::connection::{Buffers, Input, Output};
 use crate::counters::{Counters, Latency};
 use crate::instance::Instance;
 use crate::logging;
-
-use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode};
+use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode, text};
 
 /// Replies past this much wait for the client to take those before.
 const BACKLOG_BYTES_MAX: usize = 64 << 10;
@@ -243,6 +242,12 @@ impl Call<'_, '_> {
             Command::Login(login) => self.log_in(login),
             Command::Mechanisms => Reply::Mechanisms,
             Command::RefreshCerts => self.refresh_certs()?,
+            Command::Nodes => {
+                let cluster =
+                    self.cx.instance.cluster.as_ref().ok_or(Stop::Fault(Fault::Unknown))?;
+                text::write_nodes(&mut self.output.filling, &cluster.describe());
+                Reply::End
+            }
             Command::Noop => Reply::Noop,
             Command::Quit => Reply::Goodbye,
             Command::Shutdown if self.cx.instance.limits.may_shut_down => {

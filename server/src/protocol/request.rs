@@ -201,6 +201,8 @@ pub enum Command {
     /// The list of SASL mechanisms.
     Mechanisms,
     RefreshCerts,
+    /// ElastiCache's `config get cluster`.
+    Nodes,
     Noop,
     Quit,
     Shutdown,

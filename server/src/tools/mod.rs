@@ -1,7 +1,8 @@
-//! The subcommands, which work on a stopped store, but for `tenant`.
+//! The subcommands.
 
 mod admin_client;
 mod check;
+mod generate;
 mod inspect;
 mod progress;
 mod report;
@@ -9,6 +10,7 @@ mod resize;
 mod tenant;
 mod transfer;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -32,6 +34,10 @@ pub enum Tool {
     Tenant(tenant::Options),
     #[command(flatten)]
     Transfer(transfer::Tool),
+    /// Write the man pages into a folder
+    Manual { folder: PathBuf },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Tool {
@@ -41,6 +47,8 @@ impl Tool {
             Self::Resize(options) => options.run()?,
             Self::Tenant(options) => options.run()?,
             Self::Transfer(tool) => return tool.run(),
+            Self::Manual { folder } => generate::manual(folder)?,
+            Self::Completions { shell } => generate::completions(*shell)?,
             Self::Check(options) => return check::run(options),
             Self::Inspect(options) => inspect::run(options)?,
         }

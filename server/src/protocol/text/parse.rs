@@ -62,6 +62,7 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
         }
         b"shutdown" => line.shutdown(),
         b"refresh_certs" => Ok(Command::RefreshCerts),
+        b"config" => line.config(),
         b"version" => Ok(Command::Version),
         b"quit" => Ok(Command::Quit),
         // A web page must not be able to reach the server through its visitor's browser.
@@ -134,6 +135,15 @@ impl Line<'_> {
             key,
             how: Retrieval { touch, without_value: true, ..Retrieval::default() },
         })
+    }
+
+    fn config(&mut self) -> Result<Command, Fault> {
+        self.split(2, 2)?;
+        self.noreply = false;
+        match [self.argument(0), self.argument(1)] {
+            [b"get", b"cluster"] => Ok(Command::Nodes),
+            _ => Err(Fault::Unknown),
+        }
     }
 
     /// Every stop is a graceful one.

@@ -46,6 +46,11 @@ pub fn write_stat(out: &mut Vec<u8>, name: &str, value: &dyn Display) {
     write!(out, "STAT {name} {value}\r\n").expect("a vector takes every write");
 }
 
+pub fn write_nodes(out: &mut Vec<u8>, list: &str) {
+    write!(out, "CONFIG cluster 0 {}\r\n{list}\r\n", list.len())
+        .expect("a vector takes every write");
+}
+
 pub fn push_number(out: &mut Vec<u8>, number: u64) {
     out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
 }
