@@ -10,7 +10,8 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper::{Method, Request, Uri, header};
 use hyper_util::rt::TokioIo;
-use rustls::ClientConfig;
+use rustls::client::WantsClientCert;
+use rustls::{ClientConfig, ConfigBuilder};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -34,7 +35,17 @@ pub struct AdminClient {
     )]
     url: Uri,
 
-    /// The authorities that an https server's certificate is checked by
+    #[command(flatten)]
+    trust: Trust,
+
+    #[command(flatten)]
+    token: TokenSource,
+}
+
+/// Which servers a tool believes over TLS.
+#[derive(Debug, Args)]
+pub struct Trust {
+    /// The authorities that a TLS server's certificate is checked by
     #[arg(
         long,
         value_name = "FILE",
@@ -43,9 +54,15 @@ pub struct AdminClient {
         default_value = "/etc/ssl/certs/ca-certificates.crt"
     )]
     ca_cert: PathBuf,
+}
 
-    #[command(flatten)]
-    token: TokenSource,
+impl Trust {
+    pub fn config(&self) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>> {
+        let provider = rustls::crypto::aws_lc_rs::default_provider();
+        Ok(ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(crate::tls::authorities(&self.ca_cert)?))
+    }
 }
 
 impl AdminClient {
@@ -87,12 +104,7 @@ impl AdminClient {
         if !is_secure {
             return exchange(stream, request).await;
         }
-        let config = ClientConfig::builder_with_provider(
-            rustls::crypto::aws_lc_rs::default_provider().into(),
-        )
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(crate::tls::authorities(&self.ca_cert)?);
-        let connector = TlsConnector::from(Arc::new(config.with_no_client_auth()));
+        let connector = TlsConnector::from(Arc::new(self.trust.config()?.with_no_client_auth()));
         let stream = connector.connect(host.to_owned().try_into()?, stream).await;
         exchange(stream.context("the TLS handshake failed; check --ca-cert")?, request).await
     }

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Child;
 use std::time::Duration;
 
-use super::installed;
+use super::{Client, installed};
 
 /// Killed when dropped.
 pub struct Memcached(Child, SocketAddr);
@@ -12,23 +12,16 @@ pub struct Memcached(Child, SocketAddr);
 impl Memcached {
     /// None if the test is skipped for want of it.
     pub fn start() -> Option<Self> {
+        // These threads hold items for a moment, which changes how a number is rewritten.
+        Self::with("-o no_lru_maintainer,no_lru_crawler")
+    }
+
+    /// With its usual threads, and these flags, which are apart by spaces.
+    pub fn with(flags: &str) -> Option<Self> {
         let mut command = installed("memcached")?;
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        command.args([
-            "-u",
-            "nobody",
-            "-l",
-            "127.0.0.1",
-            "-m",
-            "1024",
-            "-p",
-            &address.port().to_string(),
-        ]);
-        // These threads hold items for a moment, which changes how a number is rewritten.
-        let memcached = Self(
-            command.args(["-o", "no_lru_maintainer,no_lru_crawler"]).spawn().unwrap(),
-            address,
-        );
+        let flags = format!("-u nobody -l 127.0.0.1 -m 1024 -p {} {flags}", address.port());
+        let memcached = Self(command.args(flags.split_whitespace()).spawn().unwrap(), address);
         let listens = |_| {
             TcpStream::connect(address)
                 .inspect_err(|_| std::thread::sleep(Duration::from_millis(10)))
@@ -40,6 +33,10 @@ impl Memcached {
 
     pub fn address(&self) -> SocketAddr {
         self.1
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(self.1)
     }
 }
 

@@ -1,0 +1,96 @@
+//! The flags that the three tools share, and the connections that they describe.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use rustls::ClientConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use super::address::Address;
+use super::link::{Link, Login};
+use crate::cli::read_text;
+use crate::tools::admin_client::Trust;
+
+pub const LOCAL: &str = "127.0.0.1:11211";
+
+#[derive(Debug, Args)]
+pub struct SourceFlags {
+    /// A file with the source's login, as NAME:PASSWORD; or put that in WINDROW_FROM_LOGIN
+    #[arg(long, value_name = "FILE")]
+    from_login: Option<PathBuf>,
+}
+
+impl SourceFlags {
+    pub fn connect(&self, address: &Address, tls: &TlsFlags) -> Result<Link> {
+        let login = login(self.from_login.as_deref(), "WINDROW_FROM_LOGIN")?;
+        let advice = "give NAME:PASSWORD in WINDROW_FROM_LOGIN, or in a file with --from-login";
+        Link::open(address, || tls.config(), login, advice)
+            .with_context(|| format!("cannot use the source, {address}"))
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct TargetFlags {
+    /// The server to fill: HOST:PORT, tls://HOST:PORT, or a Unix socket's path
+    #[arg(long, value_name = "ADDRESS", default_value = LOCAL)]
+    to: Address,
+
+    /// A file with that server's login, as NAME:PASSWORD; or put that in WINDROW_TO_LOGIN
+    #[arg(long, value_name = "FILE")]
+    to_login: Option<PathBuf>,
+}
+
+impl TargetFlags {
+    pub fn connect(&self, tls: &TlsFlags) -> Result<Link> {
+        let login = login(self.to_login.as_deref(), "WINDROW_TO_LOGIN")?;
+        let advice = "give NAME:PASSWORD in WINDROW_TO_LOGIN, or in a file with --to-login";
+        Link::open(&self.to, || tls.config(), login, advice)
+            .with_context(|| format!("cannot use the target, {}", self.to))
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct TlsFlags {
+    #[command(flatten)]
+    trust: Trust,
+
+    /// A certificate and its key, in one PEM file, for a TLS server that asks for one
+    #[arg(long, value_name = "FILE")]
+    client_cert: Option<PathBuf>,
+}
+
+impl TlsFlags {
+    fn config(&self) -> Result<Arc<ClientConfig>> {
+        let config = self.trust.config()?;
+        let Some(path) = &self.client_cert else { return Ok(config.with_no_client_auth().into()) };
+        let pem = read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let identify = || -> Result<_> {
+            let chain = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
+            let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())?;
+            Ok(config.with_client_auth_cert(chain, key)?.into())
+        };
+        identify().with_context(|| {
+            format!("{} must hold a certificate and its unencrypted key, in PEM", path.display())
+        })
+    }
+}
+
+/// A password is never an argument, as other users can read those.
+fn login(file: Option<&Path>, variable: &str) -> Result<Option<Login>> {
+    let (text, origin) = match (file, std::env::var_os(variable)) {
+        (Some(path), _) => {
+            let text = read_text(path).with_context(|| format!("cannot read {}", path.display()));
+            (text?, path.display().to_string())
+        }
+        (None, Some(text)) if !text.is_empty() => (text.to_string_lossy().into(), variable.into()),
+        (None, _) => return Ok(None),
+    };
+    let line = Some(text.trim()).filter(|line| !line.contains('\n'));
+    let (name, password) = line
+        .and_then(|line| line.split_once(':'))
+        .with_context(|| format!("{origin} must hold one line, NAME:PASSWORD"))?;
+    Ok(Some(Login { name: name.to_owned(), password: password.to_owned() }))
+}

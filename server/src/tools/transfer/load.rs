@@ -1,0 +1,76 @@
+//! `windrow load`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use super::batch::Room;
+use super::flags::{TargetFlags, TlsFlags};
+use super::format::Reader;
+use super::item::Item;
+use super::pace::{Pace, Rate};
+use super::tally::Tally;
+use super::target::Target;
+use crate::tools::progress::counter;
+
+const BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Debug, Args)]
+pub struct Options {
+    /// The dump; by default, standard input
+    file: Option<PathBuf>,
+
+    #[command(flatten)]
+    target: TargetFlags,
+
+    #[command(flatten)]
+    rate: Rate,
+
+    #[command(flatten)]
+    tls: TlsFlags,
+}
+
+impl Options {
+    pub fn run(&self, tally: &mut Tally) -> Result<()> {
+        let (name, file) = match self.file.as_deref().filter(|path| path.as_os_str() != "-") {
+            Some(path) => (path.display().to_string(), File::open(path)),
+            None => {
+                ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from))
+            }
+        };
+        let file = file.with_context(|| format!("cannot read {name}"))?;
+        ensure!(!file.is_terminal(), "{name} is a terminal; name a dump, or pipe one in");
+        let size_bytes = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+        // A dump that is piped in starts only after its listing, so the target is not kept waiting.
+        let mut reader = Reader::start(BufReader::with_capacity(BUFFER_BYTES, file), name)?;
+        let mut target = Target::new(self.target.connect(&self.tls)?)?;
+
+        let mut pace = Pace::new(&self.rate);
+        let bar = counter("loading bytes", size_bytes);
+        loop {
+            let mut batch = Vec::new();
+            let has_more = fill(&mut batch, pace.room(), &mut reader);
+            // The items before a fault are sound.
+            target.add(&batch.iter().collect::<Vec<_>>(), tally)?;
+            if !has_more? {
+                return Ok(());
+            }
+            bar.set_position(reader.offset());
+            pace.finish_batch(batch.len())?;
+        }
+    }
+}
+
+/// Returns false at the dump's end.
+fn fill(batch: &mut Vec<Item>, mut room: Room, reader: &mut Reader<impl BufRead>) -> Result<bool> {
+    while room.is_left() {
+        let Some(item) = reader.item()? else { return Ok(false) };
+        room.take(&item.key, item.value.len());
+        batch.push(item);
+    }
+    Ok(true)
+}

@@ -1,0 +1,154 @@
+//! The server that items come from.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use windrow_engine::VALUE_BYTES_MAX;
+
+use super::batch::{ITEMS_MAX, Room};
+use super::item::{Item, now_ms};
+use super::link::Link;
+use super::listing::{Listed, Listing};
+use super::peek::{Facts, peek};
+use super::tally::Tally;
+
+/// Values can grow after they are listed. Those that come once a batch holds this much are read
+/// again in the next.
+const HELD_BYTES_MAX: usize = 16 << 20;
+/// Two readings of one expiry can differ by this much, as servers count whole seconds.
+const ROUNDING_MS: i64 = 2000;
+
+/// An item, and which version of it this is.
+pub struct Read {
+    pub item: Item,
+    cas: u64,
+}
+
+pub struct Source {
+    link: Link,
+    listing: Listing,
+    /// Keys that have left the listing and are yet to be read. At most a batch of them.
+    upcoming: VecDeque<Listed>,
+    /// For an item in extstore, memcached lists the size of its stub.
+    lists_true_sizes: bool,
+}
+
+impl Source {
+    pub fn list(mut link: Link, tally: &mut Tally) -> Result<Self> {
+        let stats = link.stats("stats")?;
+        let lists_true_sizes =
+            stats.contains_key("index_capacity") || !stats.contains_key("extstore_limit_maxbytes");
+        let listing = Listing::take(&mut link, tally)?;
+        Ok(Self { link, listing, upcoming: VecDeque::new(), lists_true_sizes })
+    }
+
+    pub fn keys_left(&self) -> u64 {
+        self.listing.keys_left() + self.upcoming.len() as u64
+    }
+
+    /// Reads the next batch, and tallies the keys that yield no item.
+    pub fn read(&mut self, room: Room, tally: &mut Tally) -> Result<Vec<Read>> {
+        let batch = self.next_keys(room)?;
+        let (mut values, mut held_bytes) = (vec![None; batch.len()], 0);
+        let mut hold = |place: usize, facts: &Facts, piece: &[u8]| {
+            let value: &mut Option<Vec<u8>> = &mut values[place];
+            if value.is_none() && held_bytes < HELD_BYTES_MAX && !is_too_large(facts) {
+                *value = Some(Vec::with_capacity(facts.value_bytes));
+                held_bytes += facts.value_bytes;
+            }
+            value.iter_mut().for_each(|value| value.extend_from_slice(piece));
+        };
+        // The time left is counted from before the request, so that delays only shorten a life.
+        let asked_at_ms = now_ms();
+        let keys: Vec<_> = batch.iter().map(|listed| &listed.key).collect();
+        let found = peek(&mut self.link, &keys, Some(&mut hold))?;
+
+        let mut items = Vec::with_capacity(batch.len());
+        for ((Listed { key, .. }, facts), value) in batch.into_iter().zip(found).zip(values) {
+            match facts {
+                None | Some(Facts { seconds_left: Some(0), .. }) => tally.gone += 1,
+                Some(facts) if facts.is_stale => tally.stale += 1,
+                Some(facts) if is_too_large(&facts) => {
+                    tally.refuse(key.bytes(), "its value is over 512 MiB");
+                }
+                Some(facts) if value.is_none() && facts.value_bytes > 0 => {
+                    self.upcoming.push_back(Listed { key, size_bytes: facts.value_bytes });
+                }
+                Some(facts @ Facts { flags, cas, .. }) => {
+                    let (expires_at_ms, value) =
+                        (expiry_ms(&facts, asked_at_ms), value.unwrap_or_default());
+                    items.push(Read { item: Item { key, flags, expires_at_ms, value }, cas });
+                }
+            }
+        }
+        Ok(items)
+    }
+
+    /// Whether the server still has each item as it was read.
+    pub fn confirm(&mut self, reads: &[&Read]) -> Result<Vec<bool>> {
+        // Without CAS values, only the bytes can tell. These are what has yet to match.
+        let mut unmatched: Vec<_> = reads.iter().map(|read| Some(&read.item.value[..])).collect();
+        let mut compare = |place: usize, _: &Facts, piece: &[u8]| {
+            unmatched[place] = unmatched[place].and_then(|rest| rest.strip_prefix(piece));
+        };
+        let by_value = reads.iter().any(|read| read.cas == 0);
+        let keys: Vec<_> = reads.iter().map(|read| &read.item.key).collect();
+        let found = peek(&mut self.link, &keys, if by_value { Some(&mut compare) } else { None })?;
+
+        let answered_at_ms = now_ms();
+        let is_same = |Read { item, cas }: &Read, now: Facts| {
+            // A touch shortens a life without a new CAS.
+            let lasts = expiry_ms(&now, answered_at_ms).is_none_or(|end_ms| {
+                item.expires_at_ms.is_some_and(|copy_ms| copy_ms <= end_ms + ROUNDING_MS)
+            });
+            let version = (now.cas, now.flags, now.value_bytes);
+            version == (*cas, item.flags, item.value.len()) && lasts && !now.is_stale
+        };
+        let verdicts = reads.iter().zip(found).zip(unmatched).map(|((read, now), unmatched)| {
+            unmatched.is_some() && now.is_some_and(|now| is_same(read, now))
+        });
+        Ok(verdicts.collect())
+    }
+
+    fn next_keys(&mut self, mut room: Room) -> Result<Vec<Listed>> {
+        if self.upcoming.is_empty() {
+            self.look_ahead()?;
+        }
+        let mut batch = Vec::new();
+        while room.is_left()
+            && let Some(listed) = self.upcoming.pop_front()
+        {
+            room.take(&listed.key, listed.size_bytes);
+            batch.push(listed);
+        }
+        Ok(batch)
+    }
+
+    fn look_ahead(&mut self) -> Result<()> {
+        let mut room = Room::new(ITEMS_MAX);
+        while room.is_left()
+            && let Some(listed) = self.listing.next()?
+        {
+            room.take(&listed.key, 0);
+            self.upcoming.push_back(listed);
+        }
+        // extstore evicts items from RAM to make room for the values in flight, so their sizes
+        // must be known before they are asked for.
+        if !self.lists_true_sizes {
+            let keys: Vec<_> = self.upcoming.iter().map(|listed| &listed.key).collect();
+            let found = peek(&mut self.link, &keys, None)?;
+            for (listed, facts) in self.upcoming.iter_mut().zip(found) {
+                listed.size_bytes = facts.map_or(0, |facts| facts.value_bytes);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_too_large(facts: &Facts) -> bool {
+    facts.value_bytes as u64 > VALUE_BYTES_MAX
+}
+
+fn expiry_ms(facts: &Facts, from_ms: i64) -> Option<i64> {
+    facts.seconds_left.map(|seconds| from_ms + i64::from(seconds) * 1000)
+}
