@@ -1,12 +1,11 @@
 //! The kernel's paths, and the falling back from one to another.
 
-use std::collections::BTreeMap;
-
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use windrow_bench::{Dataset, Generator, Until, Workload};
 use windrow_testkit::{LoopDevice, skip};
 
-use crate::support::{PATHS, Server, Setup, WINDROW, installed, memaslap_verifies};
+use crate::support::{
+    PATHS, Server, Setup, WINDROW, installed, memaslap_verifies, without_io_uring,
+};
 
 #[test]
 fn memaslap_verifies_on_each_kernel_back_end() {
@@ -49,13 +48,7 @@ fn block_devices_of_both_sector_sizes_hold_a_store() {
 
 #[test]
 fn aio_and_epoll_are_chosen_when_io_uring_is_denied() {
-    // The filter is that of a default container. It binds this thread, and what it starts.
-    let rules = BTreeMap::from([(libc::SYS_io_uring_setup, Vec::new())]);
-    let (denied, arch) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH);
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, denied, arch.try_into().unwrap());
-    let program = BpfProgram::try_from(filter.unwrap()).unwrap();
-    let filtered = std::thread::spawn(move || {
-        seccompiler::apply_filter(&program).unwrap();
+    without_io_uring(|| {
         let mut server = Server::fresh("");
         assert!(server.await_log("using AIO").contains("Operation not permitted"));
         server.await_log("using epoll");
@@ -69,7 +62,6 @@ fn aio_and_epoll_are_chosen_when_io_uring_is_denied() {
         );
         assert!(Setup::new().refusal("-p -1 --net uring").contains("--net epoll"));
     });
-    filtered.join().unwrap();
 }
 
 #[test]

@@ -3,15 +3,26 @@
 mod admin;
 mod certificates;
 mod client;
+mod confinement;
+mod fleet;
+mod image;
+mod ledger;
 mod memcached;
+mod routers;
 mod server;
 
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 pub use admin::{Admin, Login, TENANTS, TOKEN};
 pub use certificates::{TLS, make_certificates};
 pub use client::{Client, packet};
+pub use confinement::{in_private_network, without_io_uring};
+pub use fleet::Fleet;
+pub use image::Image;
+pub use ledger::Ledger;
 pub use memcached::Memcached;
+pub use routers::{Php, Router, Twemproxy};
 pub use server::{Server, Setup, WINDROW};
 use windrow_testkit::{skip, tool};
 
@@ -19,6 +30,21 @@ use windrow_testkit::{skip, tool};
 /// cache every get reads the device, and with a small one both sources are mixed.
 pub const PATHS: [&str; 2] =
     ["--backend uring --net uring --hot-cache 0", "--backend aio --net epoll --hot-cache 256K"];
+
+/// The top of the source tree.
+pub const TREE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// How long anything is waited for.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Returns once `condition` holds. `what` names it, for when it never does.
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
 
 /// Bytes that differ with the seed and along their length.
 pub fn noise(seed: u64, len: usize) -> Vec<u8> {

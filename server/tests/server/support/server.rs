@@ -5,15 +5,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
-use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::{Admin, Client, TENANTS, TOKEN};
+use super::{Admin, Client, PATIENCE, TENANTS, TOKEN};
 
 pub const WINDROW: &str = env!("CARGO_BIN_EXE_windrow");
-const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A folder for stores. It is on the build's file system, as the temporary one may be RAM.
 pub struct Setup(TempDir);
