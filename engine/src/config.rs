@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::allowance::Allowance;
-use crate::device::{DeviceSpec, KernelBackend};
+use crate::budget::dma_bytes_max;
+use crate::device::{Access, DeviceSpec, KernelBackend, OpenOptions};
 use crate::error::{Error, Result};
 
 /// What survives a crash or a power cut.
@@ -86,6 +87,21 @@ impl Config {
             is_tool: false,
             tag_mask: u32::MAX,
             index_buckets_max: usize::MAX,
+        }
+    }
+
+    /// The most huge pages that each PCIe device takes, or none in a build without SPDK.
+    #[doc(hidden)]
+    pub fn huge_pages_each(&self) -> Option<usize> {
+        crate::device::huge_pages(self.open_options(Access::Write))
+    }
+
+    pub(crate) fn open_options(&self, access: Access) -> OpenOptions {
+        OpenOptions {
+            access,
+            backend: self.backend,
+            dma_bytes: dma_bytes_max(self),
+            queues: self.cores,
         }
     }
 

@@ -188,7 +188,10 @@ impl Worker {
         {
             own.bytes += record.value.len() as u64;
         }
-        upload.large.chunks.note_saving(value.len() - record.value.len());
+        // A tenant is charged for its chunks' index entries, which only the whole size tells.
+        if drive.tenants.is_none() {
+            upload.large.chunks.note_saving(value.len() - record.value.len());
+        }
         partition.publish(books);
         upload.next_id += 1;
         self.turn.again.set(true);

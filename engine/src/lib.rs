@@ -86,7 +86,7 @@ pub use stats::Stats;
 pub use {
     clock::{Expiry, Now},
     commit::{Attributes, Barrier, Body, Change, Refusal},
-    device::parse_size,
+    device::{Health, parse_size, sysfs},
     doorbell::Doorbell,
     format::record::INLINE_BYTES_MAX,
     large::{Large, LargeReader, Lost, Upload},

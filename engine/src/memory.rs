@@ -70,8 +70,7 @@ pub(crate) enum Pages {
     Small,
     /// Transparent huge pages, if the kernel has them.
     Huge,
-    /// For an array that is used from its start on. Its first 2 MiB are on small pages, unless it
-    /// is large and there are reserved huge pages for all of it.
+    /// For an array that is used from its start on. Its first 2 MiB are on small pages.
     Growing,
 }
 
@@ -100,14 +99,6 @@ impl<T: Atom> Array<T> {
         };
         if bytes < HUGE_PAGE_BYTES {
             return Ok(new(Mapping::new(bytes)?, 0, 0..0));
-        }
-        // Reserved pages come whole, and rounding a small mapping up would waste too much.
-        let whole = bytes.next_multiple_of(HUGE_PAGE_BYTES);
-        if pages == Pages::Growing
-            && bytes >= 16 * HUGE_PAGE_BYTES
-            && let Ok(mapping) = Mapping::with_flags(whole, MapFlags::HUGETLB | MapFlags::HUGE_2MB)
-        {
-            return Ok(new(mapping, 0, 0..whole));
         }
         let mapping = Mapping::with_flags(bytes + HUGE_PAGE_BYTES, MapFlags::NORESERVE)?;
         let skip = mapping.start.align_offset(HUGE_PAGE_BYTES);
@@ -146,7 +137,7 @@ impl<T: Atom> Array<T> {
         let (size, page) = (size_of::<T>(), rustix::param::page_size());
         let start = (items.start * size).next_multiple_of(page);
         let end = match items.end == self.len {
-            true => (self.len * size).next_multiple_of(page).max(self.huge.end),
+            true => (self.len * size).next_multiple_of(page),
             false => self[..items.end].len() * size / page * page,
         };
         if start < end && self.advise(start..end, Advice::LinuxDontNeed).is_ok() {

@@ -4,9 +4,9 @@
 use std::io::ErrorKind;
 use std::sync::Arc;
 
-use crate::budget::{Budget, dma_bytes_max};
+use crate::budget::Budget;
 use crate::config::Config;
-use crate::device::{Access, Device, DeviceSpec, OpenOptions};
+use crate::device::{Access, Device, DeviceSpec};
 use crate::error::{Error, Result};
 use crate::format::membership::{DRIVES_MAX, Membership};
 use crate::format::root::Root;
@@ -201,7 +201,7 @@ impl<'a> Muster<'a> {
     fn open_if_there(&self, spec: &DeviceSpec, access: Access) -> Result<Option<Arc<dyn Device>>> {
         match self.open(spec, access) {
             Err(Error::Io { cause, .. })
-                if cause.kind() == ErrorKind::NotFound && spec.is_path() =>
+                if cause.kind() == ErrorKind::NotFound && spec.as_path().is_some() =>
             {
                 Ok(None)
             }
@@ -210,18 +210,14 @@ impl<'a> Muster<'a> {
     }
 
     fn open(&self, spec: &DeviceSpec, access: Access) -> Result<Arc<dyn Device>> {
-        let Config { backend, cores, .. } = *self.config;
-        self.host.open(
-            spec,
-            OpenOptions { access, backend, dma_bytes: dma_bytes_max(self.config), queues: cores },
-        )
+        self.host.open(spec, self.config.open_options(access))
     }
 }
 
 /// SPDK starts once, and on huge pages only for a PCIe device.
 fn in_opening_order(config: &Config) -> Vec<&DeviceSpec> {
     let mut specs: Vec<_> = config.devices.iter().collect();
-    specs.sort_by_key(|spec| !spec.is_pcie());
+    specs.sort_by_key(|spec| spec.as_pci().is_none());
     specs
 }
 

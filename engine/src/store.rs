@@ -7,7 +7,7 @@ use crate::allowance::Allowance;
 use crate::budget::Budget;
 use crate::clock::{Clock, Now};
 use crate::config::Config;
-use crate::device::Access;
+use crate::device::{Access, Health};
 use crate::doorbell::Doorbell;
 use crate::drive::Drive;
 use crate::error::{Doing, Error, Result};
@@ -238,6 +238,12 @@ impl Store {
             stats.evictions += stats.quota_evictions;
         }
         stats
+    }
+
+    /// Asks each drive that can tell, and gives its name too. This blocks.
+    pub fn health(&self) -> Vec<(String, Health)> {
+        let drives = self.0.drives.iter();
+        drives.filter_map(|drive| Some((drive.name().to_owned(), drive.device.health()?))).collect()
     }
 
     /// How long each core's reads for clients have taken.

@@ -6,12 +6,14 @@ use anyhow::{Context, Result, bail};
 use core_affinity::CoreId;
 use windrow_engine::Config;
 
+use crate::numa::Nodes;
+
 /// memcached's default.
 const THREADS_DEFAULT: usize = 4;
 
 /// CPU numbers as `taskset` takes them.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CpuList(Vec<usize>);
+pub struct CpuList(pub Vec<usize>);
 
 impl FromStr for CpuList {
     type Err = String;
@@ -35,8 +37,12 @@ impl FromStr for CpuList {
 }
 
 /// One CPU for each core. Call this before any thread is pinned.
-pub fn choose(listed: Option<&CpuList>, threads: Option<usize>) -> Result<Vec<CoreId>> {
-    let allowed = core_affinity::get_core_ids().context("cannot list the allowed CPUs")?;
+pub fn choose(
+    listed: Option<&CpuList>,
+    threads: Option<usize>,
+    nodes: &Nodes,
+) -> Result<Vec<CoreId>> {
+    let mut allowed = core_affinity::get_core_ids().context("cannot list the allowed CPUs")?;
     let (mut cpus, wanted, most) = match listed {
         Some(CpuList(ids)) => {
             let cpus: Vec<_> = ids.iter().map(|&id| CoreId { id }).collect();
@@ -50,6 +56,7 @@ pub fn choose(listed: Option<&CpuList>, threads: Option<usize>) -> Result<Vec<Co
             // This heeds a cgroup's CPU quota, which polling cores would otherwise use up.
             let quota = std::thread::available_parallelism().map_or(1, usize::from);
             let most = allowed.len().min(quota);
+            nodes.sort(&mut allowed);
             (allowed, threads.unwrap_or(THREADS_DEFAULT.min(most)), most)
         }
     };

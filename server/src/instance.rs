@@ -14,6 +14,7 @@ use crate::access::{Access, Session};
 use crate::cluster::Cluster;
 use crate::command::Baseline;
 use crate::counters::{Counters, Latency};
+use crate::health::Vitals;
 use crate::peers::Peers;
 use crate::protocol::Protocol;
 use crate::tls::Tls;
@@ -96,6 +97,7 @@ pub struct Instance {
     pub access: Access,
     pub tls: Option<Tls>,
     pub cluster: Option<Cluster>,
+    pub vitals: Vitals,
     /// There is an admin port, so the cores time their requests.
     pub is_watched: bool,
     pub listening: Listening,

@@ -18,10 +18,12 @@ mod cpus;
 mod daemon;
 mod default_store;
 mod extstore;
+mod health;
 mod instance;
 mod listen;
 mod logging;
 mod net;
+mod numa;
 mod peers;
 mod pid_file;
 mod protocol;
@@ -45,7 +47,7 @@ fn main() -> ExitCode {
         report(panic);
         std::process::abort();
     }));
-    let cli = Cli::read();
+    let cli = Cli::read(std::env::args_os());
     logging::start(cli.serve.verbose);
     let outcome = match cli.tool {
         None if cli.serve.license => {

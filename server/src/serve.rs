@@ -12,11 +12,12 @@ use socket2::Socket;
 use windrow_engine::{Config, DeviceSpec, TENANTS_MAX};
 
 use crate::admin::Admin;
-use crate::cli::{ExtPath, ServeOptions};
+use crate::cli::ServeOptions;
 use crate::cluster::Cluster;
 use crate::counters::Counters;
 use crate::daemon::Daemon;
 use crate::instance::{CoreHandle, Instance, Limits, Listening};
+use crate::numa::Nodes;
 use crate::pid_file::PidFile;
 use crate::supervisor::{self, Signals};
 use crate::tls::Tls;
@@ -35,7 +36,9 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     options.check()?;
     let daemon = options.daemon.then(|| Daemon::fork(options.logfile.as_deref(), options.verbose));
     let daemon = daemon.transpose()?;
-    let cpus = cpus::choose(options.cores.as_ref(), options.threads)?;
+    let nodes = Nodes::of(&options.devices());
+    let cpus = cpus::choose(options.cores.as_ref(), options.threads, &nodes)?;
+    nodes.prefer_memory(&cpus);
     let user = user::find(options.user.as_deref())?;
     let net = options.net.decide()?;
     // Secrets are read as the user who starts the server, and mistakes in them make no store.
@@ -45,7 +48,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let admin = admin
         .map(|address| Admin::bind(address, &options.guards.token, options.guards.tenants))
         .transpose()?;
-    allow_descriptors(options.conn_limit + 16 * cpus.len() + 160);
+    allow_descriptors(options.descriptors(cpus.len()));
     // The ports come first: if one is taken, no store is made, and early clients queue on them.
     let backlog = options.listen_backlog as i32;
     let tcp = options.tcp_port().map(|port| listen::tcp(&options.listen, port, backlog));
@@ -82,6 +85,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         access: options.guards.access(users, &store, cpus.len())?,
         tls,
         cluster,
+        vitals: Default::default(),
         is_watched: admin.is_some(),
         store,
         limits: limits(options),
@@ -102,6 +106,10 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         stopping: AtomicBool::new(false),
     });
     admin.map(|admin| admin.start(&instance, &cpus)).transpose()?;
+    let ((watching, stop), watched) = (std::sync::mpsc::channel(), Arc::clone(&instance));
+    let health = std::thread::Builder::new().name("health".to_owned());
+    let health = health.spawn(move || watched.vitals.follow(&watched.store, &stop));
+    let health = health.context("cannot start a thread")?;
     let mut threads = Vec::new();
     for (number, (engine, cpu)) in cores.into_iter().zip(cpus).enumerate() {
         let instance = Arc::clone(&instance);
@@ -117,10 +125,11 @@ pub fn run(options: &ServeOptions) -> Result<()> {
 
     supervisor::run(&instance, &listeners, &signals, daemon);
     systemd::stopping();
-    drop((socket_file, listeners));
+    drop((socket_file, listeners, watching));
     instance.stop();
     let outcomes: Vec<_> =
         threads.into_iter().map(|thread| thread.join().expect("a panic aborts")).collect();
+    health.join().expect("a panic aborts");
     outcomes.into_iter().collect::<Result<()>>()?;
     tracing::info!("stopped cleanly");
     Ok(())
@@ -144,7 +153,7 @@ fn configure(
     has_tls: bool,
 ) -> Result<Config> {
     let mut config = options.storage.config();
-    config.devices.extend(options.ext_paths().map(ExtPath::device));
+    config.devices = options.devices();
     config.cores = cores;
     config.durability = options.durability;
     config.evict = !options.disable_evictions;
@@ -201,8 +210,8 @@ fn limits(options: &ServeOptions) -> Limits {
     }
 }
 
-fn allow_descriptors(count: usize) {
-    let (wanted, Rlimit { current, maximum }) = (count as u64, getrlimit(Resource::Nofile));
+fn allow_descriptors(wanted: u64) {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     if current.is_none_or(|current| current >= wanted) {
         return;
     }

@@ -4,6 +4,7 @@
 
 #include <linux/pci_regs.h>
 #include <spdk/uuid.h>
+#include <stdatomic.h>
 
 /* SPDK hands back the same controller for the same host and address, so each gets its own host. */
 static void name_host(struct spdk_nvme_ctrlr_opts *options)
@@ -48,10 +49,12 @@ struct spdk_nvme_ctrlr *windrow_connect(const struct windrow_address *address, u
 	return spdk_nvme_connect(&id, &options, sizeof(options));
 }
 
-bool windrow_first_namespace(struct spdk_nvme_ctrlr *controller, struct windrow_namespace *out)
+bool windrow_namespace(struct spdk_nvme_ctrlr *controller, uint32_t wanted,
+		       struct windrow_namespace *out)
 {
-	uint32_t id = spdk_nvme_ctrlr_get_first_active_ns(controller);
-	struct spdk_nvme_ns *ns = id == 0 ? NULL : spdk_nvme_ctrlr_get_ns(controller, id);
+	uint32_t id = wanted != 0 ? wanted : spdk_nvme_ctrlr_get_first_active_ns(controller);
+	bool is_active = id != 0 && spdk_nvme_ctrlr_is_active_ns(controller, id);
+	struct spdk_nvme_ns *ns = is_active ? spdk_nvme_ctrlr_get_ns(controller, id) : NULL;
 	const void *unique_id;
 	uint64_t stripe_bytes;
 
@@ -100,6 +103,56 @@ bool windrow_poll_admin(struct spdk_nvme_ctrlr *controller)
 	 */
 	return spdk_nvme_ctrlr_is_fabrics(controller) ||
 	       !spdk_nvme_ctrlr_get_regs_csts(controller).bits.cfs;
+}
+
+/* The command and its caller each hold this, since either may end first. */
+struct health_query {
+	struct spdk_nvme_health_information_page page;
+	bool succeeded;
+	atomic_int holders;
+};
+
+static void release_query(struct health_query *query)
+{
+	if (atomic_fetch_sub(&query->holders, 1) == 1) {
+		free(query);
+	}
+}
+
+static void on_health(void *argument, const struct spdk_nvme_cpl *completion)
+{
+	struct health_query *query = argument;
+
+	query->succeeded = !spdk_nvme_cpl_is_error(completion);
+	release_query(query);
+}
+
+bool windrow_health(struct spdk_nvme_ctrlr *controller, uint32_t timeout_ms, void *page)
+{
+	uint64_t deadline = spdk_get_ticks() + spdk_get_ticks_hz() / 1000 * timeout_ms;
+	struct health_query *query = calloc(1, sizeof(*query));
+	bool succeeded;
+
+	if (query == NULL) {
+		return false;
+	}
+	atomic_init(&query->holders, 2);
+	if (spdk_nvme_ctrlr_cmd_get_log_page(controller, SPDK_NVME_LOG_HEALTH_INFORMATION,
+					     SPDK_NVME_GLOBAL_NS_TAG, &query->page,
+					     sizeof(query->page), 0, on_health, query) != 0) {
+		free(query);
+		return false;
+	}
+	while (atomic_load(&query->holders) == 2 && spdk_get_ticks() < deadline &&
+	       spdk_nvme_ctrlr_process_admin_completions(controller) >= 0) {
+		usleep(200);
+	}
+	succeeded = atomic_load(&query->holders) == 1 && query->succeeded;
+	if (succeeded) {
+		memcpy(page, &query->page, sizeof(query->page));
+	}
+	release_query(query);
+	return succeeded;
 }
 
 bool windrow_fail(struct spdk_nvme_ctrlr *controller)

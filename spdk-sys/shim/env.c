@@ -73,9 +73,9 @@ int windrow_env_start(const char *lcores, uint32_t heap_mib, windrow_log_fn *log
 	return result;
 }
 
-void *windrow_dma_allocate(size_t bytes)
+void *windrow_dma_allocate(size_t bytes, int node)
 {
-	return spdk_dma_zmalloc(bytes, 4096, NULL);
+	return spdk_dma_zmalloc_socket(bytes, 4096, NULL, node);
 }
 
 void windrow_dma_free(void *memory)

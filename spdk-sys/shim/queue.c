@@ -10,6 +10,7 @@ struct windrow_queue {
 	struct spdk_nvme_ctrlr *controller;
 	struct spdk_nvme_ns *ns;
 	struct spdk_nvme_qpair *pair;
+	uint32_t sector_bytes;
 	/* One for each slot, in memory that the device can read. */
 	struct spdk_nvme_dsm_range *ranges;
 	struct windrow_finished *finished;
@@ -60,6 +61,7 @@ struct windrow_queue *windrow_queue_open(struct spdk_nvme_ctrlr *controller, uin
 	queue->ranges = spdk_dma_zmalloc(slots * sizeof(*queue->ranges), 4096, NULL);
 	queue->finished = calloc(slots, sizeof(*queue->finished));
 	if (queue->ns != NULL && queue->ranges != NULL && queue->finished != NULL) {
+		queue->sector_bytes = spdk_nvme_ns_get_sector_size(queue->ns);
 		queue->pair = spdk_nvme_ctrlr_alloc_io_qpair(controller, &options, sizeof(options));
 	}
 	if (queue->pair == NULL) {
@@ -69,9 +71,18 @@ struct windrow_queue *windrow_queue_open(struct spdk_nvme_ctrlr *controller, uin
 	return queue;
 }
 
+/* SPDK follows a namespace that is replaced, and would size a transfer by the new one's sectors. */
+static bool is_reformatted(struct windrow_queue *queue)
+{
+	return spdk_nvme_ns_get_sector_size(queue->ns) != queue->sector_bytes;
+}
+
 int windrow_read(struct windrow_queue *queue, uint16_t slot, void *buffer, uint64_t first,
 		 uint32_t sectors)
 {
+	if (is_reformatted(queue)) {
+		return -ENXIO;
+	}
 	return spdk_nvme_ns_cmd_read(queue->ns, queue->pair, buffer, first, sectors, on_completion,
 				     &queue->slots[slot], 0);
 }
@@ -79,6 +90,9 @@ int windrow_read(struct windrow_queue *queue, uint16_t slot, void *buffer, uint6
 int windrow_write(struct windrow_queue *queue, uint16_t slot, const void *buffer, uint64_t first,
 		  uint32_t sectors)
 {
+	if (is_reformatted(queue)) {
+		return -ENXIO;
+	}
 	return spdk_nvme_ns_cmd_write(queue->ns, queue->pair, (void *)buffer, first, sectors,
 				      on_completion, &queue->slots[slot], 0);
 }

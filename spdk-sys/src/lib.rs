@@ -73,8 +73,9 @@ unsafe extern "C" {
     /// `lcores` is DPDK's `--lcores`. The calling thread is left pinned, with its signals blocked.
     pub fn windrow_env_start(lcores: *const c_char, heap_mib: u32, log: Log) -> c_int;
 
-    /// Zeroed, page-aligned memory that a PCIe controller can reach, or null.
-    pub fn windrow_dma_allocate(bytes: usize) -> *mut c_void;
+    /// Zeroed, page-aligned memory that a PCIe controller can reach, or null. It is on the NUMA
+    /// `node` if that has room, and -1 is any.
+    pub fn windrow_dma_allocate(bytes: usize, node: c_int) -> *mut c_void;
 
     /// Frees what [`windrow_dma_allocate`] returned.
     pub fn windrow_dma_free(memory: *mut c_void);
@@ -87,8 +88,17 @@ unsafe extern "C" {
         keep_alive_ms: u32,
     ) -> *mut Controller;
 
-    /// Describes the first active namespace. False means that there is none.
-    pub fn windrow_first_namespace(controller: *mut Controller, out: &mut Namespace) -> bool;
+    /// Describes a namespace, or for an `id` of 0 the first active one. False means that there is
+    /// none. Serving the admin queue can change it.
+    pub fn windrow_namespace(controller: *mut Controller, id: u32, out: &mut Namespace) -> bool;
+
+    /// Reads the health log page, and serves the admin queue meanwhile. False means that it did not
+    /// come in time.
+    pub fn windrow_health(
+        controller: *mut Controller,
+        timeout_ms: u32,
+        page: &mut [u8; 512],
+    ) -> bool;
 
     /// How many I/O queue pairs the controller grants.
     pub fn windrow_queue_count(controller: *mut Controller) -> u32;

@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,8 +17,8 @@ use super::aio::AioQueue;
 use super::discard::WithDiscard;
 use super::uring::UringQueue;
 use super::{
-    Access, Completion, Device, DeviceInfo, KernelBackend, OpenOptions, Operation, PAGE_BYTES,
-    Queue, QueueSetup, Region, Request,
+    Access, Completion, Device, DeviceInfo, Disk, Health, KernelBackend, OpenOptions, Operation,
+    PAGE_BYTES, Queue, QueueSetup, Region, Request,
 };
 use crate::error::{Doing, Error, Result};
 
@@ -64,11 +64,14 @@ impl FileDevice {
                 .custom_flags(flags);
             options.open(path)
         };
-        // On a block device O_EXCL also shuts out mounts, RAID and LVM.
-        let owner = lock(&name, OWNER_WAIT, OWNER_LOCK_BYTE, access, || {
-            open(if is_block { libc::O_EXCL } else { 0 })
-        })?;
-        let file = lock(&name, IO_WAIT, IO_LOCK_BYTE, access, || open(0))?;
+        let owner = lock(&name, OWNER_WAIT, OWNER_LOCK_BYTE, access, || open(0))?;
+        let mut file = lock(&name, IO_WAIT, IO_LOCK_BYTE, access, || open(0))?;
+        if is_block {
+            // Those locks are a node's, and each container has its own. O_EXCL is the device's, and
+            // also shuts out mounts, RAID and LVM.
+            drop(file);
+            file = lock(&name, OWNER_WAIT, IO_LOCK_BYTE, access, || open(libc::O_EXCL))?;
+        }
         if kind.is_none() {
             sync_parent(path).doing(|| format!("flush the folder of {name}"))?;
         }
@@ -86,14 +89,15 @@ impl FileDevice {
                 "{name} has sectors of {sector_bytes} bytes; format it with 512 or 4096"
             )));
         }
-        let setting = |name| is_block.then(|| queue_setting(&file, name)).flatten();
+        let disk = Disk::of(&file);
+
         let info = DeviceInfo {
             backend: if uring { "uring" } else { "aio" },
             size_bytes: rustix::fs::seek(&file, SeekFrom::End(0)).doing(describe)?,
             sector_bytes,
-            volatile_cache: setting("write_cache").as_deref() != Some("write through"),
+            volatile_cache: disk.as_ref().is_none_or(Disk::has_volatile_cache),
             // A hole in a file would give up the space that `reserve` set aside.
-            discards: setting("discard_max_bytes").is_some_and(|bytes| bytes != "0"),
+            discards: disk.as_ref().is_some_and(Disk::discards),
             overhead_bytes: 0,
             name,
         };
@@ -149,6 +153,10 @@ impl Device for FileDevice {
             )
         })?;
         Ok(size_bytes.max(self.info.size_bytes))
+    }
+
+    fn health(&self) -> Option<Health> {
+        Health::through_kernel(&self.file)
     }
 
     fn next_data(&self, offset: u64) -> Option<u64> {
@@ -234,12 +242,4 @@ fn sector_bytes(file: &File, is_block: bool) -> io::Result<u32> {
     let stated = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
         .map_or(0, |status| status.stx_dio_offset_align);
     Ok(if stated == 0 { PAGE_BYTES as u32 } else { stated.max(512) })
-}
-
-/// A setting of a block device's queue. A partition's is its disk's.
-fn queue_setting(file: &File, name: &str) -> Option<String> {
-    let id = file.metadata().ok()?.rdev();
-    let folder = format!("/sys/dev/block/{}:{}", rustix::fs::major(id), rustix::fs::minor(id));
-    let read = |queue| std::fs::read_to_string(format!("{folder}/{queue}/{name}"));
-    read("queue").or_else(|_| read("../queue")).ok().map(|text| text.trim().to_owned())
 }

@@ -3,7 +3,7 @@
 //! ```text
 //!                      ┌─ file.rs ─┬─ uring.rs
 //!   Device ── Queue ───┤           └─ aio.rs
-//!   (shared)  (a core) └─ spdk.rs
+//!   (shared)  (a core) └─ spdk/
 //! ```
 //!
 //! A buffer moves into a [`Request`] and comes back in its [`Completion`], so memory that a device
@@ -13,9 +13,11 @@ mod aio;
 mod buffer;
 mod discard;
 mod file;
+mod health;
 #[cfg(feature = "spdk")]
 mod spdk;
 mod spec;
+pub mod sysfs;
 #[cfg(test)]
 mod tests;
 mod uring;
@@ -24,7 +26,9 @@ use std::io;
 use std::sync::Arc;
 
 pub(crate) use buffer::{BUFFER_BYTES_MAX, Buffer, PAGE_BYTES, Pool, Region};
+pub use health::Health;
 pub use spec::{DeviceSpec, KernelBackend, parse_size};
+use sysfs::Disk;
 
 use crate::doorbell::Doorbell;
 use crate::error::Result;
@@ -62,6 +66,11 @@ pub(crate) trait Device: Send + Sync {
     /// Grows the device to `size_bytes` if it is a file. Returns the size that it then has.
     fn reserve(&self, _size_bytes: u64) -> Result<u64> {
         Ok(self.info().size_bytes)
+    }
+
+    /// What the drive says of itself, if it can be asked. This blocks.
+    fn health(&self) -> Option<Health> {
+        None
     }
 
     /// The first offset from `offset` on that may hold a byte other than zero.
@@ -137,6 +146,17 @@ pub(crate) struct OpenOptions {
     pub queues: usize,
 }
 
+/// The most huge pages that a PCIe device takes, or none in a build without SPDK.
+pub(crate) fn huge_pages(options: OpenOptions) -> Option<usize> {
+    #[cfg(feature = "spdk")]
+    return Some(spdk::huge_pages(options));
+    #[cfg(not(feature = "spdk"))]
+    {
+        let _ = (options.dma_bytes, options.queues);
+        None
+    }
+}
+
 /// Opens and locks a device.
 pub(crate) fn open(spec: &DeviceSpec, options: OpenOptions) -> Result<Arc<dyn Device>> {
     match &spec.place {
@@ -144,13 +164,10 @@ pub(crate) fn open(spec: &DeviceSpec, options: OpenOptions) -> Result<Arc<dyn De
         #[cfg(feature = "spdk")]
         Place::Spdk(target) => spdk::open(target, options),
         #[cfg(not(feature = "spdk"))]
-        Place::Spdk(target) => {
-            let _ = (options.dma_bytes, options.queues);
-            Err(crate::Error::Invalid(format!(
-                "{target} needs SPDK, which this build lacks; install SPDK 26.05 \
+        Place::Spdk(target) => Err(crate::Error::Invalid(format!(
+            "{target} needs SPDK, which this build lacks; install SPDK 26.05 \
                  (https://spdk.io/doc/getting_started.html), then build with \
                  `cargo build --release --features spdk`"
-            )))
-        }
+        ))),
     }
 }

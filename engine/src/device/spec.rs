@@ -1,9 +1,10 @@
 //! How operators name devices and sizes.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use super::sysfs::{Disk, PciDevice};
 use crate::error::{Error, Result};
 
 /// The longest NVMe qualified name, from the NVMe base specification.
@@ -48,12 +49,32 @@ impl DeviceSpec {
         Self { place: Place::Path(path.into()), size_bytes }
     }
 
-    pub(crate) fn is_path(&self) -> bool {
-        matches!(self.place, Place::Path(_))
+    /// The size that it was given, if any.
+    #[doc(hidden)]
+    pub fn size_bytes(&self) -> Option<u64> {
+        self.size_bytes
     }
 
-    pub(crate) fn is_pcie(&self) -> bool {
-        matches!(self.place, Place::Spdk(SpdkTarget::Pcie { .. }))
+    /// None for one that SPDK drives.
+    #[doc(hidden)]
+    pub fn as_path(&self) -> Option<&Path> {
+        if let Place::Path(path) = &self.place { Some(path) } else { None }
+    }
+
+    /// None unless SPDK drives it over PCIe.
+    #[doc(hidden)]
+    pub fn as_pci(&self) -> Option<PciDevice> {
+        match &self.place {
+            Place::Spdk(SpdkTarget::Pcie { address }) => Some(PciDevice::at(address)),
+            _ => None,
+        }
+    }
+
+    /// Where its drive is attached, if the kernel knows.
+    #[doc(hidden)]
+    pub fn numa_node(&self) -> Option<usize> {
+        self.as_path()
+            .map_or_else(|| self.as_pci()?.numa_node(), |path| Disk::under(path)?.numa_node())
     }
 }
 

@@ -7,15 +7,21 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering, fence};
 
 use io_uring::types::{Fixed, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use slab::Slab;
 
 use super::file::complete;
 use super::{Buffer, Completion, Operation, Pool, Queue, QueueSetup, Request};
 
 const FILE: Fixed = Fixed(0);
+
+/// By all of the process's queues.
+static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) struct UringQueue {
     ring: IoUring,
@@ -50,6 +56,7 @@ impl UringQueue {
         ring.submitter().register_files(&[file.as_raw_fd()])?;
         ring.submitter().register_eventfd(setup.doorbell.as_fd().as_raw_fd())?;
         let registered = register_pools(&ring, setup.pools);
+        PINNED_BYTES.fetch_add(bytes_of(&registered), Ordering::Relaxed);
         let in_flight = Slab::with_capacity(setup.depth);
         Ok(Self { ring, in_flight, depth: setup.depth, registered, _file: file })
     }
@@ -91,9 +98,22 @@ impl UringQueue {
     }
 }
 
-/// Pins as many of the pools as the locked-memory limit allows.
+/// Half of the locked-memory limit, as many kernels charge the rings themselves to it.
+fn pinned_bytes_max() -> usize {
+    let is_exempt =
+        capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
+    let limit = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt);
+    limit.map_or(usize::MAX, |bytes| bytes as usize / 2)
+}
+
+fn bytes_of(pools: &[Arc<Pool>]) -> usize {
+    pools.iter().map(|pool| pool.span().1).sum()
+}
+
+/// Pins as many of the pools as there is room for.
 fn register_pools(ring: &IoUring, pools: &[Arc<Pool>]) -> Vec<Arc<Pool>> {
-    for count in (1..=pools.len()).rev() {
+    let room_bytes = pinned_bytes_max().saturating_sub(PINNED_BYTES.load(Ordering::Relaxed));
+    for count in (1..=pools.len()).rev().filter(|&count| bytes_of(&pools[..count]) <= room_bytes) {
         let spans: Vec<_> = pools[..count]
             .iter()
             .map(|pool| pool.span())
@@ -146,7 +166,7 @@ impl Queue for UringQueue {
 
     fn arm(&mut self) -> bool {
         self.ring.completion().enable_eventfd();
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        fence(Ordering::SeqCst);
         let (_, submission, completion) = self.ring.split();
         submission.is_empty() && !submission.taskrun() && completion.is_empty()
     }
@@ -162,5 +182,6 @@ impl Drop for UringQueue {
         }
         // The kernel tears a ring down in the background, and would hold the file's lock meanwhile.
         let _ = self.ring.submitter().unregister_files();
+        PINNED_BYTES.fetch_sub(bytes_of(&self.registered), Ordering::Relaxed);
     }
 }

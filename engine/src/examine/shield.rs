@@ -22,7 +22,7 @@ impl Host for Shield<&dyn Host> {
         match self.0.open(spec, OpenOptions { access: Access::Read, ..options }) {
             Ok(device) => Ok(Arc::new(Shield(device))),
             Err(Error::Io { cause, .. })
-                if cause.kind() == ErrorKind::NotFound && spec.is_path() =>
+                if cause.kind() == ErrorKind::NotFound && spec.as_path().is_some() =>
             {
                 Err(Error::Invalid(format!("{spec} does not exist; check its name")))
             }

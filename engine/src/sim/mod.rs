@@ -63,7 +63,8 @@ fn every_promise_holds() {
     let worlds = setting("WINDROW_SIM_CUTS").unwrap_or(10_000).div_ceil(CUTS_PER_WORLD);
     let (mut tallies, mut failures) = (Vec::new(), Vec::new());
     for seed in first..first + worlds {
-        run(seed).map_or_else(|failure| failures.push(failure), |tally| tallies.push(tally));
+        let outcome = run(seed).inspect_err(|failure| println!("{failure}"));
+        outcome.map_or_else(|failure| failures.push(failure), |tally| tallies.push(tally));
         if failures.len() == 10 {
             break;
         }

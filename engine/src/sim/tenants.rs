@@ -65,6 +65,10 @@ impl World {
                 stamps.contains(&found) || self.forked,
                 "tenant {number} is {found:?}, and not one of {stamps:?}"
             );
+            // A drive that is away may have a change that was never acknowledged.
+            if self.running().0.drives_missing > 0 {
+                self.stamps[number].splice(..0, stamps.into_iter().filter(|&stamp| stamp != found));
+            }
             if found.is_none() || self.forked {
                 self.oracle.neighbours(number).for_each(|key| self.forfeit[key] = true);
             }

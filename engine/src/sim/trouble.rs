@@ -129,7 +129,10 @@ impl World {
             let had_power = machine.state().has_power();
             match outcome {
                 Ok(()) if had_power => return machine.state().halt(false),
-                Err(error) if had_power => self.wipe_garbled_format(&error, true),
+                Err(error) if had_power => {
+                    // A drive that joins starts with a root of several sectors.
+                    self.wipe_torn_format(&error, |disk, _| !old.contains(&disk));
+                }
                 _ => {
                     self.tally.cuts_in_resize += 1;
                     self.halt(true);

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use fastrand::Rng;
 
 use super::client::{Client, Intent};
+use super::disk::Disk;
 use super::machine::Machine;
 use super::model::Content;
 use super::oracle::Oracle;
@@ -156,7 +157,7 @@ impl World {
         let (store, cores) = match opened {
             Ok(opened) if had_power => opened,
             Err(error) if had_power => {
-                self.wipe_garbled_format(&error, first);
+                self.wipe_torn_format(&error, |_, disk| first && disk.garbled_root);
                 return None;
             }
             opened => {
@@ -185,13 +186,14 @@ impl World {
         Some(process)
     }
 
-    /// A power cut that leaves noise in a drive's first root leaves what could be anyone's data.
-    pub fn wipe_garbled_format(&mut self, error: &Error, unformatted: bool) {
+    /// A power cut in a drive's first root can leave what could be anyone's data.
+    pub fn wipe_torn_format(&mut self, error: &Error, may_be_torn: impl Fn(usize, &Disk) -> bool) {
         let (Error::Foreign { device, .. } | Error::DamagedRoot(device)) = error else {
             panic!("{error}")
         };
-        let disk = &mut self.oracle.machine.state().disks[device.parse::<usize>().expect("a disk")];
-        assert!(unformatted && disk.garbled_root, "{error}");
+        let number: usize = device.parse().expect("a disk");
+        let disk = &mut self.oracle.machine.state().disks[number];
+        assert!(may_be_torn(number, disk), "{error}");
         disk.bytes[..8192].fill(0);
     }
 

@@ -143,10 +143,10 @@ impl<'a> Tab<'a> {
         at.pack() < self.books.marked[partition]
     }
 
-    /// Evicts the oldest items until a new one fits. `uploaded_bytes` of it are counted already.
+    /// Evicts the oldest items until a new one fits. `uploaded_bytes` of it came as an upload.
     pub fn make_room_for(&mut self, charge: Charge, uploaded_bytes: u64) {
         if self.tenants.enforces {
-            self.make_room(self.tenants.weight_of(charge).saturating_sub(uploaded_bytes));
+            self.make_room(self.tenants.weight_of(charge), uploaded_bytes);
         }
     }
 
@@ -167,13 +167,15 @@ impl<'a> Tab<'a> {
         let fits = self.books.uploading_bytes + bytes <= self.books.quota_bytes;
         if fits {
             self.books.uploading_bytes += bytes;
-            self.make_room(0);
+            self.tenants.uploading_bytes.fetch_add(bytes, Relaxed);
+            self.make_room(0, 0);
         }
         fits
     }
 
     pub fn end_upload(&mut self, bytes: u64) {
         self.books.uploading_bytes -= bytes;
+        self.tenants.uploading_bytes.fetch_sub(bytes, Relaxed);
     }
 
     pub(super) fn load_of(&self, charge: Charge) -> Load {
@@ -183,12 +185,14 @@ impl<'a> Tab<'a> {
 
     pub(super) fn set_quota(&mut self, quota_bytes: u64) {
         self.books.quota_bytes = quota_bytes;
-        self.make_room(0);
+        self.make_room(0, 0);
     }
 
-    pub(super) fn make_room(&mut self, bytes: u64) {
+    pub(super) fn make_room(&mut self, bytes: u64, uploaded_bytes: u64) {
         let books = &mut *self.books;
-        let room_bytes = books.quota_bytes.saturating_sub(books.uploading_bytes + bytes);
+        let others_bytes = books.uploading_bytes.saturating_sub(uploaded_bytes);
+        let set_aside_bytes = if self.tenants.uploads_need_room() { others_bytes } else { 0 };
+        let room_bytes = books.quota_bytes.saturating_sub(set_aside_bytes + bytes);
         while books.eras.total.weight > room_bytes {
             let items = books.eras.drop_oldest(|ends| self.account.raise_floors(ends));
             // Those of a deleted tenant were not evicted.

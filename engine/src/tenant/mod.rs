@@ -26,6 +26,7 @@ pub(crate) use catalog_file::CatalogFile;
 use parking_lot::Mutex;
 pub(crate) use restore::Restoration;
 
+use crate::format::record::CHUNK_BYTES;
 use crate::ledger::Charge;
 
 /// The most tenants that a store can have.
@@ -34,6 +35,8 @@ pub const TENANTS_MAX: usize = 1024;
 const QUOTA_PERCENT_MAX: u64 = 75;
 /// Full quotas take at most this share of the index, so that a sweep always finds entries to drop.
 const INDEX_PERCENT_MAX: u64 = 80;
+/// Large values on their way in may take this share of all quotas before they evict anything.
+const UPLOADS_PERCENT_MAX: u64 = 10;
 
 /// What a record says of its tenant. A deleted tenant's is given out again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,6 +71,8 @@ pub(crate) struct Tenants {
     /// A tool that moves records must not evict any.
     enforces: bool,
     pub evictions: AtomicU64,
+    /// Those of all tenants.
+    uploading_bytes: AtomicU64,
 }
 
 impl Tenants {
@@ -87,6 +92,7 @@ impl Tenants {
             item_bytes_min: (quotas_bytes_max * 100).div_ceil(index_capacity * INDEX_PERCENT_MAX),
             enforces,
             evictions: AtomicU64::new(0),
+            uploading_bytes: AtomicU64::new(0),
         };
         tenants.apply_quotas(&tenants.catalog.lock());
         tenants
@@ -112,7 +118,7 @@ impl Tenants {
 
     /// Evicts what recovery has brought back past each quota, and all that has no tenant.
     pub fn settle(&self) {
-        self.ids().filter_map(|id| self.tab(id)).for_each(|mut tab| tab.make_room(0));
+        self.ids().filter_map(|id| self.tab(id)).for_each(|mut tab| tab.make_room(0, 0));
     }
 
     /// Carries out the delayed clearings whose time is `now`.
@@ -141,8 +147,17 @@ impl Tenants {
         }
     }
 
+    /// Each chunk of a large value has an index entry too.
     fn weight_of(&self, charge: Charge) -> u64 {
-        charge.tally().bytes.max(self.item_bytes_min * charge.tally().items)
+        let (tally, chunks) = (charge.tally(), charge.size_bytes.div_ceil(CHUNK_BYTES as u32));
+        let entries = tally.items + if chunks > 1 { chunks.into() } else { 0 };
+        tally.bytes.max(self.item_bytes_min * entries)
+    }
+
+    /// Until then an upload evicts only when it is committed, as it may depend on an older item.
+    fn uploads_need_room(&self) -> bool {
+        self.uploading_bytes.load(Ordering::Relaxed)
+            > self.quotas_bytes_max / 100 * UPLOADS_PERCENT_MAX
     }
 
     fn count_evictions(&self, items: u64) {

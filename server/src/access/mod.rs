@@ -29,9 +29,14 @@ impl Access {
     }
 
     /// This is one quick hash, so it is done on the data cores.
-    pub fn log_in(&self, name: &[u8], password: &[u8]) -> Result<Session, Fault> {
+    pub fn log_in(
+        &self,
+        name: &[u8],
+        password: &[u8],
+        current: &Session,
+    ) -> Result<Session, Fault> {
         match &self.tenants {
-            Some(tenants) => tenants.log_in(name, password).map(Session::Tenant),
+            Some(tenants) => tenants.log_in(name, password, current.tenant()).map(Session::Tenant),
             None if self.users.admits(name, password) => Ok(Session::Trusted),
             None => Err(Fault::LoginFailed),
         }

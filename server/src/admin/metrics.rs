@@ -8,7 +8,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-use windrow_engine::{Latencies, Stats, Status, Usage};
+use windrow_engine::{Health, Latencies, Stats, Status, Usage};
 
 use crate::command::Counts;
 use crate::counters::Latency;
@@ -51,6 +51,7 @@ impl Collector for Scrape {
         let store = instance.store.stats();
         requests(page, instance, &Counts::of_server(instance, &store))?;
         storage(page, instance, &store)?;
+        drives(page, &instance.vitals.read().clone())?;
         memory(page, instance, &store)?;
         let Some(registry) = &instance.access.tenants else { return Ok(()) };
         let entries: Vec<_> = registry.read().by_name.values().cloned().collect();
@@ -170,6 +171,26 @@ fn storage(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resu
         page.0.encode_descriptor("device_read_seconds", help, None, MetricType::Histogram)?,
         instance.store.read_latencies(),
     )
+}
+
+fn drives(page: &mut Page<'_>, drives: &[(String, Health)]) -> fmt::Result {
+    if drives.is_empty() {
+        return Ok(());
+    }
+    let each = |of: fn(&Health) -> u64| {
+        drives.iter().map(move |(name, health)| (name.as_str(), of(health)))
+    };
+    let warnings = each(|health| health.warnings.into());
+    page.gauges("drive_warnings", "NVMe's critical warnings, a bit each", "drive", warnings)?;
+    let used = each(|health| health.used_percent.into());
+    page.gauges("drive_used_percent", "Of its rated life", "drive", used)?;
+    let spare = each(|health| health.spare_percent.into());
+    page.gauges("drive_spare_percent", "Of its spare flash, what is left", "drive", spare)?;
+    let temperature = each(|health| health.temperature_celsius.max(0) as u64);
+    page.gauges("drive_temperature_celsius", "Its composite temperature", "drive", temperature)?;
+    let written = each(|health| health.written_bytes);
+    page.counters("drive_written_bytes", "By any host, in its life", "drive", written)?;
+    page.counters("drive_media_errors", "In its life", "drive", each(|health| health.media_errors))
 }
 
 fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Result {

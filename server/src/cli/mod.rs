@@ -42,9 +42,9 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// The process's arguments, after those of its `--config` file. A mistake ends the process.
-    pub fn read() -> Self {
-        let mut arguments: Vec<_> = std::env::args_os().flat_map(split_flag).collect();
+    /// A command line, after the arguments of its `--config` file. A mistake ends the process.
+    pub fn read(arguments: impl Iterator<Item = OsString>) -> Self {
+        let mut arguments: Vec<_> = arguments.flat_map(split_flag).collect();
         let cli = Self::parse_from(&arguments);
         let Some(path) = &cli.serve.config else { return cli };
         match config_file::read(path) {
@@ -233,7 +233,7 @@ pub struct ServeOptions {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "disable_evictions")]
     pub write_budget: Option<u64>,
 
-    /// Cores to pin to, as in 0,2-5 [default: the first -t of those allowed]
+    /// Cores to pin to, as in 0,2-5 [default: -t of those allowed, on the drives' NUMA node first]
     #[arg(long, value_name = "LIST")]
     pub cores: Option<CpuList>,
 
@@ -299,6 +299,16 @@ impl ServeOptions {
     /// The UDP port to bind, where 0 is any.
     pub fn udp_port(&self) -> Option<u16> {
         self.udp_port.to_bind().filter(|_| self.unix_socket.is_none())
+    }
+
+    /// Those that are named.
+    pub fn devices(&self) -> Vec<DeviceSpec> {
+        self.storage.device.iter().cloned().chain(self.ext_paths().map(ExtPath::device)).collect()
+    }
+
+    /// How many files may have to be open at once.
+    pub fn descriptors(&self, cores: usize) -> u64 {
+        (self.conn_limit + 16 * cores + 160) as u64
     }
 
     pub fn ext_paths(&self) -> impl Iterator<Item = &ExtPath> + Clone {

@@ -120,13 +120,16 @@ impl Call<'_, '_> {
         let mut now =
             Attributes { expiry: self.expiry_or(how.touch, item.expiry), ..item.attributes() };
         let mut lease = Lease::default();
+        if how.sees_lease {
+            (lease.stale, lease.taken) = (item.marks & STALE != 0, item.marks & LEASED != 0);
+        }
         if how.leases {
             let left = |expiry| self.cx.worker.seconds_left(expiry);
             let judged = left(if how.recache_after_touch { now.expiry } else { item.expiry });
             let threshold = how.recache.and_then(|exptime| left(self.expiry(exptime)));
             let is_due =
                 judged.zip(threshold).is_some_and(|(judged, threshold)| judged < threshold);
-            (lease.stale, lease.taken) = (item.marks & STALE != 0, item.marks & LEASED != 0);
+
             lease.won = !lease.taken && (lease.stale || is_due);
             now.marks |= if lease.won { LEASED } else { 0 };
         }

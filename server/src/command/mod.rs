@@ -171,6 +171,11 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    /// Whether the work is out of proportion to the bytes that the client sends and gets.
+    pub fn is_laborious(&self) -> bool {
+        self.join.is_some() || self.dumping.is_some()
+    }
+
     pub fn capacity(&self) -> usize {
         size_of::<Self>()
             + self.join.as_ref().map_or(0, |_| join::Join::MEMORY_BYTES)

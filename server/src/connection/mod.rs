@@ -40,6 +40,8 @@ const STEPS_MAX_TIGHT: usize = 8;
 const BATCH_STEPS: usize = 8;
 /// The reads of steps that have this many before them give way to other clients'.
 const PROMPT_STEPS: usize = 16;
+/// A client that has hung up is not served if its tenant's rate holds it back for longer.
+const ORPHAN_WAIT_US: u64 = 5_000_000;
 
 /// What a connection needs next from its core, besides its own events.
 #[derive(Clone, Copy, Debug, Default)]
@@ -69,7 +71,10 @@ pub struct Connection {
     pub session: Session,
     /// Its TLS handshake is not over.
     pub is_greeting: bool,
+    is_secure: bool,
     pace: Pace,
+    /// When a rate first held the first step back.
+    throttled_at_us: Option<u64>,
     timings: Timings,
     /// Set by the first byte that comes.
     protocol: Option<Protocol>,
@@ -103,8 +108,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(session: Session, is_greeting: bool) -> Self {
-        Self { session, is_greeting, ..Self::default() }
+    pub fn new(session: Session, is_secure: bool) -> Self {
+        Self { session, is_secure, is_greeting: is_secure, ..Self::default() }
     }
 
     /// `counters` are those that its core keeps for its session.
@@ -168,7 +173,11 @@ impl Connection {
             Halt::Turn => needs.turn = true,
             Halt::Engine => needs.engine = true,
             Halt::Memory => needs.memory = true,
+            Halt::Time if self.ended && self.pace.wait_us(cx.now_us) > ORPHAN_WAIT_US => {
+                return Needs { close: true, ..needs };
+            }
             Halt::Time => {
+                self.throttled_at_us.get_or_insert(cx.now_us);
                 cx.counters.throttled.add(1);
                 needs.time = true;
             }
@@ -209,12 +218,14 @@ impl Connection {
         needs
     }
 
-    /// Since when it has held memory while waiting for its client, if it does.
+    /// Since when it has held memory while waiting for its client or its tenant's rate, if it does.
     pub fn stalled_since_us(&self) -> Option<u64> {
         let awaits_rest =
             self.receiving && (self.input.bytes().len() > self.parsed_bytes || self.fenced);
         let sending = self.output.is_sending().then_some(self.send_at_us);
-        sending.or(awaits_rest.then_some(self.receive_at_us))
+        let holds_much = self.transfer.is_some() || self.input.capacity() > 2 * RECEIVE_BYTES;
+        let throttled = self.throttled_at_us.filter(|_| holds_much);
+        throttled.or(sending).or(awaits_rest.then_some(self.receive_at_us))
     }
 
     pub fn state(&self) -> State {
@@ -235,9 +246,9 @@ impl Connection {
         if self.finished {
             return Halt::Quit;
         }
-
+        self.pace.follow(&self.session, cx.now_us);
         for _ in 0..cx.instance.limits.requests_per_turn {
-            if !self.pace.may_serve(cx.now_us) {
+            if !self.pace.may_serve(cx.now_us) && !self.input.bytes().is_empty() {
                 return Halt::Time;
             }
             self.parse_ahead(id, cx.instance, cx.worker, cx.buffers, cx.now_us);
@@ -259,6 +270,10 @@ impl Connection {
                 new_session: None,
             };
             if let Err(halt) = call.run(step) {
+                let is_laborious = self.transfer.as_ref().is_some_and(|one| one.is_laborious());
+                if is_laborious && matches!(halt, Halt::Turn | Halt::Read) {
+                    self.pace.count_work(&self.session, cx.now_us);
+                }
                 return halt;
             }
             let new_session = call.new_session;
@@ -268,7 +283,7 @@ impl Connection {
             self.input.consume(step.request_bytes);
             self.parsed_bytes -= step.request_bytes;
             self.steps.pop_front();
-            self.transfer = None;
+            (self.transfer, self.throttled_at_us) = (None, None);
             self.fenced &= !self.steps.is_empty();
             if let Some(session) = new_session {
                 self.begin_session(session, cx.now_us);
@@ -402,6 +417,8 @@ impl Connection {
                 Ok(true)
             }
             Halt::Input(_) => Ok(true),
+            // This is how it learns that its client has given up.
+            Halt::Time => Ok(self.input.bytes().len() < RECEIVE_BYTES),
             Halt::Read => Ok(self.steps.len() < STEPS_MAX / 2
                 && self.input.bytes().len() < RECEIVE_BYTES
                 && !buffers.is_tight()),
@@ -419,7 +436,7 @@ impl Connection {
             self.steps.clear();
         }
         let held_bytes = self.input.capacity()
-            + self.output.capacity()
+            + self.output.capacity(self.is_secure)
             + self.timings.capacity()
             + self.steps.capacity() * size_of::<Step>()
             + self.transfer.as_ref().map_or(0, |transfer| transfer.capacity());

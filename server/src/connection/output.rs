@@ -43,8 +43,9 @@ impl Output {
         buffers.reserve(&mut self.filling, more.max(likely));
     }
 
-    pub fn capacity(&self) -> usize {
-        self.filling.capacity() + self.held.capacity() + self.sending_bytes
+    /// Under TLS, what is being sent is held a second time, encrypted.
+    pub fn capacity(&self, is_secure: bool) -> usize {
+        self.filling.capacity() + self.held.capacity() + (self.sending_bytes << u8::from(is_secure))
     }
 
     pub fn is_sending(&self) -> bool {

@@ -154,7 +154,9 @@ impl Stream {
     }
 
     fn outbound(&mut self) -> Vec<u8> {
-        let mut outbound = Vec::new();
+        // A record of 16 KiB grows by under 32 bytes.
+        let plain_bytes = self.in_flight.as_ref().map_or(0, Vec::len);
+        let mut outbound = Vec::with_capacity(plain_bytes + plain_bytes.div_ceil(16 << 10) * 32);
         while self.session.wants_write() {
             self.session.write_tls(&mut outbound).expect("a vector takes every write");
         }

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use io_uring::types::{Fd, SubmitArgs, Timespec};
-use io_uring::{IoUring, cqueue, opcode, squeue};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use rustix::net::Shutdown;
 use slab::Slab;
 use windrow_engine::Doorbell;
 
 use super::receive_ring::{GROUP, ReceiveRing};
-use super::{Event, Net, send_last_words};
+use super::{Event, Net, RECEIVE_BYTES, send_last_words};
 
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
@@ -75,8 +75,9 @@ impl Uring {
 
     fn push_receive(&mut self, id: usize, ioprio: u16) {
         let fd = Fd(self.sockets[id].fd.as_raw_fd());
-        let entry =
-            opcode::Recv::new(fd, std::ptr::null_mut(), 0).ioprio(ioprio).buf_group(GROUP).build();
+        // A length of 0 means the whole buffer only from Linux 6.0.
+        let receive = opcode::Recv::new(fd, std::ptr::null_mut(), RECEIVE_BYTES as u32);
+        let entry = receive.ioprio(ioprio).buf_group(GROUP).build();
         self.push(&entry.flags(squeue::Flags::BUFFER_SELECT).user_data((id as u64) << 1));
     }
 
@@ -196,8 +197,11 @@ impl Net for Uring {
                 self.push(&entry.build().user_data(DOORBELL));
             }
             let timeout = Timespec::from(timeout);
-            let _ =
-                self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout));
+            // Or an idle core would show as waiting for a disk.
+            let mut flags = EnterFlags::empty();
+            flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
+            let arguments = SubmitArgs::new().timespec(&timeout);
+            let _ = self.ring.submitter().submit_with_args_and_flags(1, &arguments, flags);
         }
         // Retries are left for the next turn, so that this one ends.
         let count = self.ring.completion().len();

@@ -32,7 +32,9 @@ pub struct Retrieval {
     /// The read does not count towards keeping the item.
     pub uncounted: bool,
     pub touch: Option<Exptime>,
-    /// The client can be given the lease to refresh the item.
+    /// The client is told whether the item is stale, and whether its lease is taken.
+    pub sees_lease: bool,
+    /// It can be given the lease to refresh the item.
     pub leases: bool,
     /// A miss makes an empty item with this expiry and `new_cas`, and wins its lease.
     pub vivify: Option<Exptime>,

@@ -69,13 +69,16 @@ impl Drop for Seat {
 }
 
 impl Entry {
-    fn seat(&self, proof: Proof) -> Result<Arc<Seat>, Fault> {
+    /// A connection of the `current` tenant is about to give up the seat that it has.
+    fn seat(&self, proof: Proof, current: Option<&Tenant>) -> Result<Arc<Seat>, Fault> {
         let credentials = self.profile.credentials.iter().zip(&self.revoked);
         // Every one is compared, so that the time tells nothing.
         let matching = credentials
             .fold(None, |found, one| if one.0.proof == proof { Some(one) } else { found });
         let (credential, revoked) = matching.ok_or(Fault::LoginFailed)?;
         let (tenant, most) = (Arc::clone(&self.tenant), self.tenant.connections_max.load(Relaxed));
+        let most =
+            most.saturating_add(current.is_some_and(|own| std::ptr::eq(own, &*tenant)).into());
         let taken = tenant
             .connections
             .fetch_update(Relaxed, Relaxed, |now| (now < most).then_some(now + 1));
@@ -133,17 +136,22 @@ impl Registry {
         self.revocations.load(Acquire)
     }
 
-    pub fn log_in(&self, name: &[u8], password: &[u8]) -> Result<Arc<Seat>, Fault> {
+    pub fn log_in(
+        &self,
+        name: &[u8],
+        password: &[u8],
+        current: Option<&Tenant>,
+    ) -> Result<Arc<Seat>, Fault> {
         let (proof, directory) = (Proof::Password(Digest::of(&[password])), self.read());
         let entry = std::str::from_utf8(name).ok().and_then(|name| directory.by_name.get(name));
-        entry.ok_or(Fault::LoginFailed)?.seat(proof)
+        entry.ok_or(Fault::LoginFailed)?.seat(proof, current)
     }
 
     /// For a client that has shown that it holds the certificate's key.
     pub fn recognise(&self, certificate: Digest) -> Result<Arc<Seat>, Fault> {
         let directory = self.read();
         let name = directory.names_by_certificate.get(&certificate).ok_or(Fault::LoginFailed)?;
-        directory.by_name[name].seat(Proof::Certificate(certificate))
+        directory.by_name[name].seat(Proof::Certificate(certificate), None)
     }
 
     /// Puts a new or changed tenant in force.

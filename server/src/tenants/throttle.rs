@@ -23,10 +23,14 @@ impl Throttle {
         }
     }
 
+    /// 0 for no limit.
+    pub fn rate(&self) -> u64 {
+        self.per_second.load(Relaxed)
+    }
+
     /// Books `amount`, and returns when its user may go on.
     pub fn book(&self, amount: u64, now_us: u64) -> u64 {
-        let Some(cost_ns) = (amount * 1_000_000_000).checked_div(self.per_second.load(Relaxed))
-        else {
+        let Some(cost_ns) = (amount * 1_000_000_000).checked_div(self.rate()) else {
             return 0;
         };
         let end = |booked_ns: u64| booked_ns.max(now_us * 1000) + cost_ns;

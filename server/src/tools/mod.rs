@@ -2,6 +2,7 @@
 
 mod admin_client;
 mod check;
+mod doctor;
 mod generate;
 mod inspect;
 mod progress;
@@ -21,6 +22,9 @@ use crate::cli::StorageOptions;
 
 #[derive(Debug, Subcommand)]
 pub enum Tool {
+    /// Check whether this host suits a server with these flags, and say what to change; exits with
+    /// 3 if the server could not run
+    Doctor(doctor::Options),
     /// Make devices an empty store
     Format(Format),
     /// Enlarge a stopped store, or add, replace or remove drives, keeping the data
@@ -49,6 +53,7 @@ impl Tool {
             Self::Transfer(tool) => return tool.run(),
             Self::Manual { folder } => generate::manual(folder)?,
             Self::Completions { shell } => generate::completions(*shell)?,
+            Self::Doctor(options) => return doctor::run(options),
             Self::Check(options) => return check::run(options),
             Self::Inspect(options) => inspect::run(options)?,
         }

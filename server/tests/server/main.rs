@@ -10,6 +10,7 @@ mod container;
 mod daemon;
 mod differential;
 mod discovery;
+mod doctor;
 mod drives;
 mod dumps;
 mod eviction;

@@ -1,8 +1,9 @@
 //! Devices that must be left alone.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
+use rustix::fs::{CWD, FileType, Mode, mknodat};
 use windrow_testkit::LoopDevice;
 
 use crate::support::Setup;
@@ -100,4 +101,16 @@ fn a_block_device_cannot_be_given_more_than_its_size() {
     let Some(disk) = LoopDevice::attach(32 << 20, 512) else { return };
     let message = Setup::new().refusal(&format!("-p -1 --device {}:64M", disk.path().display()));
     assert!(message.contains("only 33554432 bytes long"), "{message}");
+}
+
+#[test]
+fn a_block_device_in_use_is_refused_through_another_node_too() {
+    let Some(disk) = LoopDevice::attach(32 << 20, 512) else { return };
+    let (setup, id) = (Setup::new(), disk.path().metadata().unwrap().rdev());
+    mknodat(CWD, setup.path("node"), FileType::BlockDevice, Mode::RUSR | Mode::WUSR, id).unwrap();
+    let server = setup.start(&format!("--device {}", disk.path().display()));
+    server.client().set("k", b"v");
+    assert!(setup.refusal("-p -1 --device node").contains("in use"));
+    server.stop();
+    assert_eq!(setup.start("--device node").client().get("k").unwrap(), b"v");
 }

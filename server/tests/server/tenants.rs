@@ -1,10 +1,11 @@
 //! `--tenants`: quotas, credentials, limits, and what lasts.
 
+use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Client, Login, Setup, TOKEN, noise};
+use crate::support::{Client, Login, Setup, TOKEN, noise, packet};
 
 /// Stores keys in a pipeline. A key's value is its number, over and over.
 fn fill(client: &mut Client, keys: std::ops::Range<usize>, value_bytes: usize) {
@@ -79,6 +80,27 @@ fn tiny_items_cannot_take_the_index_from_a_neighbour() {
     let (server, _) = setup.start_with_tenants("--device store:512M -m 32 -t 1");
     assert_eq!(count(&mut quiet.connect(&server), 0..5000, 8), 5000);
     assert_eq!(count(&mut noisy.connect(&server), keys - 1000..keys, 8), 1000);
+}
+
+#[test]
+fn values_that_compress_to_nothing_cannot_take_the_index_either() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:512M -m 32 -t 1 --compress");
+    let mut client = admin.create("zeros", "8M").connect(&server);
+    (0..20).for_each(|key| client.set(&format!("k{key}"), &[0; 1_000_000]));
+    assert!((4..=8).contains(&client.stat("curr_items")));
+}
+
+#[test]
+fn a_large_change_does_not_evict_the_item_that_it_depends_on() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:64M");
+    let (mut client, value) = (admin.create("shop", "1M").connect(&server), noise(1, 600_000));
+    client.set("k", &noise(2, 600_000));
+    assert_eq!(client.store("add k 0 0", &value), "NOT_STORED");
+    assert_eq!(client.store("replace k 0 0", &value), "STORED");
+    assert_eq!(client.store("append k 0 0", b"!"), "STORED");
+    assert!(client.get("k") == Some([&value[..], b"!"].concat()));
 }
 
 #[test]
@@ -195,6 +217,64 @@ fn limits_hold_a_tenant_back_and_refuse_no_request() {
     first.set("k", &noise(1, 500_000));
     (0..2).for_each(|_| assert!(first.get("k") == Some(noise(1, 500_000))));
     assert!(first.stat("throttled") > 0 && start.elapsed() > Duration::from_millis(650));
+}
+
+#[test]
+fn a_long_wait_ends_when_the_limit_is_lifted_or_the_client_has_gone() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:64M");
+    let login = admin.create("shop", "8M");
+    let limit = |limits| admin.call("PATCH /v1/tenants/shop", limits);
+    let mut waiting = login.connect(&server);
+    waiting.set("k", &noise(1, 60_000));
+    limit(json!({ "max_bytes_per_second": 100 }));
+    // This books ten minutes.
+    assert!(waiting.get("k").is_some());
+    waiting.send("version\r\n");
+
+    let mut impatient = login.connect(&server);
+    impatient.send("version\r\n");
+    impatient.stream().shutdown(Shutdown::Write).unwrap();
+    assert_eq!(impatient.rest(), b"");
+    limit(json!({ "max_bytes_per_second": null }));
+    assert!(waiting.line().starts_with("VERSION"));
+}
+
+#[test]
+fn each_step_of_an_append_counts_as_an_operation() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:64M");
+    let mut client = admin.create("shop", "8M").connect(&server);
+    client.set("k", &noise(1, 900_000));
+    admin.call("PATCH /v1/tenants/shop", json!({ "max_ops_per_second": 50 }));
+    let start = Instant::now();
+    assert_eq!(client.store("append k 0 0", b"!"), "STORED");
+    assert!(start.elapsed() > Duration::from_millis(200));
+}
+
+#[test]
+fn a_reader_sees_that_an_item_is_stale_and_leaves_its_lease_to_a_writer() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:64M");
+    let mut writer = admin.create("shop", "8M").connect(&server);
+    let issued = admin.call("POST /v1/tenants/shop/credentials", json!({ "access": "read-only" }));
+    let mut reader = Login::of(&issued).connect(&server);
+    assert_eq!(writer.converse("ms k 1|a|md k I|"), "HD|HD|");
+    assert_eq!(reader.ask("mg k"), "HD X");
+    assert_eq!(writer.ask("mg k"), "HD X W");
+}
+
+#[test]
+fn the_only_connection_can_log_in_again() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:64M");
+    let Login(username, password) = admin.create("shop", "8M");
+    admin.call("PATCH /v1/tenants/shop", json!({ "max_connections": 1 }));
+    let (mut client, message) = (server.client(), format!("\0{username}\0{password}"));
+    for _ in 0..2 {
+        client.send(packet(0x21, 0, 0, [b"", b"PLAIN", message.as_bytes()]));
+        assert_eq!(client.packet()[6..8], [0, 0]);
+    }
 }
 
 #[test]

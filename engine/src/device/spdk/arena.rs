@@ -28,10 +28,12 @@ unsafe impl Send for Arena {}
 unsafe impl Sync for Arena {}
 
 impl Arena {
-    pub fn new(_: Env, bytes: usize) -> io::Result<Arc<Self>> {
+    /// It is on `node` if that has the pages.
+    pub fn new(_: Env, bytes: usize, node: Option<usize>) -> io::Result<Arc<Self>> {
         let bytes = whole_pages(bytes);
         // SAFETY: the environment runs.
-        let start = unsafe { spdk_sys::windrow_dma_allocate(bytes) };
+        let start =
+            unsafe { spdk_sys::windrow_dma_allocate(bytes, node.map_or(-1, |node| node as i32)) };
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Arc::new(Self { start, bytes, lent: Mutex::default() }))
     }

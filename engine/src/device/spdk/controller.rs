@@ -18,10 +18,15 @@ use spdk_sys::Namespace;
 use super::env::Env;
 use super::lock::Lock;
 use super::log;
+use crate::device::Health;
+use crate::device::health::PAGE_BYTES;
 
 /// How long a target keeps a silent connection. Keep-alives go out at half of this, and only while
 /// a queue is polled, so it is long enough to span a slow start or stop.
 const KEEP_ALIVE_MS: u32 = 300_000;
+
+/// A stop waits for a query of the drive's health, so that is given up soon.
+const HEALTH_TIMEOUT_MS: u32 = 1000;
 
 /// SPDK's lists of controllers and PCI devices may be changed by one thread at a time.
 static ATTACHING: Mutex<()> = Mutex::new(());
@@ -76,7 +81,7 @@ impl Controller {
             lock: None,
         };
         // SAFETY: the controller is connected.
-        if unsafe { spdk_sys::windrow_first_namespace(raw.as_ptr(), &mut controller.namespace) } {
+        if unsafe { spdk_sys::windrow_namespace(raw.as_ptr(), 0, &mut controller.namespace) } {
             Ok(controller)
         } else {
             Err(io::Error::other("it has no active namespace"))
@@ -113,6 +118,27 @@ impl Controller {
         // SAFETY: the controller is connected.
         if !self.has_failed() && !unsafe { spdk_sys::windrow_poll_admin(self.raw.as_ptr()) } {
             self.lose();
+        }
+        self.check_namespace();
+    }
+
+    pub fn health(&self) -> Option<Health> {
+        let ((raw, _admin), mut page) = (self.admin(), [0; PAGE_BYTES]);
+        // SAFETY: the controller is connected.
+        let has_come = !self.has_failed()
+            && unsafe { spdk_sys::windrow_health(raw, HEALTH_TIMEOUT_MS, &mut page) };
+        self.check_namespace();
+        Health::decode(&page).filter(|_| has_come)
+    }
+
+    /// A target can give a namespace's number to another volume, and SPDK then uses that one.
+    fn check_namespace(&self) {
+        let (old, mut new) = (&self.namespace, Namespace::default());
+        // SAFETY: the controller is connected, and callers hold `admin`.
+        let is_there = unsafe { spdk_sys::windrow_namespace(self.raw.as_ptr(), old.id, &mut new) };
+        let identity = |one: &Namespace| (one.unique_id, one.sector_bytes, one.metadata_bytes);
+        if !is_there || identity(&new) != identity(old) || new.sectors < old.sectors {
+            self.fail(io::ErrorKind::NotFound, "has had its namespace removed or replaced");
         }
     }
 

@@ -26,10 +26,11 @@ use std::time::Duration;
 use spdk_sys::Namespace;
 
 use super::spec::SpdkTarget;
-use super::{Device, DeviceInfo, OpenOptions, PAGE_BYTES, Queue, QueueSetup, Region};
+use super::{Device, DeviceInfo, Health, OpenOptions, PAGE_BYTES, Queue, QueueSetup, Region};
 use crate::error::{Doing, Error, Result};
 use arena::Arena;
 use controller::Controller;
+pub(super) use pcie::huge_pages;
 use queue::SpdkQueue;
 
 /// How long a command may take before its device counts as dead. The kernel's driver waits as long.
@@ -114,6 +115,10 @@ impl Device for SpdkDevice {
             None => Region::anonymous(bytes),
         }
         .doing(|| format!("allocate {bytes} bytes of I/O buffers for {}", self.info.name))
+    }
+
+    fn health(&self) -> Option<Health> {
+        self.controller.health()
     }
 
     fn queue(&self, setup: QueueSetup<'_>) -> Result<Box<dyn Queue>> {

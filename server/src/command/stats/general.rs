@@ -1,5 +1,6 @@
 //! `stats` with no argument.
 
+use std::fmt::Display;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use nix::sys::resource::{UsageWho, getrusage};
@@ -7,6 +8,7 @@ use nix::sys::time::TimeVal;
 
 use super::{Counts, Stat};
 use crate::instance::Instance;
+use crate::peers::as_word;
 use crate::protocol::MEMCACHED_VERSION;
 
 /// What every client may know of the server.
@@ -59,4 +61,19 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     ];
     let counts = instance.baseline.since(Counts::of_server(instance, &store));
     levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
+    drives(instance, stat);
+}
+
+fn drives(instance: &Instance, stat: Stat<'_>) {
+    for (number, (name, health)) in instance.vitals.read().iter().enumerate() {
+        let mut field =
+            |field, value: &dyn Display| stat(&format!("drive_{number}_{field}"), value);
+        field("name", &as_word(name.as_ref()));
+        field("warnings", &health.warnings);
+        field("used_percent", &health.used_percent);
+        field("spare_percent", &health.spare_percent);
+        field("temperature_celsius", &health.temperature_celsius);
+        field("written_bytes", &health.written_bytes);
+        field("media_errors", &health.media_errors);
+    }
 }

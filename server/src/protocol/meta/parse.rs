@@ -72,6 +72,7 @@ impl Line<'_> {
             unless_cas: flags.cas,
             uncounted: flags.has(b'u'),
             touch: flags.touch,
+            sees_lease: true,
             leases: true,
             vivify: flags.vivify,
             new_cas: flags.new_cas,

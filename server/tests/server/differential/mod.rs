@@ -85,7 +85,8 @@ fn replies_agree_with_memcached() {
                 for first in (0..count).map(|number| number == 0) {
                     if is_binary { script.binary(first) } else { script.text(first) }
                 }
-                let replies = peer.exchange(&script.out, is_binary, &mut random);
+                let mut replies = peer.exchange(&script.out, is_binary, &mut random);
+                replies.extend(peer.lifetimes());
                 (script.out, replies)
             });
             let show = |bytes: &[u8]| bytes[..bytes.len().min(3000)].escape_ascii().to_string();

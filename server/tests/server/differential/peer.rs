@@ -22,12 +22,26 @@ impl Peer {
         peer
     }
 
-    /// Each key's CAS, or one that is too old. Unlike `mg`, this takes no lease.
+    /// Each key's CAS, or one that is too old.
     pub fn cas_values(&mut self) -> Vec<u64> {
-        self.text.send(KEYS.map(|key| format!("me {key}\r\n")).concat());
         let cas =
             |line: String| line.split(' ').find_map(|word| word.strip_prefix("cas=")?.parse().ok());
-        KEYS.iter().map(|_| cas(self.text.line()).unwrap_or(1)).collect()
+        self.describe().map(|line| cas(line).unwrap_or(1)).into()
+    }
+
+    /// Whether each key is there, and whether it expires. No reply may have shown that.
+    pub fn lifetimes(&mut self) -> [Vec<u8>; KEYS.len()] {
+        self.describe().map(|line| match line.split(' ').find(|word| word.starts_with("exp=")) {
+            None => "absent".into(),
+            Some("exp=-1") => "lasting".into(),
+            Some(_) => "expiring".into(),
+        })
+    }
+
+    /// Unlike `mg`, this takes no lease.
+    fn describe(&mut self) -> [String; KEYS.len()] {
+        self.text.send(KEYS.map(|key| format!("me {key}\r\n")).concat());
+        KEYS.map(|_| self.text.line())
     }
 
     /// Sends the requests in random pieces, and returns each reply.

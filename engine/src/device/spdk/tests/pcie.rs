@@ -160,6 +160,9 @@ fn two_controllers_conform() {
     assert_eq!(devices.each_ref().map(|device| device.info().sector_bytes), [512, 4096]);
     for device in &devices {
         conforms(&**device);
+        // QEMU reports 323 kelvins, and counts what was written.
+        let health = device.health().unwrap();
+        assert!(health.temperature_celsius == 50 && health.written_bytes > 0, "{health:?}");
         // The driver's requests run out before the queue's slots do.
         let mut rig = Rig::new(&**device);
         let large: Vec<_> = (32..44).map(|index| (index << 18, BUFFER_BYTES_MAX)).collect();

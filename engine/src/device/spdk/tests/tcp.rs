@@ -1,9 +1,10 @@
 //! Over NVMe/TCP, against SPDK's own target.
 
 use std::fs::File;
-use std::io::ErrorKind;
+use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::Ipv6Addr;
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Instant;
 
@@ -93,6 +94,31 @@ fn an_error_is_its_requests_own() {
         assert_eq!(completion.result.as_ref().unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     rig.expect_pattern(&[(0, 4096)]);
+}
+
+#[test]
+fn a_namespace_that_is_replaced_fails_its_device() {
+    let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+    let device = open_named(&server.device()).unwrap();
+    let mut rig = Rig::new(&*device);
+    assert_eq!(device.health(), None);
+    rig.succeed(vec![rig.write(0, 4096)]);
+
+    let nqn = server.device().rsplit_once('/').unwrap().1.to_owned();
+    let other =
+        r#""namespace": {"bdev_name": "disk", "uuid": "11111111-2222-3333-4444-555555555555"}"#;
+    for (method, argument) in [("remove_ns", r#""nsid": 1"#), ("add_ns", other)] {
+        let mut rpc = UnixStream::connect(server.path().with_file_name("rpc")).unwrap();
+        let call = format!(
+            r#""method": "nvmf_subsystem_{method}", "params": {{"nqn": "{nqn}", {argument}}}"#
+        );
+        write!(rpc, r#"{{"jsonrpc": "2.0", "id": 1, {call}}}"#).unwrap();
+        let answer = BufReader::new(rpc).lines().next().unwrap().unwrap();
+        assert!(answer.contains("result"), "{answer}");
+    }
+    // The notice comes on the admin queue, which each of these serves.
+    (0..3).for_each(|_| assert_eq!(device.health(), None));
+    expect_all_to_fail(&mut rig, ErrorKind::NotFound);
 }
 
 #[test]

@@ -1,0 +1,143 @@
+//! What the kernel tells of drives under `/sys`.
+
+use std::fs::{File, Metadata};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+/// A small file's text, without its line end.
+pub fn read(path: impl AsRef<Path>) -> Option<String> {
+    std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// A whole block device, by its folder.
+pub struct Disk(PathBuf);
+
+impl Disk {
+    /// The one that `path` is, or is a partition of, or whose file system has it or would.
+    pub fn under(path: &Path) -> Option<Self> {
+        let metadata =
+            std::path::absolute(path).ok()?.ancestors().find_map(|one| one.metadata().ok())?;
+        Self::numbered(if is_block(&metadata) { metadata.rdev() } else { metadata.dev() })
+    }
+
+    /// None for a regular file.
+    pub(super) fn of(device: &File) -> Option<Self> {
+        Self::numbered(device.metadata().ok().filter(is_block)?.rdev())
+    }
+
+    fn numbered(id: u64) -> Option<Self> {
+        let link = format!("/sys/dev/block/{}:{}", rustix::fs::major(id), rustix::fs::minor(id));
+        let mut folder = Path::new(&link).canonicalize().ok()?;
+        if folder.join("partition").exists() {
+            folder.pop();
+        }
+        Some(Self(folder))
+    }
+
+    /// Whether a finished write can be lost until a flush.
+    pub fn has_volatile_cache(&self) -> bool {
+        read(self.0.join("queue/write_cache")).as_deref() != Some("write through")
+    }
+
+    pub(super) fn discards(&self) -> bool {
+        read(self.0.join("queue/discard_max_bytes")).is_some_and(|bytes| bytes != "0")
+    }
+
+    pub(super) fn is_nvme(&self) -> bool {
+        self.0.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvme"))
+    }
+
+    /// That of the nearest thing above it that has one. A multipath NVMe disk is under no
+    /// controller, but its subsystem links to them.
+    pub(super) fn numa_node(&self) -> Option<usize> {
+        let linked = self.0.join("device").read_dir().into_iter().flatten().flatten();
+        let linked =
+            linked.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"nvme"));
+        let mut folders = std::iter::once(self.0.clone())
+            .chain(linked.filter_map(|entry| entry.path().canonicalize().ok()));
+        folders.find_map(|folder| folder.ancestors().find_map(numa_node))
+    }
+}
+
+/// A function on the PCI bus, by its folder.
+pub struct PciDevice(PathBuf);
+
+impl PciDevice {
+    /// `address` is in full, as `0000:5e:00.0`.
+    pub fn at(address: &str) -> Self {
+        Self(Path::new("/sys/bus/pci/devices").join(address))
+    }
+
+    /// Why SPDK cannot drive it, and the way out.
+    pub fn obstacle(&self) -> Option<String> {
+        const NVME_CLASS: &str = "0x010802";
+        Some(match (read(self.0.join("class")), self.link("driver")) {
+            (None, _) => {
+                "is not on this host's PCI bus; `windrow-hw-setup list` shows what is".to_owned()
+            }
+            (Some(class), _) if class != NVME_CLASS => {
+                "is not an NVMe controller; `windrow-hw-setup list` shows those".to_owned()
+            }
+            (_, Some(driver)) if driver == "vfio-pci" => return None,
+            (_, driver) => format!(
+                "is bound to {}, not to vfio-pci; bind it with `windrow-hw-setup`",
+                driver.as_deref().unwrap_or("no driver")
+            ),
+        })
+    }
+
+    /// The node through which its IOMMU group is opened.
+    pub fn vfio_node(&self) -> PathBuf {
+        let group = self.link("iommu_group").unwrap_or_default();
+        let unguarded = PathBuf::from(format!("/dev/vfio/noiommu-{group}"));
+        if unguarded.exists() { unguarded } else { Path::new("/dev/vfio").join(group) }
+    }
+
+    pub(super) fn numa_node(&self) -> Option<usize> {
+        numa_node(&self.0)
+    }
+
+    fn link(&self, name: &str) -> Option<String> {
+        Some(self.0.join(name).read_link().ok()?.file_name()?.to_string_lossy().into_owned())
+    }
+}
+
+/// The huge pages of 2 MiB that nobody has taken or been promised.
+pub fn free_huge_pages() -> usize {
+    let count = |file| read(Path::new(HUGE_PAGES).join(file))?.parse::<usize>().ok();
+    count("free_hugepages").unwrap_or(0).saturating_sub(count("resv_hugepages").unwrap_or(0))
+}
+
+/// The folder of the pool of those.
+pub const HUGE_PAGES: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
+
+/// The file holds -1 where the firmware does not say.
+fn numa_node(folder: &Path) -> Option<usize> {
+    read(folder.join("numa_node"))?.parse().ok()
+}
+
+fn is_block(metadata: &Metadata) -> bool {
+    metadata.file_type().is_block_device()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_disk_is_on_its_controllers_node_through_multipath_too() {
+        let root = tempfile::tempdir().unwrap();
+        let [plain, shared] = ["pci/nvme/nvme0/nvme0n1", "subsystem/nvme0n2"].map(|path| {
+            std::fs::create_dir_all(root.path().join(path)).unwrap();
+            Disk(root.path().join(path))
+        });
+        symlink("..", shared.0.join("device")).unwrap();
+        symlink("../pci/nvme/nvme0", root.path().join("subsystem/nvme0")).unwrap();
+        for (text, node) in [("-1\n", None), ("1\n", Some(1))] {
+            std::fs::write(root.path().join("pci/numa_node"), text).unwrap();
+            assert_eq!([plain.numa_node(), shared.numa_node()], [node; 2]);
+        }
+    }
+}
