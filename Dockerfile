@@ -1,11 +1,11 @@
 # An image that takes the official memcached image's arguments. See docs/containers.md.
 
-FROM docker.io/library/rust:1.95-slim-bookworm AS build
+FROM rust:1.95-slim-bookworm AS build
 WORKDIR /source
 COPY . .
 RUN cargo build --locked --release --package windrow
 
-FROM docker.io/library/debian:bookworm-slim
+FROM debian:bookworm-slim
 COPY --from=build /source/target/release/windrow /usr/local/bin/windrow
 COPY packaging/container/entrypoint.sh /usr/local/bin/docker-entrypoint.sh
 COPY LICENSE /usr/share/doc/windrow/LICENSE

@@ -1,4 +1,4 @@
-//! Time, which the engine is told and never reads.
+//! Time, which a worker is told and never reads.
 //!
 //! Expiry runs on the store's own clock. It starts as Unix time, runs at the monotonic clock's
 //! rate, and across a restart moves on by the wall clock's difference, but never back.
@@ -67,6 +67,14 @@ impl Reading {
     /// The store's time at `now`, which is `at_least_ms` or more after this.
     pub fn resumed_ms(self, at_least_ms: u64, now: Now) -> u64 {
         self.store_ms.saturating_add(now.wall_ms.saturating_sub(self.wall_ms).max(at_least_ms))
+    }
+
+    /// What the store's clock, as it now runs, would have read at an earlier wall time.
+    pub fn backdated(self, wall_ms: u64) -> Self {
+        Self {
+            store_ms: self.store_ms.saturating_sub(self.wall_ms.saturating_sub(wall_ms)),
+            wall_ms,
+        }
     }
 
     /// How long before `now` this was, or none if the wall clock has gone back since.

@@ -57,6 +57,8 @@ pub struct Config {
     pub tenants: bool,
     /// It is opened with tenants if it has any, and none of their items is evicted.
     pub(crate) is_tool: bool,
+    /// A tool's roots keep the time at which the store last served, so that its outage goes on.
+    pub(crate) served_until_ms: Option<u64>,
     /// Leaves the index fewer bits of each tag, so that collisions are common.
     pub(crate) tag_mask: u32,
     /// Caps each partition's index, so that a small test can fill it.
@@ -85,6 +87,7 @@ impl Config {
             discard_after: None,
             tenants: false,
             is_tool: false,
+            served_until_ms: None,
             tag_mask: u32::MAX,
             index_buckets_max: usize::MAX,
         }
@@ -94,6 +97,20 @@ impl Config {
     #[doc(hidden)]
     pub fn huge_pages_each(&self) -> Option<usize> {
         crate::device::huge_pages(self.open_options(Access::Write))
+    }
+
+    /// For a tool, which must lose nothing: an index that is too small is an error.
+    pub(crate) fn for_tool(&self) -> Self {
+        Self {
+            cores: 1,
+            evict: false,
+            start_empty: false,
+            discard_after: None,
+            hot_cache_bytes: Some(0),
+            write_budget_bytes: None,
+            is_tool: true,
+            ..self.clone()
+        }
     }
 
     pub(crate) fn open_options(&self, access: Access) -> OpenOptions {

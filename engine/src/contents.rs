@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use crate::format::compression;
-use crate::format::record::{Head, Kind};
+use crate::format::record::Head;
 use crate::io::Fetched;
+use crate::item::Want;
 use crate::lane::Lane;
-use crate::lookup::{Spot, Want};
+use crate::spot::Spot;
 
 pub(crate) struct Contents {
     pub head: Head,
@@ -49,12 +50,5 @@ impl Contents {
         bytes[key.clone()].copy_from_slice(self.key());
         compression::decompress(stored, &mut bytes[value.clone()])?;
         Some(Self { head: self.head, bytes, key, value: Some(value) })
-    }
-}
-
-impl Want {
-    /// The value of a large item's head is a few bytes, which even a delete needs.
-    pub(crate) fn includes_value_of(self, head: &Head) -> bool {
-        self != Self::Head || head.kind == Kind::Large
     }
 }

@@ -130,6 +130,10 @@ impl Drive {
         hash.partition(self.partitions.len())
     }
 
+    pub fn partition(&self, hash: KeyHash) -> &Partition {
+        &self.partitions[self.partition_of(hash)]
+    }
+
     pub fn segment_at(&self, address: Address) -> &Segment {
         self.space.segment(self.geometry.locate(address).0)
     }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use crate::clock::Now;
 use crate::drive::Drive;
 use crate::format::compression::Compressor;
-
 use crate::io::Io;
 use crate::memory::Prefetches;
 use crate::shared::Shared;

@@ -10,13 +10,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 
-use crate::commit::{Refusal, admit, busy, no_room};
 use crate::format::record::{CHUNK_BYTES, Chunks, Kind, VALUE_BYTES_MAX};
 use crate::hash::KeyHash;
 use crate::io::Class;
+use crate::item::{Value, Want};
 use crate::log::{Busy, Record};
-use crate::lookup::{Lookup, Target, Value, Want};
+use crate::lookup::{Lookup, Target};
 use crate::partition::{Books, Partition, Uploading};
+use crate::refusal::{Refusal, admit, busy, no_room};
 use crate::shared::Shared;
 use crate::space::Claimant;
 use crate::tenant::Tenant;
@@ -70,7 +71,7 @@ impl Upload {
 
     fn partition(&self) -> &Partition {
         let drive = &self.store.drives[self.store.drive_of(self.large.hash)];
-        &drive.partitions[drive.partition_of(self.large.hash)]
+        drive.partition(self.large.hash)
     }
 
     /// Chunks that a clearing took are no failure: the value was stored, and then cleared.
@@ -147,7 +148,7 @@ impl Worker {
             return Err(Refusal::Full);
         }
         let large = Large { hash, chunks: Chunks::new(first_id, value_bytes) };
-        let mut books = drive.partitions[drive.partition_of(hash)].lock();
+        let mut books = drive.partition(hash).lock();
         books.uploads.push(Uploading { chunks: large.chunks, bytes: 0 });
         let store = Arc::clone(&self.turn.store);
         Ok(Upload {
@@ -177,7 +178,7 @@ impl Worker {
         let compressor = lane.store().config.compress.then_some(compressor);
         let mut record = Record::new(hash, Kind::Chunk, key, value, compressor);
         (record.head.tenant, record.head.cas) = (upload.tenant.id, upload.next_id);
-        let partition = &drive.partitions[drive.partition_of(hash)];
+        let partition = drive.partition(hash);
         let books = &mut *partition.lock();
         admit(lane, record.head.size_bytes() as u64)?;
         partition
@@ -193,6 +194,9 @@ impl Worker {
             upload.large.chunks.note_saving(value.len() - record.value.len());
         }
         partition.publish(books);
+        if partition.index.is_crowded() {
+            drive.want_reclaim();
+        }
         upload.next_id += 1;
         self.turn.again.set(true);
         Ok(())

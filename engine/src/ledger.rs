@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use crate::clock::Expiry;
-use crate::format::record::Kind;
+use crate::format::record::{Chunks, Kind};
 use crate::format::summary::{ENTRY_BYTES, Entry};
 use crate::index::Pointer;
 use crate::sizes::Sizes;
@@ -17,12 +17,15 @@ use crate::tenant::TenantId;
 pub(crate) struct Tally {
     pub items: u64,
     pub bytes: u64,
+    /// The index entries of their chunks, or a few more. Compressed chunks count for less.
+    pub chunks: u64,
 }
 
 impl std::ops::AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
         self.items += other.items;
         self.bytes += other.bytes;
+        self.chunks += other.chunks;
     }
 }
 
@@ -31,6 +34,7 @@ impl std::ops::SubAssign for Tally {
     fn sub_assign(&mut self, other: Self) {
         self.items = self.items.saturating_sub(other.items);
         self.bytes = self.bytes.saturating_sub(other.bytes);
+        self.chunks = self.chunks.saturating_sub(other.chunks);
     }
 }
 
@@ -62,7 +66,9 @@ impl Charge {
 
     pub fn tally(self) -> Tally {
         let items = u64::from(self.size_bytes != 0);
-        Tally { items, bytes: u64::from(self.size_bytes) + items * ENTRY_BYTES as u64 }
+        let chunks = Some(Chunks::count_for(self.size_bytes.into())).filter(|&count| count > 1);
+        let bytes = u64::from(self.size_bytes) + items * ENTRY_BYTES as u64;
+        Tally { items, bytes, chunks: chunks.unwrap_or(0) }
     }
 
     /// The end of the step that the item is tallied in. `since` must be the same when a record is

@@ -17,6 +17,7 @@
 //! ```
 
 mod allowance;
+mod barrier;
 mod budget;
 mod clock;
 mod commit;
@@ -37,6 +38,7 @@ mod hot;
 mod ids;
 mod index;
 mod io;
+mod item;
 mod lane;
 mod large;
 mod ledger;
@@ -51,6 +53,7 @@ mod provision;
 mod reclaim;
 mod record_reader;
 mod recovery;
+mod refusal;
 mod resize;
 mod roll_call;
 mod root_file;
@@ -61,6 +64,7 @@ mod shared;
 mod sim;
 mod sizes;
 mod space;
+mod spot;
 mod stats;
 mod store;
 mod summary_reader;
@@ -84,13 +88,16 @@ pub use stats::Stats;
 // thread, and each thread drives its `Worker` in a loop of its own that never blocks.
 #[doc(hidden)]
 pub use {
+    barrier::Barrier,
     clock::{Expiry, Now},
-    commit::{Attributes, Barrier, Body, Change, Refusal},
+    commit::{Attributes, Body, Change},
     device::{Health, parse_size, sysfs},
     doorbell::Doorbell,
     format::record::INLINE_BYTES_MAX,
+    item::{Item, Value, Want},
     large::{Large, LargeReader, Lost, Upload},
-    lookup::{Item, Lookup, Value, Want},
+    lookup::Lookup,
+    refusal::Refusal,
     resize::Resize,
     sizes::Sizes,
     stats::{Counter, Latencies},

@@ -180,7 +180,8 @@ impl Log {
             if !fits || open.codec.identity.sequence < self.tail {
                 self.seal(drive)?;
             } else {
-                if open.entries.len() == SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK {
+                // One entry must stay for the seal, which may come before any other record.
+                if open.entries.len() > SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK {
                     self.write_summary(drive, SUMMARY_RUN_BLOCKS)?;
                 }
                 if joins {
@@ -209,7 +210,7 @@ impl Log {
         let identity = Identity { partition, sequence, generation, previous_end, opened_at };
         self.members.push_back(Member { id, previous_end, opened_at, end: 0 });
         self.next = self.next.next();
-        let entries = Vec::with_capacity(SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK);
+        let entries = Vec::with_capacity(SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK + 1);
         self.open =
             Some(Open { codec: drive.codec(id, identity), records: 0, entries, batch: None });
         Ok(())
@@ -328,7 +329,7 @@ impl Log {
         Some((drive.codec(id, identity), end))
     }
 
-    pub fn segments(&self) -> impl Iterator<Item = SegmentId> {
+    pub fn segments(&self) -> impl ExactSizeIterator<Item = SegmentId> {
         self.members.iter().map(|member| member.id)
     }
 
@@ -384,5 +385,35 @@ impl Log {
 
     fn open_end(&self) -> usize {
         self.members.back().map_or(0, |member| member.end as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tenant::TenantId;
+    use crate::{Config, DeviceSpec, Events, Now, Store};
+
+    #[test]
+    fn a_segment_can_be_sealed_after_an_append_that_found_no_buffer() {
+        let folder = tempfile::tempdir().unwrap();
+        let device = DeviceSpec::path(folder.path().join("store"), Some(16 << 20));
+        let (store, mut cores) = Store::open(&Config::new(vec![device])).unwrap();
+        let mut worker = cores.remove(0).start();
+        while !worker.is_ready() {
+            worker.poll(Now::read(), &mut Events::default());
+        }
+        let (drive, hash) = (&store.0.drives[0], store.0.hasher.hash(TenantId::NONE, b"k"));
+        let record = Record::new(hash, Kind::Tombstone, b"k", b"", None);
+        let log = &mut drive.partition(hash).lock().log;
+        for _ in 0..SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK {
+            log.append(drive, &record, Claimant::Store).unwrap();
+        }
+        log.close_batch(drive);
+        // This leaves room for a summary, and none for a batch.
+        let mut taken: Vec<_> = std::iter::from_fn(|| drive.write_pool.take(32 << 10)).collect();
+        taken.pop();
+        assert!(log.append(drive, &record, Claimant::Store).is_err());
+        log.seal(drive).unwrap();
     }
 }

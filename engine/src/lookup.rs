@@ -6,107 +6,26 @@
 
 use std::cell::Cell;
 use std::fmt;
-
 use std::ops::Range;
 
 use zerocopy::IntoBytes;
 
-use crate::clock::Expiry;
-use crate::commit::Attributes;
 use crate::contents::Contents;
 use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, KEY_BYTES_MAX, Kind};
 use crate::format::summary::Entry;
-use crate::format::{Address, Generation};
 use crate::hash::KeyHash;
 use crate::hot::{Occasion, Original};
 use crate::index::{Pointer, Slot};
-use crate::io::{Class, Fetched, Ticket};
+use crate::io::{Class, Fetched, READ_ATTEMPTS, Ticket};
+use crate::item::{Item, Value, Want};
 use crate::lane::Lane;
 use crate::large::Large;
 use crate::ledger::Charge;
 use crate::partition::Partition;
 use crate::planted::{Fault, planted};
+use crate::spot::Spot;
 use crate::tenant::Tenant;
 use crate::worker::Worker;
-
-/// How much of an item a lookup reads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Want {
-    /// Enough to replace or delete it.
-    Head,
-    /// The value too.
-    Value,
-    /// The value, for a reader: this counts towards keeping the item.
-    Hit,
-}
-
-/// What a lookup found.
-#[derive(Debug)]
-pub struct Item<'a> {
-    /// The client's own bits.
-    pub flags: u32,
-    /// Differs for each value that the key has had.
-    pub cas: u64,
-    /// When it goes.
-    pub expiry: Expiry,
-    /// The caller's own two bits.
-    pub marks: u8,
-    /// Of the value.
-    pub checksum: u32,
-    /// How often it was read before, up to 3. Reclaim lowers this.
-    pub reads: u8,
-    /// Since its segment was opened, or since the store was if that is later.
-    pub age_seconds: u32,
-    /// Empty if only the head was wanted.
-    pub value: Value<'a>,
-}
-
-impl Item<'_> {
-    /// What would leave it as it is.
-    pub fn attributes(&self) -> Attributes {
-        Attributes {
-            marks: self.marks,
-            cas: Some(self.cas),
-            ..Attributes::new(self.flags, self.expiry)
-        }
-    }
-}
-
-/// An item's value.
-#[derive(Clone, Copy, Debug)]
-pub enum Value<'a> {
-    /// All of it.
-    Bytes(&'a [u8]),
-    /// It is too long for one read: see [`Worker::read_large`].
-    Large(Large),
-}
-
-impl Value<'_> {
-    /// The value's length.
-    pub fn size_bytes(&self) -> u64 {
-        match self {
-            Self::Bytes(bytes) => bytes.len() as u64,
-            Self::Large(large) => large.chunks.value_bytes(),
-        }
-    }
-}
-
-/// A record's address in one use of its segment. No other record ever has the same.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Spot {
-    pub address: Address,
-    pub generation: Generation,
-}
-
-impl Spot {
-    pub fn of(lane: &Lane, pointer: Pointer) -> Self {
-        Self::at(lane, pointer.address)
-    }
-
-    pub fn at(lane: &Lane, address: Address) -> Self {
-        Self { address, generation: lane.drive().segment_at(address).generation() }
-    }
-}
 
 /// Which record a lookup is after.
 #[derive(Clone, Copy)]
@@ -176,6 +95,7 @@ pub struct Lookup {
     class: Class,
     progress: Progress,
     pub(crate) others: Vec<(Spot, Other)>,
+    failed_reads: u8,
     /// A reader passes over records that their tenant has given up, but a change must find them.
     pub(crate) skips_hidden: Cell<bool>,
 }
@@ -220,6 +140,7 @@ impl Lookup {
             class,
             progress: Progress::Nothing,
             others: Vec::new(),
+            failed_reads: 0,
             skips_hidden,
         }
     }
@@ -228,9 +149,7 @@ impl Lookup {
     pub(crate) fn start(&mut self, lane: &Lane) {
         let (drive, hash) = (lane.drive(), self.index_hash());
         // The spot is taken first, so that what is said to be written is not of an earlier use.
-        if let Some((_, pointer, spot)) =
-            self.next_candidate(lane, &drive.partitions[drive.partition_of(hash)])
-        {
+        if let Some((_, pointer, spot)) = self.next_candidate(lane, drive.partition(hash)) {
             let (id, offset) = drive.geometry.locate(pointer.address);
             if !lane.store().hot.expect(hash, spot, &lane.turn.copies_ahead)
                 && drive.space.segment(id).is_written(offset)
@@ -247,7 +166,7 @@ impl Lookup {
     /// Brings the lookup up to date with the index. False means that it waits for a read.
     pub(crate) fn resolve(&mut self, lane: &Lane, key: &[u8]) -> bool {
         let drive = lane.drive();
-        let partition = &drive.partitions[drive.partition_of(self.hash)];
+        let partition = drive.partition(self.hash);
         loop {
             let Some((slot, pointer, spot)) = self.next_candidate(lane, partition) else {
                 self.progress = Progress::Nothing;
@@ -258,6 +177,11 @@ impl Lookup {
                 Progress::Found(found) if found.spot == spot => {}
                 Progress::Reading { spot: reading, ticket } if *reading == spot => {
                     let Some(result) = ticket.fetched() else { return false };
+                    if result.is_err() && self.failed_reads + 1 < READ_ATTEMPTS {
+                        self.failed_reads += 1;
+                        self.read(lane, spot, pointer);
+                        return false;
+                    }
                     self.examine_stored(lane, spot, entry, result.ok(), key);
                 }
                 _ => {
@@ -319,7 +243,7 @@ impl Lookup {
     /// is taken for the chunk only if it has the chunk's tag and no other record has.
     pub(crate) fn drop_damaged_chunk(&self, lane: &Lane) {
         let drive = lane.drive();
-        let partition = &drive.partitions[drive.partition_of(self.hash)];
+        let partition = drive.partition(self.hash);
         let books = &mut *partition.lock();
         if let [(slot, pointer)] = partition.index.candidates(self.index_hash())[..] {
             let spot = Spot::of(lane, pointer);
@@ -400,7 +324,7 @@ impl Lookup {
         if drive.space.segment(id).is_written(offset) {
             return None;
         }
-        let books = drive.partitions[drive.partition_of(self.hash)].lock();
+        let books = drive.partition(self.hash).lock();
         let bytes = books.log.unwritten_from(spot.address)?;
         let bytes = &bytes[..bytes.len().min(self.bytes_wanted(pointer))];
         let mut copy = lane.io().hold(bytes.len());
@@ -458,7 +382,7 @@ impl Lookup {
             return self.others.push((spot, Other::AnotherKey));
         }
 
-        let partition = &drive.partitions[drive.partition_of(self.hash)];
+        let partition = drive.partition(self.hash);
         let value = contents.value();
         let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
         let mut serves = value.is_some() && (head.kind != Kind::Large || chunks.is_some());
@@ -501,7 +425,7 @@ impl Worker {
         assert!(key.len() <= KEY_BYTES_MAX, "a key is at most {KEY_BYTES_MAX} bytes");
         let hash = self.turn.store.hasher.hash(tenant.id, key);
         let drive = self.lane_of(hash).drive();
-        let lines = drive.partitions[drive.partition_of(hash)].index.lines_of(hash);
+        let lines = drive.partition(hash).index.lines_of(hash);
         lines
             .into_iter()
             .chain(self.turn.store.hot.line_of(hash))

@@ -15,7 +15,8 @@ use crate::log::{Busy, Log, Record};
 use crate::space::Claimant;
 use crate::tenant::{Tab, TenantId};
 
-/// A crowded index is swept for expired items if they are this share of it.
+/// A crowded index is swept for expired items, or compacted for dead chunks, if they are this
+/// share of it.
 const SWEEP_PERCENT: u64 = 2;
 
 pub(crate) struct Partition {
@@ -42,6 +43,10 @@ pub(crate) struct Books {
     pub refused_key: bool,
     /// The second in which expired items were last swept from the index.
     pub swept_at: u32,
+    /// Segments that have been compacted for their dead chunks since one was last found.
+    pub fruitless_segments: usize,
+    /// Live chunks that the ledger does not know of, as a fruitless lap has shown.
+    pub uncounted_chunks: u64,
 }
 
 impl Books {
@@ -104,6 +109,21 @@ impl Partition {
     pub fn is_worth_sweeping(&self, books: &Books, now: u32) -> bool {
         books.swept_at != now
             && books.ledger.expired(now).items * 100 >= self.index.capacity() as u64 * SWEEP_PERCENT
+    }
+
+    /// Whether compacting would make room in the index. The chunks of a value that is gone keep
+    /// their entries until reclaim meets them, and recovery would index them again after a sweep.
+    pub fn has_dead_chunks(&self, books: &mut Books, now: u32) -> bool {
+        let (live, expired) = (books.ledger.live(now), books.ledger.expired(now));
+        let uploading: u64 =
+            books.uploads.iter().map(|one| Chunks::count_for(one.chunks.value_bytes())).sum();
+        let needed = live.items + live.chunks + expired.items + uploading;
+        let excess = (self.index.len() as u64).saturating_sub(needed);
+        if books.fruitless_segments > books.log.segments().len() {
+            (books.fruitless_segments, books.uncounted_chunks) = (0, excess);
+        }
+        books.uncounted_chunks = books.uncounted_chunks.min(excess);
+        (excess - books.uncounted_chunks) * 100 > self.index.capacity() as u64 * SWEEP_PERCENT
     }
 
     /// Appends a record that is not a tombstone, and points the index at it in place of `old`.

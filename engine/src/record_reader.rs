@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use crate::format::Address;
 use crate::format::record::{Chunks, Head, Kind};
 use crate::format::summary::{Codec, Entry};
 use crate::io::{Class, Io};
@@ -27,7 +26,7 @@ pub(crate) async fn read_records<E>(
     loop {
         while reads.len() < READS_IN_FLIGHT && !entries.is_empty() {
             let (run, bytes) = next_run(&mut entries);
-            reads.push_back((run, io.read(address(codec, &run[0]), bytes, Class::Chore)));
+            reads.push_back((run, io.read(codec.address_of(&run[0]), bytes, Class::Chore)));
         }
         let Some((run, ticket)) = reads.pop_front() else { return Ok(()) };
         let fetched = io.fetch_started(ticket).await;
@@ -37,7 +36,7 @@ pub(crate) async fn read_records<E>(
                 Ok(bytes) => &bytes[(entry.offset - run[0].offset) as usize..],
                 // One bad sector should cost only the records on it.
                 Err(_) => {
-                    alone = io.fetch(address(codec, entry), entry.read_bytes()).await;
+                    alone = io.fetch(codec.address_of(entry), entry.read_bytes()).await;
                     alone.as_deref().unwrap_or_default()
                 }
             };
@@ -46,13 +45,8 @@ pub(crate) async fn read_records<E>(
     }
 }
 
-pub(crate) fn address(codec: &Codec, entry: &Entry) -> Address {
-    codec.start.plus(entry.offset as usize)
-}
-
 fn decode<'a>(codec: &Codec, entry: &Entry, bytes: &'a [u8]) -> Option<Record<'a>> {
-    let head =
-        Head::decode(bytes, codec.salt.at(codec.identity.generation, address(codec, entry)))?;
+    let head = Head::decode(bytes, codec.binding_of(entry))?;
     let value = head.checked_value(bytes)?;
     let chunks = if head.kind == Kind::Large { Some(Chunks::decode(value)?) } else { None };
     Some(Record { hash: entry.hash, head, key: head.key(bytes), value, chunks })

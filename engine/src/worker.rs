@@ -19,7 +19,7 @@ use crate::memory::Prefetches;
 use crate::shared::Shared;
 use crate::store::Status;
 use crate::task::{Task, step};
-use crate::writer::{Flusher, pump};
+use crate::writer;
 use crate::{reclaim, recovery, trimmer};
 
 /// A queue wants polling at least this often, and a delayed clearing is due on the second.
@@ -51,7 +51,7 @@ impl Core {
         for lane in &lanes {
             chores.push(Box::pin(reclaim::run(lane.clone())));
             if Shared::writer_of(lane.number(), turn.store.cores.len()) == turn.core {
-                writers.push(Box::pin(write(lane.clone())));
+                writers.push(Box::pin(writer::run(lane.clone())));
                 chores.push(Box::pin(trimmer::run(lane.clone())));
             }
         }
@@ -79,21 +79,6 @@ impl Core {
         let lanes: Vec<_> = self.queues.into_iter().enumerate().map(lane).collect();
         Worker { chores: Vec::new(), writers: Vec::new(), lanes, turn }
     }
-}
-
-/// The life of a drive, on the core that writes to it.
-async fn write(lane: Lane) {
-    let Some(file) = recovery::lead(&lane).await else { return };
-    let written = Rc::new(Cell::new(0));
-    let started = Flusher::start(lane.clone(), file, Rc::clone(&written)).await;
-    let Some(flusher) = recovery::conclude(&lane, started) else { return };
-    let mut pump: Option<Task> = Some(Box::pin(pump(lane, written)));
-    let mut flusher = std::pin::pin!(flusher.run());
-    std::future::poll_fn(|_| {
-        pump.take_if(|pump| step(pump.as_mut()).is_ready());
-        step(flusher.as_mut())
-    })
-    .await;
 }
 
 /// What a turn brought.

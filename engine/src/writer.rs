@@ -13,9 +13,10 @@ use crate::format::root::{Bounds, ROOT_BYTES, State};
 use crate::ids::LEASE;
 use crate::lane::Lane;
 use crate::planted::{Fault, planted};
+use crate::recovery;
 use crate::root_file::{RootFile, flush};
 use crate::rounds::Round;
-use crate::task::until;
+use crate::task::{Task, step, until};
 use crate::tenant::CatalogFile;
 
 /// A change waits this long for its flush to start, which leaves a margin under 100 ms.
@@ -24,8 +25,23 @@ const FLUSH_PERIOD_US: u64 = 80_000;
 /// logs were flushed, how far the clock had run, and when the outage began.
 pub(crate) const HEARTBEAT_US: u64 = 1_000_000;
 
+/// The life of a drive, on the core that writes to it.
+pub(crate) async fn run(lane: Lane) {
+    let Some(file) = recovery::lead(&lane).await else { return };
+    let written = Rc::new(Cell::new(0));
+    let started = Flusher::start(lane.clone(), file, Rc::clone(&written)).await;
+    let Some(flusher) = recovery::conclude(&lane, started) else { return };
+    let mut pump: Option<Task> = Some(Box::pin(pump(lane, written)));
+    let mut flusher = std::pin::pin!(flusher.run());
+    std::future::poll_fn(|_| {
+        pump.take_if(|pump| step(pump.as_mut()).is_ready());
+        step(flusher.as_mut())
+    })
+    .await;
+}
+
 /// Submits what the logs hand over, and tells them in the same order what has been written.
-pub(crate) async fn pump(lane: Lane, written: Rc<Cell<u64>>) {
+async fn pump(lane: Lane, written: Rc<Cell<u64>>) {
     let drive = lane.drive();
     let mut in_flight = VecDeque::new();
     let cause = until(|| {
@@ -52,7 +68,7 @@ pub(crate) async fn pump(lane: Lane, written: Rc<Cell<u64>>) {
 }
 
 /// Runs the rounds of group commit, and keeps the root current.
-pub(crate) struct Flusher {
+struct Flusher {
     lane: Lane,
     file: RootFile,
     catalog: CatalogFile,
@@ -61,7 +77,6 @@ pub(crate) struct Flusher {
     written: Rc<Cell<u64>>,
     /// How many had when the last flush was started.
     flushed_writes: u64,
-
     dirty_since_us: Option<u64>,
     /// When the round that has just ended began. What became dirty meanwhile may be that old.
     looked_at_us: Option<u64>,
@@ -70,7 +85,7 @@ pub(crate) struct Flusher {
 
 impl Flusher {
     /// Marks the store as running. Nothing may be appended before this returns.
-    pub async fn start(lane: Lane, file: RootFile, written: Rc<Cell<u64>>) -> io::Result<Self> {
+    async fn start(lane: Lane, file: RootFile, written: Rc<Cell<u64>>) -> io::Result<Self> {
         let buffer = Arc::new(lane.patiently(|| lane.drive().write_pool.take(ROOT_BYTES)).await);
         let mut flusher = Self {
             catalog: lane.store().catalog_files[lane.number()],
@@ -80,7 +95,6 @@ impl Flusher {
             buffer,
             written,
             flushed_writes: 0,
-
             dirty_since_us: None,
             looked_at_us: None,
         };
@@ -93,7 +107,7 @@ impl Flusher {
     }
 
     /// Runs until every core has stopped, and then stops the drive cleanly.
-    pub async fn run(mut self) {
+    async fn run(mut self) {
         let lane = self.lane.clone();
         let result = async {
             while let Some(round) = until(|| self.next_round()).await {
@@ -205,7 +219,9 @@ impl Flusher {
         drive.allowance.earn(now_us - std::mem::replace(&mut self.root_at_us, now_us));
         drive.allowance.spend(2 * ROOT_BYTES);
 
-        self.file.root.written_at = store.clock.reading(self.lane.now());
+        let reading = store.clock.reading(self.lane.now());
+        self.file.root.written_at =
+            store.config.served_until_ms.map_or(reading, |ms| reading.backdated(ms));
         let lease = if self.file.root.state == State::Stopped { 0 } else { LEASE };
         self.file.root.id_ceiling = store.ids.take(0) + lease;
         self.file.write(self.lane.io(), &*drive.device, &mut self.buffer).await?;

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, FallocateFlags, OFlags, SeekFrom, StatxFlags};
@@ -190,7 +190,11 @@ fn choose_uring(backend: KernelBackend) -> Result<bool> {
             .map(|()| true)
             .doing(|| "use io_uring (allow it, or use `--backend aio`)".to_owned()),
         KernelBackend::Auto => Ok(UringQueue::probe()
-            .inspect_err(|cause| tracing::info!("io_uring is not available ({cause}); using AIO"))
+            .inspect_err(|cause| {
+                static NOTICE: Once = Once::new();
+                NOTICE
+                    .call_once(|| tracing::info!("io_uring is not available ({cause}); using AIO"));
+            })
             .is_ok()),
     }
 }

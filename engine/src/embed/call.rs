@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use crate::barrier::Barrier;
 use crate::clock::{Expiry, Now};
-use crate::commit::{Attributes, Barrier, Body, Change, Refusal};
+use crate::commit::{Attributes, Body, Change};
 use crate::error::{Error, Result};
 use crate::format::record::INLINE_BYTES_MAX;
+use crate::item::{Value, Want};
 use crate::large::{Large, LargeReader, Lost, Upload};
-use crate::lookup::{Lookup, Value, Want};
+use crate::lookup::Lookup;
+use crate::refusal::Refusal;
 use crate::store::Store;
 use crate::tenant::Tenant;
 use crate::worker::{Core, Events, Worker};

@@ -9,8 +9,8 @@ use crate::format::record::Kind;
 use crate::format::summary::{Codec, ENTRIES_PER_BLOCK, Entry, full_blocks};
 use crate::format::{Address, BLOCK_BYTES};
 use crate::io::Class;
-use crate::lookup::{Lookup, Target, Want};
-use crate::record_reader::address;
+use crate::item::Want;
+use crate::lookup::{Lookup, Target};
 use crate::scan::Scanner;
 use crate::task::until;
 
@@ -112,7 +112,7 @@ impl<'a> Audit<'a> {
             None => Damage::RecordHeader,
         };
         let cost = if self.is_live(entry).await { Cost::OneItem } else { Cost::Nothing };
-        self.report(address(&self.codec, entry), damage, cost);
+        self.report(self.codec.address_of(entry), damage, cost);
         self.pass(None);
     }
 

@@ -16,7 +16,6 @@ use crate::host::Host;
 use crate::lane::Lane;
 use crate::muster::{Mounted, Muster};
 use crate::placement::Census;
-use crate::record_reader::address;
 use crate::recovery::rehearsal::{Outline, rehearse};
 use crate::roll_call::Roll;
 use crate::store::{Status, Store};
@@ -61,18 +60,7 @@ impl<'a> Subject<'a> {
         host: &'a dyn Host,
         mut progress: impl FnMut(f64),
     ) -> Result<Self> {
-        // With no eviction an index that is too small is an error, and not a silent loss.
-        let config = Config {
-            cores: 1,
-            evict: false,
-            accept_damage: true,
-            start_empty: false,
-            discard_after: None,
-            hot_cache_bytes: Some(0),
-            write_budget_bytes: None,
-            is_tool: true,
-            ..config.clone()
-        };
+        let config = Config { accept_damage: true, ..config.for_tool() };
         let drives = mount(&config, &Shield(host))?;
         let roots: Vec<_> = drives.iter().map(|drive| drive.file.root.clone()).collect();
         let (store, mut cores) = Store::start(&config, roll(drives, &roots, host)?, host.now())?;
@@ -169,7 +157,7 @@ impl Member {
     /// Whether the index points at the record.
     pub fn is_indexed(&self, codec: &Codec, entry: &Entry) -> bool {
         let index = &self.lane.drive().partitions[usize::from(codec.identity.partition)].index;
-        index.find(entry.index_hash(), address(codec, entry)).is_some()
+        index.find(entry.index_hash(), codec.address_of(entry)).is_some()
     }
 
     /// The segment's summary, if it must have one and all of it is sound.

@@ -1,4 +1,4 @@
-//! The root: what a device is, and where its logs begin. It is the only thing written in place,
+//! The root: what a device is, and where its logs begin. It is written in place,
 //! so there are two copies, and one is durable before the other is touched.
 
 use zerocopy::little_endian::{U16, U32, U64};

@@ -5,6 +5,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::block::{HEADER_BYTES, Header, Identity, Role};
+use super::checksum::Binding;
 use super::checksum::crc;
 use super::record::{ALIGN_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX, Kind};
 use super::{Address, BLOCK_BYTES, Position, Salt};
@@ -138,6 +139,15 @@ impl Codec {
             header.encode(self.salt, self.block_address(number), block);
         }
         self.block_address(first + out.len() / BLOCK_BYTES - 1)
+    }
+
+    pub fn address_of(&self, entry: &Entry) -> Address {
+        self.start.plus(entry.offset as usize)
+    }
+
+    /// What the checksums of the entry's record are bound to.
+    pub fn binding_of(&self, entry: &Entry) -> Binding {
+        self.salt.at(self.identity.generation, self.address_of(entry))
     }
 
     /// Writes the seal of a segment of `count` records, of which `last` are in no full block.

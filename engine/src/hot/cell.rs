@@ -15,11 +15,11 @@ use std::sync::atomic::{AtomicU64, fence};
 use super::Occasion;
 use super::item::{self, Original};
 use super::slot::Slot;
-
 use crate::contents::Contents;
 use crate::io::Fetched;
-use crate::lookup::{Spot, Want};
+use crate::item::Want;
 use crate::memory::{Prefetches, prefetch};
+use crate::spot::Spot;
 
 const LINE_WORDS: usize = 8;
 /// The table is this fraction of a cell, which is enough for items of 100 bytes.

@@ -11,7 +11,8 @@ use crate::clock::Expiry;
 use crate::contents::Contents;
 use crate::format::record::Head;
 use crate::io::Fetched;
-use crate::lookup::{Spot, Want};
+use crate::item::Want;
+use crate::spot::Spot;
 use crate::tenant::TenantId;
 
 const HEADER_WORDS: usize = 6;

@@ -23,8 +23,9 @@ use parking_lot::Mutex;
 use crate::contents::Contents;
 use crate::hash::{KeyHash, mix};
 use crate::io::Fetched;
-use crate::lookup::{Spot, Want};
+use crate::item::Want;
 use crate::memory::{Array, Pages, Prefetches};
+use crate::spot::Spot;
 
 const CELL_BYTES_MIN: usize = 4096;
 /// A slot has room for an offset in this much.

@@ -8,7 +8,7 @@
 //! small queue unread.
 
 use crate::hash::mix;
-use crate::lookup::Spot;
+use crate::spot::Spot;
 
 const HITS_MAX: u64 = 3;
 const OFFSET_SHIFT: u32 = 2;

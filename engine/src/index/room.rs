@@ -16,7 +16,7 @@ use crate::memory::prefetch;
 const SEARCH_BUCKETS_MAX: usize = 256;
 /// A table grows from here on. Halfway through a round the unsplit buckets are full by then.
 const GROW_PERCENT: usize = 80;
-/// How many buckets one change splits at most, which takes a few microseconds.
+/// How many buckets one step of growth splits, in a few microseconds. A change seldom needs two.
 const SPLITS_MAX: usize = 64;
 /// Rows that are no longer needed are given back this many at a time.
 const RELEASE_SLOTS: usize = 64 << 10;

@@ -10,7 +10,6 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 use std::pin::pin;
 use std::rc::Rc;
-
 use std::task::Poll;
 use std::time::Duration;
 
@@ -19,13 +18,12 @@ use scheduler::{Extent, Stage};
 
 use crate::device::{BUFFER_BYTES_MAX, Buffer, Operation};
 use crate::doorbell::Doorbell;
-
 use crate::format::{Address, Generation};
 use crate::stats::Counters;
 use crate::task::{step, until};
 
-/// Errors of one read are often passing ones, and background work acts on them for good.
-const READ_ATTEMPTS: usize = 3;
+/// Errors of one read are often passing ones, and what follows from them is for good.
+pub(crate) const READ_ATTEMPTS: u8 = 3;
 
 /// Whom a request is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,6 +5,8 @@
 //! durable.
 
 mod policy;
+#[cfg(test)]
+mod tests;
 mod victim;
 
 pub(crate) use policy::Policy;

@@ -57,7 +57,7 @@ impl Survey {
         let mut survey = Self::default();
         let (mut oldest, mut fullest) = (None, 0);
         for (number, partition) in drive.partitions.iter().enumerate() {
-            let books = partition.lock();
+            let books = &mut *partition.lock();
             survey.live_bytes += books.ledger.live(now).bytes + books.uploaded_bytes();
             survey.taken_bytes += books.log.taken_bytes;
             survey.retired += books.log.retired();
@@ -72,14 +72,15 @@ impl Survey {
             let index = &partition.index;
             let fill = if books.refused_key { usize::MAX } else { index.len() };
             if fill > index.capacity().max(fullest) {
-                // Quotas leave a part of the index to dead entries, so no live one need go.
-                let (has_dead, otherwise) = match drive.tenants {
-                    Some(_) => (books.swept_at != now, JobKind::Compact),
-                    None => (partition.is_worth_sweeping(&books, now), JobKind::Evict),
+                let kind = match drive.tenants {
+                    // Quotas leave a part of the index to dead entries, so no live one need go.
+                    Some(_) if books.swept_at != now => Some(JobKind::Sweep),
+                    Some(_) => evict.then_some(JobKind::Compact),
+                    None if partition.is_worth_sweeping(books, now) => Some(JobKind::Sweep),
+                    None if partition.has_dead_chunks(books, now) => Some(JobKind::Compact),
+                    None => evict.then_some(JobKind::Evict),
                 };
-                if let Some(kind) =
-                    has_dead.then_some(JobKind::Sweep).or(evict.then_some(otherwise))
-                {
+                if let Some(kind) = kind {
                     (fullest, survey.crowded) =
                         (fill, Some(Job { partition: number, kind, for_index: true }));
                 }
@@ -156,6 +157,7 @@ impl Policy {
         self.running -= 1;
         let mut books = drive.partitions[job.partition].lock();
         books.reclaiming = false;
+        books.fruitless_segments += usize::from(job.for_index && job.kind == JobKind::Compact);
         books.refused_key = false;
         drive.partitions[job.partition].publish(&books);
     }

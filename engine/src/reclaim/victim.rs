@@ -8,12 +8,13 @@ use crate::format::{BLOCK_BYTES, Position, Sequence};
 use crate::hash::KeyHash;
 use crate::index::{Pointer, Slot};
 use crate::io::Class;
+use crate::item::Want;
 use crate::lane::Lane;
 use crate::ledger::Charge;
 use crate::log::Record;
-use crate::lookup::{Lookup, Other, Target, Want};
+use crate::lookup::{Lookup, Other, Target};
 use crate::partition::{Books, Partition, Replaced};
-use crate::record_reader::{address, read_records};
+use crate::record_reader::read_records;
 use crate::scan::Scanner;
 use crate::space::Claimant;
 use crate::stats::Counter;
@@ -173,7 +174,7 @@ impl<'a> Victim<'a> {
         let at = Position { sequence: self.codec.identity.sequence, offset: entry.offset };
         let tab = || self.drive.tab(entry.tenant);
         entry.kind != Kind::Chunk
-            && self.partition.hides(self.drive, entry.tenant, address(&self.codec, entry))
+            && self.partition.hides(self.drive, entry.tenant, self.codec.address_of(entry))
             && (self.kind != JobKind::Sweep
                 || tab().is_some_and(|tab| tab.has_marked(self.partition.number, at)))
     }
@@ -285,6 +286,9 @@ impl<'a> Victim<'a> {
             return;
         };
         self.partition.remove(books, self.drive, slot, pointer.address, Charge::of(entry));
+        if entry.kind == Kind::Chunk {
+            books.fruitless_segments = 0;
+        }
         if self.kind == JobKind::Sweep {
             books.cover.position = books.log.head();
         } else {
@@ -299,6 +303,6 @@ impl<'a> Victim<'a> {
     }
 
     fn find(&self, entry: &Entry) -> Option<(Slot, Pointer)> {
-        self.partition.index.find(entry.index_hash(), address(&self.codec, entry))
+        self.partition.index.find(entry.index_hash(), self.codec.address_of(entry))
     }
 }

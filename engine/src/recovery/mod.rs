@@ -64,13 +64,13 @@ pub(crate) struct Recovery {
 const REPLAY_STEPS: usize = 9;
 
 impl Recovery {
-    pub fn new(files: Vec<RootFile>, drives: &[Drive], spare_bytes: usize) -> Self {
+    pub fn new(files: Vec<RootFile>, drives: &[Drive], recovery_bytes: usize) -> Self {
         let indexes = drives.iter().map(|drive| drive.partitions.len() * index_bytes(drive));
         let work = Work {
             files: files.into_iter().map(Some).collect(),
             jobs: VecDeque::new(),
             replayed: vec![Vec::new(); drives.len()],
-            memory_bytes: spare_bytes + indexes.sum::<usize>(),
+            memory_bytes: recovery_bytes + indexes.sum::<usize>(),
             running: 0,
             drives_left: drives.len(),
             error: None,

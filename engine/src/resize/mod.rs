@@ -42,17 +42,7 @@ impl Resize {
         progress: &mut dyn FnMut(f64),
     ) -> Result<()> {
         let devices = config.devices.iter().chain(&self.remove).cloned().collect();
-        let all = Config {
-            devices,
-            cores: 1,
-            evict: false,
-            start_empty: false,
-            discard_after: None,
-            hot_cache_bytes: Some(0),
-            write_budget_bytes: None,
-            is_tool: true,
-            ..config.clone()
-        };
+        let all = Config { devices, ..config.for_tool() };
         let mut muster = Muster::new(&all, host, Access::Write)?;
         self.check(&muster)?;
         muster.check_blank()?;
@@ -75,6 +65,9 @@ impl Resize {
                 Provisioner::new(&**device)?.enlarge(file, size_bytes)?;
             }
         }
+        let roots = muster.mounted.iter().map(|drive| &drive.file.root);
+        let served_until_ms =
+            roots.filter(|root| root.has_run()).map(|root| root.written_at.wall_ms).max();
         muster.format_vacant(true)?;
 
         let roots: Vec<_> = muster.mounted.iter().map(|drive| &drive.file.root).collect();
@@ -87,7 +80,8 @@ impl Resize {
         let mut new = Membership { epoch: old.epoch + 1, promised: old.epoch + 1, ..old.clone() };
         new.regroup(&staying, Generation(roll.ids.take(0)));
 
-        let (_, mut cores) = Store::start(&all, roll, host.now())?;
+        let (_, mut cores) =
+            Store::start(&Config { served_until_ms, ..all.clone() }, roll, host.now())?;
         mover::move_keys(cores.remove(0).start(), &old, &new, host, progress)?;
         commit(muster.mounted, &old, &new)
     }

@@ -9,11 +9,12 @@ use crate::format::record::{Chunks, Kind};
 use crate::format::summary::{Codec, Entry};
 use crate::host::Host;
 use crate::io::Class;
+use crate::item::Want;
 use crate::lane::Lane;
 use crate::log::Record;
-use crate::lookup::{Lookup, Target, Want};
+use crate::lookup::{Lookup, Target};
 use crate::partition::Uploading;
-use crate::record_reader::{address, read_records};
+use crate::record_reader::read_records;
 use crate::space::Claimant;
 use crate::summary_reader::SummaryReader;
 use crate::task::until;
@@ -103,8 +104,8 @@ impl Mover<'_> {
                 matches!(entry.kind, Kind::Value | Kind::Large)
                     && self.targets[entry.hash.share()]
                         .is_some_and(|target| target.number() != source.number())
-                    && partition.index.find(entry.hash, address(&codec, entry)).is_some()
-                    && !partition.hides(source.drive(), entry.tenant, address(&codec, entry))
+                    && partition.index.find(entry.hash, codec.address_of(entry)).is_some()
+                    && !partition.hides(source.drive(), entry.tenant, codec.address_of(entry))
             };
             let entries: Vec<_> = entries.iter().filter(moves).copied().collect();
             read_records(source.io(), &codec, &entries, async |entry, record| {
@@ -125,11 +126,11 @@ impl Mover<'_> {
 
 async fn copy_large(source: &Lane, target: &Lane, head: Record<'_>, chunks: Chunks) -> Result<()> {
     let hash = head.hash;
-    if !source.drive().partitions[source.drive().partition_of(hash)].has_chunks(hash, &chunks) {
+    if !source.drive().partition(hash).has_chunks(hash, &chunks) {
         return Ok(());
     }
     // As an upload, its chunks are safe from reclaim until the head has followed them.
-    let partition = &target.drive().partitions[target.drive().partition_of(hash)];
+    let partition = target.drive().partition(hash);
     partition.lock().uploads.push(Uploading { chunks, bytes: 0 });
     let copied = async {
         for id in chunks.ids() {
@@ -154,7 +155,7 @@ async fn copy_large(source: &Lane, target: &Lane, head: Record<'_>, chunks: Chun
 
 async fn put(target: &Lane, record: &Record<'_>) -> Result<()> {
     let drive = target.drive();
-    let partition = &drive.partitions[drive.partition_of(record.hash)];
+    let partition = drive.partition(record.hash);
     let refuse = |what| {
         Some(Err(Error::Invalid(format!(
             "{} {what}; the store keeps its old drives",

@@ -13,7 +13,7 @@ use crate::clock::Expiry;
 use crate::config::{Config, Durability};
 use crate::format::BLOCK_BYTES;
 use crate::format::block::HEADER_BYTES;
-use crate::lookup::Want;
+use crate::item::Want;
 use crate::store::{Status, Store};
 
 const SEGMENT_BYTES: usize = 256 << 10;

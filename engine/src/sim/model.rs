@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use crate::clock::Expiry;
-use crate::lookup::{Item, Value};
+use crate::item::{Item, Value};
 
 /// Part of a shared buffer, so that making and keeping values costs nothing.
 #[derive(Clone)]

@@ -3,7 +3,7 @@
 use super::machine::Machine;
 use super::model::{Model, Version};
 use super::scenario::Scenario;
-use crate::commit::Refusal;
+use crate::refusal::Refusal;
 use crate::store::Store;
 
 pub(super) struct Oracle {

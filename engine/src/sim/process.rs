@@ -4,10 +4,9 @@
 //! so a lost wake-up shows as a promise that is kept late.
 
 use super::client::{Client, Intent, Wait};
-
 use super::oracle::Oracle;
 use crate::clock::Expiry;
-use crate::lookup::{Item, Want};
+use crate::item::{Item, Want};
 use crate::store::Status;
 use crate::worker::{Core, Events, Worker};
 

@@ -3,7 +3,8 @@
 use super::oracle::Oracle;
 use super::process::Process;
 use super::world::World;
-use crate::commit::{Barrier, Refusal};
+use crate::barrier::Barrier;
+use crate::refusal::Refusal;
 use crate::tenant::{Listing, Tenant, TenantId};
 
 pub(super) const TENANTS: usize = 3;

@@ -15,7 +15,7 @@ use super::tenants::{Stamps, TENANTS};
 use crate::clock::Expiry;
 use crate::config::{Config, Durability};
 use crate::error::Error;
-use crate::lookup::Want;
+use crate::item::Want;
 use crate::store::Store;
 use crate::worker::Worker;
 

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use super::{TENANTS_MAX, Tenant, TenantId, Tenants, Usage};
+use crate::barrier::Barrier;
 use crate::clock::Expiry;
-use crate::commit::{Barrier, Refusal};
 use crate::format::catalog::{self, Entries, Entry};
+use crate::refusal::Refusal;
 use crate::store::Store;
 
 /// The list of tenants, as the drives will have it after their next roots.

@@ -26,7 +26,6 @@ pub(crate) use catalog_file::CatalogFile;
 use parking_lot::Mutex;
 pub(crate) use restore::Restoration;
 
-use crate::format::record::CHUNK_BYTES;
 use crate::ledger::Charge;
 
 /// The most tenants that a store can have.
@@ -149,9 +148,8 @@ impl Tenants {
 
     /// Each chunk of a large value has an index entry too.
     fn weight_of(&self, charge: Charge) -> u64 {
-        let (tally, chunks) = (charge.tally(), charge.size_bytes.div_ceil(CHUNK_BYTES as u32));
-        let entries = tally.items + if chunks > 1 { chunks.into() } else { 0 };
-        tally.bytes.max(self.item_bytes_min * entries)
+        let tally = charge.tally();
+        tally.bytes.max(self.item_bytes_min * (tally.items + tally.chunks))
     }
 
     /// Until then an upload evicts only when it is committed, as it may depend on an older item.

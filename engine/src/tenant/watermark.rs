@@ -7,8 +7,8 @@
 use std::sync::atomic::Ordering;
 
 use super::{Tenant, TenantId, Tenants};
+use crate::barrier::Barrier;
 use crate::clock::Expiry;
-use crate::commit::{Barrier, Refusal};
 use crate::config::Durability;
 use crate::drive::Drive;
 use crate::format::record::{Head, Kind};
@@ -16,6 +16,7 @@ use crate::format::watermark::Watermark;
 use crate::log::{Busy, Record};
 use crate::partition::Partition;
 use crate::planted::{Fault, planted};
+use crate::refusal::Refusal;
 use crate::shared::Shared;
 use crate::space::Claimant;
 

@@ -209,3 +209,12 @@ fn reclaimed_space_is_discarded() {
     assert!((0..3000).any(discarded));
     assert!(allocated_bytes() < 8 << 20);
 }
+
+#[test]
+fn a_resize_does_not_hide_an_outage() {
+    let (setup, mut load) = filled("--device a:32M");
+    std::thread::sleep(std::time::Duration::from_millis(2100));
+    setup.run("resize --device a --device b:32M");
+    let server = setup.start("--device a --device b --discard-after 2s");
+    assert_eq!(read_back(&mut load, &server).hits, 0);
+}

@@ -45,7 +45,8 @@ fn folders() -> PathBuf {
 #[test]
 fn every_fixture_passes_a_check_and_holds_what_it_should() {
     assert!(folders().join(CURRENT).is_dir());
-    for folder in folders().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    let entries = folders().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for folder in entries.filter(|path| path.is_dir()) {
         FIXTURES.iter().for_each(|fixture| verify(&folder, fixture));
         verify_tenants(&folder);
     }

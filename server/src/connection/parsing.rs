@@ -1,0 +1,129 @@
+//! Turns a connection's input into steps, ahead of their turn.
+
+use windrow_engine::Worker;
+
+use super::{Buffers, Connection, STEPS_MAX};
+use crate::command::Step;
+use crate::instance::Instance;
+use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Span, text};
+
+/// How many steps are in flight while memory is tight.
+const STEPS_MAX_TIGHT: usize = 8;
+/// Steps are added at least this many at a time, so that their cache misses overlap.
+const BATCH_STEPS: usize = 8;
+
+/// A multiget whose keys have not all been started.
+pub(super) struct Keys {
+    next: Span,
+    rest: Span,
+    dialect: Dialect,
+    how: Retrieval,
+    request_bytes: usize,
+}
+
+impl Connection {
+    /// Parses requests and hashes their keys. Doing this for many connections before any is served
+    /// lets their cache misses overlap.
+    pub fn parse_ahead(
+        &mut self,
+        id: usize,
+        instance: &Instance,
+        worker: &Worker,
+        buffers: &Buffers,
+        now_us: u64,
+    ) {
+        let steps_max = if buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
+        let first = self.steps.len();
+        if first + BATCH_STEPS > steps_max || self.finished {
+            return;
+        }
+        let mut at = self.parsed_bytes;
+        while self.steps.len() < steps_max
+            && !self.fenced
+            && self.pace.may_parse(now_us)
+            && self.add_step(instance).is_some()
+        {
+            self.pace.count_operations(&self.session, 1, now_us);
+        }
+        for step in self.steps.range_mut(first..) {
+            step.look_up(
+                &mut self.input.bytes_mut()[at..],
+                worker,
+                self.session.key_space(),
+                id as u64,
+            );
+            step.parsed_at_us = now_us;
+            at += step.request_bytes;
+        }
+        self.unstarted += self.steps.len() - first;
+    }
+
+    /// Adds the next step, if the input holds one. Only the last step of a multiget uses up its
+    /// line.
+    fn add_step(&mut self, instance: &Instance) -> Option<()> {
+        let limits = &instance.limits;
+        if self.skip_bytes > 0 {
+            let len = self.skip_bytes.min(self.input.bytes().len() - self.parsed_bytes);
+            self.input.cut(self.parsed_bytes, len);
+            self.skip_bytes -= len;
+        }
+        let bytes = &self.input.bytes()[self.parsed_bytes..];
+        if self.keys.is_none() {
+            if bytes.len() < self.awaited_bytes.max(1) {
+                return None;
+            }
+
+            let protocol = self
+                .protocol
+                .get_or_insert_with(|| limits.protocol.unwrap_or(Protocol::detect(bytes[0])));
+            let (mut request, len) = match protocol.parse(bytes, limits.item_bytes) {
+                Parsed::Request { request, len, skip } => {
+                    self.skip_bytes = skip;
+                    (request, len)
+                }
+                Parsed::Hopeless => (
+                    Request {
+                        command: Command::Quit,
+                        dialect: Dialect::Text { noreply: true, with_cas: false },
+                    },
+                    0,
+                ),
+                Parsed::Partial { len } => {
+                    self.awaited_bytes = len;
+                    return None;
+                }
+            };
+            self.awaited_bytes = 0;
+            self.skip_bytes += self.session.screen(&mut request, &instance.access);
+            self.fenced = request.command.is_fence();
+            let first = match request.command {
+                Command::GetMany { keys: mut rest, how } => {
+                    text::next_word(bytes, &mut rest).map(|next| (next, rest, how))
+                }
+                _ => None,
+            };
+            let Some((next, rest, how)) = first else {
+                self.steps.push_back(Step::new(request, len, false));
+                self.parsed_bytes += len;
+                return Some(());
+            };
+            self.keys =
+                Some(Keys { next, rest, dialect: request.dialect, how, request_bytes: len });
+        }
+        let keys = self.keys.as_mut()?;
+        let request = Request {
+            command: Command::Get { key: keys.next, how: keys.how },
+            dialect: keys.dialect,
+        };
+        let request_bytes = match text::next_word(bytes, &mut keys.rest) {
+            Some(next) => {
+                keys.next = next;
+                0
+            }
+            None => self.keys.take()?.request_bytes,
+        };
+        self.steps.push_back(Step::new(request, request_bytes, self.keys.is_none()));
+        self.parsed_bytes += request_bytes;
+        Some(())
+    }
+}
