@@ -7,7 +7,8 @@ use super::{KEYS, Script};
 const EXPTIMES: [&str; 6] = ["0", "0", "10000", "20000", "-1", "2592001"];
 /// memcached reports nonsense as the time left of an item that has just expired.
 const LASTING: [&str; 3] = ["0", "10000", "20000"];
-const JUNK: [&str; 8] = ["y", "-1", "1x", "99999999999999999999", "noreply", "0", "", "\t1"];
+/// None may be an expiry that comes during the test, as the servers' seconds tick apart.
+const JUNK: [&str; 8] = ["y", "-1", "1x", "99999999999999999999", "noreply", "0", "", "\t10000"];
 
 impl Script<'_> {
     pub(super) fn text(&mut self, first: bool) {
