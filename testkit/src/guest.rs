@@ -1,11 +1,12 @@
-//! A QEMU guest with emulated NVMe drives behind an IOMMU, for what may not be done to the host.
+//! A guest that is only a kernel and busybox, and runs one script with its drives on vfio-pci.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use crate::initramfs::Initramfs;
+use crate::qemu::{Drive, GuestRun, KERNEL_FLAGS, Qemu, Slot};
 use crate::{skip_spdk, tool};
 
 /// In the order of loading. A kernel may lack some, or have them built in.
@@ -18,7 +19,6 @@ const MODULES: [&str; 7] = [
     "vfio-pci-core",
     "vfio-pci",
 ];
-const FIRST_SLOT: usize = 4;
 
 /// The script's output and its status get a serial port each, apart from the kernel's console.
 const INIT: &str = r#"#!/bin/busybox sh
@@ -52,57 +52,10 @@ stty -F /dev/ttyS2 raw
 poweroff -f
 "#;
 
-/// An emulated NVMe controller with one namespace.
-#[derive(Clone, Copy, Debug)]
-pub struct Drive<'a> {
-    /// The host's file that holds the namespace, and sets its size.
-    pub file: &'a Path,
-    /// The data in a sector.
-    pub sector_bytes: u32,
-    /// The metadata that goes with each sector.
-    pub metadata_bytes: u32,
-    /// One command moves at most `4096 << mdts` bytes.
-    pub mdts: u8,
-}
-
-impl<'a> Drive<'a> {
-    /// Sectors of 512 bytes with no metadata, and transfers of up to 32 KiB.
-    pub fn new(file: &'a Path) -> Self {
-        Self { file, sector_bytes: 512, metadata_bytes: 0, mdts: 3 }
-    }
-
-    fn arguments(&self, index: usize) -> [String; 6] {
-        let Self { sector_bytes, metadata_bytes, mdts, .. } = self;
-        let file = self.file.canonicalize().expect("the drive's file exists");
-        let file = file.display().to_string().replace(',', ",,");
-        let slot = FIRST_SLOT + index;
-        [
-            "-drive".to_owned(),
-            format!("id=file{index},if=none,format=raw,discard=unmap,file={file}"),
-            "-device".to_owned(),
-            format!("nvme,id=nvme{index},serial=windrow{index},addr={slot:x}.0,mdts={mdts}"),
-            "-device".to_owned(),
-            format!(
-                "nvme-ns,bus=nvme{index},drive=file{index},ms={metadata_bytes},\
-                 logical_block_size={sector_bytes},physical_block_size={sector_bytes}"
-            ),
-        ]
-    }
-}
-
-/// How a script ended.
-#[derive(Debug)]
-pub struct GuestRun {
-    /// Its exit status.
-    pub status: i32,
-    /// Its standard output and standard error, together.
-    pub output: String,
-}
-
 /// A machine with 2 CPUs, 1 GiB of RAM of which 128 MiB is huge pages, busybox, and no network but
 /// its own loopback. It is emulated in software, so it needs no privileges.
 pub struct Guest {
-    qemu: PathBuf,
+    qemu: Qemu,
     busybox: PathBuf,
     kernel: PathBuf,
     modules: Vec<PathBuf>,
@@ -130,7 +83,7 @@ impl Guest {
 
     /// Where a drive is on the guest's bus, by its place in the list given to [`Self::run`].
     pub fn pci_address(drive: usize) -> String {
-        format!("0000:00:{:02x}.0", FIRST_SLOT + drive)
+        Slot::Own.address(drive)
     }
 
     /// A drive, as `--device` names it.
@@ -146,19 +99,14 @@ impl Guest {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let folder = folder.path();
         self.pack(folder, script);
-        let mut qemu = Command::new(&self.qemu)
-            .args(["-nodefaults", "-display", "none", "-no-reboot", "-accel", "tcg"])
-            .args(["-machine", "q35", "-cpu", "max", "-smp", "2", "-m", "1G"])
-            // With fewer bits SPDK falls back to physical addresses, unlike on real servers.
-            .args(["-device", "intel-iommu,aw-bits=48"])
-            .args(drives.iter().enumerate().flat_map(|(index, drive)| drive.arguments(index)))
-            .args(["-serial", "file:console", "-serial", "file:output", "-serial", "file:status"])
-            .args(["-append", "console=ttyS0 quiet panic=-1 intel_iommu=on mitigations=off"])
-            .args(["-initrd", "initramfs", "-kernel"])
+        let mut qemu = self
+            .qemu
+            .command(folder, true)
+            .args(Qemu::drives(drives))
+            .args(["-serial", "file:output", "-serial", "file:status"])
+            .args(["-append", KERNEL_FLAGS, "-initrd", "initramfs", "-kernel"])
             .arg(&self.kernel)
-            .current_dir(folder)
             .stdin(Stdio::null())
-            .stderr(File::create(folder.join("log")).expect("a log file"))
             .spawn()
             .expect("QEMU runs");
         let deadline = Instant::now() + self.time_limit;
@@ -168,28 +116,20 @@ impl Guest {
         let _ = qemu.kill();
         let ending = qemu.wait().expect("QEMU ends");
 
-        let read = |name| {
-            let bytes = std::fs::read(folder.join(name)).unwrap_or_default();
-            String::from_utf8_lossy(&bytes).replace("\r\n", "\n")
-        };
-        let output = read("output");
-        let Ok(status) = read("status").trim().parse() else {
+        let output = Qemu::read(folder, "output");
+        let Ok(status) = Qemu::read(folder, "status").trim().parse() else {
             panic!(
-                "the guest failed, or ran past {:?} (QEMU: {ending})\n{}{}{output}",
+                "the guest failed, or ran past {:?} (QEMU: {ending})\n{}{output}",
                 self.time_limit,
-                read("log"),
-                read("console")
+                Qemu::logs(folder)
             );
         };
         GuestRun { status, output }
     }
 
     fn find() -> Result<Self, String> {
-        if !cfg!(target_arch = "x86_64") {
-            return Err("it runs the host's programs, which must be for x86-64".to_owned());
-        }
         let need = |name| tool(name).ok_or(format!("{name} is not installed"));
-        let (qemu, busybox, _) = (need("qemu-system-x86_64")?, need("busybox")?, need("ldd")?);
+        let (qemu, busybox, _) = (Qemu::find()?, need("busybox")?, need("ldd")?);
         let root = PathBuf::from(std::env::var_os("WINDROW_GUEST_ROOT").unwrap_or("/".into()));
         let (kernel, modules) = find_kernel(&root).ok_or(format!(
             "{} has no readable boot/vmlinuz-* with lib/modules; set WINDROW_GUEST_ROOT to an \
