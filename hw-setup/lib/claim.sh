@@ -46,14 +46,14 @@ rule_file() {
 
 # rebind ADDRESS OVERRIDE: an empty override lets the kernel choose.
 rebind() {
-    echo "$2" >"$PCI/$1/driver_override" || return
-    [[ ! -e $PCI/$1/driver ]] || echo "$1" >"$PCI/$1/driver/unbind" || return
+    echo "$2" >"$PCI/$1/driver_override" || return 1
+    [[ ! -e $PCI/$1/driver ]] || echo "$1" >"$PCI/$1/driver/unbind" || return 1
     echo "$1" >/sys/bus/pci/drivers_probe
 }
 
 bind_vfio() {
-    [[ -d /sys/bus/pci/drivers/vfio-pci ]] || modprobe vfio-pci || return
-    rebind "$1" vfio-pci || return
+    [[ -d /sys/bus/pci/drivers/vfio-pci ]] || modprobe vfio-pci || return 1
+    rebind "$1" vfio-pci || return 1
     settle
     [[ $(driver_of "$1") == vfio-pci ]] || { warn "vfio-pci refused $1; see \`dmesg\`" && return 1; }
 }

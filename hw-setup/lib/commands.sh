@@ -12,6 +12,7 @@ refuse() {
     REFUSALS=$((REFUSALS + 1))
 }
 
+# This runs in a trap, where a bare `return` gives the status that set the trap off.
 roll_back() {
     local address
     for address in "${TAKEN[@]}"; do

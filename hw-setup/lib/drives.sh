@@ -133,7 +133,7 @@ await_disks() {
         mapfile -t disks < <(disks_of "$address")
         if ((${#disks[@]} >= count)) && [[ -b /dev/${disks[-1]} ]]; then
             settle
-            return
+            return 0
         fi
         sleep 0.2
     done

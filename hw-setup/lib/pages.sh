@@ -35,10 +35,10 @@ resize_pool() {
             "available; lower --threads or --huge-pages"
         return 1
     fi
-    echo "$wanted" >"$pool" || return
+    echo "$wanted" >"$pool" || return 1
     (($(kept_pages "$pool") < wanted)) || return 0
     { echo 1 >/proc/sys/vm/compact_memory; } 2>/dev/null || true
-    echo "$wanted" >"$pool" || return
+    echo "$wanted" >"$pool" || return 1
     (($(kept_pages "$pool") < wanted)) || return 0
     warn "the kernel found only $(($(kept_pages "$pool") - before)) of $change huge pages; free" \
         "some memory, reboot, or lower --threads or --huge-pages"

@@ -133,7 +133,10 @@ fn a_drive_that_is_in_use_or_holds_data_is_refused() {
     host.refuses(&format!("{one} --user bob"), &["there is no user 'bob'"]);
     host.refuses(&format!("as alice '/usr/sbin/{one}'"), &["run this with sudo"]);
     // There is room for the first drive's pages, so that one is taken and must be given back.
-    host.refuses(&format!("{both} --huge-pages 130"), &[&format!("bind {FIRST} to nvme"), "lower"]);
+    host.refuses(
+        &format!("{both} --huge-pages 130"),
+        &[&format!("bind {FIRST} to nvme\nfree 130"), "lower"],
+    );
     host.ok(&format!("echo {FIRST} >/sys/bus/pci/drivers/nvme/unbind"));
     host.refuses(&one, &["bound to no driver, so what it holds cannot be checked"]);
 }
