@@ -34,8 +34,6 @@ pub struct Item<'a> {
     pub expiry: Expiry,
     /// The caller's own two bits.
     pub marks: u8,
-    /// Of the value as it is stored, or of the list of its chunks.
-    pub checksum: u32,
     /// How often it was read before, up to 3. Reclaim lowers this.
     pub reads: u8,
     /// Since its segment was opened, or since the store was if that is later.

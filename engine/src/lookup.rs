@@ -114,7 +114,7 @@ impl Lookup {
             cas: found.head.cas,
             expiry: found.head.expiry,
             marks: found.head.marks,
-            checksum: found.head.value_crc,
+
             reads: found.reads,
             age_seconds: found.age_seconds,
             value,

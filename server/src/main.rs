@@ -4,6 +4,7 @@
 //! supervisor ── accepts ──► core ── net ──► connection ── protocol ──► command ──► the engine
 //! ```
 
+mod accept;
 mod access;
 mod admin;
 #[cfg(test)]

@@ -1,36 +1,24 @@
 //! Sets a server up from its flags, starts its cores, and stops them again.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use socket2::Socket;
-use windrow_engine::{Config, DeviceSpec, TENANTS_MAX};
+use windrow_engine::DeviceSpec;
 
 use crate::admin::Admin;
 use crate::cli::ServeOptions;
 use crate::cluster::Cluster;
-use crate::counters::Counters;
 use crate::daemon::Daemon;
-use crate::instance::{CoreHandle, Instance, Limits, Listening};
+use crate::instance::{CoreHandle, Instance, Listening};
 use crate::numa::Nodes;
 use crate::pid_file::PidFile;
 use crate::supervisor::{self, Signals};
-use crate::tls::Tls;
 use crate::{core, cpus, default_store, extstore, listen, systemd, unix_socket, user};
-
-/// The program's code and libraries, and its main thread. SPDK brings OpenSSL with it.
-const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 7 << 20 } else { 4 << 20 };
-/// A core's stack and its network ring.
-const BASE_BYTES_PER_CORE: u64 = 384 << 10;
-/// A tenant's profile, here and in the engine's list.
-const TENANT_BYTES: u64 = 2 << 10;
-/// With this much the engine can say for itself what more it needs.
-const ENGINE_BYTES_MIN: u64 = 8 << 20;
 
 pub fn run(options: &ServeOptions) -> Result<()> {
     options.check()?;
@@ -52,18 +40,19 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     // The ports come first: if one is taken, no store is made, and early clients queue on them.
     let backlog = options.listen_backlog as i32;
     let tcp = options.tcp_port().map(|port| listen::tcp(&options.listen, port, backlog));
-    let (sockets, addresses): (Vec<_>, Vec<_>) = tcp.transpose()?.into_iter().flatten().unzip();
-    let is_secure = |&address: &SocketAddr| {
-        tls.is_some()
-            && !listen::is_exempt(&options.listen, options.tcp_port().unwrap_or(0), address)
-    };
-    let mut listeners: Vec<_> = sockets.into_iter().zip(addresses.iter().map(is_secure)).collect();
+    let tcp = tcp.transpose()?.unwrap_or_default();
+    let addresses: Vec<_> = tcp.iter().map(|bound| bound.address).collect();
+    let mut listeners: Vec<_> =
+        tcp.into_iter().map(|bound| (bound.socket, tls.is_some() && !bound.is_exempt)).collect();
     let udp = options.udp_port().map(|port| bind_udp(&options.listen, port, addresses.first()));
     let (udp_sockets, udp_addresses): (Vec<_>, Vec<_>) =
-        udp.transpose()?.into_iter().flatten().unzip();
+        udp.transpose()?.into_iter().flatten().map(|bound| (bound.socket, bound.address)).unzip();
 
     let port = addresses.iter().chain(&udp_addresses).map(SocketAddr::port).next();
-    let config = configure(options, cpus.len(), port, tls.is_some())?;
+    let mut config = options.config(cpus.len())?;
+    if config.devices.is_empty() {
+        config.devices.push(DeviceSpec::path(default_path(options, port)?, None));
+    }
     let (store, cores) = extstore::open_taking_over(&config, options.ext_paths())?;
     ensure!(
         options.max_item_size <= store.value_bytes_max(),
@@ -88,7 +77,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         vitals: Default::default(),
         is_watched: admin.is_some(),
         store,
-        limits: limits(options),
+        limits: options.limits(),
         listening: Listening {
             tcp: addresses.clone(),
             udp: udp_addresses.clone(),
@@ -136,78 +125,20 @@ pub fn run(options: &ServeOptions) -> Result<()> {
 }
 
 /// Some clients know only one number for both ports, so any port is the TCP one if that is free.
-fn bind_udp(
-    hosts: &[String],
-    port: u16,
-    tcp: Option<&SocketAddr>,
-) -> Result<Vec<(Socket, SocketAddr)>> {
+fn bind_udp(hosts: &[String], port: u16, tcp: Option<&SocketAddr>) -> Result<Vec<listen::Bound>> {
     let alike = tcp.filter(|_| port == 0).and_then(|tcp| listen::udp(hosts, tcp.port()).ok());
     alike.map_or_else(|| listen::udp(hosts, port), Ok)
 }
 
 /// `port` is the first that was bound. There is none with a Unix socket.
-fn configure(
-    options: &ServeOptions,
-    cores: usize,
-    port: Option<u16>,
-    has_tls: bool,
-) -> Result<Config> {
-    let mut config = options.storage.config();
-    config.devices = options.devices();
-    config.cores = cores;
-    config.durability = options.durability;
-    config.evict = !options.disable_evictions;
-    config.accept_damage = options.accept_damage;
-    config.start_empty = options.start_empty;
-    config.discard_after = options.discard_after;
-    config.hot_cache_bytes = options.hot_cache;
-    config.compress = options.compress;
-    config.write_budget_bytes = options.write_budget;
-    config.default_file_bytes = default_store::size_bytes(options.memory_limit);
-    config.tenants = options.guards.tenants;
-    let extras = [
-        (has_tls, options.conn_limit as u64 * Tls::CONNECTION_BYTES),
-        (
-            config.tenants,
-            TENANTS_MAX as u64 * (TENANT_BYTES + (cores * size_of::<Counters>()) as u64),
-        ),
-        (options.guards.admin.is_some(), Admin::MEMORY_BYTES),
-    ];
-    let extra_bytes: u64 =
-        extras.into_iter().filter_map(|(is_on, bytes)| is_on.then_some(bytes)).sum();
-    let own_bytes = BASE_BYTES + BASE_BYTES_PER_CORE * cores as u64 + extra_bytes;
-    ensure!(
-        extra_bytes == 0 || options.memory_limit >= own_bytes + ENGINE_BYTES_MIN,
-        "-m is too low for these flags, as TLS takes 20 KiB for each of -c connections; raise it to {} or more",
-        (own_bytes + ENGINE_BYTES_MIN).div_ceil(1 << 20)
-    );
-    config.memory_bytes = options.memory_limit.saturating_sub(own_bytes);
-    if config.devices.is_empty() {
-        let path = match (&options.memory_file, &options.unix_socket) {
-            (Some(file), _) => default_store::beside(file),
-            (None, Some(socket)) => default_store::for_socket(socket)?,
-            (None, None) => default_store::for_port(port.expect("something is listened on"))?,
-        };
-        tracing::info!("no --device was given, so the store is {}", path.display());
-        config.devices.push(DeviceSpec::path(path, None));
-    }
-    Ok(config)
-}
-
-fn limits(options: &ServeOptions) -> Limits {
-    Limits {
-        memory_bytes: options.memory_limit,
-        connections: options.conn_limit,
-        item_bytes: options.max_item_size,
-        evict: !options.disable_evictions,
-        cas: !options.disable_cas,
-        may_flush: !options.disable_flush_all,
-        may_shut_down: options.enable_shutdown,
-        may_dump: !options.disable_dumping,
-        protocol: options.protocol(),
-        requests_per_turn: options.max_reqs_per_event,
-        idle_timeout: options.idle_timeout(),
-    }
+fn default_path(options: &ServeOptions, port: Option<u16>) -> Result<PathBuf> {
+    let path = match (&options.memory_file, &options.unix_socket) {
+        (Some(file), _) => default_store::beside(file),
+        (None, Some(socket)) => default_store::for_socket(socket)?,
+        (None, None) => default_store::for_port(port.expect("something is listened on"))?,
+    };
+    tracing::info!("no --device was given, so the store is {}", path.display());
+    Ok(path)
 }
 
 fn allow_descriptors(wanted: u64) {

@@ -12,9 +12,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use socket2::Socket;
 use windrow_engine::Status;
 
+use crate::accept::accept;
 use crate::daemon::Daemon;
 use crate::instance::Instance;
-use crate::listen;
 use crate::systemd::{self, Watchdog};
 
 /// How often the store is looked at while it recovers, and afterwards.
@@ -57,8 +57,7 @@ pub fn run(
         if poll(&mut sources, Some(&timeout)).is_ok() {
             let readable =
                 listeners.iter().zip(&sources).filter(|(_, source)| !source.revents().is_empty());
-            readable
-                .for_each(|((socket, is_secure), _)| listen::accept(socket, *is_secure, instance));
+            readable.for_each(|((socket, is_secure), _)| accept(socket, *is_secure, instance));
             if !sources[listeners.len()].revents().is_empty() {
                 return tracing::info!("stopping");
             }

@@ -56,7 +56,14 @@ impl Tls {
     /// What a connection takes besides the buffers that its core counts.
     pub const CONNECTION_BYTES: u64 = 20 << 10;
 
-    pub fn load(options: Options) -> Result<Self> {
+    pub fn load(mut options: Options) -> Result<Self> {
+        // A daemon has left its folder by the time of a refresh.
+        for path in
+            [&mut options.chain, &mut options.key, &mut options.authorities].into_iter().flatten()
+        {
+            *path = std::path::absolute(&path)
+                .with_context(|| format!("cannot find {}", path.display()))?;
+        }
         Ok(Self { configs: RwLock::new(options.configs()?), options })
     }
 

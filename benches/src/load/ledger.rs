@@ -71,6 +71,9 @@ impl Ledger<'_> {
         let entry = &mut self.entries[(key - self.first) as usize];
         if took_effect {
             entry.floor = entry.burst_start;
+        } else if entry.burst_start == entry.newest {
+            // It was alone, so nothing can rightly have its version.
+            entry.newest -= 1;
         }
         entry.changes_in_flight -= 1;
     }
@@ -132,7 +135,7 @@ mod tests {
         let mut ledger = only(&mut ledgers);
         ledger.begin_change(0);
         ledger.end_change(0, false);
-        assert_eq!(verdicts(&ledger, false)[0], Right);
+        assert_eq!(verdicts(&ledger, false), [Right, Wrong, Wrong, Wrong]);
     }
 
     #[test]

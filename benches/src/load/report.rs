@@ -17,7 +17,7 @@ pub struct Report {
     pub requests_per_second: f64,
     /// Requests of an open loop that fell due, and had found no room when time ran out.
     pub unsent: u64,
-    /// The generator's own CPU time. An open loop spins, so this tells only of a closed one.
+    /// The generator's own CPU time. It is higher in an open loop, which wakes for each request.
     pub client_cpu_seconds: f64,
     /// Values that `set`, `add` and `cas` stored.
     pub sets: u64,

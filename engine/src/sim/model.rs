@@ -121,7 +121,11 @@ impl Model {
     pub fn check_hit(&self, key: usize, item: &Item<'_>, with_value: bool) {
         let version = self.current(key).filter(|version| version.is(item));
         let version = version.unwrap_or_else(|| {
-            panic!("key {key} has a value that it should not: CAS {}", item.cas)
+            let (cas, expiry, history) = (item.cas, item.expiry, self.history(key));
+            panic!(
+                "key {key} has CAS {cas} and {expiry:?} at {} s, and not the last of {history:?}",
+                self.seconds
+            )
         });
         match item.value {
             Value::Bytes(bytes) => assert!(

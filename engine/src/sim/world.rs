@@ -188,10 +188,16 @@ impl World {
 
     /// A power cut in a drive's first root can leave what could be anyone's data.
     pub fn wipe_torn_format(&mut self, error: &Error, may_be_torn: impl Fn(usize, &Disk) -> bool) {
-        let (Error::Foreign { device, .. } | Error::DamagedRoot(device)) = error else {
-            panic!("{error}")
+        // A resize adds its own advice to this error.
+        let is_damaged = |number: &usize| {
+            error.to_string().starts_with(&Error::DamagedRoot(number.to_string()).to_string())
         };
-        let number: usize = device.parse().expect("a disk");
+        let number = match error {
+            Error::Foreign { device, .. } => device.parse().expect("a disk"),
+            _ => (0..self.oracle.scenario.disks)
+                .find(is_damaged)
+                .unwrap_or_else(|| panic!("{error}")),
+        };
         let disk = &mut self.oracle.machine.state().disks[number];
         assert!(may_be_torn(number, disk), "{error}");
         disk.bytes[..8192].fill(0);

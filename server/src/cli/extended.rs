@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use windrow_engine::{DeviceSpec, parse_size};
 
-use super::guards::TlsOption;
+use super::tls_option::TlsOption;
 
 /// These tune memcached's hash table, slabs, LRU, buffers and extstore.
 const IGNORED: &str = "\

@@ -3,7 +3,10 @@
 mod config_file;
 mod extended;
 mod guards;
+mod settings;
 mod text_file;
+mod tls_option;
+mod token;
 mod unheeded;
 mod values;
 
@@ -16,8 +19,8 @@ use clap::{ArgAction, Args, Parser};
 pub use extended::ExtPath;
 use extended::Extended;
 use guards::Guards;
-pub use guards::TokenSource;
 pub use text_file::read_text;
+pub use token::TokenSource;
 use unheeded::Unheeded;
 pub use values::mebibytes;
 use values::{Port, count, duration, item_size, named, permissions, port};

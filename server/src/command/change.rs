@@ -1,6 +1,6 @@
 //! The changes that carry no value: arithmetic, deletion and `flush_all`.
 
-use windrow_engine::{Attributes, Body, Change, Expiry, Value};
+use windrow_engine::{Attributes, Body, Change, Expiry, Refusal, Value};
 
 use super::item::STALE;
 use super::{Call, Step, Stop};
@@ -90,12 +90,15 @@ impl Call<'_, '_> {
     }
 
     pub(super) fn flush_all(&mut self, delay: Exptime) -> Result<Reply, Stop> {
-        self.cx.counters.cmd_flush.add(1);
         if !self.cx.instance.limits.may_flush {
+            self.cx.counters.cmd_flush.add(1);
             return Err(Stop::Fault(Fault::FlushForbidden));
         }
         let at = if delay == Exptime(0) { self.cx.worker.expiry_in(0) } else { self.expiry(delay) };
-        self.cx.worker.clear(self.cx.session.key_space(), at, &mut self.output.barrier)?;
+        let cleared =
+            self.cx.worker.clear(self.cx.session.key_space(), at, &mut self.output.barrier);
+        self.cx.counters.cmd_flush.add((cleared != Err(Refusal::Busy)).into());
+        cleared?;
         Ok(Reply::Ok)
     }
 }

@@ -56,7 +56,8 @@ impl Call<'_, '_> {
         let lost = step.lost;
         let is_lost =
             |item: &Item<'_>| matches!(item.value, Value::Large(large) if Some(large) == lost);
-        let wanted = |item: &Item<'_>| !how.without_value && how.unless_cas != Some(item.cas);
+        let unless_cas = how.unless_cas.filter(|_| self.cx.instance.limits.cas);
+        let wanted = |item: &Item<'_>| !how.without_value && unless_cas != Some(item.cas);
         let found = self.resolve(step)?.item().filter(|item| !is_lost(item));
         let found = found.map(|item| wanted(&item).then(|| item.value.size_bytes()));
         let value_bytes = found.flatten().unwrap_or(0);

@@ -2,15 +2,21 @@
 
 use std::task::Poll;
 
-use windrow_engine::{INLINE_BYTES_MAX, Item, LargeReader, Upload, Value, Worker};
+use windrow_engine::{INLINE_BYTES_MAX, Large, LargeReader, Upload, Value, Worker};
 
 use super::{Halt, Stop};
 
+/// The value that is being extended. Clients can choose a CAS and forge a checksum, so only the
+/// value itself tells that it is still the same.
+enum Base {
+    Bytes(Vec<u8>),
+    Large(Large),
+}
+
 pub(super) struct Join {
     upload: Upload,
-    /// The CAS and the checksum of the item that is being extended. If either changes, the join
-    /// starts over. Clients can choose a CAS, so that alone would not do.
-    base: (u64, u32),
+    /// If it changes, the join starts over.
+    base: Base,
     /// The part being copied, and how much of it or of its current chunk has been.
     part: usize,
     offset: usize,
@@ -23,10 +29,13 @@ impl Join {
     /// The staged chunk, and the old value if that is a small one.
     pub const MEMORY_BYTES: usize = 2 * INLINE_BYTES_MAX;
 
-    pub fn new(upload: Upload, item: &Item<'_>) -> Self {
+    pub fn new(upload: Upload, old: Value<'_>) -> Self {
         Self {
             upload,
-            base: (item.cas, item.checksum),
+            base: match old {
+                Value::Bytes(bytes) => Base::Bytes(bytes.to_vec()),
+                Value::Large(large) => Base::Large(large),
+            },
             part: 0,
             offset: 0,
             reader: None,
@@ -34,8 +43,12 @@ impl Join {
         }
     }
 
-    pub fn is_for(&self, item: &Item<'_>) -> bool {
-        self.base == (item.cas, item.checksum)
+    pub fn is_for(&self, old: Value<'_>) -> bool {
+        match (&self.base, old) {
+            (Base::Bytes(base), Value::Bytes(old)) => base == old,
+            (Base::Large(base), Value::Large(old)) => *base == old,
+            _ => false,
+        }
     }
 
     /// Goes on copying. Returns the finished upload, or none if a part has been lost.

@@ -230,14 +230,14 @@ impl Call<'_, '_> {
             Command::Arithmetic(arithmetic) => self.arithmetic(step, arithmetic)?,
             Command::Delete(deletion) => self.delete(step, deletion)?,
             Command::FlushAll { delay } => self.flush_all(delay)?,
-            Command::Stats(arguments) => stats::report(
-                self.cx.instance,
-                self.cx.session.tenant(),
-                arguments.of(self.input.bytes()),
-                |name, value| {
+            Command::Stats(arguments) => {
+                let (instance, tenant) = (self.cx.instance, self.cx.session.tenant());
+                let bytes = stats::listing_bytes(instance, arguments.of(self.input.bytes()));
+                self.await_memory(step, bytes)?;
+                stats::report(instance, tenant, arguments.of(self.input.bytes()), |name, value| {
                     step.request.write_stat(&mut self.output.filling, name, value);
-                },
-            ),
+                })
+            }
             Command::Dump(dump) => return Ok(self.dump(dump).map(|()| None)?),
             Command::Version => Reply::Version,
             Command::Verbosity(level) => {
@@ -250,7 +250,9 @@ impl Call<'_, '_> {
             Command::Nodes => {
                 let cluster =
                     self.cx.instance.cluster.as_ref().ok_or(Stop::Fault(Fault::Unknown))?;
-                text::write_nodes(&mut self.output.filling, &cluster.describe());
+                let nodes = cluster.describe();
+                self.await_memory(step, nodes.len())?;
+                text::write_nodes(&mut self.output.filling, &nodes);
                 Reply::End
             }
             Command::Noop => Reply::Noop,

@@ -175,10 +175,10 @@ impl Call<'_, '_> {
                 Body::Bytes(&joined)
             }
             _ => {
-                if transfer.join.as_ref().is_none_or(|join| !join.is_for(item)) {
+                if transfer.join.as_ref().is_none_or(|join| !join.is_for(item.value)) {
                     transfer.join = Some(Join::new(
                         worker.begin_upload(self.cx.session.key_space(), key, value_bytes)?,
-                        item,
+                        item.value,
                     ));
                 }
                 match transfer.join.as_mut().expect("just made").run(worker, parts, self.token)? {

@@ -39,6 +39,9 @@ const STEPS_MAX: usize = 64;
 const PROMPT_STEPS: usize = 16;
 /// A client that has hung up is not served if its tenant's rate holds it back for longer.
 const ORPHAN_WAIT_US: u64 = 5_000_000;
+/// Bytes that complete no request and no chunk count as progress only for this long, or a client
+/// could keep its memory for ever by sending one now and then.
+const TRICKLE_US: u64 = 800_000;
 
 /// What a connection needs next from its core, besides its own events.
 #[derive(Clone, Copy, Debug, Default)]
@@ -93,6 +96,8 @@ pub struct Connection {
     /// When the outstanding receive, and the outstanding send, were started.
     receive_at_us: u64,
     send_at_us: u64,
+    /// Since when it has waited for its client without using any input up.
+    awaiting_since_us: u64,
 }
 
 impl Connection {
@@ -129,6 +134,9 @@ impl Connection {
                 self.pace.count_bytes(&self.session, bytes.len(), now_us);
                 counters.bytes_read.add(bytes.len() as u64);
                 self.receiving = false;
+                if self.input.bytes().is_empty() {
+                    self.awaiting_since_us = now_us;
+                }
                 self.input.push(bytes, buffers);
             }
             Event::Sent(buffer) => {
@@ -151,7 +159,7 @@ impl Connection {
 
     /// Does all that can be done now.
     pub fn serve(&mut self, id: usize, cx: &mut Context<'_>, net: &mut impl Net) -> Needs {
-        let mut needs = Needs::default();
+        let (mut needs, input_bytes) = (Needs::default(), self.input.bytes().len());
         let halt = if self.broken || self.session.is_revoked() {
             Halt::Broken
         } else {
@@ -201,6 +209,9 @@ impl Connection {
                 Err(()) => needs.memory = true,
             }
         }
+        if !self.receiving || self.input.bytes().len() < input_bytes {
+            self.awaiting_since_us = cx.now_us;
+        }
         needs.close |= self.finished && self.output.is_empty();
         self.settle_memory(id, cx.buffers);
         needs
@@ -213,7 +224,8 @@ impl Connection {
         let sending = self.output.is_sending().then_some(self.send_at_us);
         let holds_much = self.transfer.is_some() || self.input.capacity() > 2 * RECEIVE_BYTES;
         let throttled = self.throttled_at_us.filter(|_| holds_much);
-        throttled.or(sending).or(awaits_rest.then_some(self.receive_at_us))
+        let progress_at_us = self.receive_at_us.min(self.awaiting_since_us + TRICKLE_US);
+        throttled.or(sending).or(awaits_rest.then_some(progress_at_us))
     }
 
     pub fn state(&self) -> State {

@@ -192,9 +192,9 @@ impl<N: Net> Net for WithTls<N> {
         stream.send(id, &mut self.plain);
     }
 
-    fn close(&mut self, id: usize, _: &[u8]) {
+    fn close(&mut self, id: usize, last_words: &[u8]) {
         let Some(mut stream) = self.streams.get_mut(id).and_then(Option::take) else {
-            return self.plain.close(id, &[]);
+            return self.plain.close(id, last_words);
         };
         self.handshakes.retain(|&other| other != id);
         self.due.retain(|&other| other != id);

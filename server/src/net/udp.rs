@@ -14,6 +14,7 @@ use slab::Slab;
 use socket2::SockRef;
 
 use super::{Event, Net, RECEIVE_BYTES, frame};
+use crate::protocol::Protocol;
 
 /// A core's requests in flight. The rest wait in the socket, which drops what it cannot hold.
 const EXCHANGES_MAX: usize = 64;
@@ -26,7 +27,7 @@ const DATAGRAM_BYTES_MAX: usize = 64 << 10;
 const SENDS_PER_TURN: usize = 128;
 /// How soon a socket whose queue was full is tried again.
 const RETRY: Duration = Duration::from_millis(1);
-const BINARY_MAGIC: u8 = 0x80;
+
 const NO_ROOM: &[u8] = b"SERVER_ERROR no room for the reply over UDP; use TCP\r\n";
 
 struct Exchange<'a> {
@@ -161,7 +162,11 @@ impl<'a, N: Net> WithUdp<'a, N> {
             Due::Sent(bytes)
         } else {
             // A binary client could not read the error, and must be ready for silence anyway.
-            *reply = if request[0] == BINARY_MAGIC { Vec::new() } else { NO_ROOM.to_vec() };
+            *reply = if Protocol::detect(request[0]) == Protocol::Binary {
+                Vec::new()
+            } else {
+                NO_ROOM.to_vec()
+            };
             Due::Broken
         };
         self.held_bytes += reply.capacity();

@@ -3,6 +3,8 @@
 //! Whatever changes a machine runs in a QEMU guest. The rest only reads and unpacks.
 
 #[cfg(feature = "spdk")]
+mod drive_facts;
+#[cfg(feature = "spdk")]
 mod hw_setup;
 #[cfg(feature = "spdk")]
 mod machine;

@@ -1,5 +1,7 @@
 //! Values that are stored in chunks.
 
+use rustix::process::Signal;
+
 use crate::support::{PATHS, Server, Setup, noise};
 
 const CHUNK: usize = 65_408;
@@ -103,4 +105,35 @@ fn many_joins_at_once_do_not_starve_each_other_of_read_buffers() {
     clients.iter_mut().for_each(|client| client.send("\r\n"));
     assert!(clients.iter_mut().all(|client| client.line() == "STORED"));
     assert!(clients[0].get("k7") == Some([noise(7, 65_000), body].concat()));
+}
+
+#[test]
+fn a_join_starts_over_for_a_value_with_the_same_cas_and_checksum() {
+    // Any bytes that are followed by their own CRC32C have the same one.
+    let signed = |len| {
+        let bytes = noise(len as u64, len);
+        let step = |crc: u32, _| crc >> 1 ^ (0x82f6_3b78 * (crc & 1));
+        let crc = !bytes.iter().fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), step));
+        [bytes, crc.to_le_bytes().into()].concat()
+    };
+    let server = Server::fresh("-t 1");
+    let (mut joining, mut replacing) = (server.client(), server.client());
+    let (addition, values) = (noise(0, 900_000), [signed(1000), signed(10)]);
+    let [long, short] = values
+        .each_ref()
+        .map(|value| [format!("ms k {} E5\r\n", value.len()).as_bytes(), value, b"\r\n"].concat());
+    for _ in 0..20 {
+        replacing.send(&long);
+        assert_eq!(replacing.line(), "HD");
+        joining.send([&b"prepend k 0 0 900000\r\n"[..], &addition].concat());
+        replacing.settle();
+        // The line end starts the join, and the other connection's turn comes within it.
+        server.signal(Signal::STOP);
+        joining.send("\r\n");
+        replacing.send(&short);
+        server.signal(Signal::CONT);
+        assert_eq!((joining.line(), replacing.line()), ("STORED".into(), "HD".into()));
+        let found = joining.get("k").unwrap();
+        assert!(found == values[1] || found == [&addition[..], &values[1]].concat());
+    }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use windrow_testkit::skip;
 
-use crate::support::{PATHS, Server, Setup, noise};
+use crate::support::{PATHS, Server, Setup, eventually, noise};
 
 #[test]
 fn ten_thousand_idle_connections_are_kept_and_served() {
@@ -86,6 +86,17 @@ fn two_hundred_stalled_clients_neither_exhaust_memory_nor_shut_another_out() {
         }
         server.check_peak_memory(128);
     }
+}
+
+#[test]
+fn a_client_that_trickles_a_long_line_does_not_keep_the_memory() {
+    let server = Server::fresh("-t 1 -m 20");
+    let (mut trickler, mut other) = (server.client(), server.client());
+    trickler.send(format!("get{}", " key".repeat(450_000)));
+    // It is never silent for long enough to have stalled.
+    eventually("the trickler is closed", || trickler.stream().write_all(b" ").is_err());
+    other.set("k", &noise(1, 1_000_000));
+    assert_eq!(other.stat("stalled_kicks"), 1);
 }
 
 #[test]

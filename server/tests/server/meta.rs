@@ -113,10 +113,10 @@ fn an_unknown_opcode_is_passed_over_with_its_body() {
 fn flags_take_commands_away_and_give_them() {
     let replies = Server::fresh("-C -F")
         .client()
-        .converse("set k 0 0 1|a|gets k|cas k 0 0 1 0|b|flush_all|mg k c|");
+        .converse("set k 0 0 1|a|gets k|cas k 0 0 1 0|b|flush_all|mg k c|ms e 1 E7|b|mg e v C7|");
     assert_eq!(
         replies,
-        "STORED|VALUE k 0 1 0|a|END|EXISTS|CLIENT_ERROR flush_all not allowed|HD c0|"
+        "STORED|VALUE k 0 1 0|a|END|EXISTS|CLIENT_ERROR flush_all not allowed|HD c0|HD|VA 1|b|"
     );
 
     let binary = Server::fresh("-B binary");

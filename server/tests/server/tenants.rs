@@ -163,7 +163,7 @@ fn a_credential_has_its_rights_and_its_revocation_closes_only_its_connections() 
         writing.converse("set k 0 0 1|1|md k I|flush_all|"),
         "STORED|HD|CLIENT_ERROR flush_all not allowed|"
     );
-    assert_eq!(reading.converse("get k|mg k v R9|"), "VALUE k 0 1|1|END|VA 1|1|");
+    assert_eq!(reading.converse("get k|mg k v R9|"), "VALUE k 0 1|1|END|VA 1 X|1|");
     for request in [
         "set k 0 0 1|x",
         "append k 0 0 1|x",

@@ -82,7 +82,7 @@ fn certificates_are_refreshed_and_a_listener_can_be_exempt() {
     assert_eq!(plain.stat("ssl_handshake_errors"), 1);
     std::fs::remove_file(setup.path("server.key")).unwrap();
     server.signal(Signal::HUP);
-    server.await_log("cannot read server.key");
+    server.await_log("server.key: No such file");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::bench::{Bench, Setup, dataset};
+use super::flash::expect_reads;
 use super::ram::{PIPELINED, Shape, warm};
 use crate::commands::rig::Slot;
 use crate::comparison::{Curve, Figure, Loaded, Section, Series};
@@ -14,23 +15,26 @@ pub(super) fn flash(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
     let setup = bench.on_flash(dataset(Named::Flash1k, bench.options.data_size)?);
     let gets = bench.adjust(bench.workload(Named::Flash1k, &setup));
     let servers = [bench.windrow_on_flash(&setup)?, bench.extstore(&setup, &gets, section)?];
-    sweep(bench, &setup, &gets, &servers, section)
+    let tops = sweep(bench, &setup, &gets, &servers, section)?;
+    expect_reads(bench, &setup, tops.each_ref(), section);
+    Ok(())
 }
 
 pub(super) fn ram(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
     let (setup, gets) = Shape { value_bytes: 1024, ..PIPELINED }.plan(bench)?;
     let windrow = warm(bench, &setup, bench.windrow(Slot::First, &setup, &[])?)?;
     let memcached = warm(bench, &setup, bench.memcached(&setup)?)?;
-    sweep(bench, &setup, &gets, &[windrow, memcached], section)
+    sweep(bench, &setup, &gets, &[windrow, memcached], section).map(drop)
 }
 
+/// Returns the servers' runs at their top rates.
 fn sweep(
     bench: &Bench<'_>,
     setup: &Setup,
     gets: &Workload,
     servers: &[Loaded; 2],
     section: &mut Section,
-) -> Result<()> {
+) -> Result<[Series; 2]> {
     let plan = bench.rig.plan.brief();
     section.work = format!(
         "Uniform gets of {}, in open loops. Each point is the median of {} turns of {:?}.",
@@ -54,5 +58,5 @@ fn sweep(
         |top: &Series| Figure::new(top.median.per_second, &format!("/s at most for {}", top.name));
     section.figures = tops.iter().map(top).collect();
     section.curves = curves.into();
-    Ok(())
+    Ok(tops)
 }

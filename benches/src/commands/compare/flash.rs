@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::bench::{Bench, dataset};
+use super::bench::{Bench, Setup, dataset};
 use crate::commands::rig::Slot;
-use crate::comparison::Section;
+use crate::comparison::{Section, Series};
 use crate::load::{Named, Workload};
 
 pub(super) fn run(
@@ -39,13 +39,23 @@ pub(super) fn run(
     }
     section.figures = vec![over_extstore, over_fio];
 
-    let value_bytes = setup.dataset.value_bytes() as u64;
-    if rig.kernel_sees_reads() {
-        section.expect_reads(&own, value_bytes);
-    }
-    // The page cache reads whole pages.
-    section.expect_reads(&extstore, value_bytes.max(rustix::param::page_size() as u64));
-    section.expect_reads(&fio, value_bytes);
+    expect_reads(bench, &setup, [&own, &extstore], section);
+    section.expect_reads(&fio, setup.dataset.value_bytes() as u64);
     section.show([own, extstore, fio]);
     Ok(())
+}
+
+/// Voids the scenario unless windrow and extstore took their gets from the device.
+pub(super) fn expect_reads(
+    bench: &Bench<'_>,
+    setup: &Setup,
+    [own, extstore]: [&Series; 2],
+    section: &mut Section,
+) {
+    let value_bytes = setup.dataset.value_bytes() as u64;
+    if bench.rig.kernel_sees_reads() {
+        section.expect_reads(own, value_bytes);
+    }
+    // The page cache reads whole pages.
+    section.expect_reads(extstore, value_bytes.max(rustix::param::page_size() as u64));
 }

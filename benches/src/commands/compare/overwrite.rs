@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::bench::{Bench, Setup, dataset};
+use super::flash::expect_reads;
 use crate::comparison::{Plan, Section};
 use crate::load::{Mix, Named, Until, Workload};
 use crate::peers::extstore;
@@ -60,6 +61,7 @@ pub(super) fn run(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
         section.notes.push("With no reclaim there is no verdict; raise --seconds.".to_owned());
     }
     section.figures = vec![over_peer, over_quiet];
+    expect_reads(bench, &setup, [&quiet, &peer], section);
     section.show([own, quiet, peer, top]);
     Ok(())
 }

@@ -24,11 +24,11 @@ pub(super) fn report(
     arguments: &[u8],
     mut stat: impl FnMut(&str, &dyn Display),
 ) -> Reply {
-    let group = arguments.split(|&byte| byte == b' ').find(|word| !word.is_empty());
+    let group = group(arguments);
     if let Some(tenant) = tenant {
-        return tenant::report(instance, tenant, group.unwrap_or_default(), &mut stat);
+        return tenant::report(instance, tenant, group, &mut stat);
     }
-    match group.unwrap_or_default() {
+    match group {
         b"" => general::report(instance, &mut stat),
         b"settings" => settings::report(instance, &mut stat),
         b"items" => class::items(instance, &mut stat),
@@ -42,6 +42,16 @@ pub(super) fn report(
         _ => return Reply::Fault(Fault::UnknownStats),
     }
     Reply::End
+}
+
+/// About how long a report is, if it is one that grows with the connections.
+pub fn listing_bytes(instance: &Instance, arguments: &[u8]) -> usize {
+    const CONNECTION_BYTES: usize = 160;
+    if group(arguments) == b"conns" { instance.connections() * CONNECTION_BYTES } else { 0 }
+}
+
+fn group(arguments: &[u8]) -> &[u8] {
+    arguments.split(|&byte| byte == b' ').find(|word| !word.is_empty()).unwrap_or_default()
 }
 
 fn connections(instance: &Instance, stat: Stat<'_>) {

@@ -5,7 +5,7 @@ use std::io::Write;
 use super::encode_key;
 use crate::protocol::text::words::next_word;
 use crate::protocol::text::{self, LINE_END, push_number};
-use crate::protocol::{Command, Facts, Reply, Span, item_bytes};
+use crate::protocol::{CLASS, Command, Facts, Reply, Span, item_bytes};
 
 /// The parts of a request that shape its reply.
 pub(in crate::protocol) struct Asked<'a> {
@@ -114,7 +114,7 @@ fn describe(out: &mut Vec<u8>, asked: &Asked<'_>, facts: &Facts) {
     asked.write_key(out);
     write!(
         out,
-        " exp={} la={} cas={} fetch={} cls=1 size={}\r\n",
+        " exp={} la={} cas={} fetch={} cls={CLASS} size={}\r\n",
         facts.seconds_left.map_or(-1, i64::from),
         facts.age_seconds,
         facts.cas,

@@ -12,7 +12,8 @@ pub fn next_word(request: &[u8], rest: &mut Span) -> Option<Span> {
     Some(word)
 }
 
-/// C's `strtoull`, but with no wrapping of negative numbers, and nothing after but white space.
+/// C's `strtoull`, with nothing after but white space. As in memcached, a negative number is
+/// refused unless it wraps to below 2⁶³.
 pub fn unsigned(text: &[u8]) -> Option<u64> {
     match sign_and_digits(text)? {
         (false, number) => Some(number),

@@ -36,8 +36,8 @@ pub fn examine(
         reserved_huge_pages(pages),
         iommu(pci_drives > 0),
         open_files(serve.descriptors(cpus.len())),
-        locked_memory(pages as u64 * 2 * MIB, config.memory_bytes),
-        memory(config.memory_bytes),
+        locked_memory(pages as u64 * 2 * MIB, serve.memory_limit),
+        memory(serve.memory_limit),
         governor(Path::new("/sys/devices/system/cpu"), cpus),
         placement(nodes, cpus),
     ]);

@@ -79,12 +79,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     ensure!(cli.tool.is_none(), "give `windrow doctor` only the server's flags");
     let serve = &cli.serve;
     serve.check()?;
-    let mut config = serve.storage.config();
-    config.devices = serve.devices();
-    let nodes = Nodes::of(&config.devices);
+    let nodes = Nodes::of(&serve.devices());
     let cpus = cpus::choose(serve.cores.as_ref(), serve.threads, &nodes)?;
-    (config.cores, config.memory_bytes) = (cpus.len(), serve.memory_limit);
-    config.default_file_bytes = crate::default_store::size_bytes(serve.memory_limit);
+    let config = serve.config(cpus.len())?;
 
     let mut findings = host::examine(serve, &config, &nodes, &cpus);
     findings.extend(config.devices.iter().flat_map(|spec| device::examine(spec, &config)));

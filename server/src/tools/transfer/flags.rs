@@ -72,7 +72,8 @@ impl TlsFlags {
             let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())?;
             Ok(config.with_client_auth_cert(chain, key)?.into())
         };
-        identify().with_context(|| {
+        // A parser's own message may quote the key.
+        identify().ok().with_context(|| {
             format!("{} must hold a certificate and its unencrypted key, in PEM", path.display())
         })
     }
