@@ -71,6 +71,8 @@ impl Roll {
             // delayed clearing too.
             if census.is_stale(root) {
                 (root.state, root.clear_at) = (State::Stale, census.newest.clear_at);
+            } else if census.is_forked() {
+                root.clear_at = census.newest.clear_at;
             }
         }
         if membership.members.len() > 1 || drives.len() > 1 {

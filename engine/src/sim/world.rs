@@ -181,6 +181,13 @@ impl World {
             self.halt(true);
             return None;
         }
+        // Nor have they heard of the other side's delayed clearing.
+        if self.forked {
+            let drives = &process.worker().turn.store.drives;
+            let at = drives[0].clear_at();
+            assert!(drives.iter().all(|drive| drive.clear_at() == at), "only some will be cleared");
+            (self.oracle.model.clear_at, self.has_delayed) = (at, at != Expiry::NEVER);
+        }
         self.audit_tenants(&mut process);
         self.audit(&mut process);
         Some(process)
