@@ -150,7 +150,7 @@ fn curves_are_written_as_plots_beside_the_table() {
 #[test]
 fn the_index_is_measured_full_growing_and_at_two_sizes() {
     let Some(folder) = folder(&[]) else { return };
-    let scenarios = run(&folder, "index --keys 200000 --memory 16");
+    let scenarios = run(&folder, "index --keys 200000 --memory 18");
     // An entry alone is 8 bytes.
     assert!(
         (8.0..16.0).contains(&number(&scenarios[0]["figures"][0]["value"])),

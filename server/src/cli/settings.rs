@@ -11,7 +11,7 @@ use crate::instance::Limits;
 use crate::tls::Tls;
 
 /// The program's code and libraries, and its main thread. SPDK brings OpenSSL with it.
-const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 7 << 20 } else { 4 << 20 };
+const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 9 << 20 } else { 6 << 20 };
 /// A core's stack and its network ring.
 const BASE_BYTES_PER_CORE: u64 = 384 << 10;
 /// A tenant's profile, here and in the engine's list.

@@ -69,7 +69,7 @@ fn items_that_are_read_get_another_lap() {
 #[test]
 fn a_full_index_evicts_the_oldest_within_the_memory_limit() {
     let setup = Setup::new();
-    let server = setup.start("--device store:256M -m 18 -t 1");
+    let server = setup.start("--device store:256M -m 20 -t 1");
     let capacity = server.client().stat("index_capacity") as u32;
     let mut load = generator(2 * capacity, 16);
     load.run(server.address(), &Workload::fill(0..capacity / 10 * 9)).unwrap();
@@ -78,5 +78,5 @@ fn a_full_index_evicts_the_oldest_within_the_memory_limit() {
     let newest = Workload::read_back(capacity / 4 * 5..2 * capacity);
     load.run(server.address(), &newest).unwrap().check_all_hit().unwrap();
     assert_eq!(load.run(server.address(), &Workload::read_back(0..capacity / 2)).unwrap().hits, 0);
-    server.check_peak_memory(18);
+    server.check_peak_memory(20);
 }

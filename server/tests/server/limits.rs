@@ -90,7 +90,7 @@ fn two_hundred_stalled_clients_neither_exhaust_memory_nor_shut_another_out() {
 
 #[test]
 fn a_client_that_trickles_a_long_line_does_not_keep_the_memory() {
-    let server = Server::fresh("-t 1 -m 20");
+    let server = Server::fresh("-t 1 -m 22");
     let (mut trickler, mut other) = (server.client(), server.client());
     trickler.send(format!("get{}", " key".repeat(450_000)));
     // It is never silent for long enough to have stalled.

@@ -75,7 +75,7 @@ fn expired_items_make_room() {
 #[test]
 fn a_full_index_refuses_new_keys_and_a_smaller_one_is_refused() {
     let setup = Setup::new();
-    let server = setup.start("-M --device store:256M -m 24 -t 1");
+    let server = setup.start("-M --device store:256M -m 26 -t 1");
     let mut client = server.client();
     let capacity = client.stat("index_capacity") as u32;
     let mut load = Generator::new(Dataset::new(capacity, 16, 16).unwrap(), 1);
@@ -84,7 +84,7 @@ fn a_full_index_refuses_new_keys_and_a_smaller_one_is_refused() {
     assert_eq!(client.stat("curr_items"), u64::from(capacity) + refused);
     server.stop();
 
-    assert!(setup.refusal("-p -1 -M --device store -m 20 -t 1").contains("raise the memory limit"));
-    let server = setup.start("-M --device store -m 24 -t 1");
+    assert!(setup.refusal("-p -1 -M --device store -m 22 -t 1").contains("raise the memory limit"));
+    let server = setup.start("-M --device store -m 26 -t 1");
     assert_eq!(server.client().stat("curr_items"), u64::from(capacity) + refused);
 }

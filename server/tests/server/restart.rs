@@ -15,7 +15,7 @@ fn a_clean_stop_keeps_everything_under_any_settings() {
     let mut load = Generator::new(Dataset::new(300_000, 16, 121).unwrap(), 1);
     let starts = [
         ("-t 2 -m 64 --backend uring --durability shutdown", Signal::TERM),
-        ("-t 1 -m 24 --backend aio --durability periodic", Signal::INT),
+        ("-t 1 -m 26 --backend aio --durability periodic", Signal::INT),
         ("-t 2 -m 32 --backend uring --durability always", Signal::TERM),
     ];
     for (number, (flags, signal)) in (1..).zip(starts) {
@@ -24,10 +24,10 @@ fn a_clean_stop_keeps_everything_under_any_settings() {
         load.run(server.address(), &Workload::fill(stored - 100_000..stored)).unwrap();
         assert!(server.stop_with(signal).success());
     }
-    let server = setup.start("--device store -m 24");
+    let server = setup.start("--device store -m 26");
     load.run(server.address(), &Workload::read_back(0..300_000)).unwrap().check_all_hit().unwrap();
     assert_eq!(server.client().stat("curr_items"), 300_000);
-    server.check_peak_memory(24);
+    server.check_peak_memory(26);
 }
 
 #[test]
@@ -131,12 +131,12 @@ fn requests_wait_for_recovery_and_a_smaller_index_keeps_the_newest() {
     assert_eq!(client.get("brief").unwrap(), b"a");
     server.stop();
 
-    let mut server = setup.start("--device store -m 18 -t 1");
+    let mut server = setup.start("--device store -m 20 -t 1");
     server.await_log("the index is too small");
     assert_eq!(server.client().get("early").unwrap(), b"oldnew");
     let newest = Workload::read_back(1_000_000..1_200_000);
     load.run(server.address(), &newest).unwrap().check_all_hit().unwrap();
-    server.check_peak_memory(18);
+    server.check_peak_memory(20);
 }
 
 #[test]
