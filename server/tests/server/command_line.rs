@@ -94,7 +94,7 @@ fn bad_flags_are_refused_with_the_way_out() {
         ("-S", "name:password lines in MEMCACHED_SASL_PWDB"),
         ("-Y passwords", "cannot read the users in passwords"),
         ("-Z", "add -o ssl_chain_cert"),
-        ("-Z -o ssl_chain_cert=absent.pem", "cannot read absent.pem"),
+        ("-Z -o ssl_chain_cert=absent.pem", "/absent.pem: No such file"),
         ("-o ssl_key=key.pem", "no effect without -Z"),
         ("-Z -o ssl_verify_mode=7", "2 (require)"),
         ("--tenants -U 21211", "UDP has neither logins nor TLS"),
