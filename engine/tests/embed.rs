@@ -57,7 +57,9 @@ fn values_of_every_size_outlive_a_close_and_a_drop() {
 #[test]
 fn a_batch_larger_than_the_read_buffers_answers_in_order() {
     let folder = folder();
-    let db = Db::open(&config(folder.path(), 2)).unwrap();
+    let mut config = config(folder.path(), 2);
+    config.hot_cache_bytes = Some(0);
+    let db = Db::open(&config).unwrap();
     let handle = db.handle();
     let value = |number: usize| match number % 100 {
         0..20 => None,
@@ -74,7 +76,8 @@ fn a_batch_larger_than_the_read_buffers_answers_in_order() {
     let keys: Vec<_> = numbers().map(usize::to_le_bytes).collect();
     let before = handle.stats().unwrap().reads;
     assert!(handle.get_many(&keys).unwrap().into_iter().eq(numbers().map(value)));
-    assert!(handle.stats().unwrap().reads - before >= 720, "the values came from RAM");
+    let reads = handle.stats().unwrap().reads - before;
+    assert!(reads >= 720, "the values came from RAM: {reads} reads");
     assert!(handle.get_many(&keys[..0]).unwrap().is_empty());
 }
 
