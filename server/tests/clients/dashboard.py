@@ -3,6 +3,7 @@
 The arguments after the port are the admin port's URL, its token, and the password of `shop`.
 """
 
+import os
 import shutil
 import sys
 import threading
@@ -28,8 +29,11 @@ def keep_busy() -> None:
 
 options = webdriver.ChromeOptions()
 options.binary_location = shutil.which("chromium") or ""
-for flag in ("--headless", "--no-sandbox", "--disable-background-networking"):
+for flag in ("--headless", "--disable-background-networking", "--disable-component-update"):
     options.add_argument(flag)
+if os.geteuid() == 0:
+    # Chromium refuses to run as root with its sandbox.
+    options.add_argument("--no-sandbox")
 options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
 service = webdriver.ChromeService(shutil.which("chromedriver"))
 threading.Thread(target=keep_busy, daemon=True).start()
