@@ -36,7 +36,8 @@ fn the_server_stays_on_its_drives_node_and_reports_its_health() {
         &format!("serve --cores 0 {device}; journalctl -u windrow"),
         &["CPUs [0] are on another NUMA node than the drives"],
     );
-    assert_eq!(host.ok(PLACE), "0\ndefault");
+    // DPDK puts the default policy back under this name.
+    assert_eq!(host.ok(PLACE), "0\nlocal");
 }
 
 fn check(host: &mut Host<'_>, backend: &str) {
