@@ -19,6 +19,7 @@ fn newer_meta_features_work() {
             "HD|HD|VA 0 f6||HD|HD s0 X W|NF|",
         ),
         ("ma n N0 J5 q|mn|mg n v|", "MN|VA 1|5|"),
+        ("ms grows 1 T1000|9|ma grows T0|mg grows t v|", "HD|HD|VA 2 t-1|10|"),
         ("ms k 1|a|mg k h u|mg k h|mg k h|ms k 1|b|mg k h|", "HD|HD h0|HD h0|HD h1|HD|HD h0|"),
         (
             "ms IAo= 1 b k|a|mg IAo= b k v|mg IAo b|me !!!! b|",

@@ -30,6 +30,10 @@ fn transcripts() -> Vec<(String, String)> {
         ("set k 3 0 1|9|incr k 1|decr k 3|get k|decr k 99|", "STORED|10|7|VALUE k 3 2|7 |END|0|"),
         ("set k 0 0 20|18446744073709551615|incr k 2|", "STORED|1|"),
         (
+            "set k 0 0 2|-1|incr k 1|",
+            "STORED|CLIENT_ERROR cannot increment or decrement non-numeric value|",
+        ),
+        (
             "set k 0 0 2|1a|incr k 1|set k 0 0 0||incr k 1|",
             "STORED|CLIENT_ERROR cannot increment or decrement non-numeric value|\
              STORED|CLIENT_ERROR cannot increment or decrement non-numeric value|",

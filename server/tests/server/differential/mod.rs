@@ -39,8 +39,9 @@ impl Script<'_> {
             1..30 if key < LARGE_KEYS => {
                 (0..self.random.usize(60_000..140_000)).map(|n| b'A' + (n % 23) as u8).collect()
             }
+            // None is negative: memcached 1.6.18 looks for a sign in the memory past a large number.
             0..500 => {
-                self.pick(&["0", "7", "99", "100", " 5", "+3", "-1", "18446744073709551615"]).into()
+                self.pick(&["0", "7", "99", "100", " 5", "+3", "18446744073709551615"]).into()
             }
             _ => (0..self.random.usize(..12)).map(|_| self.random.uppercase() as u8).collect(),
         }

@@ -93,6 +93,12 @@ impl Script<'_> {
         if verb == "ma" && flags.contains(&b'N') {
             flags.retain(|&letter| letter != b'q');
         }
+        // memcached loses the new expiry of a number that gains a digit.
+        let must_fall = verb == "ma" && flags.contains(&b'T');
+        if must_fall {
+            flags.retain(|&letter| letter != b'M');
+            flags.insert(0, b'M');
+        }
         if flags.contains(&b'N') && flags.contains(&b'T') {
             flags.sort_by_key(|&letter| letter == b't');
         }
@@ -112,6 +118,7 @@ impl Script<'_> {
                 b'C' => format!("{:020}", self.cas(key)),
                 b'D' | b'J' => self.delta().to_string(),
                 b'F' | b'O' => self.random.u32(..).to_string(),
+                b'M' if must_fall => "D".to_owned(),
                 b'M' if verb == "ma" => self.pick(&["I", "D", "+", "-", "Z", ""]).to_owned(),
                 b'M' => self.pick(&["S", "E", "A", "P", "R", "Z"]).to_owned(),
                 b'N' | b'T' => self.pick(&LASTING).to_owned(),
