@@ -28,7 +28,8 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let cpus = cpus::choose(options.cores.as_ref(), options.threads, &nodes)?;
     nodes.prefer_memory(&cpus);
     let user = user::find(options.user.as_deref())?;
-    let net = options.net.decide()?;
+    let net = options.net;
+    net.probe()?;
     // Secrets are read as the user who starts the server, and mistakes in them make no store.
     let (tls, users) = (options.tls()?, options.guards.users()?);
     let cluster = options.cluster.as_deref().map(Cluster::load).transpose()?;

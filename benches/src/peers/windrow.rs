@@ -19,7 +19,7 @@ pub(crate) struct Windrow {
     /// The server to run [default: the windrow beside this program]
     #[arg(long, value_name = "PATH")]
     windrow: Option<PathBuf>,
-    /// More arguments for windrow, as in: -- --backend aio --net epoll
+    /// More arguments for windrow, as in: -- --backend aio --net uring
     #[arg(last = true, value_name = "WINDROW_ARGUMENTS")]
     arguments: Vec<OsString>,
 }

@@ -27,7 +27,7 @@ use values::{Port, count, duration, item_size, named, permissions, port};
 use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, parse_size};
 
 use crate::cpus::CpuList;
-use crate::net::NetChoice;
+use crate::net::NetKind;
 use crate::protocol::Protocol;
 use crate::tls::Tls;
 use crate::tools::Tool;
@@ -200,9 +200,9 @@ pub struct ServeOptions {
     #[command(flatten)]
     pub storage: StorageOptions,
 
-    /// Network path; auto tries io_uring, then epoll
-    #[arg(long, value_enum, default_value = "auto")]
-    pub net: NetChoice,
+    /// Network path
+    #[arg(long, value_enum, default_value = "epoll")]
+    pub net: NetKind,
 
     /// What survives a crash: every acknowledged write, all but the last 100 ms, or nothing
     #[arg(long, default_value = "periodic", value_parser = named(&[

@@ -5,8 +5,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use slab::Slab;
@@ -50,6 +50,18 @@ impl Epoll {
             events: Vec::with_capacity(EVENTS_MAX),
             scratch: vec![0; RECEIVE_BYTES].into(),
         })
+    }
+
+    /// Fills `events`. An interrupted wait is only a short one.
+    fn wait(&mut self, timeout: Duration) {
+        // Before Linux 5.11 epoll waits only whole milliseconds, and `ppoll` any time.
+        let millis = Duration::from_millis(timeout.as_millis() as u64);
+        if millis.is_zero() && !timeout.is_zero() {
+            let mut epoll = [PollFd::new(&self.epoll, PollFlags::IN)];
+            let _ = rustix::event::poll(&mut epoll, Timespec::try_from(timeout).ok().as_ref());
+        }
+        let timeout = Timespec::try_from(millis).ok();
+        let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), timeout.as_ref());
     }
 
     fn write_all(&mut self, report: &mut impl FnMut(usize, Event<'_>)) {
@@ -130,11 +142,7 @@ impl Net for Epoll {
     fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {
         let idle = self.to_read.is_empty() && self.to_write.is_empty();
         self.write_all(&mut report);
-        // Whole milliseconds, which every kernel takes.
-        let millis = if idle { timeout.as_micros().div_ceil(1000) as u64 } else { 0 };
-        let timeout = Timespec::try_from(Duration::from_millis(millis)).ok();
-        // An interrupted wait is only a short one.
-        let _ = epoll::wait(&self.epoll, spare_capacity(&mut self.events), timeout.as_ref());
+        self.wait(if idle { timeout } else { Duration::ZERO });
         for epoll::Event { flags, data, .. } in self.events.drain(..) {
             let id = data.u64() as usize;
             let Some(socket) = self.sockets.get_mut(id) else { continue };

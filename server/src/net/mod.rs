@@ -23,40 +23,22 @@ use crate::access::Digest;
 /// The most that one [`Event::Received`] brings.
 pub const RECEIVE_BYTES: usize = 16 << 10;
 
-/// What `--net` asks for.
+/// What `--net` chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum NetChoice {
-    Auto,
-    Uring,
-    Epoll,
-}
-
-/// The path that is used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NetKind {
-    Uring,
     Epoll,
-}
-
-impl NetChoice {
-    pub fn decide(self) -> Result<NetKind> {
-        match self {
-            Self::Epoll => Ok(NetKind::Epoll),
-            Self::Uring => Uring::probe()
-                .map(|()| NetKind::Uring)
-                .context("cannot use io_uring for sockets (allow it, or use `--net epoll`)"),
-            Self::Auto => Ok(Uring::probe().map_or_else(
-                |cause| {
-                    tracing::info!("io_uring is not available for sockets ({cause}); using epoll");
-                    NetKind::Epoll
-                },
-                |()| NetKind::Uring,
-            )),
-        }
-    }
+    Uring,
 }
 
 impl NetKind {
+    pub fn probe(self) -> Result<()> {
+        match self {
+            Self::Epoll => Ok(()),
+            Self::Uring => Uring::probe()
+                .context("cannot use io_uring for sockets (allow it, or use `--net epoll`)"),
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Uring => "uring",

@@ -47,19 +47,16 @@ fn block_devices_of_both_sector_sizes_hold_a_store() {
 }
 
 #[test]
-fn aio_and_epoll_are_chosen_when_io_uring_is_denied() {
+fn aio_is_chosen_when_io_uring_is_denied() {
     without_io_uring(|| {
         let mut server = Server::fresh("");
         assert!(server.await_log("using AIO").contains("Operation not permitted"));
-        server.await_log("using epoll");
         let mut client = server.client();
         client.set("k", b"value");
         client.settle();
         assert_eq!(client.get("k").unwrap(), b"value");
         assert_eq!(client.stats()["io_backend"], "aio");
-        assert!(
-            Setup::new().refusal("-p -1 --net epoll --backend uring").contains("--backend aio")
-        );
+        assert!(Setup::new().refusal("-p -1 --backend uring").contains("--backend aio"));
         assert!(Setup::new().refusal("-p -1 --net uring").contains("--net epoll"));
     });
 }

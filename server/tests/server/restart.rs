@@ -121,7 +121,7 @@ fn requests_wait_for_recovery_and_a_smaller_index_keeps_the_newest() {
     server.stop();
 
     // A time to live counts from when its request is carried out, however long recovery took.
-    let server = setup.start("--device store --net epoll -t 1");
+    let server = setup.start("--device store -t 1");
     server.signal(Signal::STOP);
     let mut client = server.client();
     client.send("set brief 0 2 1\r\na\r\n");

@@ -19,7 +19,7 @@ pub(super) fn run(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
     let window = bench.rig.plan.turn * 2;
     section.work =
         format!("CPU time over {window:?} with no requests, just after a burst of gets.");
-    for flags in [&[][..], &["--net", "epoll", "--backend", "aio"]] {
+    for flags in [&[][..], &["--net", "uring", "--backend", "aio"]] {
         let windrow = warm(bench, &setup, bench.windrow(Slot::First, &setup, flags)?)?;
         let share = windrow.awake(|server, generator| {
             generator.run(server.address(), &gets)?.check()?;

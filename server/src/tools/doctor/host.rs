@@ -10,7 +10,7 @@ use windrow_engine::{Config, KernelBackend};
 
 use super::Finding;
 use crate::cli::ServeOptions;
-use crate::net::{NetChoice, Uring};
+use crate::net::{NetKind, Uring};
 use crate::numa::Nodes;
 
 const MIB: u64 = 1 << 20;
@@ -26,7 +26,7 @@ pub fn examine(
     let pci_drives = config.devices.iter().filter(|spec| spec.as_pci().is_some()).count();
     let pages =
         if pci_drives == 0 { 0 } else { pci_drives * config.huge_pages_each().unwrap_or(0) };
-    let is_demanded = serve.net == NetChoice::Uring || config.backend == KernelBackend::Uring;
+    let is_demanded = serve.net == NetKind::Uring || config.backend == KernelBackend::Uring;
     let denial = Uring::probe().err();
     let uses_aio = denial.is_some() || config.backend == KernelBackend::Aio;
     let mut findings = vec![io_uring(denial, is_demanded)];
@@ -53,7 +53,7 @@ fn io_uring(denial: Option<std::io::Error>, is_demanded: bool) -> Finding {
     };
     match is_demanded {
         true => Finding::fail("io_uring", format!("the flags ask for it: {cause}"), advice),
-        false => Finding::warn("io_uring", format!("AIO and epoll will stand in: {cause}"), advice),
+        false => Finding::warn("io_uring", format!("AIO will stand in: {cause}"), advice),
     }
 }
 

@@ -20,7 +20,7 @@ fn the_service_runs_on_a_file_and_on_a_block_device_and_its_data_outlives_a_purg
 
     let mut host = machine.install(&drives);
     host.ok("systemctl is-active windrow; store_items file");
-    assert_eq!(host.ok("stat_of io_backend; stat_of net_backend"), "uring\nuring");
+    assert_eq!(host.ok("stat_of io_backend; stat_of net_backend"), "uring\nepoll");
     let pid = host.ok(MAIN_PID);
     host.says(
         &format!("cat /proc/{pid}/status; ps -o user= {pid}; grep locked /proc/{pid}/limits"),
@@ -37,8 +37,8 @@ fn the_service_runs_on_a_file_and_on_a_block_device_and_its_data_outlives_a_purg
     );
 
     // An upgrade keeps the operator's flags, and restarts the server.
-    host.ok("echo '--backend aio --net epoll' >>/etc/windrow.conf; dpkg --install windrow_*.deb");
-    assert_eq!(host.ok("check_items file; stat_of io_backend; stat_of net_backend"), "aio\nepoll");
+    host.ok("echo '--backend aio --net uring' >>/etc/windrow.conf; dpkg --install windrow_*.deb");
+    assert_eq!(host.ok("check_items file; stat_of io_backend; stat_of net_backend"), "aio\nuring");
 
     let before = host.state();
     host.refuses("windrow-hw-setup setup $(disk a)", &["is behind no IOMMU", "or use --kernel"]);
