@@ -9,6 +9,7 @@ fn main() {
 #[cfg(feature = "spdk")]
 mod spdk {
     use std::collections::HashSet;
+    use std::path::{Path, PathBuf};
 
     const LINT_ONLY: &str = "WINDROW_SPDK_LINT_ONLY";
     const PACKAGES: [&str; 4] = ["spdk_nvme", "spdk_sock_posix", "spdk_env_dpdk", "spdk_syslibs"];
@@ -44,24 +45,40 @@ mod spdk {
             .flag("-Wno-unused-parameter")
             .compile("windrow_spdk_shim");
 
-        for folder in packages.iter().flat_map(|package| &package.link_paths) {
+        // ISA-L is named by its archives' paths in SPDK's build tree, which may be gone. The
+        // installed copies are therefore looked for first.
+        let archives = || packages.iter().flat_map(|package| &package.link_files);
+        let installed = packages.iter().flat_map(|package| &package.link_paths);
+        for folder in installed.map(PathBuf::as_path).chain(archives().flat_map(|one| one.parent()))
+        {
             println!("cargo::rustc-link-search=native={}", folder.display());
         }
+        let names = packages.iter().flat_map(|package| &package.libs).map(String::as_str);
         let mut linked = HashSet::new();
-        for name in packages.iter().flat_map(|package| &package.libs) {
+        let (own, system): (Vec<_>, Vec<_>) = names
+            .chain(archives().filter_map(|archive| library_name(archive)))
+            .partition(|name| link_kind(name) != "dylib");
+        // The linker looks in a library only for what those before it need.
+        for name in own.into_iter().chain(system) {
             if linked.insert(name) {
                 println!("cargo::rustc-link-lib={}={name}", link_kind(name));
             }
         }
     }
 
+    fn library_name(archive: &Path) -> Option<&str> {
+        archive.file_stem()?.to_str()?.strip_prefix("lib")
+    }
+
+    /// All that SPDK built is linked statically, also if it has shared libraries beside.
+    ///
     /// Transports and drivers register themselves from constructors that nothing refers to, so
     /// their archives go in whole. Unlike a raw linker argument, a kind reaches dependants.
     fn link_kind(name: &str) -> &'static str {
         let dpdk = name.strip_prefix("rte_");
         if name.starts_with("spdk_") || dpdk.is_some_and(|part| DPDK_CORE.contains(&part)) {
             "static:+whole-archive,-bundle"
-        } else if dpdk.is_some() {
+        } else if dpdk.is_some() || name.starts_with("isal") {
             "static:-bundle"
         } else {
             "dylib"
