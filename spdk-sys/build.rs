@@ -38,7 +38,7 @@ mod spdk {
         };
 
         cc::Build::new()
-            .files(["shim/env.c", "shim/controller.c", "shim/queue.c"])
+            .files(["shim/env.c", "shim/controller.c", "shim/admin.c", "shim/queue.c"])
             .includes(packages.iter().flat_map(|package| &package.include_paths))
             .define("_GNU_SOURCE", None)
             // SPDK's headers have such parameters.

@@ -34,7 +34,7 @@ impl Barrier {
             .filter(|(drive, round)| !drive.rounds.has_finished(**round));
         let outcome = match behind.next() {
             None => Ok(()),
-            Some((drive, _)) if drive.has_failed() => Err(Refusal::Failed),
+            Some((drive, _)) if !drive.service.is_up() => Err(Refusal::Failed),
             Some(_) => return Poll::Pending,
         };
         self.rounds.clear();

@@ -6,6 +6,7 @@ use crate::allowance::Allowance;
 use crate::budget::dma_bytes_max;
 use crate::device::{Access, DeviceSpec, KernelBackend, OpenOptions};
 use crate::error::{Error, Result};
+use crate::io::Tolerance;
 
 /// What survives a crash or a power cut.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,6 +49,9 @@ pub struct Config {
     pub evict: bool,
     /// Lets a store that does not evict start although damage has cost it keys.
     pub accept_damage: bool,
+    /// Makes a store on devices that hold none, whatever else they hold, without reading them
+    /// through to see that they are blank.
+    pub auto_format: bool,
     /// Empties the store. It may then start without a majority of its drives.
     pub start_empty: bool,
     /// Empties the store if it has been down for longer than this.
@@ -83,6 +87,7 @@ impl Config {
             durability: Durability::default(),
             evict: true,
             accept_damage: false,
+            auto_format: false,
             start_empty: false,
             discard_after: None,
             tenants: false,
@@ -93,10 +98,10 @@ impl Config {
         }
     }
 
-    /// The most huge pages that each PCIe device takes, or none in a build without SPDK.
+    /// The most that each PCIe device takes of huge pages, or none in a build without SPDK.
     #[doc(hidden)]
-    pub fn huge_pages_each(&self) -> Option<usize> {
-        crate::device::huge_pages(self.open_options(Access::Write))
+    pub fn pinned_bytes_each(&self) -> Option<usize> {
+        crate::device::pinned_bytes(self.open_options(Access::Write))
     }
 
     /// For a tool, which must lose nothing: an index that is too small is an error.
@@ -111,6 +116,10 @@ impl Config {
             is_tool: true,
             ..self.clone()
         }
+    }
+
+    pub(crate) fn tolerance(&self) -> Tolerance {
+        if self.evict || self.accept_damage { Tolerance::Lenient } else { Tolerance::Strict }
     }
 
     pub(crate) fn open_options(&self, access: Access) -> OpenOptions {

@@ -25,6 +25,7 @@ use crate::muster::Mounted;
 use crate::partition::Partition;
 use crate::reclaim::Policy;
 use crate::rounds::Rounds;
+use crate::service::Service;
 use crate::space::{Claimant, Segment, Space};
 use crate::tenant::{Tab, TenantId, Tenants};
 
@@ -58,7 +59,7 @@ pub(crate) struct Drive {
     clearing: Mutex<()>,
     /// As the root on the device has it.
     pub id_ceiling: AtomicU64,
-    failed: AtomicBool,
+    pub service: CachePadded<Service>,
     ids: Arc<Ids>,
     clock: Arc<Clock>,
     pub device: Arc<dyn Device>,
@@ -102,7 +103,7 @@ impl Drive {
             clear_at: AtomicU32::new(file.root.clear_at.0),
             clearing: Mutex::default(),
             id_ceiling: AtomicU64::new(0),
-            failed: AtomicBool::new(false),
+            service: CachePadded::default(),
             ids,
             clock,
             device: Arc::clone(device),
@@ -236,17 +237,11 @@ impl Drive {
         round
     }
 
-    /// After a failed write or flush nobody knows what the device holds, so it is used no more.
     pub fn fail(&self, cause: &std::io::Error) {
-        if !self.failed.swap(true, Ordering::SeqCst) {
-            tracing::error!(
-                "a write to {} failed: {cause}; its keys will miss and take no changes until a restart",
-                self.name()
-            );
-        }
+        self.service.fail(self.name(), cause);
     }
 
     pub fn has_failed(&self) -> bool {
-        self.failed.load(Ordering::SeqCst)
+        self.service.has_failed()
     }
 }

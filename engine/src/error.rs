@@ -21,19 +21,21 @@ pub enum Error {
         cause: io::Error,
     },
 
+    /// A device is not there, or does not answer.
+    #[error("{0}")]
+    Unavailable(String),
+
     /// Something else has the device.
     #[error(
-        "{0} is in use by another process or is mounted; stop that user or name another device"
+        "{0} is in use by another process or host, or is mounted; stop that user or name another device"
     )]
     InUse(String),
 
-    /// A write or a flush failed while the store ran.
-    #[error(
-        "a write to {0} failed, so it was not stopped cleanly; check the device, and start again"
-    )]
+    /// A device failed while the store ran.
+    #[error("{0} has failed, so it was not stopped cleanly; check the device, and start again")]
     Failed(String),
 
-    /// The device holds neither zeros nor a store.
+    /// The device is neither blank nor a store.
     #[error(
         "{device} holds data that is not a windrow store (at byte {offset}) and was left \
          untouched; name another device, or erase it with `windrow format --force --device {device}`"
@@ -41,7 +43,7 @@ pub enum Error {
     Foreign {
         /// The device's name.
         device: String,
-        /// The first byte that is not zero.
+        /// The first byte that is not blank.
         offset: u64,
     },
 
@@ -118,13 +120,23 @@ pub enum Error {
     )]
     Full(String),
 
-    /// A device has failed a write or a flush, so its keys cannot be read or changed.
-    #[error("a write to {0} failed, so it is used no more; check the device, and reopen the store")]
+    /// A device has failed, is disconnected, or cannot read the key's record.
+    #[error(
+        "{0} has failed, is disconnected or cannot be read; check the device, and if it has \
+         failed, reopen the store"
+    )]
     OutOfService(String),
 
     /// A handle has outlived its store.
     #[error("the store has been closed; open it again, and take a new handle")]
     Closed,
+}
+
+impl Error {
+    /// The same message, for a failure that is the device's own and not the host's.
+    pub(crate) fn unavailable(self) -> Self {
+        Self::Unavailable(self.to_string())
+    }
 }
 
 /// The result of an operation on a store.

@@ -1,6 +1,7 @@
 //! All that opening a store takes from the world, so that a simulator can stand in for it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::clock::Now;
 use crate::device::{self, Device, DeviceSpec, OpenOptions};
@@ -13,6 +14,8 @@ pub(crate) trait Host {
     fn random(&self) -> Result<u64>;
 
     fn now(&self) -> Now;
+
+    fn sleep(&self, duration: Duration);
 }
 
 /// The real machine.
@@ -30,5 +33,9 @@ impl Host for System {
 
     fn now(&self) -> Now {
         Now::read()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        std::thread::sleep(duration);
     }
 }

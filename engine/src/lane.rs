@@ -1,6 +1,7 @@
 //! What a core's tasks and operations work with.
 
 use std::cell::{Cell, RefCell};
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -95,6 +96,42 @@ impl Lane {
         self.turn.wake_at_us.set(self.turn.wake_at_us.get().min(monotonic_us));
     }
 
+    /// Whether that time has come. If not, the core wakes for it.
+    pub fn has_come(&self, monotonic_us: u64) -> bool {
+        let has_come = self.now().monotonic_us >= monotonic_us;
+        if !has_come {
+            self.wake_by(monotonic_us);
+        }
+        has_come
+    }
+
+    /// Does the drive's I/O, and follows its state. Returns whether anything has finished.
+    pub fn poll(&self, tokens: &mut Vec<u64>) -> bool {
+        let (drive, now_us) = (self.drive(), self.now().monotonic_us);
+        if drive.has_failed() {
+            self.io.give_up();
+        }
+        let worked = self.io.poll(now_us, self.counters(), tokens);
+        if !drive.has_failed()
+            && let Err(cause) = self.check_device(now_us)
+        {
+            self.fail(&cause);
+        }
+        worked
+    }
+
+    fn check_device(&self, now_us: u64) -> io::Result<()> {
+        let Drive { device, service, .. } = self.drive();
+        if service.set_disconnected(device.is_disconnected()) {
+            self.store().wake_waiters();
+        }
+        if service.is_disconnected() && self.turn.stopping.get() {
+            return Err(io::Error::other("it is still disconnected at the stop"));
+        }
+        self.io.failure().map_or(Ok(()), Err)?;
+        if service.is_check_due(now_us) { device.check() } else { Ok(()) }
+    }
+
     /// Waits for something that another core's progress may bring about.
     pub async fn patiently<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
         until(|| {
@@ -114,9 +151,11 @@ impl Lane {
         until(|| std::mem::replace(&mut paused, true).then_some(())).await;
     }
 
-    pub fn fail(&self, cause: &std::io::Error) {
+    pub fn fail(&self, cause: &io::Error) {
         self.drive().fail(cause);
+        self.store().recovery.note_failed_drive(self);
         self.store().wake_waiters();
+        self.store().wake_all();
         self.turn.again.set(true);
     }
 }

@@ -122,9 +122,14 @@ impl LargeReader {
     }
 }
 
-/// A chunk has been evicted or is damaged, so the value is gone.
+/// Why a value cannot be read to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lost;
+pub enum Lost {
+    /// A chunk has been evicted or is damaged.
+    ForGood,
+    /// The device gives no answer.
+    ForNow,
+}
 
 impl Worker {
     /// Starts a value for `key` of at most [`Store::value_bytes_max`](crate::Store::value_bytes_max).
@@ -137,7 +142,7 @@ impl Worker {
         let hash = self.turn.store.hasher.hash(tenant.id, key);
         let lane = self.lane_of(hash);
         let drive = lane.drive();
-        if drive.has_failed() {
+        if !drive.service.is_up() {
             return Err(Refusal::Failed);
         }
         if value_bytes > VALUE_BYTES_MAX.min(drive.geometry.size_bytes / 4) {
@@ -167,7 +172,7 @@ impl Worker {
         let hash = upload.large.hash;
         let lane = self.lane_of(hash);
         let drive = lane.drive();
-        if drive.has_failed() {
+        if !drive.service.is_up() {
             return Err(Refusal::Failed);
         }
         if !upload.admitted {
@@ -219,10 +224,12 @@ impl Worker {
                 return Poll::Pending;
             } else if lookup.item().is_some() {
                 break;
+            } else if lookup.is_inconclusive() {
+                return Poll::Ready(Err(Lost::ForNow));
             } else if reader.retries == RETRIES_MAX {
                 // Without this chunk the item misses, instead of failing each reader halfway.
                 lookup.drop_damaged_chunk(lane);
-                return Poll::Ready(Err(Lost));
+                return Poll::Ready(Err(Lost::ForGood));
             }
             reader.retries += 1;
             lookup.restart();

@@ -46,6 +46,7 @@ mod log;
 mod lookup;
 mod memory;
 mod muster;
+mod ownership;
 mod partition;
 mod placement;
 mod planted;
@@ -59,6 +60,7 @@ mod roll_call;
 mod root_file;
 mod rounds;
 mod scan;
+mod service;
 mod shared;
 #[cfg(test)]
 mod sim;
@@ -91,7 +93,7 @@ pub use {
     barrier::Barrier,
     clock::{Expiry, Now},
     commit::{Attributes, Body, Change},
-    device::{Health, parse_size, sysfs},
+    device::{Health, limits, parse_size, sysfs},
     doorbell::Doorbell,
     format::record::INLINE_BYTES_MAX,
     item::{Item, Value, Want},

@@ -6,17 +6,19 @@
 
 use std::cell::Cell;
 use std::fmt;
+use std::io;
 use std::ops::Range;
 
 use zerocopy::IntoBytes;
 
 use crate::contents::Contents;
+use crate::device::is_media_error;
 use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, KEY_BYTES_MAX, Kind};
 use crate::format::summary::Entry;
 use crate::hash::KeyHash;
 use crate::hot::{Occasion, Original};
 use crate::index::{Pointer, Slot};
-use crate::io::{Class, Fetched, READ_ATTEMPTS, Ticket};
+use crate::io::{Class, Fetched, Ticket, Tolerance};
 use crate::item::{Item, Value, Want};
 use crate::lane::Lane;
 use crate::large::Large;
@@ -76,8 +78,12 @@ impl Found {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Other {
     AnotherKey,
-    /// It may or may not be this key's.
-    Unreadable,
+    /// Its header is lost, so it may or may not be this key's.
+    Damaged,
+    /// The same, but it may be read another time. A change of the key drops it if `may_go`.
+    Unreadable {
+        may_go: bool,
+    },
 }
 
 enum Progress {
@@ -95,7 +101,8 @@ pub struct Lookup {
     class: Class,
     progress: Progress,
     pub(crate) others: Vec<(Spot, Other)>,
-    failed_reads: u8,
+    /// The drive was out of service when the lookup was last resolved.
+    is_cut_off: bool,
     /// A reader passes over records that their tenant has given up, but a change must find them.
     pub(crate) skips_hidden: Cell<bool>,
 }
@@ -121,6 +128,13 @@ impl Lookup {
         })
     }
 
+    /// Whether the lookup has found no item only because the device gave no answer. That is a miss
+    /// to a reader, but nothing may be decided on it.
+    pub fn is_inconclusive(&self) -> bool {
+        let is_unread = |(_, other): &(Spot, Other)| matches!(other, Other::Unreadable { .. });
+        self.found().is_none() && (self.is_cut_off || self.others.iter().any(is_unread))
+    }
+
     /// Moves the value out of the core's read buffers. Whoever keeps a resolved lookup while
     /// waiting for another read must call this, or that read may never get a buffer.
     pub fn detach(&mut self) {
@@ -140,7 +154,7 @@ impl Lookup {
             class,
             progress: Progress::Nothing,
             others: Vec::new(),
-            failed_reads: 0,
+            is_cut_off: false,
             skips_hidden,
         }
     }
@@ -167,6 +181,9 @@ impl Lookup {
     pub(crate) fn resolve(&mut self, lane: &Lane, key: &[u8]) -> bool {
         let drive = lane.drive();
         let partition = drive.partition(self.hash);
+        // The store's own reads wait for a drive that is disconnected.
+        self.is_cut_off =
+            !drive.service.is_up() && (self.class != Class::Chore || drive.has_failed());
         loop {
             let Some((slot, pointer, spot)) = self.next_candidate(lane, partition) else {
                 self.progress = Progress::Nothing;
@@ -177,12 +194,10 @@ impl Lookup {
                 Progress::Found(found) if found.spot == spot => {}
                 Progress::Reading { spot: reading, ticket } if *reading == spot => {
                     let Some(result) = ticket.fetched() else { return false };
-                    if result.is_err() && self.failed_reads + 1 < READ_ATTEMPTS {
-                        self.failed_reads += 1;
-                        self.read(lane, spot, pointer);
-                        return false;
+                    match result {
+                        Ok(bytes) => self.examine_stored(lane, spot, entry, bytes, key),
+                        Err(cause) => self.note_error(lane, spot, &cause),
                     }
-                    self.examine_stored(lane, spot, entry, result.ok(), key);
                 }
                 _ => {
                     let hold = |bytes| lane.io().hold(bytes);
@@ -192,7 +207,7 @@ impl Lookup {
                         lane.counters().hot_cache_hits.add((self.want == Want::Hit).into());
                         self.examine(lane, spot, entry, copy, key);
                     } else if let Some(bytes) = self.copy_unwritten(lane, spot, pointer) {
-                        self.examine_stored(lane, spot, entry, Some(bytes), key);
+                        self.examine_stored(lane, spot, entry, bytes, key);
                     } else {
                         self.read(lane, spot, pointer);
                         return false;
@@ -239,7 +254,7 @@ impl Lookup {
         self.others.clear();
     }
 
-    /// Takes a chunk that was found unsound or unreadable out of the index. An unreadable record
+    /// Takes a chunk that was found damaged out of the index. A record whose header is lost
     /// is taken for the chunk only if it has the chunk's tag and no other record has.
     pub(crate) fn drop_damaged_chunk(&self, lane: &Lane) {
         let drive = lane.drive();
@@ -247,7 +262,7 @@ impl Lookup {
         let books = &mut *partition.lock();
         if let [(slot, pointer)] = partition.index.candidates(self.index_hash())[..] {
             let spot = Spot::of(lane, pointer);
-            if self.verdict_on(spot) == Some(Other::Unreadable) {
+            if self.verdict_on(spot) == Some(Other::Damaged) {
                 books.cover_unknown_key();
             } else if self.spot() != Some(spot) {
                 return;
@@ -286,7 +301,7 @@ impl Lookup {
                 first = Some((slot, pointer, spot));
             }
         }
-        first.filter(|_| !lane.drive().has_failed())
+        first.filter(|_| !self.is_cut_off)
     }
 
     fn spot(&self) -> Option<Spot> {
@@ -332,21 +347,32 @@ impl Lookup {
         Some(copy)
     }
 
-    /// Checks a record from the log, and offers it to the hot cache. `bytes` is none if it could
-    /// not be read.
+    fn note_error(&mut self, lane: &Lane, spot: Spot, cause: &io::Error) {
+        let tolerance = lane.store().config.tolerance();
+        let verdict = match tolerance == Tolerance::Lenient && is_media_error(cause) {
+            true => Other::Damaged,
+            false => Other::Unreadable { may_go: tolerance.accepts(cause) },
+        };
+        self.rule_out(lane, spot, verdict);
+    }
+
+    fn rule_out(&mut self, lane: &Lane, spot: Spot, verdict: Other) {
+        lane.counters().damaged.add((verdict == Other::Damaged).into());
+        self.progress = Progress::Nothing;
+        self.others.push((spot, verdict));
+    }
+
+    /// Checks a record from the log, and offers it to the hot cache.
     fn examine_stored(
         &mut self,
         lane: &Lane,
         spot: Spot,
         entry: (Slot, u8),
-        bytes: Option<Fetched>,
+        bytes: Fetched,
         key: &[u8],
     ) {
-        let Some(contents) = bytes.and_then(|bytes| Contents::decode(lane, spot, bytes, self.want))
-        else {
-            lane.counters().damaged.add(1);
-            self.progress = Progress::Nothing;
-            return self.others.push((spot, Other::Unreadable));
+        let Some(contents) = Contents::decode(lane, spot, bytes, self.want) else {
+            return self.rule_out(lane, spot, Other::Damaged);
         };
         if let Some(value) = contents.value().filter(|_| self.want != Want::Head) {
             let original = Original { spot, head: &contents.head, key: contents.key(), value };
@@ -378,8 +404,7 @@ impl Lookup {
             _ => false,
         };
         if !is_target {
-            self.progress = Progress::Nothing;
-            return self.others.push((spot, Other::AnotherKey));
+            return self.rule_out(lane, spot, Other::AnotherKey);
         }
 
         let partition = drive.partition(self.hash);

@@ -8,11 +8,21 @@ use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
-pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// Memory is shared out in steps of 2 MiB. Where a transparent huge page is larger, as the 32 or
+/// 512 MiB of some Arm kernels are, touching one byte would take more than was planned.
+static HUGE_PAGES_FIT: LazyLock<bool> = LazyLock::new(|| {
+    let stated = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+    // A page of the page table maps one huge page, at 8 bytes an entry.
+    let derived = rustix::param::page_size().pow(2) / 8;
+    stated.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(derived) <= HUGE_PAGE_BYTES
+});
 
 /// An anonymous, page-aligned mapping.
 struct Mapping {
@@ -104,6 +114,7 @@ impl<T: Atom> Array<T> {
         let skip = mapping.start.align_offset(HUGE_PAGE_BYTES);
         let end = bytes - bytes % HUGE_PAGE_BYTES;
         let huge = match pages {
+            _ if !*HUGE_PAGES_FIT => 0..0,
             Pages::Small => 0..0,
             Pages::Huge => 0..end,
             Pages::Growing => HUGE_PAGE_BYTES..end,
@@ -128,6 +139,7 @@ impl<T: Atom> Array<T> {
 
     /// Lets the kernel move these items to huge pages as it finds time, or keeps it from that.
     pub fn allow_huge_pages(&self, items: Range<usize>, allowed: bool) {
+        let allowed = allowed && *HUGE_PAGES_FIT;
         let advice = if allowed { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
         let _ = self.advise(items.start * size_of::<T>()..size_of_val(&self[..items.end]), advice);
     }

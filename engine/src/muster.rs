@@ -12,6 +12,7 @@ use crate::format::membership::{DRIVES_MAX, Membership};
 use crate::format::root::Root;
 use crate::format::{Geometry, Salt};
 use crate::host::Host;
+use crate::ownership::QUIET;
 use crate::provision::{Provisioner, plan};
 use crate::root_file::RootFile;
 
@@ -45,12 +46,9 @@ impl<'a> Muster<'a> {
     pub fn new(config: &'a Config, host: &'a dyn Host, access: Access) -> Result<Self> {
         let mut muster = Self::empty(config, host)?;
         for spec in in_opening_order(config) {
-            match muster.examine(spec, access) {
-                Ok(vacant) => muster.vacant.push(vacant),
-                Err(error) if may_be_a_dead_drive(&error) => muster.unusable.push(error),
-                Err(error) => return Err(error),
-            }
+            muster.examine(spec, access)?;
         }
+        muster.check_quiet()?;
         // A drive that was formatted with the others is one of them, even if it has yet to run.
         let roots = || {
             muster
@@ -95,8 +93,14 @@ impl<'a> Muster<'a> {
         let mut muster = Self::empty(config, host)?;
         for spec in in_opening_order(config) {
             let device = muster.open_if_there(spec, Access::Write)?;
-            muster.vacant.push(Vacant { spec: spec.clone(), device, unused: None });
+            let unused = match device.as_deref().filter(|device| device.info().shared) {
+                Some(device) => Provisioner::new(device, host)?.examine().unwrap_or(None),
+                None => None,
+            };
+            muster.vacant.push(Vacant { spec: spec.clone(), device, unused });
         }
+        muster.check_quiet()?;
+        muster.vacant.iter_mut().for_each(|vacant| vacant.unused = None);
         Ok(muster)
     }
 
@@ -121,12 +125,12 @@ impl<'a> Muster<'a> {
         Ok(())
     }
 
-    /// Refuses a vacant device that holds anything but zeros.
+    /// Refuses a vacant device that is not blank.
     pub fn check_blank(&self) -> Result<()> {
         let devices = self.vacant.iter().filter(|vacant| vacant.unused.is_none());
         devices
             .flat_map(|vacant| &vacant.device)
-            .try_for_each(|device| Provisioner::new(&**device)?.check_blank())
+            .try_for_each(|device| Provisioner::new(&**device, self.host)?.check_blank())
     }
 
     /// Formats the vacant devices. If there are mounted ones, the new drives are of the same store,
@@ -164,7 +168,7 @@ impl<'a> Muster<'a> {
         {
             let device = device.map_or_else(|| self.open(&spec, Access::Create), Ok)?;
             let root = Root::new(salt, secret, geometry, membership.clone(), self.host.now());
-            let file = Provisioner::new(&*device)?.format(root)?;
+            let file = Provisioner::claim(&*device, self.host)?.format(root)?;
             self.mounted.push(Mounted { spec, device, file });
         }
         Ok(())
@@ -188,14 +192,43 @@ impl<'a> Muster<'a> {
         Ok(Self { config, host, mounted: Vec::new(), vacant: Vec::new(), unusable: Vec::new() })
     }
 
-    fn examine(&self, spec: &DeviceSpec, access: Access) -> Result<Vacant> {
-        let device = self.open_if_there(spec, access)?;
-        let unused = device
-            .as_ref()
-            .map(|device| Provisioner::new(&**device)?.examine())
-            .transpose()?
-            .flatten();
-        Ok(Vacant { spec: spec.clone(), device, unused })
+    /// Adds a device to the vacant or to the unusable ones. A drive that a store starts without is
+    /// emptied when it returns, so only a fault of the drive's own makes it unusable. All else is an
+    /// error.
+    fn examine(&mut self, spec: &DeviceSpec, access: Access) -> Result<()> {
+        let device = match self.open_if_there(spec, access) {
+            Err(error @ Error::Unavailable(_)) => {
+                self.unusable.push(error);
+                return Ok(());
+            }
+            opened => opened?,
+        };
+        let unused = match device.as_deref() {
+            Some(device) => Provisioner::new(device, self.host)?.examine(),
+            None => Ok(None),
+        };
+        match unused {
+            Ok(unused) => self.vacant.push(Vacant { spec: spec.clone(), device, unused }),
+            Err(error) if is_the_drives_fault(&error) => self.unusable.push(error),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Refuses a drive that another host is using.
+    fn check_quiet(&self) -> Result<()> {
+        let with_roots =
+            self.vacant.iter().filter_map(|one| one.device.as_deref().zip(one.unused.as_ref()));
+        let mut watched = with_roots
+            .filter(|(device, file)| device.info().shared && file.root.has_run())
+            .peekable();
+        if watched.peek().is_some() {
+            tracing::info!("watching for {} s that no other host uses the store", QUIET.as_secs());
+            self.host.sleep(QUIET);
+        }
+        watched.try_for_each(|(device, file)| {
+            Provisioner::new(device, self.host)?.check_unchanged(file)
+        })
     }
 
     fn open_if_there(&self, spec: &DeviceSpec, access: Access) -> Result<Option<Arc<dyn Device>>> {
@@ -221,11 +254,19 @@ fn in_opening_order(config: &Config) -> Vec<&DeviceSpec> {
     specs
 }
 
-/// The others are mistakes of the operator's, for which no keys should be given up.
-fn may_be_a_dead_drive(error: &Error) -> bool {
+/// Judges an error from reading a drive's root.
+fn is_the_drives_fault(error: &Error) -> bool {
+    use ErrorKind::{InvalidInput, OutOfMemory, PermissionDenied, ResourceBusy, Unsupported};
     match error {
-        Error::Io { cause, .. } => cause.kind() != ErrorKind::PermissionDenied,
-        Error::InUse(_) | Error::NewerFormat { .. } => false,
-        _ => true,
+        Error::DamagedRoot(_) | Error::Truncated { .. } => true,
+        // Linux reports another host's reservation as `EBADE`.
+        Error::Io { cause, .. } => {
+            cause.raw_os_error() != Some(libc::EBADE)
+                && !matches!(
+                    cause.kind(),
+                    InvalidInput | OutOfMemory | PermissionDenied | ResourceBusy | Unsupported
+                )
+        }
+        _ => false,
     }
 }

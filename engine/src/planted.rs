@@ -23,6 +23,8 @@ pub(crate) enum Fault {
     UnadmittedKeepsOld,
     /// A tenant's clearing is acknowledged before its watermarks are durable.
     ClearingWritesNoWatermark,
+    /// Reclaim and recovery give up on a read as soon as a client would.
+    ReadErrorTakenForDamage,
 }
 
 #[cfg(test)]

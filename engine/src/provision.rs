@@ -8,8 +8,9 @@ use crate::device::{BUFFER_BYTES_MAX, Device, DeviceSpec, Operation};
 use crate::doorbell::Doorbell;
 use crate::error::{Doing, Error, Result};
 use crate::format::root::{Found, ROOT_BYTES, Root, VERSION};
-use crate::format::{Address, Geometry};
-use crate::io::{Class, Io, Scheduler};
+use crate::format::{Address, BLOCK_BYTES, Geometry};
+use crate::host::Host;
+use crate::io::{Class, Io, Scheduler, Tolerance};
 use crate::root_file::{RootFile, flush};
 
 const DISCARD_BYTES_MAX: u64 = 1 << 30;
@@ -31,16 +32,25 @@ pub(crate) struct Provisioner<'a> {
     io: Io,
     doorbell: Arc<Doorbell>,
     device: &'a dyn Device,
+    host: &'a dyn Host,
 }
 
 impl<'a> Provisioner<'a> {
-    pub fn new(device: &'a dyn Device) -> Result<Self> {
+    /// For a device that is about to be written to.
+    pub fn claim(device: &'a dyn Device, host: &'a dyn Host) -> Result<Self> {
+        device.claim()?;
+        Self::new(device, host)
+    }
+
+    /// For a device that is only read.
+    pub fn new(device: &'a dyn Device, host: &'a dyn Host) -> Result<Self> {
         let doorbell = Arc::new(Doorbell::new().doing(|| "make an event descriptor".to_owned())?);
         let sizes = CorePools {
             reads_bytes: BUFFER_BYTES_MAX,
             chores_bytes: SCAN_READS * BUFFER_BYTES_MAX,
         };
-        Ok(Self { io: Io::new(Scheduler::new(device, sizes, None, &doorbell)?), doorbell, device })
+        let io = Io::new(Scheduler::new(device, sizes, None, &doorbell, Tolerance::Lenient)?);
+        Ok(Self { io, doorbell, device, host })
     }
 
     /// The device's root, if it has one.
@@ -52,7 +62,7 @@ impl<'a> Provisioner<'a> {
                 if device_bytes < stored_bytes {
                     return Err(Error::Truncated { device, stored_bytes, device_bytes });
                 }
-                Ok(Some(RootFile::new(*root, copy)))
+                Ok(Some(RootFile::found(root, copy)))
             }
             Found::Newer { version } => {
                 Err(Error::NewerFormat { device, found: version, known: VERSION })
@@ -65,18 +75,28 @@ impl<'a> Provisioner<'a> {
     /// Reads the root of a device that has been checked to hold one.
     pub fn reread(&self) -> Result<RootFile> {
         match self.run("read", RootFile::read(&self.io))? {
-            Found::Root { root, copy } => Ok(RootFile::new(*root, copy)),
+            Found::Root { root, copy } => Ok(RootFile::found(root, copy)),
             _ => Err(Error::DamagedRoot(self.name())),
         }
     }
 
+    /// Refuses a device whose root has been written since `file` was read.
+    pub fn check_unchanged(&self, file: &RootFile) -> Result<()> {
+        let confirmed = self.read_with(async |io| file.last.confirm(io).await);
+        confirmed.map_err(|_| Error::InUse(self.name()))
+    }
+
     /// Runs a task that only reads.
     pub fn read_with<T>(&self, task: impl AsyncFnOnce(&Io) -> T) -> T {
-        self.io.block_on(&self.doorbell, task(&self.io))
+        self.io.block_on(self.host, &self.doorbell, task(&self.io))
     }
 
     pub fn check_blank(&self) -> Result<()> {
         let offset = self.run("read", self.first_data())?;
+        // That can take hours, in which another host may have made a store here.
+        if self.examine()?.is_some() {
+            return Err(Error::InUse(self.name()));
+        }
         offset.map_or(Ok(()), |offset| Err(Error::Foreign { device: self.name(), offset }))
     }
 
@@ -84,10 +104,9 @@ impl<'a> Provisioner<'a> {
     /// none of it need be erased.
     pub fn format(&self, root: Root) -> Result<RootFile> {
         let geometry = root.geometry;
-        // The first copy goes first: between two stores' roots, it is the one that counts.
-        let mut file = RootFile::new(root, 1);
+        let mut file = RootFile::fresh(root);
         self.enlarge(&mut file, geometry.size_bytes)?;
-        self.io.block_on(&self.doorbell, self.discard_log(geometry));
+        self.io.block_on(self.host, &self.doorbell, self.discard_log(geometry));
         Ok(file)
     }
 
@@ -122,7 +141,7 @@ impl<'a> Provisioner<'a> {
         }
     }
 
-    /// The offset of the first byte that is not zero.
+    /// The offset of the first byte that is not blank. Erased flash reads as zeros or as ones.
     async fn first_data(&self) -> std::io::Result<Option<u64>> {
         let size_bytes = self.device.info().size_bytes;
         let start = |from: u64| {
@@ -135,14 +154,20 @@ impl<'a> Provisioner<'a> {
         let mut next = start(0);
         while let Some((offset, ticket)) = next {
             next = start(offset + BUFFER_BYTES_MAX as u64);
-            let bytes = self.io.fetch_started(ticket).await?;
-            if bytes.iter().fold(0, |any, byte| any | byte) != 0 {
-                return Ok(bytes.iter().position(|&byte| byte != 0).map(|at| offset + at as u64));
+            let bytes = ticket.wait().await?;
+            for (block, start) in bytes.chunks(BLOCK_BYTES).zip((offset..).step_by(BLOCK_BYTES)) {
+                let blank = if block[0] == u8::MAX { u8::MAX } else { 0 };
+                if block.iter().fold(0, |any, byte| any | (byte ^ blank)) != 0 {
+                    return Ok(block
+                        .iter()
+                        .position(|&byte| byte != 0)
+                        .map(|at| start + at as u64));
+                }
             }
             if reported.elapsed() > Duration::from_secs(2) {
                 reported = Instant::now();
                 tracing::info!(
-                    "checking that {} is blank: {}% (`windrow format --force` skips this)",
+                    "checking that {} is blank: {}% (--auto-format skips this)",
                     self.name(),
                     offset * 100 / size_bytes
                 );
@@ -152,7 +177,9 @@ impl<'a> Provisioner<'a> {
     }
 
     fn run<T>(&self, verb: &str, task: impl Future<Output = std::io::Result<T>>) -> Result<T> {
-        self.io.block_on(&self.doorbell, task).doing(|| format!("{verb} {}", self.name()))
+        self.io
+            .block_on(self.host, &self.doorbell, task)
+            .doing(|| format!("{verb} {}", self.name()))
     }
 
     fn name(&self) -> String {

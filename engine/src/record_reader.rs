@@ -29,7 +29,7 @@ pub(crate) async fn read_records<E>(
             reads.push_back((run, io.read(codec.address_of(&run[0]), bytes, Class::Chore)));
         }
         let Some((run, ticket)) = reads.pop_front() else { return Ok(()) };
-        let fetched = io.fetch_started(ticket).await;
+        let fetched = ticket.wait().await;
         for entry in run {
             let alone;
             let bytes = match &fetched {

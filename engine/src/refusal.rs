@@ -12,7 +12,7 @@ pub enum Refusal {
     Busy,
     /// There is no room, and none can be made.
     Full,
-    /// The key's device has failed.
+    /// The key's device has failed, is disconnected, or cannot read the key's record.
     Failed,
 }
 

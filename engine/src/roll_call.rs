@@ -27,7 +27,9 @@ impl Roll {
         if muster.mounted.is_empty() {
             muster.unusable.pop().map_or(Ok(()), Err)?;
             muster.check_sizes()?;
-            muster.check_blank()?;
+            if !config.auto_format {
+                muster.check_blank()?;
+            }
             muster.format_vacant(true)?;
         }
         muster.check_sizes()?;
@@ -75,8 +77,9 @@ impl Roll {
                 root.clear_at = census.newest.clear_at;
             }
         }
-        if membership.members.len() > 1 || drives.len() > 1 {
-            promise(&mut drives, &membership)?;
+        // The promise also tells other hosts that a drive is taken.
+        if membership.members.len() > 1 || drives.len() > 1 || drives[0].device.info().shared {
+            promise(&mut drives, &membership, host)?;
         }
         drives.iter_mut().for_each(|drive| drive.file.root.membership = membership.clone());
         Ok(Self { drives, missing: census.missing(), ids })
@@ -84,10 +87,10 @@ impl Roll {
 }
 
 /// Records on every drive that it is present for `next`, and changes nothing else.
-pub(crate) fn promise(drives: &mut [Mounted], next: &Membership) -> Result<()> {
+pub(crate) fn promise(drives: &mut [Mounted], next: &Membership, host: &dyn Host) -> Result<()> {
     drives.iter_mut().try_for_each(|Mounted { device, file, .. }| {
         file.root.membership.promised = next.epoch;
-        Provisioner::new(&**device)?.write_root(file)
+        Provisioner::claim(&**device, host)?.write_root(file)
     })
 }
 

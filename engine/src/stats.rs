@@ -36,8 +36,10 @@ pub struct Stats {
     pub devices: u64,
     /// Devices of the store that were not there when it was opened.
     pub missing_devices: u64,
-    /// Devices that have failed a write or a flush.
+    /// Devices that have been given up.
     pub failed_devices: u64,
+    /// Devices whose connection is being made again.
+    pub disconnected_devices: u64,
     /// Items stored.
     pub stores: u64,
     /// The bytes of their keys and values.
@@ -54,8 +56,10 @@ pub struct Stats {
     pub copies: u64,
     /// Segments reclaimed.
     pub reclaimed_segments: u64,
-    /// Records and summaries that failed their checksum or could not be read.
+    /// Records and summaries that failed their checksum, or were given up as unreadable.
     pub damaged: u64,
+    /// Reads that ended with an error. Each try counts.
+    pub read_errors: u64,
     /// Records that were found in the hot cache.
     pub hot_cache_hits: u64,
     /// Reads that shared another's transfer from the device.
@@ -135,6 +139,7 @@ pub(crate) struct Counters {
     pub copies: Counter,
     pub reclaimed_segments: Counter,
     pub damaged: Counter,
+    pub read_errors: Counter,
     pub hot_cache_hits: Counter,
     pub joined_reads: Counter,
     pub unadmitted: Counter,
@@ -156,6 +161,7 @@ impl Counters {
         stats.copies += self.copies.get();
         stats.reclaimed_segments += self.reclaimed_segments.get();
         stats.damaged += self.damaged.get();
+        stats.read_errors += self.read_errors.get();
         stats.hot_cache_hits += self.hot_cache_hits.get();
         stats.joined_reads += self.joined_reads.get();
         stats.unadmitted += self.unadmitted.get();

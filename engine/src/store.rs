@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::allowance::Allowance;
 use crate::budget::Budget;
-use crate::clock::{Clock, Now};
+use crate::clock::Clock;
 use crate::config::Config;
 use crate::device::{Access, Health};
 use crate::doorbell::Doorbell;
@@ -42,7 +42,7 @@ pub enum Status {
     },
     /// It serves.
     Ready,
-    /// It will never serve. Its cores should be closed, and one of them gives the cause.
+    /// Recovery has failed, or every drive has. Its cores should be closed, and one of them gives the cause.
     Failed,
 }
 
@@ -71,13 +71,13 @@ impl Store {
     }
 
     pub(crate) fn open_on(config: &Config, host: &dyn Host) -> Result<(Self, Vec<Core>)> {
-        Self::start(config, Roll::call(config, host)?, host.now())
+        Self::start(config, Roll::call(config, host)?, host)
     }
 
-    pub(crate) fn start(config: &Config, roll: Roll, now: Now) -> Result<(Self, Vec<Core>)> {
+    pub(crate) fn start(config: &Config, roll: Roll, host: &dyn Host) -> Result<(Self, Vec<Core>)> {
         let roots = || roll.drives.iter().map(|drive| &drive.file.root);
         let geometries: Vec<_> = roots().map(|root| root.geometry).collect();
-        let (catalog, catalog_files) = CatalogFile::gather(config, &roll.drives)?;
+        let (catalog, catalog_files) = CatalogFile::gather(config, &roll.drives, host)?;
         let has_tenants = config.tenants || !catalog.entries.is_empty();
         if has_tenants && !config.tenants && !config.is_tool {
             return Err(Error::Invalid("this store has tenants; serve it with --tenants, or erase it with `windrow format --force`".to_owned()));
@@ -94,6 +94,7 @@ impl Store {
 
         // After a crash the clock may have run a heartbeat past the root, and items expired by it.
         let unrecorded_ms = |state| if state == State::Stopped { 0 } else { HEARTBEAT_US / 900 };
+        let now = host.now();
         let resumed =
             roots().map(|root| root.written_at.resumed_ms(unrecorded_ms(root.state), now));
         let clock = Arc::new(Clock::new(resumed.max().unwrap_or(0), now));
@@ -161,7 +162,13 @@ impl Store {
             let parts = shared.drives.iter().enumerate().map(|(drive_number, drive)| {
                 let writes = Shared::writer_of(drive_number, config.cores) == number;
                 let write_pool = writes.then_some(&drive.write_pool);
-                Scheduler::new(&*drive.device, budget.core_pools, write_pool, &state.doorbell)
+                Scheduler::new(
+                    &*drive.device,
+                    budget.core_pools,
+                    write_pool,
+                    &state.doorbell,
+                    config.tolerance(),
+                )
             });
             Ok(Core::new(Arc::clone(&shared), number, parts.collect::<Result<_>>()?))
         };
@@ -171,7 +178,10 @@ impl Store {
 
     /// Whether the store serves yet.
     pub fn status(&self) -> Status {
-        self.0.recovery.status()
+        match self.0.drives.iter().all(Drive::has_failed) {
+            true => Status::Failed,
+            false => self.0.recovery.status(),
+        }
     }
 
     /// The longest value that this store takes: a quarter of its smallest device at most.
@@ -217,6 +227,7 @@ impl Store {
             stats.free_segments += free;
             stats.used_segments += (drive.geometry.segments() as u64 - 1).saturating_sub(free);
             stats.failed_devices += u64::from(drive.has_failed());
+            stats.disconnected_devices += u64::from(drive.service.is_disconnected());
             for partition in &drive.partitions {
                 stats.index_capacity += partition.index.capacity() as u64;
 

@@ -4,7 +4,7 @@
 //! only has to make sure that the core will not sleep through what it waits for.
 
 use std::future::{Future, poll_fn};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 
 pub(crate) type Task<T = ()> = Pin<Box<dyn Future<Output = T>>>;
@@ -17,4 +17,26 @@ pub(crate) fn step<T>(task: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Pol
 /// Waits until `check` gives a value.
 pub(crate) async fn until<T>(mut check: impl FnMut() -> Option<T>) -> T {
     poll_fn(|_| check().map_or(Poll::Pending, Poll::Ready)).await
+}
+
+/// Runs `task` to its end, unless `interrupts` holds first. The task does not run once it does.
+pub(crate) async fn unless<T>(
+    mut interrupts: impl FnMut() -> bool,
+    task: impl Future<Output = T>,
+) -> Option<T> {
+    let mut task = pin!(task);
+    poll_fn(|_| if interrupts() { Poll::Ready(None) } else { step(task.as_mut()).map(Some) }).await
+}
+
+/// Runs `task` to its end, and `helper` for as long as both last.
+pub(crate) async fn alongside<T>(
+    task: impl Future<Output = T>,
+    helper: impl Future<Output = ()>,
+) -> T {
+    let (mut task, mut helper) = (pin!(task), Some(Box::pin(helper)));
+    poll_fn(|_| {
+        helper.take_if(|helper| step(helper.as_mut()).is_ready());
+        step(task.as_mut())
+    })
+    .await
 }

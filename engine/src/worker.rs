@@ -22,7 +22,7 @@ use crate::task::{Task, step};
 use crate::writer;
 use crate::{reclaim, recovery, trimmer};
 
-/// A queue wants polling at least this often, and a delayed clearing is due on the second.
+/// Devices are checked at least this often, and a delayed clearing is due on the second.
 const SLEEP_US_MAX: u64 = 500_000;
 
 /// A core that has not started yet. Send it to its thread, and start it there.
@@ -120,7 +120,7 @@ impl Worker {
         events.retry = turn.recheck.take() || woken;
         let mut worked = turn.again.take() || events.retry;
         for lane in &self.lanes {
-            worked |= lane.io().poll(now.monotonic_us, lane.counters(), &mut events.tokens);
+            worked |= lane.poll(&mut events.tokens);
         }
         for tasks in [&mut self.chores, &mut self.writers] {
             tasks.retain_mut(|task| step(task.as_mut()).is_pending());
@@ -148,7 +148,9 @@ impl Worker {
             && !turn.recheck.get()
             && self.lanes.iter().all(|lane| lane.io().arm());
         idle.then(|| {
-            Duration::from_micros(turn.wake_at_us.get().saturating_sub(turn.now.get().monotonic_us))
+            let retries = self.lanes.iter().map(|lane| lane.io().wake_at_us());
+            let wake_at_us = retries.fold(turn.wake_at_us.get(), u64::min);
+            Duration::from_micros(wake_at_us.saturating_sub(turn.now.get().monotonic_us))
         })
     }
 
@@ -175,7 +177,7 @@ impl Worker {
 
     pub(crate) fn close_on(mut self, host: &dyn Host) -> Result<()> {
         while !self.wind_down() {
-            if !self.poll(host.now(), &mut Events::default()) && !self.writers.is_empty() {
+            if !self.poll(host.now(), &mut Events::default()) && !self.wind_down() {
                 self.idle();
             }
         }
@@ -191,10 +193,13 @@ impl Worker {
         mut each_turn: impl FnMut(),
     ) -> Option<T> {
         let (mut task, store) = (std::pin::pin!(task), Arc::clone(&self.turn.store));
-        while !matches!(store.recovery.status(), Status::Failed)
-            && !store.drives.iter().any(|drive| drive.has_failed())
-        {
+        loop {
             let worked = self.poll(host.now(), &mut Events::default());
+            if matches!(store.recovery.status(), Status::Failed)
+                || store.drives.iter().any(|drive| drive.has_failed())
+            {
+                return None;
+            }
             if let std::task::Poll::Ready(output) = step(task.as_mut()) {
                 return Some(output);
             }
@@ -203,7 +208,6 @@ impl Worker {
                 self.idle();
             }
         }
-        None
     }
 
     /// Sleeps on the doorbell alone.
@@ -219,7 +223,7 @@ impl Worker {
             self.turn.store.cores_running.fetch_sub(1, Ordering::SeqCst);
             self.turn.store.wake_all();
         }
-        self.writers.is_empty()
+        self.writers.is_empty() && !self.lanes.iter().any(|lane| lane.io().awaits_device())
     }
 
     pub(crate) fn verdict(&self) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -16,7 +17,7 @@ use crate::planted::{Fault, planted};
 use crate::recovery;
 use crate::root_file::{RootFile, flush};
 use crate::rounds::Round;
-use crate::task::{Task, step, until};
+use crate::task::{alongside, unless, until};
 use crate::tenant::CatalogFile;
 
 /// A change waits this long for its flush to start, which leaves a margin under 100 ms.
@@ -27,25 +28,53 @@ pub(crate) const HEARTBEAT_US: u64 = 1_000_000;
 
 /// The life of a drive, on the core that writes to it.
 pub(crate) async fn run(lane: Lane) {
-    let Some(file) = recovery::lead(&lane).await else { return };
-    let written = Rc::new(Cell::new(0));
-    let started = Flusher::start(lane.clone(), file, Rc::clone(&written)).await;
-    let Some(flusher) = recovery::conclude(&lane, started) else { return };
-    let mut pump: Option<Task> = Some(Box::pin(pump(lane, written)));
-    let mut flusher = std::pin::pin!(flusher.run());
-    std::future::poll_fn(|_| {
-        pump.take_if(|pump| step(pump.as_mut()).is_ready());
-        step(flusher.as_mut())
-    })
-    .await;
+    let file = lane.store().recovery.take_file(lane.number());
+    let last = file.last.clone();
+    let life = async {
+        let Some(file) = recover(&lane, file).await else { return };
+        let written = Rc::new(Cell::new(0));
+        let started = Flusher::start(lane.clone(), file, Rc::clone(&written)).await;
+        let Some(flusher) = recovery::conclude(&lane, started) else { return };
+        alongside(flusher.run(), pump(&lane, written)).await;
+    };
+    match lane.drive().device.info().shared {
+        true => alongside(life, last.renew_lease(&lane)).await,
+        false => life.await,
+    }
+}
+
+/// Recovery can take minutes, and other hosts must see meanwhile that the drive is in use.
+async fn recover(lane: &Lane, file: RootFile) -> Option<RootFile> {
+    let (device, mut stored) = (&*lane.drive().device, file.as_stored());
+    let mut recovering = pin!(recovery::lead(lane, file));
+    while device.info().shared && !lane.drive().has_failed() {
+        let due_us = lane.now().monotonic_us + HEARTBEAT_US;
+        if let Some(file) = unless(|| lane.has_come(due_us), recovering.as_mut()).await {
+            return file;
+        }
+        if let Err(cause) = stored.write(lane.io(), device, &mut root_buffer(lane).await).await {
+            lane.fail(&cause);
+        }
+    }
+    recovering.await
+}
+
+async fn root_buffer(lane: &Lane) -> Arc<Buffer> {
+    Arc::new(lane.patiently(|| lane.drive().write_pool.take(ROOT_BYTES)).await)
 }
 
 /// Submits what the logs hand over, and tells them in the same order what has been written.
-async fn pump(lane: Lane, written: Rc<Cell<u64>>) {
+async fn pump(lane: &Lane, written: Rc<Cell<u64>>) {
     let drive = lane.drive();
     let mut in_flight = VecDeque::new();
     let cause = until(|| {
         while let Some(write) = drive.writes.pop() {
+            // This write would give a truncated file its size back, and so hide the loss.
+            if write.address.0 + write.buffer.len() as u64 == drive.geometry.size_bytes
+                && let Err(cause) = drive.device.check()
+            {
+                return Some(cause);
+            }
             let operation = Operation::Write { offset: write.address.0, buffer: write.buffer };
             in_flight.push_back((write.partition, lane.io().submit(operation)));
         }
@@ -86,7 +115,7 @@ struct Flusher {
 impl Flusher {
     /// Marks the store as running. Nothing may be appended before this returns.
     async fn start(lane: Lane, file: RootFile, written: Rc<Cell<u64>>) -> io::Result<Self> {
-        let buffer = Arc::new(lane.patiently(|| lane.drive().write_pool.take(ROOT_BYTES)).await);
+        let buffer = root_buffer(&lane).await;
         let mut flusher = Self {
             catalog: lane.store().catalog_files[lane.number()],
             root_at_us: lane.now().monotonic_us,

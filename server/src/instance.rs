@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
-use windrow_engine::{Doorbell, Store};
+use windrow_engine::{Counter, Doorbell, Store};
 
 use crate::access::{Access, Session};
 use crate::cluster::Cluster;
@@ -66,8 +66,8 @@ pub struct CoreHandle {
     pub latency: Latency,
     /// What its connections hold.
     pub buffer_bytes: AtomicUsize,
-    /// Its loop has come round since the watchdog last looked.
-    pub has_turned: AtomicBool,
+    /// How often its loop has come round.
+    pub turns: Counter,
     pub peers: Peers,
 }
 
@@ -80,7 +80,7 @@ impl CoreHandle {
             counters: Counters::default(),
             latency: Latency::default(),
             buffer_bytes: AtomicUsize::new(0),
-            has_turned: AtomicBool::new(false),
+            turns: Counter::default(),
             peers: Peers::default(),
         }
     }

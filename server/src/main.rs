@@ -29,6 +29,7 @@ mod peers;
 mod pid_file;
 mod protocol;
 mod serve;
+mod standstill;
 mod supervisor;
 mod systemd;
 mod tenants;
@@ -48,6 +49,8 @@ fn main() -> ExitCode {
         report(panic);
         std::process::abort();
     }));
+    // A write past `ulimit -f` then fails with an error that can be reported.
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
     let cli = Cli::read(std::env::args_os());
     logging::start(cli.serve.verbose);
     let outcome = match cli.tool {

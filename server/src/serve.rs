@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::JoinHandle;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -117,6 +118,9 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     systemd::stopping();
     drop((socket_file, listeners, watching));
     instance.stop();
+    supervisor::await_stop(&instance, || {
+        health.is_finished() && threads.iter().all(JoinHandle::is_finished)
+    });
     let outcomes: Vec<_> =
         threads.into_iter().map(|thread| thread.join().expect("a panic aborts")).collect();
     health.join().expect("a panic aborts");

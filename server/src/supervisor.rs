@@ -15,6 +15,7 @@ use windrow_engine::Status;
 use crate::accept::accept;
 use crate::daemon::Daemon;
 use crate::instance::Instance;
+use crate::standstill::Standstill;
 use crate::systemd::{self, Watchdog};
 
 /// How often the store is looked at while it recovers, and afterwards.
@@ -38,7 +39,7 @@ impl Signals {
     }
 }
 
-/// Returns when a signal comes or a core gives up. Each listener has whether it speaks TLS.
+/// Returns when a signal comes, a core gives up or no drive is left. Each listener has whether it speaks TLS.
 pub fn run(
     instance: &Instance,
     listeners: &[(Socket, bool)],
@@ -50,6 +51,7 @@ pub fn run(
     sources.push(PollFd::new(&signals.stop, PollFlags::IN));
     let mut watchdog = Watchdog::if_asked_for();
     let period = watchdog.as_ref().map_or(PERIOD, |watchdog| watchdog.period.min(PERIOD));
+    let mut standstill = Standstill::new(instance);
     let mut reported = Some(Instant::now());
     while !instance.is_stopping() {
         let timeout = if reported.is_some() { RECOVERING_PERIOD } else { period };
@@ -65,6 +67,7 @@ pub fn run(
         if signals.hung_up.swap(false, Ordering::Relaxed) {
             reload(instance);
         }
+        standstill.check(instance);
         if let Some(watchdog) = &mut watchdog {
             watchdog.poll(instance);
         }
@@ -84,6 +87,15 @@ pub fn run(
             }
             _ => {}
         }
+    }
+}
+
+/// Waits until the threads of a server that is stopping have ended.
+pub fn await_stop(instance: &Instance, have_ended: impl Fn() -> bool) {
+    let mut standstill = Standstill::new(instance);
+    while !have_ended() {
+        standstill.check(instance);
+        std::thread::sleep(RECOVERING_PERIOD);
     }
 }
 

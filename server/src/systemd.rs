@@ -1,6 +1,5 @@
 //! What a service manager is told, if the server runs under one.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
@@ -33,20 +32,24 @@ fn tell(states: &[NotifyState<'_>]) {
 pub struct Watchdog {
     pub period: Duration,
     due: Instant,
+    /// Each core's count when the server was last vouched for.
+    turns: Vec<u64>,
 }
 
 impl Watchdog {
     pub fn if_asked_for() -> Option<Self> {
         let timeout = sd_notify::watchdog_enabled()?;
-        Some(Self { period: timeout / 4, due: Instant::now() })
+        Some(Self { period: timeout / 4, due: Instant::now(), turns: Vec::new() })
     }
 
     pub fn poll(&mut self, instance: &Instance) {
-        let marks = instance.cores.iter().map(|core| &core.has_turned);
-        if Instant::now() >= self.due && marks.clone().all(|mark| mark.load(Ordering::Relaxed)) {
+        let turns = instance.cores.iter().map(|core| core.turns.get());
+        self.turns.resize(turns.len(), 0);
+        if Instant::now() >= self.due && turns.clone().zip(&self.turns).all(|(new, &old)| new > old)
+        {
             tell(&[NotifyState::Watchdog]);
             self.due = Instant::now() + self.period;
-            marks.for_each(|mark| mark.store(false, Ordering::Relaxed));
+            self.turns = turns.collect();
             instance.wake_cores();
         }
     }

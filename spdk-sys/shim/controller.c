@@ -4,9 +4,14 @@
 
 #include <linux/pci_regs.h>
 #include <spdk/uuid.h>
-#include <stdatomic.h>
 
-/* SPDK hands back the same controller for the same host and address, so each gets its own host. */
+/* How long the kernel may take to tell of a drive that has been pulled. */
+#define REMOVAL_WAIT_MS 2000
+
+/*
+ * Each connection is a host of its own. SPDK hands back the same controller for the same host and
+ * address, and a reservation can shut an earlier connection out only if that was another host's.
+ */
 static void name_host(struct spdk_nvme_ctrlr_opts *options)
 {
 	struct spdk_uuid uuid;
@@ -19,16 +24,32 @@ static void name_host(struct spdk_nvme_ctrlr_opts *options)
 		 text);
 }
 
+/* SPDK gives the callback the address of the options. */
+struct attachment {
+	struct spdk_nvme_ctrlr_opts options;
+	struct spdk_nvme_ctrlr *controller;
+};
+
+static void on_attach(void *argument, const struct spdk_nvme_transport_id *id,
+		      struct spdk_nvme_ctrlr *controller, const struct spdk_nvme_ctrlr_opts *options)
+{
+	((struct attachment *)argument)->controller = controller;
+}
+
 struct spdk_nvme_ctrlr *windrow_connect(const struct windrow_address *address, uint32_t timeout_ms,
-					uint32_t keep_alive_ms)
+					uint32_t keep_alive_ms, bool *was_reached)
 {
 	struct spdk_nvme_transport_id id = { 0 };
 	struct spdk_nvme_transport_opts transport;
 	struct spdk_nvme_ctrlr_opts options;
+	struct spdk_nvme_probe_ctx *probe;
+	struct attachment attachment = { 0 };
 
 	spdk_nvme_ctrlr_get_default_ctrlr_opts(&options, sizeof(options));
 	options.admin_timeout_ms = timeout_ms;
 	options.disable_error_logging = true;
+	/* The driver's own retries would not wait for as long as the controller asks. */
+	options.transport_retry_count = 0;
 	snprintf(id.traddr, sizeof(id.traddr), "%s", address->address);
 	if (address->nqn == NULL) {
 		spdk_nvme_trid_populate_transport(&id, SPDK_NVME_TRANSPORT_PCIE);
@@ -46,7 +67,27 @@ struct spdk_nvme_ctrlr *windrow_connect(const struct windrow_address *address, u
 		transport.tcp_connect_timeout_ms = timeout_ms;
 		spdk_nvme_transport_set_opts(&transport, sizeof(transport));
 	}
-	return spdk_nvme_connect(&id, &options, sizeof(options));
+	attachment.options = options;
+	probe = spdk_nvme_connect_async(&id, &attachment.options, on_attach);
+	*was_reached = probe != NULL;
+	while (probe != NULL && spdk_nvme_probe_poll_async(probe) == -EAGAIN) {
+	}
+	return attachment.controller;
+}
+
+/* A drive may pass over what is beyond its limits, or refuse the whole command. */
+static uint32_t deallocate_sectors_max(struct spdk_nvme_ctrlr *controller, struct spdk_nvme_ns *ns)
+{
+	const struct spdk_nvme_nvm_ctrlr_data *limits = spdk_nvme_nvm_ctrlr_get_data(controller);
+	uint64_t range = limits != NULL ? limits->dmrsl : 0;
+	uint64_t command = limits != NULL ? limits->dmsl : 0;
+	/* Since NVMe 2.0, stating all three limits is another way to say that it deallocates. */
+	bool has_limits = range != 0 && command != 0 && limits->dmrl != 0;
+
+	if (!has_limits && !(spdk_nvme_ns_get_flags(ns) & SPDK_NVME_NS_DEALLOCATE_SUPPORTED)) {
+		return 0;
+	}
+	return spdk_min(range != 0 ? range : UINT32_MAX, command != 0 ? command : UINT32_MAX);
 }
 
 bool windrow_namespace(struct spdk_nvme_ctrlr *controller, uint32_t wanted,
@@ -55,6 +96,7 @@ bool windrow_namespace(struct spdk_nvme_ctrlr *controller, uint32_t wanted,
 	uint32_t id = wanted != 0 ? wanted : spdk_nvme_ctrlr_get_first_active_ns(controller);
 	bool is_active = id != 0 && spdk_nvme_ctrlr_is_active_ns(controller, id);
 	struct spdk_nvme_ns *ns = is_active ? spdk_nvme_ctrlr_get_ns(controller, id) : NULL;
+	const struct spdk_nvme_ctrlr_data *data = spdk_nvme_ctrlr_get_data(controller);
 	const void *unique_id;
 	uint64_t stripe_bytes;
 
@@ -69,7 +111,9 @@ bool windrow_namespace(struct spdk_nvme_ctrlr *controller, uint32_t wanted,
 		.unsplit_bytes = spdk_nvme_ns_get_max_io_xfer_size(ns),
 		.conventional = spdk_nvme_ns_get_csi(ns) == SPDK_NVME_CSI_NVM,
 		.volatile_cache = spdk_nvme_ns_get_flags(ns) & SPDK_NVME_NS_FLUSH_SUPPORTED,
-		.deallocates = spdk_nvme_ns_get_flags(ns) & SPDK_NVME_NS_DEALLOCATE_SUPPORTED,
+		.deallocate_sectors_max = deallocate_sectors_max(controller, ns),
+		.retry_delays_ms = { data->crdt[0] * 100, data->crdt[1] * 100, data->crdt[2] * 100 },
+		.reservable = data->oncs.reservs && spdk_nvme_ns_get_data(ns)->nsrescap.rescap.wes,
 	};
 	stripe_bytes = (uint64_t)spdk_nvme_ns_get_optimal_io_boundary(ns) * out->sector_bytes;
 	if (stripe_bytes != 0 && stripe_bytes < out->unsplit_bytes) {
@@ -90,6 +134,13 @@ uint32_t windrow_queue_count(struct spdk_nvme_ctrlr *controller)
 	return spdk_nvme_ctrlr_get_opts(controller)->num_io_queues;
 }
 
+bool windrow_is_removed(struct spdk_nvme_ctrlr *controller)
+{
+	struct spdk_pci_device *device = spdk_nvme_ctrlr_get_pci_device(controller);
+
+	return device != NULL && spdk_pci_device_is_removed(device);
+}
+
 bool windrow_poll_admin(struct spdk_nvme_ctrlr *controller)
 {
 	/* A lost connection shows in the reason at once, and in the result only some calls later. */
@@ -103,56 +154,6 @@ bool windrow_poll_admin(struct spdk_nvme_ctrlr *controller)
 	 */
 	return spdk_nvme_ctrlr_is_fabrics(controller) ||
 	       !spdk_nvme_ctrlr_get_regs_csts(controller).bits.cfs;
-}
-
-/* The command and its caller each hold this, since either may end first. */
-struct health_query {
-	struct spdk_nvme_health_information_page page;
-	bool succeeded;
-	atomic_int holders;
-};
-
-static void release_query(struct health_query *query)
-{
-	if (atomic_fetch_sub(&query->holders, 1) == 1) {
-		free(query);
-	}
-}
-
-static void on_health(void *argument, const struct spdk_nvme_cpl *completion)
-{
-	struct health_query *query = argument;
-
-	query->succeeded = !spdk_nvme_cpl_is_error(completion);
-	release_query(query);
-}
-
-bool windrow_health(struct spdk_nvme_ctrlr *controller, uint32_t timeout_ms, void *page)
-{
-	uint64_t deadline = spdk_get_ticks() + spdk_get_ticks_hz() / 1000 * timeout_ms;
-	struct health_query *query = calloc(1, sizeof(*query));
-	bool succeeded;
-
-	if (query == NULL) {
-		return false;
-	}
-	atomic_init(&query->holders, 2);
-	if (spdk_nvme_ctrlr_cmd_get_log_page(controller, SPDK_NVME_LOG_HEALTH_INFORMATION,
-					     SPDK_NVME_GLOBAL_NS_TAG, &query->page,
-					     sizeof(query->page), 0, on_health, query) != 0) {
-		free(query);
-		return false;
-	}
-	while (atomic_load(&query->holders) == 2 && spdk_get_ticks() < deadline &&
-	       spdk_nvme_ctrlr_process_admin_completions(controller) >= 0) {
-		usleep(200);
-	}
-	succeeded = atomic_load(&query->holders) == 1 && query->succeeded;
-	if (succeeded) {
-		memcpy(page, &query->page, sizeof(query->page));
-	}
-	release_query(query);
-	return succeeded;
 }
 
 bool windrow_fail(struct spdk_nvme_ctrlr *controller)
@@ -171,7 +172,11 @@ bool windrow_fail(struct spdk_nvme_ctrlr *controller)
 	if (spdk_pci_device_cfg_read16(device, &command, PCI_COMMAND) != 0 ||
 	    spdk_pci_device_cfg_write16(device, command & ~PCI_COMMAND_MASTER, PCI_COMMAND) != 0 ||
 	    spdk_pci_device_cfg_read16(device, &command, PCI_COMMAND) != 0) {
-		return false;
+		/* A drive that has been pulled has no configuration space, and reaches nothing. */
+		for (int ms = 0; ms < REMOVAL_WAIT_MS && !windrow_is_removed(controller); ms++) {
+			usleep(1000);
+		}
+		return windrow_is_removed(controller);
 	}
 	return command == UINT16_MAX || !(command & PCI_COMMAND_MASTER);
 }

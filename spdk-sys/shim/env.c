@@ -5,7 +5,11 @@
 #include <openssl/crypto.h>
 #include <rte_eal.h>
 #include <rte_log.h>
+#include <rte_vfio.h>
 #include <spdk/log.h>
+
+/* Above the interrupt window of x86, and low enough for an IOMMU of 39 bits. */
+#define DMA_BASE_ADDRESS (1ULL << 32)
 
 typedef void windrow_log_fn(bool is_error, const char *text, size_t bytes);
 
@@ -65,6 +69,14 @@ int windrow_env_start(const char *lcores, uint32_t heap_mib, windrow_log_fn *log
 		 */
 		options.hugepage_single_segments = true;
 		options.env_context = "--log-level=lib.eal:warning --in-memory";
+		/*
+		 * On an IOMMU of under 48 bits SPDK would use physical addresses, which only root may
+		 * learn. Virtual ones do as well, if they are low.
+		 */
+		if (rte_vfio_noiommu_is_enabled() != 1) {
+			options.iova_mode = "va";
+			options.base_virtaddr = DMA_BASE_ADDRESS;
+		}
 	}
 	result = spdk_env_init(&options);
 

@@ -27,6 +27,8 @@ static void on_completion(void *argument, const struct spdk_nvme_cpl *completion
 		.slot = slot - queue->slots,
 		.status_type = completion->status.sct,
 		.status_code = completion->status.sc,
+		.retry_delay = completion->status.crd,
+		.do_not_retry = completion->status.dnr,
 	};
 }
 
@@ -116,6 +118,20 @@ int windrow_deallocate(struct windrow_queue *queue, uint16_t slot, uint64_t firs
 	range->length = sectors;
 	return spdk_nvme_ctrlr_cmd_io_raw(queue->controller, queue->pair, &command, range,
 					  sizeof(*range), on_completion, &queue->slots[slot]);
+}
+
+int windrow_command(struct windrow_queue *queue, uint16_t slot, uint8_t opcode, uint32_t word_10,
+		    uint32_t word_11, void *buffer, uint32_t bytes)
+{
+	struct spdk_nvme_cmd command = {
+		.opc = opcode,
+		.nsid = spdk_nvme_ns_get_id(queue->ns),
+		.cdw10 = word_10,
+		.cdw11 = word_11,
+	};
+
+	return spdk_nvme_ctrlr_cmd_io_raw(queue->controller, queue->pair, &command, buffer, bytes,
+					  on_completion, &queue->slots[slot]);
 }
 
 int windrow_queue_poll(struct windrow_queue *queue, struct windrow_finished *out)

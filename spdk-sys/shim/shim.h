@@ -27,14 +27,18 @@ struct windrow_namespace {
 	uint32_t sector_bytes;
 	uint32_t metadata_bytes;
 	uint32_t unsplit_bytes;
+	uint32_t deallocate_sectors_max;
+	uint32_t retry_delays_ms[3];
 	uint8_t unique_id[16];
 	bool conventional;
 	bool volatile_cache;
-	bool deallocates;
+	bool reservable;
 };
 
 struct windrow_finished {
 	uint16_t slot;
 	uint8_t status_type;
 	uint8_t status_code;
+	uint8_t retry_delay;
+	bool do_not_retry;
 };

@@ -42,14 +42,18 @@ pub struct Namespace {
     pub metadata_bytes: u32,
     /// The driver splits a transfer into commands of at most this size.
     pub unsplit_bytes: u32,
+    /// The most that [`windrow_deallocate`] takes, which is 0 if the drive has no such command.
+    pub deallocate_sectors_max: u32,
+    /// The delays that a status can ask for before its command is sent again.
+    pub retry_delays_ms: [u32; 3],
     /// Its UUID or NGUID, or zeros if it has neither.
     pub unique_id: [u8; 16],
     /// Whether it has the plain NVM command set, and not zones or keys.
     pub conventional: bool,
     /// Whether a finished write can be lost until a flush.
     pub volatile_cache: bool,
-    /// Whether it takes [`windrow_deallocate`].
-    pub deallocates: bool,
+    /// Whether one host can reserve it for writing.
+    pub reservable: bool,
 }
 
 /// A command that has ended. It succeeded if both parts of its status are zero.
@@ -62,6 +66,10 @@ pub struct Finished {
     pub status_type: u8,
     /// NVMe's status code.
     pub status_code: u8,
+    /// Which of [`Namespace::retry_delays_ms`] applies, from 1, or 0 for none.
+    pub retry_delay: u8,
+    /// Whether the same command would fail again.
+    pub do_not_retry: bool,
 }
 
 /// Takes a line of SPDK's or DPDK's log, on any thread. `text` is valid during the call.
@@ -81,11 +89,13 @@ unsafe extern "C" {
     pub fn windrow_dma_free(memory: *mut c_void);
 
     /// Connects to a controller, or returns null. `timeout_ms` bounds each step, and later admin
-    /// commands too. No other thread may connect or detach meanwhile.
+    /// commands too. No other thread may connect or detach meanwhile. `was_reached` tells whether the
+    /// host got as far as starting the controller.
     pub fn windrow_connect(
         address: &Address,
         timeout_ms: u32,
         keep_alive_ms: u32,
+        was_reached: &mut bool,
     ) -> *mut Controller;
 
     /// Describes a namespace, or for an `id` of 0 the first active one. False means that there is
@@ -99,6 +109,13 @@ unsafe extern "C" {
         timeout_ms: u32,
         page: &mut [u8; 512],
     ) -> bool;
+
+    /// Tells the controller that it may ask for a delay before a retry. False means that it has not
+    /// agreed.
+    pub fn windrow_accept_retry_delays(controller: *mut Controller, timeout_ms: u32) -> bool;
+
+    /// Whether the kernel wants a PCIe controller back, because it is being removed or has been.
+    pub fn windrow_is_removed(controller: *mut Controller) -> bool;
 
     /// How many I/O queue pairs the controller grants.
     pub fn windrow_queue_count(controller: *mut Controller) -> u32;
@@ -150,6 +167,17 @@ unsafe extern "C" {
 
     /// Queues the deallocation of one range, like [`windrow_read`].
     pub fn windrow_deallocate(queue: *mut Queue, slot: u16, first: u64, sectors: u32) -> c_int;
+
+    /// Queues any other command of the namespace's, with its dwords 10 and 11, like [`windrow_read`].
+    pub fn windrow_command(
+        queue: *mut Queue,
+        slot: u16,
+        opcode: u8,
+        word_10: u32,
+        word_11: u32,
+        buffer: *mut u8,
+        bytes: u32,
+    ) -> c_int;
 
     /// Sends the queued commands, writes those that have ended to `out`, which has room for every
     /// slot, and returns their count. A failure means that the queue is dead.

@@ -59,7 +59,7 @@ impl Debian {
 
     /// Returns once systemd has started every service that is enabled.
     pub fn boot(&mut self, drives: &[Drive<'_>]) -> Running<'_> {
-        let mut qemu = self.qemu.command(self.folder.path(), self.has_iommu);
+        let mut qemu = self.qemu.command(self.folder.path(), self.has_iommu.then_some(48), 1);
         for node in 0..2 {
             qemu.args(["-object", &format!("memory-backend-ram,id=ram{node},size=512M")]);
             qemu.args(["-numa", &format!("node,nodeid={node},cpus={node},memdev=ram{node}")]);

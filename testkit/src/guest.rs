@@ -32,7 +32,8 @@ mount -t proc proc /proc
 mount -t sysfs sys /sys
 ip link set lo up
 echo '127.0.0.1 localhost' > /etc/hosts
-echo 'root:x:0:0::/tmp:/bin/sh' > /etc/passwd
+printf '%s:x:%s:%s::/tmp:/bin/sh\n' root 0 0 user 1 1 > /etc/passwd
+chmod 1777 /tmp /var/tmp
 echo 64 > /proc/sys/vm/nr_hugepages
 for module in /modules/*; do
     [ ! -e "$module" ] || insmod "$module"
@@ -52,8 +53,8 @@ stty -F /dev/ttyS2 raw
 poweroff -f
 "#;
 
-/// A machine with 2 CPUs, 1 GiB of RAM of which 128 MiB is huge pages, busybox, and no network but
-/// its own loopback. It is emulated in software, so it needs no privileges.
+/// A machine with 2 CPUs, 1 GiB of RAM of which 128 MiB is huge pages, busybox, a `user` beside
+/// root, and no network but its own loopback. It is emulated in software, so it needs no privileges.
 pub struct Guest {
     qemu: Qemu,
     busybox: PathBuf,
@@ -61,6 +62,8 @@ pub struct Guest {
     modules: Vec<PathBuf>,
     programs: Vec<PathBuf>,
     time_limit: Duration,
+    iommu_bits: u8,
+    has_gigantic_page: bool,
 }
 
 impl Guest {
@@ -81,6 +84,16 @@ impl Guest {
         Self { time_limit, ..self }
     }
 
+    /// Sets the width of the IOMMU's addresses, which is 39 on desktops. The default is 48.
+    pub fn iommu_bits(self, iommu_bits: u8) -> Self {
+        Self { iommu_bits, ..self }
+    }
+
+    /// Adds one huge page of 1 GiB, and the RAM for it.
+    pub fn gigantic_page(self) -> Self {
+        Self { has_gigantic_page: true, ..self }
+    }
+
     /// Where a drive is on the guest's bus, by its place in the list given to [`Self::run`].
     pub fn pci_address(drive: usize) -> String {
         Slot::Own.address(drive)
@@ -99,12 +112,19 @@ impl Guest {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let folder = folder.path();
         self.pack(folder, script);
+        let pages = if self.has_gigantic_page { "hugepagesz=1G hugepages=1" } else { "" };
         let mut qemu = self
             .qemu
-            .command(folder, true)
+            .command(folder, Some(self.iommu_bits), if self.has_gigantic_page { 6 } else { 1 })
             .args(Qemu::drives(drives))
             .args(["-serial", "file:output", "-serial", "file:status"])
-            .args(["-append", KERNEL_FLAGS, "-initrd", "initramfs", "-kernel"])
+            .args([
+                "-append",
+                &format!("{KERNEL_FLAGS} {pages}"),
+                "-initrd",
+                "initramfs",
+                "-kernel",
+            ])
             .arg(&self.kernel)
             .stdin(Stdio::null())
             .spawn()
@@ -137,7 +157,16 @@ impl Guest {
             root.display()
         ))?;
         let time_limit = Duration::from_secs(300);
-        Ok(Self { qemu, busybox, kernel, modules, programs: Vec::new(), time_limit })
+        Ok(Self {
+            qemu,
+            busybox,
+            kernel,
+            modules,
+            programs: Vec::new(),
+            time_limit,
+            iommu_bits: 48,
+            has_gigantic_page: false,
+        })
     }
 
     fn pack(&self, folder: &Path, script: &str) {

@@ -11,6 +11,6 @@ mod skip;
 pub use debian::{Debian, Running};
 pub use guest::Guest;
 pub use loop_device::LoopDevice;
-pub use nvmf_target::NvmfTarget;
+pub use nvmf_target::{NvmfTarget, TargetSetup};
 pub use qemu::{Drive, GuestRun, Slot};
 pub use skip::{skip, skip_spdk, tool};

@@ -1,7 +1,7 @@
 //! SPDK's NVMe/TCP target on loopback, over a temporary file.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -18,9 +18,44 @@ const START_WAIT: Duration = Duration::from_secs(60);
 /// Another process may take the chosen port before the target does.
 const ATTEMPTS: usize = 3;
 
+/// What a target is like.
+#[derive(Clone, Copy, Debug)]
+pub struct TargetSetup {
+    /// A loopback address.
+    pub address: IpAddr,
+    /// The namespace's size.
+    pub size_bytes: u64,
+    /// The data in a sector.
+    pub sector_bytes: u32,
+    /// Whether hosts can reserve the namespace.
+    pub has_reservations: bool,
+    /// The delay that it asks for before a failed command is sent again, in units of 100 ms.
+    pub retry_delay: u16,
+    /// The most sectors that it deallocates for one command. It passes over the rest.
+    pub deallocate_sectors_max: u32,
+    /// How many I/O queues it grants.
+    pub queues: u16,
+}
+
+impl TargetSetup {
+    /// On 127.0.0.1, and otherwise as SPDK's defaults have it.
+    pub fn new(size_bytes: u64, sector_bytes: u32) -> Self {
+        Self {
+            address: Ipv4Addr::LOCALHOST.into(),
+            size_bytes,
+            sector_bytes,
+            has_reservations: true,
+            retry_delay: 0,
+            deallocate_sectors_max: 1 << 21,
+            queues: 127,
+        }
+    }
+}
+
 /// An `nvmf_tgt` with one namespace, killed when dropped. It needs no huge pages or privileges.
 pub struct NvmfTarget {
     process: Child,
+    program: PathBuf,
     socket: SocketAddr,
     path: PathBuf,
     folder: TempDir,
@@ -29,25 +64,59 @@ pub struct NvmfTarget {
 impl NvmfTarget {
     /// Serves a namespace full of zeros on 127.0.0.1, or reports the test as skipped.
     pub fn start(size_bytes: u64, sector_bytes: u32) -> Option<Self> {
-        Self::start_on(Ipv4Addr::LOCALHOST.into(), size_bytes, sector_bytes)
+        Self::start_with(TargetSetup::new(size_bytes, sector_bytes))
     }
 
-    /// Like [`Self::start`], on another loopback address.
-    pub fn start_on(address: IpAddr, size_bytes: u64, sector_bytes: u32) -> Option<Self> {
-        assert!(address.is_loopback(), "the target admits any host, so it stays on loopback");
+    /// Like [`Self::start`], for any other target.
+    pub fn start_with(setup: TargetSetup) -> Option<Self> {
+        assert!(setup.address.is_loopback(), "the target admits any host, so it stays on loopback");
         let Some(program) = find_program() else {
             skip_spdk("nvmf_tgt is neither on PATH nor in an SPDK that pkg-config knows");
             return None;
         };
         let mut log = String::new();
         for _ in 0..ATTEMPTS {
-            let mut target = Self::spawn(&program, address, size_bytes, sector_bytes);
+            let mut target = Self::create(&program, setup);
             if target.wait_until_ready() {
                 return Some(target);
             }
-            log = std::fs::read_to_string(target.folder.path().join("log")).unwrap_or_default();
+            log = target.log();
         }
         panic!("{} did not start:\n{log}", program.display());
+    }
+
+    /// Starts a target that has been stopped, on the same port and file. Its namespace has a new
+    /// UUID, and no reservation.
+    pub fn restart(&mut self) {
+        self.stop();
+        self.process = spawn(&self.program, self.folder.path());
+        assert!(self.wait_until_ready(), "the target did not start again:\n{}", self.log());
+    }
+
+    /// Makes one of SPDK's JSON-RPC calls, which must succeed.
+    pub fn call(&self, method: &str, parameters: &str) {
+        let answer = self.try_call(method, parameters).expect("the target answers");
+        assert!(answer.contains("\"result\""), "{method}: {answer}");
+    }
+
+    /// Fails the next `count` commands of a `kind` (`read`, `write`, `flush` or `unmap`) with an NVMe
+    /// status, as its type and its code. Do Not Retry is not set. A count of 0 ends that.
+    pub fn inject(&self, kind: &str, count: u32, (status_type, status_code): (u8, u8)) {
+        let parameters = format!(
+            r#""name": "EE_disk", "io_type": "{kind}", "error_type": "nvme_failure", "num": {count},
+               "nvme_sct": {status_type}, "nvme_sc": {status_code}"#
+        );
+        self.call("bdev_error_inject_error", &parameters);
+    }
+
+    /// Gives the namespace's number to the same file under another UUID.
+    pub fn replace_namespace(&self) {
+        self.call("nvmf_subsystem_remove_ns", &format!(r#""nqn": "{NQN}", "nsid": 1"#));
+        let namespace = r#""bdev_name": "EE_disk", "uuid": "11111111-2222-3333-4444-555555555555""#;
+        self.call(
+            "nvmf_subsystem_add_ns",
+            &format!(r#""nqn": "{NQN}", "namespace": {{{namespace}}}"#),
+        );
     }
 
     /// The namespace, as `--device` names it.
@@ -70,49 +139,46 @@ impl NvmfTarget {
         waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED).expect("a frozen target");
     }
 
+    /// Lets a frozen target go on.
+    pub fn thaw(&self) {
+        kill_process(Pid::from_child(&self.process), Signal::CONT).expect("a frozen target");
+    }
+
     /// Kills the target, and keeps its file.
     pub fn stop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
 
-    fn spawn(program: &Path, address: IpAddr, size_bytes: u64, sector_bytes: u32) -> Self {
+    fn create(program: &Path, setup: TargetSetup) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let path = folder.path().join("namespace");
-        File::create(&path).and_then(|file| file.set_len(size_bytes)).expect("a sparse file");
-        let socket = TcpListener::bind((address, 0)).and_then(|free| free.local_addr());
+        File::create(&path).and_then(|file| file.set_len(setup.size_bytes)).expect("a sparse file");
+        let socket = TcpListener::bind((setup.address, 0)).and_then(|free| free.local_addr());
         let socket = socket.expect("a free port");
-        std::fs::write(folder.path().join("config.json"), config(socket, sector_bytes))
+        std::fs::write(folder.path().join("config.json"), config(socket, setup))
             .expect("a configuration file");
-        let log = File::create(folder.path().join("log")).expect("a log file");
-        let process = Command::new(program)
-            .args(["--json", "config.json", "--no-huge", "--no-pci", "--mem-size", "256"])
-            // It sleeps when idle, shares the CPUs, and leaves no lock or trace files.
-            .args(["--interrupt-mode", "--lcores", &format!("0@({})", allowed_cpus())])
-            .args(["--disable-cpumask-locks", "--num-trace-entries", "0", "--limit-coredump"])
-            .args(["--msg-mempool-size", "8191", "--rpc-socket"])
-            .arg(folder.path().join("rpc"))
-            .current_dir(folder.path())
-            .env("RUNTIME_DIRECTORY", folder.path())
-            .stdin(Stdio::null())
-            .stdout(log.try_clone().expect("a log file"))
-            .stderr(log)
-            .spawn()
-            .expect("nvmf_tgt runs");
-        Self { process, socket, path, folder }
+        let process = spawn(program, folder.path());
+        Self { process, program: program.to_owned(), socket, path, folder }
+    }
+
+    fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+
+    fn try_call(&self, method: &str, parameters: &str) -> std::io::Result<String> {
+        let mut stream = UnixStream::connect(self.folder.path().join("rpc"))?;
+        stream.set_read_timeout(Some(START_WAIT))?;
+        let call = format!(r#""method": "{method}", "params": {{{parameters}}}"#);
+        stream.write_all(format!(r#"{{"jsonrpc": "2.0", "id": 1, {call}}}"#).as_bytes())?;
+        BufReader::new(stream).lines().next().unwrap_or(Err(ErrorKind::UnexpectedEof.into()))
     }
 
     /// The port opens before the subsystem is ready, but calls are answered only after that.
     fn wait_until_ready(&mut self) -> bool {
-        let call = || {
-            let mut stream = UnixStream::connect(self.folder.path().join("rpc"))?;
-            stream.set_read_timeout(Some(START_WAIT))?;
-            stream.write_all(br#"{"jsonrpc": "2.0", "id": 1, "method": "spdk_get_version"}"#)?;
-            stream.read_exact(&mut [0])
-        };
         let deadline = Instant::now() + START_WAIT;
         while Instant::now() < deadline && matches!(self.process.try_wait(), Ok(None)) {
-            if call().is_ok() {
+            if self.try_call("nvmf_get_subsystems", "").is_ok() {
                 return true;
             }
             std::thread::sleep(Duration::from_millis(20));
@@ -125,6 +191,24 @@ impl Drop for NvmfTarget {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+fn spawn(program: &Path, folder: &Path) -> Child {
+    let log = File::create(folder.join("log")).expect("a log file");
+    Command::new(program)
+        .args(["--json", "config.json", "--no-huge", "--no-pci", "--mem-size", "256"])
+        // It sleeps when idle, shares the CPUs, and leaves no lock or trace files.
+        .args(["--interrupt-mode", "--lcores", &format!("0@({})", allowed_cpus())])
+        .args(["--disable-cpumask-locks", "--num-trace-entries", "0", "--limit-coredump"])
+        .args(["--msg-mempool-size", "8191", "--rpc-socket"])
+        .arg(folder.join("rpc"))
+        .current_dir(folder)
+        .env("RUNTIME_DIRECTORY", folder)
+        .stdin(Stdio::null())
+        .stdout(log.try_clone().expect("a log file"))
+        .stderr(log)
+        .spawn()
+        .expect("nvmf_tgt runs")
 }
 
 fn find_program() -> Option<PathBuf> {
@@ -145,7 +229,9 @@ fn allowed_cpus() -> String {
 }
 
 /// The pools are far smaller than SPDK's defaults, which need a gigabyte.
-fn config(socket: SocketAddr, sector_bytes: u32) -> String {
+fn config(socket: SocketAddr, setup: TargetSetup) -> String {
+    let TargetSetup { sector_bytes, retry_delay, deallocate_sectors_max, queues, .. } = setup;
+    let masked = if setup.has_reservations { "" } else { r#""reservs""# };
     let (address, port) = (socket.ip(), socket.port());
     let family = if socket.is_ipv6() { "IPv6" } else { "IPv4" };
     format!(
@@ -158,12 +244,16 @@ fn config(socket: SocketAddr, sector_bytes: u32) -> String {
       "params": {{"bdev_io_pool_size": 4096, "bdev_auto_examine": false}}}},
     {{"method": "bdev_aio_create",
       "params": {{"name": "disk", "filename": "namespace", "block_size": {sector_bytes},
-                  "fallocate": true}}}}]}},
+                  "fallocate": true}}}},
+    {{"method": "bdev_error_create", "params": {{"base_name": "disk"}}}}]}},
   {{"subsystem": "nvmf", "config": [
-    {{"method": "nvmf_create_transport", "params": {{"trtype": "TCP"}}}},
-    {{"method": "nvmf_create_subsystem", "params": {{"nqn": "{NQN}", "allow_any_host": true}}}},
+    {{"method": "nvmf_set_crdt", "params": {{"crdt1": {retry_delay}}}}},
+    {{"method": "nvmf_create_transport",
+      "params": {{"trtype": "TCP", "max_io_qpairs_per_ctrlr": {queues}, "masked_oncs": [{masked}]}}}},
+    {{"method": "nvmf_create_subsystem",
+      "params": {{"nqn": "{NQN}", "allow_any_host": true, "dmrsl": {deallocate_sectors_max}}}}},
     {{"method": "nvmf_subsystem_add_ns",
-      "params": {{"nqn": "{NQN}", "namespace": {{"bdev_name": "disk"}}}}}},
+      "params": {{"nqn": "{NQN}", "namespace": {{"bdev_name": "EE_disk"}}}}}},
     {{"method": "nvmf_subsystem_add_listener",
       "params": {{"nqn": "{NQN}", "listen_address": {{"trtype": "TCP", "adrfam": "{family}",
                   "traddr": "{address}", "trsvcid": "{port}"}}}}}}]}}

@@ -134,21 +134,21 @@ impl Qemu {
         tool("qemu-system-x86_64").map(Self).ok_or("qemu-system-x86_64 is not installed".to_owned())
     }
 
-    /// A machine with 2 CPUs, 1 GiB of RAM and no network, emulated in software so that it needs no
+    /// A machine with 2 CPUs and no network, emulated in software so that it needs no
     /// privileges. It runs in `folder`, where its first serial port and QEMU's messages are kept.
-    pub fn command(&self, folder: &Path, has_iommu: bool) -> Command {
+    pub fn command(&self, folder: &Path, iommu_bits: Option<u8>, memory_gib: u8) -> Command {
         let mut command = Command::new(&self.0);
         command
             .args(["-nodefaults", "-display", "none", "-no-reboot", "-accel", "tcg"])
-            .args(["-machine", "q35", "-smp", "2", "-m", "1G"])
+            .args(["-machine", "q35", "-smp", "2", "-m", &format!("{memory_gib}G")])
             // Told that string moves are fast, Linux copies pages a byte at a time.
-            .args(["-cpu", "max,erms=off,fsrm=off,la57=off"])
+            // SPDK asks for the width of the IOMMU only on Intel's processors.
+            .args(["-cpu", "max,vendor=GenuineIntel,erms=off,fsrm=off,la57=off"])
             .args(["-serial", "file:console"])
             .current_dir(folder)
             .stderr(File::create(folder.join("log")).expect("a log file"));
-        if has_iommu {
-            // With fewer bits SPDK falls back to physical addresses, unlike on real servers.
-            command.args(["-device", "intel-iommu,aw-bits=48"]);
+        if let Some(bits) = iommu_bits {
+            command.args(["-device", &format!("intel-iommu,aw-bits={bits}")]);
         }
         command
     }

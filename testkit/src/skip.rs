@@ -9,7 +9,7 @@ pub fn skip(reason: &str) {
     skip_spdk(reason);
 }
 
-/// Reports that the calling test cannot run here, which CI allows only of SPDK's tests.
+/// Reports that the calling test cannot run here, which CI allows only of tests that need SPDK or a guest.
 pub fn skip_spdk(reason: &str) {
     let thread = std::thread::current();
     let line = format!("SKIPPED {}: {reason}\n", thread.name().unwrap_or("a test"));

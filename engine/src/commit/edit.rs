@@ -142,8 +142,17 @@ impl Edit<'_> {
             return Err(Refusal::Stale);
         }
         // An entry that cannot be read may be this key's, and a key must never have two.
+        let verdict = |pointer: &Pointer| self.lookup.verdict_on(spot(pointer));
+        if candidates
+            .iter()
+            .any(|(_, one)| verdict(one) == Some(Other::Unreadable { may_go: false }))
+        {
+            return Err(Refusal::Failed);
+        }
         for (slot, pointer) in candidates {
-            if self.lookup.verdict_on(spot(&pointer)) == Some(Other::Unreadable) {
+            let verdict = verdict(&pointer);
+            if verdict != Some(Other::AnotherKey) {
+                self.lane.counters().damaged.add((verdict != Some(Other::Damaged)).into());
                 let guess = Charge::guess(pointer);
                 self.partition.remove(self.books, self.lane.drive(), slot, pointer.address, guess);
                 self.books.cover_unknown_key();

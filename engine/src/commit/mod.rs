@@ -89,7 +89,7 @@ impl Worker {
     ) -> Result<u64, Refusal> {
         let lane = self.lane_of(lookup.hash);
         let drive = lane.drive();
-        if drive.has_failed() {
+        if !drive.service.is_up() {
             return Err(Refusal::Failed);
         }
         // Compression and the value's checksum are the slow parts, so they come before the lock.
@@ -157,15 +157,17 @@ impl Worker {
             self.turn.expect_progress();
             return tenants.clear(&self.turn.store, tenant, at, barrier);
         }
+        let mut outcome = Ok(());
         for (number, drive) in self.turn.store.drives.iter().enumerate() {
             let round = drive.clear(at);
-            if self.turn.store.config.durability != Durability::Shutdown && !drive.has_failed() {
+            if !drive.service.is_up() {
+                // Its keys would be back after a restart.
+                outcome = Err(Refusal::Failed);
+            } else if self.turn.store.config.durability != Durability::Shutdown {
                 barrier.add(number, round);
             }
         }
-        // A failed drive's keys would be back after a restart.
-        let failed = self.turn.store.drives.iter().any(|drive| drive.has_failed());
-        if failed { Err(Refusal::Failed) } else { Ok(()) }
+        outcome
     }
 }
 

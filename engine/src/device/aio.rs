@@ -2,14 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use slab::Slab;
 
-use super::file::complete;
+use super::transfer::{OpenFile, Transfer};
 use super::{Completion, Operation, Queue, QueueSetup, Request};
 use crate::doorbell::Doorbell;
 
@@ -49,7 +48,7 @@ struct Event {
 
 pub(super) struct AioQueue {
     context: libc::c_ulong,
-    in_flight: Slab<Request>,
+    in_flight: Slab<Transfer>,
     /// Requests of `in_flight` that the kernel has not taken yet.
     unsent: Vec<ControlBlock>,
     /// The addresses of `unsent`, as `io_submit` wants them.
@@ -57,12 +56,13 @@ pub(super) struct AioQueue {
     /// Requests that ended without the kernel.
     ended: Vec<Completion>,
     events: Box<[Event]>,
-    file: Arc<File>,
+    file: Arc<OpenFile>,
     doorbell: Arc<Doorbell>,
+    is_abandoned: bool,
 }
 
 impl AioQueue {
-    pub fn new(file: Arc<File>, setup: &QueueSetup<'_>) -> io::Result<Self> {
+    pub fn new(file: Arc<OpenFile>, setup: &QueueSetup<'_>) -> io::Result<Self> {
         let mut context: libc::c_ulong = 0;
         // SAFETY: the call only writes the new context's id to `context`.
         if unsafe { libc::syscall(libc::SYS_io_setup, setup.depth, &mut context) } != 0 {
@@ -77,6 +77,7 @@ impl AioQueue {
             events: vec![Event::default(); setup.depth].into(),
             file,
             doorbell: Arc::clone(&setup.doorbell),
+            is_abandoned: false,
         })
     }
 
@@ -86,7 +87,7 @@ impl AioQueue {
             self.addresses.extend(self.unsent.iter_mut().map(|block| &raw mut *block as usize));
             let (count, blocks) = (self.addresses.len(), self.addresses.as_ptr());
             // SAFETY: the kernel copies the blocks during the call. Their buffers stay in
-            // `in_flight` until their events are read, and `drop` waits for those.
+            // `in_flight` until their events are read, and `drop` waits for those or leaks them.
             let sent = unsafe { libc::syscall(libc::SYS_io_submit, self.context, count, blocks) };
             if let Ok(sent @ 1..) = usize::try_from(sent) {
                 self.unsent.drain(..sent);
@@ -97,17 +98,14 @@ impl AioQueue {
             if cause.kind() == io::ErrorKind::WouldBlock {
                 return;
             }
-            let request = self.in_flight.remove(self.unsent.remove(0).data as usize);
-            self.ended.push(Completion { request, result: Err(cause) });
+            let transfer = self.in_flight.remove(self.unsent.remove(0).data as usize);
+            self.ended.push(transfer.complete(Err(cause)));
         }
     }
-}
 
-impl Queue for AioQueue {
-    fn submit(&mut self, mut request: Request) -> Result<(), Request> {
-        if self.in_flight.len() + self.ended.len() == self.events.len() {
-            return Err(request);
-        }
+    /// Queues what is left of a request.
+    fn push(&mut self, slot: usize) {
+        let Transfer { request, done_bytes } = &mut self.in_flight[slot];
         let (opcode, offset, buffer, bytes) = match &mut request.operation {
             Operation::Read { offset, buffer } => {
                 (IOCB_CMD_PREAD, *offset, buffer.as_mut_ptr() as u64, buffer.len())
@@ -117,21 +115,31 @@ impl Queue for AioQueue {
             }
             Operation::Flush => (IOCB_CMD_FDSYNC, 0, 0, 0),
             Operation::Discard { .. } => {
-                self.ended.push(Completion { request, result: Ok(()) });
-                return Ok(());
+                return self.ended.push(self.in_flight.remove(slot).complete(Ok(())));
             }
         };
+        let skip = *done_bytes as u64;
         self.unsent.push(ControlBlock {
-            data: self.in_flight.insert(request) as u64,
+            data: slot as u64,
             opcode,
-            fd: self.file.as_raw_fd() as u32,
-            buffer,
-            bytes: bytes as u64,
-            offset,
+            fd: self.file.file.as_raw_fd() as u32,
+            buffer: buffer + skip,
+            bytes: bytes as u64 - skip,
+            offset: offset + skip,
             flags: IOCB_FLAG_RESFD,
             event_fd: self.doorbell.as_fd().as_raw_fd() as u32,
             ..ControlBlock::default()
         });
+    }
+}
+
+impl Queue for AioQueue {
+    fn submit(&mut self, request: Request) -> Result<(), Request> {
+        if self.in_flight.len() + self.ended.len() == self.events.len() {
+            return Err(request);
+        }
+        let slot = self.in_flight.insert(Transfer::new(request));
+        self.push(slot);
         Ok(())
     }
 
@@ -147,18 +155,29 @@ impl Queue for AioQueue {
         let count = unsafe {
             libc::syscall(libc::SYS_io_getevents, self.context, 0usize, room, events, &at_once)
         };
-        for event in &self.events[..usize::try_from(count).unwrap_or(0)] {
-            done.push(complete(self.in_flight.remove(event.data as usize), event.result));
+        for index in 0..usize::try_from(count).unwrap_or(0) {
+            let (slot, returned) = (self.events[index].data as usize, self.events[index].result);
+            match self.in_flight[slot].advance(returned, &self.file) {
+                Some(result) => done.push(self.in_flight.remove(slot).complete(result)),
+                None => self.push(slot),
+            }
         }
     }
 
     fn arm(&mut self) -> bool {
         self.unsent.is_empty() && self.ended.is_empty()
     }
+
+    fn abandon(&mut self) {
+        self.is_abandoned = true;
+    }
 }
 
 impl Drop for AioQueue {
     fn drop(&mut self) {
+        if self.is_abandoned && !self.in_flight.is_empty() {
+            return std::mem::forget(std::mem::take(&mut self.in_flight));
+        }
         // SAFETY: the context is this queue's. The call returns once its requests have ended, and
         // only then are their buffers dropped.
         unsafe { libc::syscall(libc::SYS_io_destroy, self.context) };

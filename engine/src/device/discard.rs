@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, TrySendError, channel, sync_channel};
 use std::thread::JoinHandle;
 
+use super::transfer::OpenFile;
 use super::{Completion, Operation, Queue, Request};
 use crate::doorbell::Doorbell;
 
@@ -24,12 +25,16 @@ pub(super) struct WithDiscard {
 }
 
 impl WithDiscard {
-    pub fn new(inner: Box<dyn Queue>, file: Arc<File>, bell: Arc<Doorbell>) -> io::Result<Self> {
+    pub fn new(
+        inner: Box<dyn Queue>,
+        file: Arc<OpenFile>,
+        bell: Arc<Doorbell>,
+    ) -> io::Result<Self> {
         let (requests, waiting) = sync_channel::<Request>(WAITING_MAX);
         let (report, finished) = channel();
         let thread = std::thread::Builder::new().name("discard".to_owned()).spawn(move || {
             for request in waiting {
-                let result = discard(&file, &request.operation);
+                let result = discard(&file.file, &request.operation);
                 let _ = report.send(Completion { request, result });
                 bell.ring();
             }
@@ -66,6 +71,11 @@ impl Queue for WithDiscard {
 
     fn arm(&mut self) -> bool {
         self.inner.arm()
+    }
+
+    fn abandon(&mut self) {
+        self.thread = None;
+        self.inner.abandon();
     }
 }
 

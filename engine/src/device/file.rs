@@ -5,20 +5,24 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, FallocateFlags, OFlags, SeekFrom, StatxFlags};
+use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use super::aio::AioQueue;
 use super::discard::WithDiscard;
+use super::limits::{is_under_dev, use_direct_io};
+use super::transfer::OpenFile;
 use super::uring::UringQueue;
 use super::{
-    Access, Completion, Device, DeviceInfo, Disk, Health, KernelBackend, OpenOptions, Operation,
-    PAGE_BYTES, Queue, QueueSetup, Region, Request,
+    Access, Device, DeviceInfo, Disk, Health, KernelBackend, OpenOptions, PAGE_BYTES, Queue,
+    QueueSetup, Region,
 };
 use crate::error::{Doing, Error, Result};
 
@@ -33,7 +37,7 @@ const IO_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) struct FileDevice {
     info: DeviceInfo,
-    file: Arc<File>,
+    open: Arc<OpenFile>,
     is_block: bool,
     uring: bool,
     _owner: File,
@@ -49,8 +53,8 @@ impl FileDevice {
                 "{name} is neither a regular file nor a block device; name one of those"
             )));
         }
-        if kind.is_none() && path.parent() == Some(Path::new("/dev")) {
-            return Err(Error::Invalid(format!("there is no device {name}; check its name")));
+        if kind.is_none() && is_under_dev(path) {
+            return Err(Error::Unavailable(format!("there is no device {name}; check its name")));
         }
         let uring = choose_uring(backend)?;
 
@@ -76,32 +80,44 @@ impl FileDevice {
             sync_parent(path).doing(|| format!("flush the folder of {name}"))?;
         }
 
-        if let Err(cause) = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT) {
+        let alignment = use_direct_io(&file).unwrap_or_else(|cause| {
             tracing::warn!(
                 "{name} refuses direct I/O ({cause}), so it goes through the page cache: slower, \
                  and outside the memory limit"
             );
-        }
+            None
+        });
         let describe = || format!("read the size of {name}");
-        let sector_bytes = sector_bytes(&file, is_block).doing(describe)?;
+        let sector_bytes = match is_block {
+            true => rustix::fs::ioctl_blksszget(&file).doing(describe)?,
+            false => alignment.map_or(PAGE_BYTES as u32, |bytes| bytes.max(512)),
+        };
         if sector_bytes as usize > PAGE_BYTES {
             return Err(Error::Invalid(format!(
                 "{name} has sectors of {sector_bytes} bytes; format it with 512 or 4096"
             )));
         }
+        let size_bytes = rustix::fs::seek(&file, SeekFrom::End(0)).doing(describe)?;
+        if !is_block && access != Access::Read {
+            check_size_limit(&name, size_bytes)?;
+        }
         let disk = Disk::of(&file);
 
         let info = DeviceInfo {
             backend: if uring { "uring" } else { "aio" },
-            size_bytes: rustix::fs::seek(&file, SeekFrom::End(0)).doing(describe)?,
+            size_bytes,
             sector_bytes,
             volatile_cache: disk.as_ref().is_none_or(Disk::has_volatile_cache),
+            shared: disk.as_ref().is_some_and(Disk::is_on_a_fabric),
+            times_out: false,
             // A hole in a file would give up the space that `reserve` set aside.
             discards: disk.as_ref().is_some_and(Disk::discards),
             overhead_bytes: 0,
             name,
         };
-        Ok(Self { info, file: Arc::new(file), is_block, uring, _owner: owner })
+        let open =
+            Arc::new(OpenFile { file, sector_bytes, size_bytes: AtomicU64::new(size_bytes) });
+        Ok(Self { info, open, is_block, uring, _owner: owner })
     }
 }
 
@@ -115,7 +131,7 @@ impl Device for FileDevice {
     }
 
     fn queue(&self, setup: QueueSetup<'_>) -> Result<Box<dyn Queue>> {
-        let file = || Arc::clone(&self.file);
+        let file = || Arc::clone(&self.open);
         let queue: Box<dyn Queue> = if self.uring {
             Box::new(UringQueue::new(file(), &setup).doing(|| {
                 "make an io_uring queue (raise `ulimit -l`, or use `--backend aio`)".to_owned()
@@ -136,51 +152,66 @@ impl Device for FileDevice {
         if self.is_block {
             return Ok(self.info.size_bytes);
         }
-        let grown = match rustix::fs::fallocate(&self.file, FallocateFlags::empty(), 0, size_bytes)
-        {
-            Err(Errno::OPNOTSUPP) => self.file.set_len(size_bytes.max(self.info.size_bytes)),
+        let (file, name) = (&self.open.file, &self.info.name);
+        check_size_limit(name, size_bytes)?;
+        let had_bytes = self.open.size_bytes.load(Ordering::Relaxed);
+        let grown = match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, size_bytes) {
+            Err(Errno::OPNOTSUPP) => file.set_len(size_bytes.max(had_bytes)),
             Err(cause) => {
                 // A failed call keeps what it got, which would leave the file system full.
-                let _ = self.file.set_len(self.info.size_bytes);
+                let _ = file.set_len(had_bytes);
                 Err(cause.into())
             }
             Ok(()) => Ok(()),
         };
-        grown.and_then(|()| self.file.sync_all()).doing(|| {
-            let name = &self.info.name;
+        grown.and_then(|()| file.sync_all()).doing(|| {
             format!(
                 "reserve {size_bytes} bytes for {name} (free some space, or give a smaller size)"
             )
         })?;
-        Ok(size_bytes.max(self.info.size_bytes))
+        self.open.size_bytes.store(size_bytes.max(had_bytes), Ordering::Relaxed);
+        Ok(size_bytes.max(had_bytes))
+    }
+
+    fn check(&self) -> io::Result<()> {
+        if self.is_block {
+            return Ok(());
+        }
+        let (metadata, size_bytes) =
+            (self.open.file.metadata()?, self.open.size_bytes.load(Ordering::Relaxed));
+        if metadata.nlink() == 0 {
+            Err(io::Error::other("its file has been deleted"))
+        } else if metadata.len() < size_bytes {
+            let left = metadata.len();
+            Err(io::Error::other(format!(
+                "its file has been truncated from {size_bytes} bytes to {left}"
+            )))
+        } else {
+            Ok(())
+        }
     }
 
     fn health(&self) -> Option<Health> {
-        Health::through_kernel(&self.file)
+        Health::through_kernel(&self.open.file)
     }
 
     fn next_data(&self, offset: u64) -> Option<u64> {
-        match rustix::fs::seek(&self.file, SeekFrom::Data(offset)) {
+        match rustix::fs::seek(&self.open.file, SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => None,
             found => Some(found.unwrap_or(offset)),
         }
     }
 }
 
-/// Turns the kernel's count of bytes, or its negated error number, into a completion.
-pub(super) fn complete(mut request: Request, returned: i64) -> Completion {
-    let result = match (usize::try_from(returned), &mut request.operation) {
-        (Err(_), _) => Err(io::Error::from_raw_os_error(-returned as i32)),
-        (Ok(read), Operation::Read { buffer, .. }) => {
-            buffer[read..].fill(0);
-            Ok(())
-        }
-        (Ok(written), Operation::Write { buffer, .. }) if written < buffer.len() => {
-            Err(io::Error::other(format!("only {written} of {} bytes written", buffer.len())))
-        }
-        (Ok(_), _) => Ok(()),
-    };
-    Completion { request, result }
+/// The kernel refuses every write past this limit, however long the file is already.
+fn check_size_limit(name: &str, size_bytes: u64) -> Result<()> {
+    match getrlimit(Resource::Fsize).current.filter(|&most| most < size_bytes) {
+        Some(most) => Err(Error::Invalid(format!(
+            "{name} needs {size_bytes} bytes, but this process may write files of only {most}; \
+             raise `ulimit -f`, or LimitFSIZE"
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn choose_uring(backend: KernelBackend) -> Result<bool> {
@@ -228,6 +259,9 @@ fn lock(
                 std::thread::sleep(Duration::from_millis(5));
             }
             Some(libc::EAGAIN | libc::EBUSY) => return Err(Error::InUse(name.to_owned())),
+            Some(libc::ENXIO | libc::ENODEV | libc::ENOMEDIUM | libc::EIO) => {
+                return locked.doing(|| format!("open {name}")).map_err(Error::unavailable);
+            }
             _ => return locked.doing(|| format!("open {name}")),
         }
     }
@@ -236,14 +270,4 @@ fn lock(
 fn sync_parent(path: &Path) -> io::Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
     File::open(parent.unwrap_or(Path::new(".")))?.sync_all()
-}
-
-fn sector_bytes(file: &File, is_block: bool) -> io::Result<u32> {
-    if is_block {
-        return Ok(rustix::fs::ioctl_blksszget(file)?);
-    }
-    // Kernels before 6.1, and some file systems, do not say. A page suits them all.
-    let stated = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
-        .map_or(0, |status| status.stx_dio_offset_align);
-    Ok(if stated == 0 { PAGE_BYTES as u32 } else { stated.max(512) })
 }

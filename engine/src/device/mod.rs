@@ -14,12 +14,14 @@ mod buffer;
 mod discard;
 mod file;
 mod health;
+pub mod limits;
 #[cfg(feature = "spdk")]
 mod spdk;
 mod spec;
 pub mod sysfs;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod uring;
 
 use std::io;
@@ -47,6 +49,10 @@ pub(crate) struct DeviceInfo {
     pub sector_bytes: u32,
     /// Whether a finished write can still be lost until a flush.
     pub volatile_cache: bool,
+    /// Whether other hosts can write to it too, so that no lock of this host's keeps them out.
+    pub shared: bool,
+    /// Whether the back end ends a request that the device does not answer.
+    pub times_out: bool,
     /// Whether [`Operation::Discard`] reaches the device.
     pub discards: bool,
     /// The back end's own use of RAM, besides what [`Device::allocate`] hands out.
@@ -66,6 +72,23 @@ pub(crate) trait Device: Send + Sync {
     /// Grows the device to `size_bytes` if it is a file. Returns the size that it then has.
     fn reserve(&self, _size_bytes: u64) -> Result<u64> {
         Ok(self.info().size_bytes)
+    }
+
+    /// Shuts other hosts out, if the device can. It comes before the first write, while no queue
+    /// exists, and once the device is known not to be in use.
+    fn claim(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Reports a failure that requests may not show, such as a file that has been deleted.
+    fn check(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Whether the connection to it is being made again. Meanwhile reads end with
+    /// [`io::ErrorKind::NotConnected`], and all else waits. A change rings every queue's doorbell.
+    fn is_disconnected(&self) -> bool {
+        false
     }
 
     /// What the drive says of itself, if it can be asked. This blocks.
@@ -94,17 +117,29 @@ pub(crate) trait Queue: Send {
     fn submit(&mut self, request: Request) -> std::result::Result<(), Request>;
 
     /// Passes submitted requests to the device, and adds finished ones to `done`. Every request
-    /// finishes once, with an error if need be. Must be called at least once a second.
+    /// finishes once, with an error if need be.
     fn poll(&mut self, done: &mut Vec<Completion>);
 
     /// Asks that the next completion ring the doorbell. False means that the caller must not
     /// sleep, but poll again.
     fn arm(&mut self) -> bool;
+
+    /// Gives the device up. Dropping the queue then does not wait for it, and leaks the buffers
+    /// that it may still touch.
+    fn abandon(&mut self) {}
+}
+
+/// Whether the drive itself says that it cannot recover the data, as opposed to an error on the
+/// way to it.
+pub(crate) fn is_media_error(cause: &io::Error) -> bool {
+    // Linux's block layer gives the first two for medium errors and failed integrity checks.
+    cause.kind() == io::ErrorKind::InvalidData
+        || matches!(cause.raw_os_error(), Some(libc::ENODATA | libc::EILSEQ | libc::EBADMSG))
 }
 
 /// Offsets and lengths are multiples of the sector size.
 pub(crate) enum Operation {
-    /// Fills the whole buffer. Bytes past the end of a file read as zeros.
+    /// Fills the whole buffer. Bytes past the size that a file is known to have read as zeros.
     Read { offset: u64, buffer: Buffer },
     /// Writes the whole buffer, which others may read meanwhile.
     Write { offset: u64, buffer: Arc<Buffer> },
@@ -146,10 +181,10 @@ pub(crate) struct OpenOptions {
     pub queues: usize,
 }
 
-/// The most huge pages that a PCIe device takes, or none in a build without SPDK.
-pub(crate) fn huge_pages(options: OpenOptions) -> Option<usize> {
+/// The most that a PCIe device takes of huge pages, or none in a build without SPDK.
+pub(crate) fn pinned_bytes(options: OpenOptions) -> Option<usize> {
     #[cfg(feature = "spdk")]
-    return Some(spdk::huge_pages(options));
+    return Some(spdk::pinned_bytes(options));
     #[cfg(not(feature = "spdk"))]
     {
         let _ = (options.dma_bytes, options.queues);
@@ -157,7 +192,7 @@ pub(crate) fn huge_pages(options: OpenOptions) -> Option<usize> {
     }
 }
 
-/// Opens and locks a device.
+/// Opens and locks a device. Only [`crate::Error::Unavailable`] means that it may have died.
 pub(crate) fn open(spec: &DeviceSpec, options: OpenOptions) -> Result<Arc<dyn Device>> {
     match &spec.place {
         Place::Path(path) => Ok(Arc::new(file::FileDevice::open(path, options)?)),

@@ -91,12 +91,12 @@ impl FromStr for DeviceSpec {
             })?;
             return Ok(Self { place: Place::Spdk(target), size_bytes: None });
         }
-        // Paths under /dev/disk/by-path hold colons, so the tail is a size only if the whole
-        // names nothing that exists.
+        // Paths under /dev/disk hold colons, so the tail is a size only if the whole names nothing
+        // that exists. If the drive has died, the rest of such a path names nothing either.
+        let exists = |path| std::fs::symlink_metadata(path).is_ok();
         let (path, size_bytes) = match text.rsplit_once(':') {
-            Some((path, size))
-                if !size.contains('/') && std::fs::symlink_metadata(text).is_err() =>
-            {
+            Some((path, _)) if text.starts_with("/dev/disk/") && !exists(path) => (text, None),
+            Some((path, size)) if !size.contains('/') && !exists(text) => {
                 (path, Some(parse_size(size)?))
             }
             _ => (text, None),
@@ -188,6 +188,8 @@ mod tests {
         assert_eq!(parse("a/b:2200M"), DeviceSpec::path("a/b", Some(2200 << 20)));
         assert_eq!(parse("a:b/c"), DeviceSpec::path("a:b/c", None));
         assert_eq!(parse("a:b:1gib"), DeviceSpec::path("a:b", Some(1 << 30)));
+        let absent = "/dev/disk/by-path/pci-ffff:ff:1f.7-nvme-1";
+        assert_eq!(parse(absent), DeviceSpec::path(absent, None));
     }
 
     #[test]

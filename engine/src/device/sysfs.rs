@@ -47,15 +47,24 @@ impl Disk {
         self.0.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvme"))
     }
 
-    /// That of the nearest thing above it that has one. A multipath NVMe disk is under no
-    /// controller, but its subsystem links to them.
+    /// Whether it is an NVMe namespace that is reached over a network.
+    pub(super) fn is_on_a_fabric(&self) -> bool {
+        let folders = std::iter::once(self.0.join("device")).chain(self.linked_controllers());
+        folders.filter_map(|folder| read(folder.join("transport"))).any(|name| name != "pcie")
+    }
+
+    /// That of the nearest thing above it that has one.
     pub(super) fn numa_node(&self) -> Option<usize> {
-        let linked = self.0.join("device").read_dir().into_iter().flatten().flatten();
-        let linked =
-            linked.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"nvme"));
-        let mut folders = std::iter::once(self.0.clone())
-            .chain(linked.filter_map(|entry| entry.path().canonicalize().ok()));
+        let mut folders = std::iter::once(self.0.clone()).chain(self.linked_controllers());
         folders.find_map(|folder| folder.ancestors().find_map(numa_node))
+    }
+
+    /// A multipath NVMe disk is under no controller, but its subsystem links to them.
+    fn linked_controllers(&self) -> impl Iterator<Item = PathBuf> {
+        let linked = self.0.join("device").read_dir().into_iter().flatten().flatten();
+        linked
+            .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"nvme"))
+            .filter_map(|entry| entry.path().canonicalize().ok())
     }
 }
 
@@ -66,6 +75,11 @@ impl PciDevice {
     /// `address` is in full, as `0000:5e:00.0`.
     pub fn at(address: &str) -> Self {
         Self(Path::new("/sys/bus/pci/devices").join(address))
+    }
+
+    /// Whether the bus has it.
+    pub fn is_present(&self) -> bool {
+        self.0.exists()
     }
 
     /// Why SPDK cannot drive it, and the way out.
@@ -102,15 +116,6 @@ impl PciDevice {
     }
 }
 
-/// The huge pages of 2 MiB that nobody has taken or been promised.
-pub fn free_huge_pages() -> usize {
-    let count = |file| read(Path::new(HUGE_PAGES).join(file))?.parse::<usize>().ok();
-    count("free_hugepages").unwrap_or(0).saturating_sub(count("resv_hugepages").unwrap_or(0))
-}
-
-/// The folder of the pool of those.
-pub const HUGE_PAGES: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
-
 /// The file holds -1 where the firmware does not say.
 fn numa_node(folder: &Path) -> Option<usize> {
     read(folder.join("numa_node"))?.parse().ok()
@@ -127,17 +132,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_disk_is_on_its_controllers_node_through_multipath_too() {
+    fn a_disk_has_its_controllers_node_and_transport_through_multipath_too() {
         let root = tempfile::tempdir().unwrap();
         let [plain, shared] = ["pci/nvme/nvme0/nvme0n1", "subsystem/nvme0n2"].map(|path| {
             std::fs::create_dir_all(root.path().join(path)).unwrap();
             Disk(root.path().join(path))
         });
-        symlink("..", shared.0.join("device")).unwrap();
+        [&plain, &shared].iter().for_each(|disk| symlink("..", disk.0.join("device")).unwrap());
         symlink("../pci/nvme/nvme0", root.path().join("subsystem/nvme0")).unwrap();
         for (text, node) in [("-1\n", None), ("1\n", Some(1))] {
             std::fs::write(root.path().join("pci/numa_node"), text).unwrap();
             assert_eq!([plain.numa_node(), shared.numa_node()], [node; 2]);
+        }
+        for (text, is_remote) in [("pcie\n", false), ("tcp\n", true)] {
+            std::fs::write(root.path().join("pci/nvme/nvme0/transport"), text).unwrap();
+            assert_eq!([plain.is_on_a_fabric(), shared.is_on_a_fabric()], [is_remote; 2]);
         }
     }
 }

@@ -182,3 +182,22 @@ fn a_device_has_one_owner_at_a_time() {
     drop((rig, first));
     assert!(open(&spec, OPTIONS).is_ok());
 }
+
+#[test]
+fn a_read_that_a_truncated_file_cuts_short_is_an_error_and_not_zeros() {
+    for (backend, _) in KERNEL_BACKENDS {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let spec = DeviceSpec::path(file.path(), None);
+        let device = open(&spec, OpenOptions { backend, ..OPTIONS }).unwrap();
+        device.reserve(DEVICE_BYTES).unwrap();
+        let mut rig = Rig::new(&*device);
+        rig.succeed(vec![rig.write(0, 16 << 10)]);
+        device.check().unwrap();
+
+        file.as_file().set_len(8 << 10).unwrap();
+        let done = rig.run(vec![rig.read(0, 16 << 10)]);
+        assert_eq!(done[0].result.as_ref().unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        rig.expect_pattern(&[(0, 8 << 10)]);
+        assert!(device.check().unwrap_err().to_string().contains("truncated"));
+    }
+}

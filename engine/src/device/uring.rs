@@ -3,7 +3,6 @@
 
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -11,11 +10,10 @@ use std::sync::atomic::{AtomicUsize, Ordering, fence};
 
 use io_uring::types::{Fixed, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 use slab::Slab;
 
-use super::file::complete;
+use super::limits::locked_bytes_max;
+use super::transfer::{OpenFile, Transfer};
 use super::{Buffer, Completion, Operation, Pool, Queue, QueueSetup, Request};
 
 const FILE: Fixed = Fixed(0);
@@ -25,11 +23,12 @@ static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) struct UringQueue {
     ring: IoUring,
-    in_flight: Slab<Request>,
+    in_flight: Slab<Transfer>,
     depth: usize,
     /// The pools that the ring has pinned, by their index in it.
     registered: Vec<Arc<Pool>>,
-    _file: Arc<File>,
+    file: Arc<OpenFile>,
+    is_abandoned: bool,
 }
 
 impl UringQueue {
@@ -44,7 +43,7 @@ impl UringQueue {
         }
     }
 
-    pub fn new(file: Arc<File>, setup: &QueueSetup<'_>) -> io::Result<Self> {
+    pub fn new(file: Arc<OpenFile>, setup: &QueueSetup<'_>) -> io::Result<Self> {
         let entries = setup.depth.next_power_of_two() as u32;
         // A polling core needs no interrupt to learn of completions. Kernels before 5.19 refuse
         // these flags.
@@ -53,12 +52,12 @@ impl UringQueue {
             .setup_taskrun_flag()
             .build(entries)
             .or_else(|_| IoUring::new(entries))?;
-        ring.submitter().register_files(&[file.as_raw_fd()])?;
+        ring.submitter().register_files(&[file.file.as_raw_fd()])?;
         ring.submitter().register_eventfd(setup.doorbell.as_fd().as_raw_fd())?;
         let registered = register_pools(&ring, setup.pools);
         PINNED_BYTES.fetch_add(bytes_of(&registered), Ordering::Relaxed);
         let in_flight = Slab::with_capacity(setup.depth);
-        Ok(Self { ring, in_flight, depth: setup.depth, registered, _file: file })
+        Ok(Self { ring, in_flight, depth: setup.depth, registered, file, is_abandoned: false })
     }
 
     fn pool_index(registered: &[Arc<Pool>], buffer: &Buffer) -> Option<u16> {
@@ -66,23 +65,26 @@ impl UringQueue {
     }
 
     fn entry(&mut self, slot: usize) -> squeue::Entry {
-        match &mut self.in_flight[slot].operation {
+        let Transfer { request, done_bytes } = &mut self.in_flight[slot];
+        match &mut request.operation {
             Operation::Read { offset, buffer } => {
-                let (start, len) = (buffer.as_mut_ptr(), buffer.len() as u32);
+                let (rest, offset) = (&mut buffer[*done_bytes..], *offset + *done_bytes as u64);
+                let (start, len) = (rest.as_mut_ptr(), rest.len() as u32);
                 match Self::pool_index(&self.registered, buffer) {
                     Some(pool) => {
-                        opcode::ReadFixed::new(FILE, start, len, pool).offset(*offset).build()
+                        opcode::ReadFixed::new(FILE, start, len, pool).offset(offset).build()
                     }
-                    None => opcode::Read::new(FILE, start, len).offset(*offset).build(),
+                    None => opcode::Read::new(FILE, start, len).offset(offset).build(),
                 }
             }
             Operation::Write { offset, buffer } => {
-                let (start, len) = (buffer.as_ptr(), buffer.len() as u32);
+                let (rest, offset) = (&buffer[*done_bytes..], *offset + *done_bytes as u64);
+                let (start, len) = (rest.as_ptr(), rest.len() as u32);
                 match Self::pool_index(&self.registered, buffer) {
                     Some(pool) => {
-                        opcode::WriteFixed::new(FILE, start, len, pool).offset(*offset).build()
+                        opcode::WriteFixed::new(FILE, start, len, pool).offset(offset).build()
                     }
-                    None => opcode::Write::new(FILE, start, len).offset(*offset).build(),
+                    None => opcode::Write::new(FILE, start, len).offset(offset).build(),
                 }
             }
             Operation::Flush => opcode::Fsync::new(FILE).flags(FsyncFlags::DATASYNC).build(),
@@ -93,17 +95,14 @@ impl UringQueue {
     fn push(&mut self, slot: usize) {
         let entry = self.entry(slot).user_data(slot as u64);
         // SAFETY: the request, and so its buffer, stays in `in_flight` until its completion is
-        // read, and `drop` waits for that.
+        // read, and `drop` waits for that or leaks it.
         unsafe { self.ring.submission().push(&entry) }.expect("the ring holds `depth` entries");
     }
 }
 
 /// Half of the locked-memory limit, as many kernels charge the rings themselves to it.
 fn pinned_bytes_max() -> usize {
-    let is_exempt =
-        capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
-    let limit = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt);
-    limit.map_or(usize::MAX, |bytes| bytes as usize / 2)
+    locked_bytes_max().map_or(usize::MAX, |bytes| bytes as usize / 2)
 }
 
 fn bytes_of(pools: &[Arc<Pool>]) -> usize {
@@ -133,7 +132,7 @@ impl Queue for UringQueue {
         if self.in_flight.len() == self.depth {
             return Err(request);
         }
-        let slot = self.in_flight.insert(request);
+        let slot = self.in_flight.insert(Transfer::new(request));
         self.push(slot);
         Ok(())
     }
@@ -153,13 +152,9 @@ impl Queue for UringQueue {
         loop {
             let Some(entry) = self.ring.completion().next() else { break };
             let slot = entry.user_data() as usize;
-            // A flush is never tried twice: the second could succeed after the first lost data.
-            let again = matches!(-entry.result(), libc::EAGAIN | libc::EINTR)
-                && !matches!(self.in_flight[slot].operation, Operation::Flush);
-            if again {
-                self.push(slot);
-            } else {
-                done.push(complete(self.in_flight.remove(slot), entry.result().into()));
+            match self.in_flight[slot].advance(entry.result().into(), &self.file) {
+                Some(result) => done.push(self.in_flight.remove(slot).complete(result)),
+                None => self.push(slot),
             }
         }
     }
@@ -170,10 +165,17 @@ impl Queue for UringQueue {
         let (_, submission, completion) = self.ring.split();
         submission.is_empty() && !submission.taskrun() && completion.is_empty()
     }
+
+    fn abandon(&mut self) {
+        self.is_abandoned = true;
+    }
 }
 
 impl Drop for UringQueue {
     fn drop(&mut self) {
+        if self.is_abandoned && !self.in_flight.is_empty() {
+            return std::mem::forget(std::mem::take(&mut self.in_flight));
+        }
         while !self.in_flight.is_empty() {
             let _ = self.ring.submit_and_wait(1);
             for entry in self.ring.completion() {

@@ -127,9 +127,10 @@ impl Call {
                 // Chunks also go when their value is replaced, and then the key has a newer one.
                 Some(Value::Large(large)) if lost != Some(large) => match self.read_large(large) {
                     Ok(value) => break give(Some(&value)),
-                    Err(Lost) => lost = Some(large),
+                    Err(Lost::ForGood) => lost = Some(large),
+                    Err(Lost::ForNow) => return Err(self.error(key, Refusal::Failed)),
                 },
-                _ if self.worker.lane_of(lookup.hash).drive().has_failed() => {
+                _ if lookup.is_inconclusive() => {
                     return Err(self.error(key, Refusal::Failed));
                 }
                 _ => break give(None),
@@ -205,7 +206,7 @@ impl Call {
         self.wait(|worker| ready(worker.reached(&mut barrier))).map_err(|_| {
             let drives = self.worker.turn.store.drives.iter();
             let failed: Vec<_> =
-                drives.filter(|drive| drive.has_failed()).map(|drive| drive.name()).collect();
+                drives.filter(|drive| !drive.service.is_up()).map(|drive| drive.name()).collect();
             Error::OutOfService(failed.join(" and "))
         })
     }

@@ -40,7 +40,7 @@ pub(crate) fn check_on(
         member
             .each_stretch(done, async |stretch| Audit::run(member, stretch, &verdict).await)
             .await;
-    });
+    })?;
     let mut verdict = verdict.into_inner();
     verdict.trim();
     Ok(verdict)

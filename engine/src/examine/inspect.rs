@@ -118,7 +118,7 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
         async |member, done| {
             member.each_stretch(done, async |stretch| count(member, stretch).await).await;
         },
-    );
+    )?;
 
     let roots = subject.roots();
     let census = Census::new(&roots);

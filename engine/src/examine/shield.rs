@@ -5,6 +5,7 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::clock::Now;
 use crate::device::{
@@ -37,6 +38,10 @@ impl Host for Shield<&dyn Host> {
     fn now(&self) -> Now {
         self.0.now()
     }
+
+    fn sleep(&self, duration: Duration) {
+        self.0.sleep(duration);
+    }
 }
 
 impl Device for Shield<Arc<dyn Device>> {
@@ -50,6 +55,10 @@ impl Device for Shield<Arc<dyn Device>> {
 
     fn queue(&self, setup: QueueSetup<'_>) -> Result<Box<dyn Queue>> {
         Ok(Box::new(ReadQueue { inner: self.0.queue(setup)?, withheld: Vec::new() }))
+    }
+
+    fn check(&self) -> std::io::Result<()> {
+        self.0.check()
     }
 }
 
@@ -74,5 +83,9 @@ impl Queue for ReadQueue {
 
     fn arm(&mut self) -> bool {
         self.withheld.is_empty() && self.inner.arm()
+    }
+
+    fn abandon(&mut self) {
+        self.inner.abandon();
     }
 }

@@ -63,7 +63,7 @@ impl<'a> Subject<'a> {
         let config = Config { accept_damage: true, ..config.for_tool() };
         let drives = mount(&config, &Shield(host))?;
         let roots: Vec<_> = drives.iter().map(|drive| drive.file.root.clone()).collect();
-        let (store, mut cores) = Store::start(&config, roll(drives, &roots, host)?, host.now())?;
+        let (store, mut cores) = Store::start(&config, roll(drives, &roots, host)?, host)?;
         let mut worker = cores.remove(0).start_bare();
         let lanes = worker.lanes.clone();
         let recover = async {
@@ -90,14 +90,17 @@ impl<'a> Subject<'a> {
     }
 
     /// Runs `each` on all drives at once. It counts the segments that it is done with.
-    pub fn walk(&mut self, mut progress: impl FnMut(f64), each: impl AsyncFn(&Member, &Cell<u64>)) {
+    pub fn walk(
+        &mut self,
+        mut progress: impl FnMut(f64),
+        each: impl AsyncFn(&Member, &Cell<u64>),
+    ) -> Result<()> {
         let all: usize = self.members.iter().map(|member| member.stretches().count()).sum();
         let done = Cell::new(0);
         let work = together(usize::MAX, self.members.iter().map(|member| each(member, &done)));
         let report = || progress(done.get() as f64 / all.max(1) as f64);
-        self.worker
-            .block_on(self.host, work, report)
-            .expect("nothing is written, so nothing fails");
+        self.worker.block_on(self.host, work, report);
+        self.worker.verdict()
     }
 }
 

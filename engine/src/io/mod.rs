@@ -1,6 +1,8 @@
 //! One core's requests to one device, and the tickets that claim their results.
 
+mod deadline;
 mod depth;
+mod retry;
 mod scheduler;
 #[cfg(test)]
 mod tests;
@@ -13,17 +15,16 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
+pub(crate) use retry::Tolerance;
 pub(crate) use scheduler::Scheduler;
 use scheduler::{Extent, Stage};
 
 use crate::device::{BUFFER_BYTES_MAX, Buffer, Operation};
 use crate::doorbell::Doorbell;
 use crate::format::{Address, Generation};
+use crate::host::Host;
 use crate::stats::Counters;
 use crate::task::{step, until};
-
-/// Errors of one read are often passing ones, and what follows from them is for good.
-pub(crate) const READ_ATTEMPTS: u8 = 3;
 
 /// Whom a request is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,11 +35,17 @@ pub(crate) enum Class {
     Bulk { token: u64 },
     /// The store's own work.
     Chore,
+    /// A look at the root, to see who has written it. It is not tried again, and not counted.
+    Probe,
 }
 
 impl Class {
+    fn is_for_client(self) -> bool {
+        matches!(self, Self::Client { .. } | Self::Bulk { .. })
+    }
+
     fn pool(self) -> usize {
-        usize::from(self != Self::Chore)
+        usize::from(self.is_for_client())
     }
 }
 
@@ -50,7 +57,8 @@ impl Io {
         Self(Rc::new(RefCell::new(scheduler)))
     }
 
-    /// Starts to read at least `bytes` from `address`, neither of which need be aligned.
+    /// Starts to read at least `bytes` from `address`, neither of which need be aligned. An error
+    /// comes only once `retry.rs` has given up.
     pub fn read(&self, address: Address, bytes: usize, class: Class) -> Ticket {
         self.read_record(address, None, bytes, class)
     }
@@ -79,20 +87,9 @@ impl Io {
         Ticket { io: self.clone(), slot: self.0.borrow_mut().add_change(operation, false), skip: 0 }
     }
 
-    /// Reads for a task, and tries again after an error.
+    /// Reads for a task.
     pub async fn fetch(&self, address: Address, bytes: usize) -> io::Result<Fetched> {
-        self.fetch_started(self.read(address, bytes, Class::Chore)).await
-    }
-
-    /// Like [`Self::fetch`], for a read that is on its way.
-    pub async fn fetch_started(&self, ticket: Ticket) -> io::Result<Fetched> {
-        for _ in 1..READ_ATTEMPTS {
-            match until(|| ticket.fetched()).await {
-                Ok(fetched) => return Ok(fetched),
-                Err(_) => self.0.borrow_mut().want(ticket.slot),
-            }
-        }
-        until(|| ticket.fetched()).await
+        self.read(address, bytes, Class::Chore).wait().await
     }
 
     /// Runs anything but a read, for a task. It goes before the batches that are waiting.
@@ -127,6 +124,37 @@ impl Io {
         !state.changed && state.queue.arm()
     }
 
+    /// When there is next something to do that no completion brings about.
+    pub fn wake_at_us(&self) -> u64 {
+        self.0.borrow().next_retry_us()
+    }
+
+    /// Keeps writes, flushes and discards back from `until_us` on, until this is called again.
+    pub fn allow_changes(&self, until_us: u64) {
+        self.0.borrow_mut().allow_changes(until_us);
+    }
+
+    /// Ends every request with an error, now and from now on, whatever the device does.
+    pub fn give_up(&self) {
+        self.0.borrow_mut().give_up(io::Error::other("the device has failed"));
+    }
+
+    /// Why no request can succeed any more, if none can.
+    pub fn failure(&self) -> Option<io::Error> {
+        self.0.borrow().failure()
+    }
+
+    /// Whether the device has requests that dropping the queue would wait for.
+    pub fn awaits_device(&self) -> bool {
+        self.0.borrow().awaits_device()
+    }
+
+    /// Makes every retry due, for a simulator whose clock stands.
+    #[cfg(test)]
+    pub fn skip_pauses(&self) {
+        self.0.borrow_mut().resume_retries(u64::MAX);
+    }
+
     /// Whether no request is left, not even one that was given up.
     pub fn is_idle(&self) -> bool {
         self.0.borrow().slots.is_empty()
@@ -139,14 +167,27 @@ impl Io {
     }
 
     /// Runs one task to its end, for work that comes before the cores start.
-    pub fn block_on<T>(&self, doorbell: &Doorbell, task: impl Future<Output = T>) -> T {
+    pub fn block_on<T>(
+        &self,
+        host: &dyn Host,
+        bell: &Doorbell,
+        task: impl Future<Output = T>,
+    ) -> T {
         let mut task = pin!(task);
         loop {
             if let Poll::Ready(output) = step(task.as_mut()) {
                 return output;
             }
-            if !self.poll(0, &Counters::default(), &mut Vec::new()) && self.arm() {
-                doorbell.sleep_unless_rung(|| doorbell.wait(Duration::from_secs(1)));
+            let now_us = host.now().monotonic_us;
+            if self.poll(now_us, &Counters::default(), &mut Vec::new()) {
+                continue;
+            }
+            let retry_in = Duration::from_micros(self.wake_at_us().saturating_sub(now_us));
+            let timeout = retry_in.min(Duration::from_secs(1));
+            if timeout == retry_in && !self.awaits_device() {
+                host.sleep(timeout);
+            } else if self.arm() {
+                bell.sleep_unless_rung(|| bell.wait(timeout));
             }
         }
     }
@@ -168,6 +209,11 @@ impl Ticket {
             skip: self.skip,
         };
         self.take().map(|result| result.map(pooled))
+    }
+
+    /// Waits for the result of a read, for a task.
+    pub async fn wait(self) -> io::Result<Fetched> {
+        until(|| self.fetched()).await
     }
 
     /// The result of anything else, once.

@@ -6,15 +6,20 @@
 //! | clients' reads | up to the tuned depth |
 //! | bulk reads | within that depth, and take one place in four while both wait |
 //! | the store's own reads | a few at a time while clients read |
+//!
+//! A read that fails goes back in its line after a pause (`retry.rs`).
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::io;
 use std::sync::Arc;
 
 use slab::Slab;
 
 use super::Class;
+use super::deadline::Deadline;
 use super::depth::{DEPTH_MAX, Depth};
+use super::retry::{Failures, RetryPolicy, Tolerance, Verdict};
 use crate::budget::CorePools;
 use crate::device::{Buffer, Completion, Device, Operation, Pool, Queue, QueueSetup, Request};
 use crate::doorbell::Doorbell;
@@ -45,6 +50,8 @@ pub(super) enum Stage {
     Wanted,
     Ready(Operation),
     InFlight,
+    /// A read that has failed, and waits to be tried again.
+    Pausing,
     /// It waits for another read of the same record.
     Following,
     Finished(io::Result<Option<Buffer>>),
@@ -67,6 +74,7 @@ pub(super) struct Slot {
     class: Class,
     extent: Extent,
     sent_at_us: u64,
+    failures: Failures,
     /// The next of the reads that share one leader.
     follower: Option<usize>,
     /// Its ticket is gone, but a line, a leader or the device still names it.
@@ -93,6 +101,15 @@ pub(crate) struct Scheduler {
     /// The slots of recent reads, by a hash of their offsets.
     leaders: Box<[u32; LEADERS]>,
     completions: Vec<Completion>,
+    in_flight: usize,
+    retry_policy: RetryPolicy,
+    /// When each read that is pausing is due.
+    retries: BinaryHeap<Reverse<(u64, usize)>>,
+    /// None if the back end has its own.
+    deadline: Option<Deadline>,
+    changes_until_us: u64,
+    /// Once this is set, the device gets no more requests, and its completions mean nothing.
+    failure: Option<io::Error>,
 }
 
 impl Scheduler {
@@ -101,6 +118,7 @@ impl Scheduler {
         sizes: CorePools,
         write_pool: Option<&Arc<Pool>>,
         doorbell: &Arc<Doorbell>,
+        tolerance: Tolerance,
     ) -> Result<Self> {
         let chores = Pool::new(device.allocate(sizes.chores_bytes)?);
         let reads = Pool::new(device.allocate(sizes.reads_bytes)?);
@@ -120,6 +138,12 @@ impl Scheduler {
             reads_sent: 0,
             leaders: Box::new([0; LEADERS]),
             completions: Vec::with_capacity(QUEUE_DEPTH),
+            in_flight: 0,
+            retry_policy: RetryPolicy::new(tolerance),
+            retries: BinaryHeap::new(),
+            deadline: (!device.info().times_out).then(Deadline::default),
+            changes_until_us: u64::MAX,
+            failure: None,
         })
     }
 
@@ -138,7 +162,7 @@ impl Scheduler {
 
     pub(super) fn add_read(&mut self, extent: Extent, class: Class) -> usize {
         let key = self.insert(Stage::Following, class, extent);
-        if extent.record.is_some() && class != Class::Chore {
+        if extent.record.is_some() && class.is_for_client() {
             let known = &mut self.leaders[mix(extent.offset) as usize % LEADERS];
             let leads = |leader: &&mut Slot| match leader.stage {
                 _ if leader.extent != extent => false,
@@ -162,7 +186,11 @@ impl Scheduler {
     /// Puts a read in its line.
     pub(super) fn want(&mut self, key: usize) {
         self.slots[key].stage = Stage::Wanted;
-        self.lines[line_of(self.slots[key].class) as usize].push_back(key);
+        match self.slots[key].class {
+            // A commit may be waiting for it.
+            Class::Probe => self.lines[Line::Chore as usize].push_front(key),
+            class => self.lines[line_of(class) as usize].push_back(key),
+        }
         self.changed = true;
     }
 
@@ -175,17 +203,62 @@ impl Scheduler {
     }
 
     pub(super) fn poll(&mut self, now_us: u64, counters: &Counters, tokens: &mut Vec<u64>) -> bool {
-        if std::mem::take(&mut self.changed) {
+        self.resume_retries(now_us);
+        if self.failure.is_none() && std::mem::take(&mut self.changed) {
             self.dispatch(now_us);
         }
         let mut completions = std::mem::take(&mut self.completions);
         self.queue.poll(&mut completions);
-        let any = !completions.is_empty();
+        let mut any = !completions.is_empty();
+        self.in_flight -= completions.len();
         for completion in completions.drain(..) {
-            self.finish(completion, now_us, counters, tokens);
+            if self.failure.is_none() {
+                self.finish(completion, now_us, counters, tokens);
+            }
         }
         self.completions = completions;
+        let sent = self.slots.iter().filter(|(_, slot)| matches!(slot.stage, Stage::InFlight));
+        if let Some(deadline) = &mut self.deadline
+            && let Err(cause) = deadline.check(now_us, sent.map(|(_, slot)| slot.sent_at_us))
+        {
+            self.give_up(cause);
+        }
+        if self.failure.is_some() && std::mem::take(&mut self.changed) {
+            any |= self.fail_all(tokens);
+        }
         any
+    }
+
+    pub(super) fn resume_retries(&mut self, now_us: u64) {
+        while let Some(&Reverse((_, key))) = self.retries.peek().filter(|first| first.0.0 <= now_us)
+        {
+            self.retries.pop();
+            self.want(key);
+        }
+    }
+
+    pub(super) fn next_retry_us(&self) -> u64 {
+        self.retries.peek().map_or(u64::MAX, |&Reverse((due_us, _))| due_us)
+    }
+
+    pub(super) fn allow_changes(&mut self, until_us: u64) {
+        (self.changes_until_us, self.changed) = (until_us, true);
+    }
+
+    /// The next poll ends every request.
+    pub(super) fn give_up(&mut self, cause: io::Error) {
+        if self.failure.is_none() {
+            (self.failure, self.changed) = (Some(cause), true);
+            self.queue.abandon();
+        }
+    }
+
+    pub(super) fn failure(&self) -> Option<io::Error> {
+        self.failure.as_ref().map(|cause| io::Error::new(cause.kind(), cause.to_string()))
+    }
+
+    pub(super) fn awaits_device(&self) -> bool {
+        self.in_flight > 0 && self.failure.is_none()
     }
 
     fn insert(&mut self, stage: Stage, class: Class, extent: Extent) -> usize {
@@ -194,6 +267,7 @@ impl Scheduler {
             class,
             extent,
             sent_at_us: 0,
+            failures: Failures::default(),
             follower: None,
             abandoned: false,
         })
@@ -204,9 +278,10 @@ impl Scheduler {
         let (chores, clients) = (Class::Chore.pool(), Class::Client { token: 0 }.pool());
         let alone = self.reads_in_flight[clients] == 0 && !waits(self, Line::Client);
         let write_bytes_max = if alone { WRITE_BYTES_MAX } else { WRITE_BYTES_BESIDE_CLIENTS_MAX };
-        while self.write_bytes_in_flight < write_bytes_max && self.send_first(Line::Change, now_us)
-        {
-        }
+        while self.write_bytes_in_flight < write_bytes_max
+            && now_us < self.changes_until_us
+            && self.send_first(Line::Change, now_us)
+        {}
         while (alone || self.reads_in_flight[chores] < CHORES_BESIDE_CLIENTS_MAX)
             && self.send_first(Line::Chore, now_us)
         {}
@@ -252,6 +327,7 @@ impl Scheduler {
                 if line == Line::Change { Stage::Ready(request.operation) } else { Stage::Wanted };
             return false;
         }
+        self.in_flight += 1;
         match line {
             Line::Change => self.write_bytes_in_flight += bytes as usize,
             _ => self.reads_in_flight[pool] += 1,
@@ -284,10 +360,12 @@ impl Scheduler {
         let mut read = None;
         match done.request.operation {
             Operation::Read { buffer, .. } => {
-                counters.reads.add(1);
-                counters.read_bytes.add(buffer.len() as u64);
+                if slot.class != Class::Probe {
+                    counters.reads.add(1);
+                    counters.read_bytes.add(buffer.len() as u64);
+                }
                 self.reads_in_flight[slot.class.pool()] -= 1;
-                if slot.class != Class::Chore {
+                if slot.class.is_for_client() && done.result.is_ok() {
                     let latency_us = now_us.saturating_sub(slot.sent_at_us);
                     self.depth.note_read(latency_us);
                     counters.read_latency.record(latency_us);
@@ -303,7 +381,13 @@ impl Scheduler {
             Operation::Discard { bytes, .. } => counters.discarded_bytes.add(bytes),
         }
         self.changed = true;
-        let (result, mut next) = (done.result.map(|()| read), slot.follower.take());
+        if let (Some(_), Err(cause)) = (&read, &done.result) {
+            counters.read_errors.add((cause.kind() != io::ErrorKind::NotConnected).into());
+            if self.keeps_back(key, cause, now_us) {
+                return;
+            }
+        }
+        let (result, mut next) = (done.result.map(|()| read), self.slots[key].follower.take());
         while let Some(follower) = next {
             let slot = &mut self.slots[follower];
             next = slot.follower.take();
@@ -321,6 +405,42 @@ impl Scheduler {
             );
         }
         self.deliver(key, Stage::Finished(result), tokens);
+    }
+
+    /// Returns false if a read's error is to be reported.
+    fn keeps_back(&mut self, key: usize, cause: &io::Error, now_us: u64) -> bool {
+        let slot = &mut self.slots[key];
+        if slot.abandoned && slot.follower.is_none() {
+            return false;
+        }
+        match self.retry_policy.judge(slot.class, cause, &mut slot.failures, now_us) {
+            Verdict::Report => return false,
+            Verdict::RetryAt(due_us) => {
+                slot.stage = Stage::Pausing;
+                self.retries.push(Reverse((due_us, key)));
+            }
+            Verdict::FailDrive => {
+                let offset = slot.extent.offset;
+                self.give_up(io::Error::other(format!(
+                    "reads at byte {offset} keep failing ({cause}), and the keys there are given \
+                     up only with --accept-damage"
+                )));
+            }
+        }
+        true
+    }
+
+    /// Ends every request that has not ended. The queue keeps the buffers of those in flight.
+    fn fail_all(&mut self, tokens: &mut Vec<u64>) -> bool {
+        self.lines.iter_mut().for_each(VecDeque::clear);
+        self.retries.clear();
+        let open = self.slots.iter().filter(|(_, slot)| !matches!(slot.stage, Stage::Finished(_)));
+        let keys: Vec<_> = open.map(|(key, _)| key).collect();
+        for &key in &keys {
+            let failure = self.failure().expect("the device has been given up");
+            self.deliver(key, Stage::Finished(Err(failure)), tokens);
+        }
+        !keys.is_empty()
     }
 
     fn deliver(&mut self, key: usize, stage: Stage, tokens: &mut Vec<u64>) {
@@ -342,6 +462,6 @@ fn line_of(class: Class) -> Line {
     match class {
         Class::Client { .. } => Line::Client,
         Class::Bulk { .. } => Line::Bulk,
-        Class::Chore => Line::Chore,
+        Class::Chore | Class::Probe => Line::Chore,
     }
 }

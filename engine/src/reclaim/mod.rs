@@ -15,21 +15,26 @@ use victim::Victim;
 
 use crate::format::Sequence;
 use crate::lane::Lane;
-use crate::task::until;
+use crate::task::{unless, until};
 
 /// One core's reclaimer for one drive. Whichever core first sees the need does the work.
 pub(crate) async fn run(lane: Lane) {
+    // The reads of a failed drive end with errors that say nothing of its records.
+    unless(|| lane.drive().has_failed(), work(&lane)).await;
+}
+
+async fn work(lane: &Lane) {
     let drive = lane.drive();
     until(|| lane.store().recovery.is_ready().then_some(())).await;
-    while !drive.has_failed() {
+    loop {
         until(|| drive.take_reclaim_wish().then_some(())).await;
         let Some(job) = drive.policy.lock().claim(drive, lane.seconds(), lane.store().config.evict)
         else {
             continue;
         };
         match job.kind {
-            JobKind::Sweep => sweep(&lane, job).await,
-            JobKind::Compact | JobKind::Evict => retire_oldest(&lane, job).await,
+            JobKind::Sweep => sweep(lane, job).await,
+            JobKind::Compact | JobKind::Evict => retire_oldest(lane, job).await,
         }
         drive.policy.lock().finish(drive, job);
         drive.want_reclaim();

@@ -209,7 +209,7 @@ impl<'a> Victim<'a> {
         until(|| lookup.resolve(self.lane, &[]).then_some(())).await;
         let Some(found) = lookup.found() else {
             // A head that cannot be read just now may still be there.
-            let unsure = lookup.others.iter().any(|&(_, other)| other == Other::Unreadable);
+            let unsure = lookup.others.iter().any(|&(_, other)| other != Other::AnotherKey);
             return unsure.then(|| Owner { hash: chunk.hash, chunks: Chunks::new(0, 0), reads: 0 });
         };
         let reads = self

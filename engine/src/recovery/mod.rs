@@ -28,6 +28,7 @@ use crate::index::Rebuild;
 use crate::lane::Lane;
 use crate::root_file::RootFile;
 use crate::store::Status;
+use crate::task::unless;
 use chain::Chain;
 use replay::{HeldShares, Replay};
 
@@ -103,6 +104,18 @@ impl Recovery {
         self.work.lock().error.take()
     }
 
+    /// A drive's root, for its writer.
+    pub fn take_file(&self, drive: usize) -> RootFile {
+        self.work.lock().files[drive].take().expect("a drive has one writer")
+    }
+
+    /// Ends recovery, unless it is over. What the drive no longer gives would pass for damage.
+    pub fn note_failed_drive(&self, lane: &Lane) {
+        if !self.is_ready() {
+            self.fail(lane, Error::OutOfService(lane.drive().name().to_owned()));
+        }
+    }
+
     fn has_failed(&self) -> bool {
         self.failed.load(Ordering::Acquire)
     }
@@ -136,12 +149,10 @@ fn index_bytes(drive: &Drive) -> usize {
 
 /// Recovers a drive, as its writer. Returns the root to write, or none if recovery has failed or
 /// the store is being stopped.
-pub(crate) async fn lead(lane: &Lane) -> Option<RootFile> {
+pub(crate) async fn lead(lane: &Lane, mut file: RootFile) -> Option<RootFile> {
     let (drive, recovery) = (lane.drive(), &lane.store().recovery);
-    let mut file =
-        recovery.work.lock().files[lane.number()].take().expect("a drive has one writer");
     let abandoned = || recovery.has_failed() || lane.turn.stopping.get();
-    let sightings = survey::survey(lane, &abandoned).await?;
+    let sightings = unless(abandoned, survey::survey(lane)).await?;
 
     let lost = is_forfeit(lane, &file.root);
     // A clearing of the whole store is from before it had tenants, and must not reach their items.
@@ -238,11 +249,11 @@ pub(crate) async fn help(lanes: Vec<Lane>) {
     };
     while let Some(job) = lanes[0].patiently(next).await {
         let lane = &lanes[job.drive];
-        match async {
+        let replay = async {
             Replay::new(lane, job.partition, &job.chain, &job.shares)?.run(&job.chain).await
-        }
-        .await
-        {
+        };
+        let Some(replayed) = unless(|| recovery.has_failed(), replay).await else { return };
+        match replayed {
             Ok(bounds) => {
                 let work = &mut *recovery.work.lock();
                 work.replayed[job.drive].push((job.partition, bounds));

@@ -54,7 +54,10 @@ impl Outline {
 /// Fills the index of one of the drives, and outlines its partitions. The store must have one core,
 /// with no tasks of its own. It never becomes ready. Returns none if recovery fails.
 pub(crate) async fn rehearse(lanes: &[Lane], lane: &Lane) -> Option<Vec<Outline>> {
-    let (mut leader, mut helper) = (pin!(lead(lane)), Some(Box::pin(help(lanes.to_vec()))));
+    let (mut leader, mut helper) = (
+        pin!(lead(lane, lane.store().recovery.take_file(lane.number()))),
+        Some(Box::pin(help(lanes.to_vec()))),
+    );
     let mut outlines = Vec::new();
     let file = poll_fn(|_| {
         let led = step(leader.as_mut());

@@ -21,13 +21,12 @@ pub(super) struct Sighting {
     pub records: u32,
 }
 
-/// Returns none if it was abandoned.
-pub(super) async fn survey(lane: &Lane, abandoned: &impl Fn() -> bool) -> Option<Vec<Sighting>> {
+pub(super) async fn survey(lane: &Lane) -> Vec<Sighting> {
     let (drive, io) = (lane.drive(), lane.io());
     let mut segments = drive.geometry.log_segments();
     let mut reads = VecDeque::new();
     let mut sightings = Vec::new();
-    while !abandoned() {
+    loop {
         for id in segments.by_ref().take(SEGMENTS_IN_FLIGHT - reads.len()) {
             let start = drive.geometry.start(id);
             let ends = [start, start.plus(drive.geometry.segment_bytes as usize - BLOCK_BYTES)];
@@ -36,10 +35,10 @@ pub(super) async fn survey(lane: &Lane, abandoned: &impl Fn() -> bool) -> Option
                 ends.map(|address| (address, io.read(address, HEADER_BYTES, Class::Chore))),
             ));
         }
-        let Some((id, ends)) = reads.pop_front() else { return Some(sightings) };
+        let Some((id, ends)) = reads.pop_front() else { return sightings };
         let mut latest: Option<Header> = None;
         for (address, ticket) in ends {
-            let bytes = io.fetch_started(ticket).await;
+            let bytes = ticket.wait().await;
             let header = bytes.ok().and_then(|bytes| Header::decode(&bytes, drive.salt, address));
             // In a tie the seal wins, as it says more.
             latest =
@@ -54,5 +53,4 @@ pub(super) async fn survey(lane: &Lane, abandoned: &impl Fn() -> bool) -> Option
         }));
         lane.store().recovery.advance(1);
     }
-    None
 }

@@ -62,7 +62,7 @@ impl Resize {
         }
         for (Mounted { device, file, .. }, size_bytes) in muster.mounted.iter_mut().zip(sizes) {
             if size_bytes > file.root.geometry.size_bytes {
-                Provisioner::new(&**device)?.enlarge(file, size_bytes)?;
+                Provisioner::claim(&**device, host)?.enlarge(file, size_bytes)?;
             }
         }
         let roots = muster.mounted.iter().map(|drive| &drive.file.root);
@@ -80,10 +80,9 @@ impl Resize {
         let mut new = Membership { epoch: old.epoch + 1, promised: old.epoch + 1, ..old.clone() };
         new.regroup(&staying, Generation(roll.ids.take(0)));
 
-        let (_, mut cores) =
-            Store::start(&Config { served_until_ms, ..all.clone() }, roll, host.now())?;
+        let (_, mut cores) = Store::start(&Config { served_until_ms, ..all.clone() }, roll, host)?;
         mover::move_keys(cores.remove(0).start(), &old, &new, host, progress)?;
-        commit(muster.mounted, &old, &new)
+        commit(muster.mounted, &old, &new, host)
     }
 
     fn removes(&self, spec: &DeviceSpec) -> bool {
@@ -129,15 +128,20 @@ impl Resize {
 
 /// Agrees the new membership. Drives that leave are told first and drives that join last, so that
 /// the old drives and the new can never both pass for the store.
-fn commit(mut drives: Vec<Mounted>, old: &Membership, new: &Membership) -> Result<()> {
+fn commit(
+    mut drives: Vec<Mounted>,
+    old: &Membership,
+    new: &Membership,
+    host: &dyn Host,
+) -> Result<()> {
     for Mounted { device, file, .. } in &mut drives {
-        *file = Provisioner::new(&**device)?.reread()?;
+        *file = Provisioner::new(&**device, host)?.reread()?;
     }
-    promise(&mut drives, new)?;
+    promise(&mut drives, new, host)?;
     let order = |salt: Salt| (new.number_of(salt).is_some(), old.number_of(salt).is_none());
     drives.sort_by_key(|drive| order(drive.file.root.salt));
     drives.iter_mut().try_for_each(|Mounted { device, file, .. }| {
         file.root.membership = new.clone();
-        Provisioner::new(&**device)?.write_root(file)
+        Provisioner::claim(&**device, host)?.write_root(file)
     })
 }

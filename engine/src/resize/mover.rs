@@ -138,7 +138,10 @@ async fn copy_large(source: &Lane, target: &Lane, head: Record<'_>, chunks: Chun
                 Lookup::new(hash, Target::Chunk { id }, Want::Value, Class::Client { token: 0 });
             until(|| lookup.resolve(source, &[]).then_some(())).await;
             let Some(found) = lookup.found().filter(|_| lookup.item().is_some()) else {
-                return damaged(source);
+                return match lookup.is_inconclusive() {
+                    true => Err(Error::OutOfService(source.drive().name().to_owned())),
+                    false => damaged(source),
+                };
             };
             let (key, compressor) = (&hash.to_bytes(), &mut Compressor::default());
             let compressor = found.head.compressed.then_some(compressor);

@@ -7,8 +7,8 @@ use super::oracle::Oracle;
 use crate::clock::Expiry;
 use crate::config::Durability;
 use crate::{
-    Attributes, Barrier, Body, Change, INLINE_BYTES_MAX, LargeReader, Lookup, Refusal, Tenant,
-    Upload, Value, Want, Worker,
+    Attributes, Barrier, Body, Change, INLINE_BYTES_MAX, LargeReader, Lookup, Lost, Refusal,
+    Tenant, Upload, Value, Want, Worker,
 };
 
 pub(super) enum Intent {
@@ -147,7 +147,11 @@ impl Client {
                     *read += chunk.len();
                     reader.advance();
                 }
-                Poll::Ready(Err(_)) => {
+                Poll::Ready(Err(Lost::ForNow)) => {
+                    oracle.check_unanswered();
+                    return Ok(Wait::Done);
+                }
+                Poll::Ready(Err(Lost::ForGood)) => {
                     if oracle.model.current(self.key).is_some_and(|now| now.cas == version.cas) {
                         oracle.check_miss(self.key);
                     }
@@ -182,6 +186,7 @@ impl Client {
         let item = self.lookup.item();
         match &item {
             Some(item) => oracle.model.check_hit(self.key, item, self.lookup.want() != Want::Head),
+            None if self.lookup.is_inconclusive() => oracle.check_unanswered(),
             None if oracle.model.current(self.key).is_some() => oracle.check_miss(self.key),
             None => {}
         }
@@ -226,6 +231,8 @@ impl Client {
                 return outcome.map(|()| number);
             }
         };
+        // A cache drops the record that it cannot read, whichever key's that is.
+        oracle.harmed |= oracle.scenario.evict && self.lookup.is_inconclusive();
         let cas = worker.commit(&self.lookup, &self.name, change, &mut self.barrier)?;
         let before = oracle.model.stored(self.key).cloned();
         match seen {
@@ -234,6 +241,7 @@ impl Client {
                 Some(seen),
                 "a stale commit went through"
             ),
+            None if self.lookup.is_inconclusive() => {}
             None if oracle.model.current(self.key).is_some() => oracle.check_miss(self.key),
             None => {}
         }

@@ -131,6 +131,8 @@ fn a_tombstone_in_the_open_segment_costs_all_that_is_older() {
 fn a_store_that_may_not_evict_refuses_that_loss_until_it_is_accepted() {
     let mut world = crashed_store();
     flip(&mut world, tombstone);
+    // One that is shared is claimed before it is recovered.
+    world.oracle.machine.state().disks[0].shared = false;
     let before = world.oracle.machine.state().disks[0].bytes.clone();
     for accept_damage in [false, true] {
         world.oracle.machine.state().instant = true;

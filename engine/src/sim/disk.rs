@@ -34,12 +34,14 @@ pub(super) struct Disk {
     pub sector_bytes: usize,
     pub volatile_cache: bool,
     pub discards: bool,
+    /// Other hosts could reach it, though none does.
+    pub shared: bool,
     pub present: bool,
     pub blank: bool,
     /// Blocks that give errors until they are written again.
     pub unreadable: BTreeSet<usize>,
     pub mishap: Option<Mishap>,
-    /// It has reported a failed write or flush since the last start.
+    /// It has failed a write or a flush, or hung, since the last start.
     pub failed: bool,
     /// A power cut has left noise in a root.
     pub garbled_root: bool,
@@ -54,6 +56,7 @@ impl Disk {
             sector_bytes: if random.bool() { 512 } else { 4096 },
             volatile_cache: random.u8(..8) != 0,
             discards: random.u8(..8) == 0,
+            shared: random.u8(..4) == 0,
             present: true,
             blank: true,
             unreadable: BTreeSet::new(),
@@ -73,7 +76,7 @@ impl Disk {
             .next()
             .is_some()
         {
-            return Err(io::Error::other("a bad sector"));
+            return Err(io::Error::from_raw_os_error(libc::ENODATA));
         }
         out.copy_from_slice(&self.bytes[offset..][..out.len()]);
         Ok(())

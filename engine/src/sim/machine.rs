@@ -5,6 +5,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
+use std::time::Duration;
 
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
@@ -16,11 +17,23 @@ use crate::device::{
     Request,
 };
 use crate::doorbell::Doorbell;
-use crate::error::{Doing, Result};
+use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::memory::{Array, Pages};
 
 const LATENCY_US: std::ops::Range<u64> = 10..600;
+
+/// A request that stalls for this long has hung its drive.
+pub(super) const HANG_US: u64 = 200_000_000;
+
+/// A time in which a disk loses nothing, but cannot be read.
+#[derive(Clone, Copy)]
+pub(super) struct Outage {
+    pub disk: usize,
+    pub until_us: u64,
+    /// Its writes wait too, and it says so. Otherwise its reads just end with errors.
+    pub is_disconnected: bool,
+}
 
 pub(super) struct State {
     pub random: Rng,
@@ -34,7 +47,7 @@ pub(super) struct State {
     pub fuse: Option<u32>,
     /// The chance in 1,000 that a read gives an error which passes.
     pub read_error_permille: u32,
-    pub read_errors: u64,
+    pub outage: Option<Outage>,
     /// The next request takes this long.
     pub stall_us: Option<u64>,
     pub stalled_until_us: u64,
@@ -65,26 +78,36 @@ impl State {
     /// Ends a run of the process, whose queues must be gone.
     pub fn halt(&mut self, power_cut: bool) {
         self.alarms.clear();
-        (self.fuse, self.stall_us) = (None, None);
+        (self.fuse, self.stall_us, self.outage, self.stalled_until_us) = (None, None, None, 0);
         for disk in &mut self.disks {
             (disk.mishap, disk.failed) = (None, false);
             if power_cut { disk.lose_cache(&mut self.random) } else { disk.outlive_process() }
         }
     }
 
+    fn outage_of(&self, disk: usize) -> Option<Outage> {
+        self.outage.filter(|one| one.disk == disk && self.now_us < one.until_us && !self.instant)
+    }
+
     fn perform(&mut self, disk: usize, flight: &mut Flight) -> io::Result<()> {
         let finished = self.fuse != Some(1);
         if !self.has_power() {
+            // The process would be gone. Here it has to run out of patience.
+            self.now_us += 1_000_000;
             return Err(io::Error::other("the power is off"));
         }
         self.fuse = self.fuse.map(|left| left - 1);
+        let outage = self.outage_of(disk);
         let (disk, random) = (&mut self.disks[disk], &mut self.random);
         let result = match &mut flight.request.operation {
+            Operation::Read { .. } if outage.is_some_and(|outage| outage.is_disconnected) => {
+                Err(io::ErrorKind::NotConnected.into())
+            }
+            Operation::Read { .. } if outage.is_some() => Err(io::Error::other("an outage")),
             Operation::Read { .. }
                 if self.read_error_permille > 0
                     && random.u32(..1000) < self.read_error_permille =>
             {
-                self.read_errors += 1;
                 Err(io::Error::other("a passing error"))
             }
             Operation::Read { offset, buffer } => disk.read(*offset as usize, buffer),
@@ -116,7 +139,7 @@ impl Machine {
             instant: true,
             fuse: None,
             read_error_permille: 0,
-            read_errors: 0,
+            outage: None,
             stall_us: None,
             stalled_until_us: 0,
             alarms: Vec::new(),
@@ -140,7 +163,7 @@ impl Host for Machine {
         let number: usize = name.parse().expect("a disk's number");
         let disk = &state.disks[number];
         if !disk.present {
-            return Err(io::Error::other("it has gone")).doing(|| format!("open {name}"));
+            return Err(Error::Unavailable(format!("{name} has gone")));
         }
         let info = DeviceInfo {
             name,
@@ -148,6 +171,8 @@ impl Host for Machine {
             size_bytes: disk.bytes.len() as u64,
             sector_bytes: disk.sector_bytes as u32,
             volatile_cache: disk.volatile_cache,
+            shared: disk.shared,
+            times_out: false,
             discards: disk.discards,
             overhead_bytes: 0,
         };
@@ -160,6 +185,10 @@ impl Host for Machine {
 
     fn now(&self) -> Now {
         self.state().now()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        self.state().now_us += duration.as_micros() as u64;
     }
 }
 
@@ -200,6 +229,11 @@ impl Device for Drive {
         Ok(Box::new(Line { machine, disk, doorbell: setup.doorbell, flights: Vec::new() }))
     }
 
+    fn is_disconnected(&self) -> bool {
+        self.info.shared
+            && self.machine.state().outage_of(self.number).is_some_and(|one| one.is_disconnected)
+    }
+
     fn next_data(&self, offset: u64) -> Option<u64> {
         let state = self.machine.state();
         let disk = &state.disks[self.number];
@@ -229,8 +263,14 @@ impl Queue for Line {
         if self.flights.len() >= state.queue_depth {
             return Err(request);
         }
-        let mut due_us = state.now_us + state.random.u64(LATENCY_US);
+        let waits = |outage: &Outage| {
+            outage.is_disconnected && !matches!(request.operation, Operation::Read { .. })
+        };
+        let start_us =
+            state.outage_of(self.disk).filter(waits).map_or(state.now_us, |one| one.until_us);
+        let mut due_us = start_us + state.random.u64(LATENCY_US);
         if let Some(stall_us) = state.stall_us.take() {
+            state.disks[self.disk].failed |= stall_us == HANG_US;
             due_us += stall_us;
             state.stalled_until_us = state.stalled_until_us.max(due_us);
         }

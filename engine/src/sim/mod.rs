@@ -91,6 +91,7 @@ fn every_promise_holds() {
     reached("evictions by quota", |tally| tally.quota_evictions);
     reached("deleted tenants", |tally| tally.deleted_tenants);
     reached("findings of damage", |tally| tally.damaged);
+    reached("read errors", |tally| tally.read_errors);
     reached("failed drives", |tally| tally.failed_drives);
     reached("starts with a drive missing", |tally| tally.missing_drives);
 }
@@ -113,6 +114,7 @@ fn every_planted_fault_is_caught() {
         Fault::StaleDriveTrusted,
         Fault::UnadmittedKeepsOld,
         Fault::ClearingWritesNoWatermark,
+        Fault::ReadErrorTakenForDamage,
     ] {
         PLANTED.set(Some(fault));
         let caught = (0..400).find_map(|seed| Some((seed, run(seed).err()?)));

@@ -60,9 +60,19 @@ impl Oracle {
         );
     }
 
+    /// Checks a request that the device gave no answer to.
+    pub fn check_unanswered(&self) {
+        assert!(self.harmed || self.may_be_out_of_service(), "a sound drive gave no answer");
+    }
+
+    fn may_be_out_of_service(&self) -> bool {
+        let state = self.machine.state();
+        state.outage.is_some() || state.disks.iter().any(|disk| disk.failed)
+    }
+
     pub fn check_refusal(&self, key: usize, refusal: Refusal, is_delete: bool) {
         let allowed = match refusal {
-            Refusal::Failed => self.machine.state().disks.iter().any(|disk| disk.failed),
+            Refusal::Failed => self.may_be_out_of_service(),
             _ => !is_delete && (self.filled || self.may_evict(key) || self.harmed),
         };
         assert!(allowed, "a change was refused as {refusal:?}");

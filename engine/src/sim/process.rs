@@ -11,7 +11,7 @@ use crate::store::Status;
 use crate::worker::{Core, Events, Worker};
 
 /// No request takes this long, whatever stalls.
-const PATIENCE_US: u64 = 30_000_000;
+const PATIENCE_US: u64 = 120_000_000;
 
 struct Thread {
     worker: Worker,
@@ -176,6 +176,7 @@ impl Process {
             while !worker.resolve(&mut lookup, &name) {
                 // Only the queues are polled, so that reclaim changes nothing under the audit.
                 for lane in &worker.lanes {
+                    lane.io().skip_pauses();
                     lane.io().poll(now.monotonic_us, lane.counters(), &mut self.events.tokens);
                 }
             }

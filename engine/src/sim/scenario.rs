@@ -20,8 +20,10 @@ pub(super) enum Trouble {
     None,
     /// Flipped bits, bad sectors, read errors, and lost and misdirected writes.
     Media,
-    /// Failed writes and flushes, and a full file system.
+    /// Failed writes and flushes, a full file system, and requests that never end.
     Failures,
+    /// For seconds, every read fails or the connection is lost. Nothing is lost with it.
+    Outages,
     Stalls,
     /// The wall clock jumps, either way, while the store is down.
     Clock,
@@ -53,9 +55,10 @@ pub(super) struct Scenario {
 
 impl Scenario {
     pub fn draw(random: &mut Rng) -> Self {
-        use Trouble::{Absences, Clock, Failures, Media, Resizes, Stalls};
-        let trouble = [Media, Media, Media, Failures, Stalls, Clock, Absences, Resizes]
-            .get(random.usize(..14));
+        use Trouble::{Absences, Clock, Failures, Media, Outages, Resizes, Stalls};
+        let trouble =
+            [Media, Media, Media, Failures, Stalls, Clock, Absences, Resizes, Outages, Outages]
+                .get(random.usize(..16));
         let trouble = trouble.copied().unwrap_or(Trouble::None);
         let disks = match trouble {
             Absences => random.usize(2..=3),
@@ -94,7 +97,11 @@ impl Scenario {
             index_buckets: crowded.then(|| random.usize(3..8)),
             budgeted: evict && random.u8(..12) == 0,
             // Only a light load fits the other two quotas.
-            tenants: evict && load == Load::Light && !crowded && random.bool(),
+            tenants: evict
+                && load == Load::Light
+                && !crowded
+                && trouble != Outages
+                && random.bool(),
             compresses: random.bool(),
         }
     }

@@ -1,7 +1,7 @@
 //! What a world does to its store, besides ending it.
 
 use super::disk::Mishap;
-use super::machine::Machine;
+use super::machine::{HANG_US, Machine, Outage};
 use super::scenario::Trouble;
 use super::world::World;
 use crate::config::Config;
@@ -16,12 +16,16 @@ impl World {
         if self.random.u8(..60) != 0 {
             return false;
         }
+        if trouble == Trouble::Outages {
+            self.start_outage(true);
+        }
         let (machine, random) = (self.oracle.machine.clone(), &mut self.random);
         let state = &mut *machine.state();
         let disks = state.disks.len();
         let disk = &mut state.disks[random.usize(..disks)];
         match trouble {
             Trouble::Stalls => state.stall_us = Some(random.u64(..3_000_000)),
+            Trouble::Failures if random.u8(..8) == 0 => state.stall_us = Some(HANG_US),
             Trouble::Failures => {
                 disk.mishap =
                     random.choice([Mishap::FailedWrite, Mishap::NoSpace, Mishap::FailedFlush]);
@@ -51,6 +55,24 @@ impl World {
             _ => {}
         }
         trouble == Trouble::Media
+    }
+
+    /// It is over before the engine would give up, which a store that evicts nothing does later.
+    pub fn start_outage(&mut self, may_disconnect: bool) {
+        let state = &mut *self.oracle.machine.state();
+        if state.outage.is_some_and(|last| state.now_us < last.until_us + 1_000_000) {
+            return;
+        }
+        let disk = self.random.usize(..state.disks.len());
+        let is_disconnected = may_disconnect && state.disks[disk].shared && self.random.bool();
+        let longest_us =
+            if self.oracle.scenario.evict && !is_disconnected { 4_000_000 } else { 25_000_000 };
+        let until_us = state.now_us + (self.random.u64(..longest_us) >> self.random.u32(..4));
+        state.outage = Some(Outage { disk, until_us, is_disconnected });
+        if is_disconnected {
+            // The writer goes on once it has seen that the drive is still its own.
+            state.stalled_until_us = until_us + 300_000;
+        }
     }
 
     pub fn trouble_between_runs(&mut self) {

@@ -51,6 +51,7 @@ pub(super) struct Tally {
     pub deleted_tenants: u64,
     pub failed_drives: u64,
     pub missing_drives: u64,
+    pub read_errors: u64,
 }
 
 pub(super) struct World {
@@ -173,6 +174,9 @@ impl World {
             self.oracle.model.seconds = 0;
         }
         let mut process = Process::new(cores, self.random.usize(1..=6));
+        if self.oracle.scenario.trouble == Trouble::Outages && self.random.u8(..8) == 0 {
+            self.start_outage(false);
+        }
         let steps =
             if cut_short { self.random.usize(..150 * config.devices.len()) } else { usize::MAX };
         if !process.recover(&mut self.oracle, steps) {
@@ -278,7 +282,7 @@ impl World {
         };
         // A tenant's delayed clearing changes the expiry of items, which the model does not follow.
         let delays = scenario.durability != Durability::Shutdown
-            && scenario.trouble != Trouble::Failures
+            && !matches!(scenario.trouble, Trouble::Failures | Trouble::Outages)
             && !scenario.tenants;
         let intent = match random.u16(..1000) {
             0..2 if light => {
@@ -330,7 +334,11 @@ impl World {
         let steps = if self.random.bool() { usize::MAX } else { self.random.usize(..60) };
         let stopped = end == End::Stop && process.stop(oracle, steps);
 
-        let state = oracle.machine.state();
+        let mut state = oracle.machine.state();
+        // A stop gives up a drive that is disconnected.
+        if let Some(outage) = state.outage.filter(|one| one.is_disconnected && end == End::Stop) {
+            state.disks[outage.disk].failed |= store.drives.iter().any(|drive| drive.has_failed());
+        }
         let flushed_before_us = match oracle.scenario.durability {
             _ if stopped => u64::MAX,
             Durability::Periodic
@@ -367,6 +375,7 @@ impl World {
             self.tally.hot_cache_hits += stats.hot_cache_hits;
             self.tally.joined_reads += stats.joined_reads;
             self.tally.unadmitted += stats.unadmitted;
+            self.tally.read_errors += stats.read_errors;
             self.tally.failed_drives += stats.failed_devices;
         }
         self.tally.power_cuts += u64::from(power_cut);

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::format::BLOCK_BYTES;
 use crate::format::catalog::{address, capacity_bytes, decode, encode, size_bytes, stated_bytes};
 use crate::format::root::Root;
+use crate::host::Host;
 use crate::io::Io;
 use crate::lane::Lane;
 use crate::muster::Mounted;
@@ -24,10 +25,14 @@ pub(crate) struct CatalogFile([u64; 2]);
 
 impl CatalogFile {
     /// The newest list that any of the drives has, and how each drive stands.
-    pub fn gather(config: &Config, drives: &[Mounted]) -> Result<(Catalog, Vec<Self>)> {
+    pub fn gather(
+        config: &Config,
+        drives: &[Mounted],
+        host: &dyn Host,
+    ) -> Result<(Catalog, Vec<Self>)> {
         let (mut newest, mut files, mut damaged) = (Catalog::default(), Vec::new(), None);
         for Mounted { device, file, spec } in drives {
-            let copies = Provisioner::new(&**device)?.read_with(async |io| {
+            let copies = Provisioner::new(&**device, host)?.read_with(async |io| {
                 [read(io, &file.root, 0).await, read(io, &file.root, 1).await]
             });
             // The second copy is not touched until the first is durable, so no crash explains this.

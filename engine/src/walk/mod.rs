@@ -58,7 +58,7 @@ pub enum Walked {
     Busy,
     /// It is over.
     Ended {
-        /// False if a damaged summary may have hidden items.
+        /// False if a damaged summary, or a device that gave no answer, may have hidden items.
         whole: bool,
     },
 }
@@ -105,6 +105,8 @@ struct Visit {
     started: usize,
     /// They reach the head of the log.
     at_head: bool,
+    /// A record could not be read.
+    met_error: bool,
     reads: Vec<(Range<usize>, Ticket)>,
     /// What the round has found, and the keys of that end to end.
     found: Vec<Found>,
@@ -150,8 +152,9 @@ impl Worker {
             return Walked::Ended { whole: walk.whole };
         };
         let partitions = &lane.drive().partitions;
-        // The keys of a failed drive miss, so they are not listed.
-        if !lane.drive().has_failed() {
+        // The keys of a drive that is out of service miss, so they are not listed.
+        walk.whole &= !lane.drive().service.is_disconnected();
+        if lane.drive().service.is_up() {
             let partition = &partitions[walk.partition];
             let walked = walk.cursor.step(lane, partition, walk.asker, &mut each);
             let Walked::Ended { whole } = walked else { return walked };
@@ -194,7 +197,9 @@ impl Cursor {
             self.met_reclaim |= visit.sequence <= partition.lock().log.tail();
             Walked::Paused
         } else if visit.started < visit.live.len() || !visit.reads.is_empty() {
-            visit.list(&site, each)
+            let walked = visit.list(&site, each);
+            self.met_damage |= visit.met_error;
+            walked
         } else if visit.at_head {
             ended
         } else if visit.blocks.is_none_or(|blocks| visit.block < blocks) {

@@ -34,7 +34,7 @@ impl Visit {
                 }
                 // One bad sector should cost only the records on it.
                 Some(Err(_)) if run.len() > 1 => run.for_each(|one| self.read(site, one..one + 1)),
-                Some(Err(_)) => site.lane.counters().damaged.add(1),
+                Some(Err(_)) => self.met_error = true,
             }
         }
         if !self.reads.is_empty() {

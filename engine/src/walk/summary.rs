@@ -50,7 +50,7 @@ impl Visit {
             self.blocks = Some(blocks.unwrap_or(0));
             blocks.is_some()
         };
-        site.lane.counters().damaged.add((!sound).into());
+        site.lane.counters().damaged.add((!sound && bytes.is_some()).into());
         self.judge(site, &entries);
         sound
     }

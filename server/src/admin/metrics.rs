@@ -126,7 +126,8 @@ fn storage(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resu
         sizes,
     )?;
     let states = [
-        ("serving", store.devices - store.failed_devices),
+        ("serving", store.devices - store.failed_devices - store.disconnected_devices),
+        ("disconnected", store.disconnected_devices),
         ("failed", store.failed_devices),
         ("missing", store.missing_devices),
     ];
@@ -163,9 +164,10 @@ fn storage(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resu
     )?;
     page.counter(
         "checksum_errors",
-        "Records and summaries that were damaged or unreadable",
+        "Records and summaries that were damaged, or given up as unreadable",
         store.damaged,
     )?;
+    page.counter("device_read_errors", "Reads that ended with an error", store.read_errors)?;
     let help = "Reads of the devices for clients";
     histogram(
         page.0.encode_descriptor("device_read_seconds", help, None, MetricType::Histogram)?,

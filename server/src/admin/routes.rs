@@ -150,12 +150,12 @@ impl Site {
     /// Whether the server lives, or whether it should be sent requests; and why.
     fn health(&self, for_requests: bool) -> (bool, String) {
         match self.instance.store.status() {
-            Status::Failed => (false, "recovery has failed".to_owned()),
+            Status::Failed => (false, "recovery has failed, or every device has".to_owned()),
             Status::Recovering { percent } => (!for_requests, format!("recovering: {percent}%")),
             Status::Ready if self.instance.is_stopping() => (!for_requests, "stopping".to_owned()),
             Status::Ready => match self.instance.store.stats() {
-                stats if stats.failed_devices == stats.devices => {
-                    (false, "every device has failed".to_owned())
+                stats if stats.failed_devices + stats.disconnected_devices == stats.devices => {
+                    (!for_requests, "no device is connected".to_owned())
                 }
                 _ => (true, "ok".to_owned()),
             },

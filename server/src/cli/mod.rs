@@ -220,7 +220,11 @@ pub struct ServeOptions {
     #[arg(long)]
     pub start_empty: bool,
 
-    /// With -M, start although damage has cost keys
+    /// If no device holds a store, erase them and make one, whatever else they hold
+    #[arg(long)]
+    pub auto_format: bool,
+
+    /// With -M, go on although damage or lasting read errors cost keys
     #[arg(long)]
     pub accept_damage: bool,
 

@@ -29,6 +29,7 @@ impl ServeOptions {
         config.durability = self.durability;
         config.evict = !self.disable_evictions;
         config.accept_damage = self.accept_damage;
+        config.auto_format = self.auto_format;
         config.start_empty = self.start_empty;
         config.discard_after = self.discard_after;
         config.hot_cache_bytes = self.hot_cache;

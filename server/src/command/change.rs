@@ -14,7 +14,7 @@ impl Call<'_, '_> {
             true => (&counters.incr_hits, &counters.incr_misses),
             false => (&counters.decr_hits, &counters.decr_misses),
         };
-        let lookup = &*self.resolve(step)?;
+        let lookup = &*self.resolve_surely(step)?;
         let item = lookup.item();
         let (number, old, mut new) = match (&item, asked.vivify) {
             (None, None) => {

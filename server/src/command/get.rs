@@ -3,8 +3,7 @@
 use std::task::Poll;
 
 use windrow_engine::{
-    Attributes, Body, Change, INLINE_BYTES_MAX, Item, Large, LargeReader, Lookup, Lost, Refusal,
-    Value,
+    Attributes, Body, Change, INLINE_BYTES_MAX, Item, Large, LargeReader, Lookup, Refusal, Value,
 };
 
 use super::item::{LEASED, STALE};
@@ -65,19 +64,20 @@ impl Call<'_, '_> {
         self.await_memory(step, reply_bytes)?;
 
         let (request, lookup) = (&step.request, step.lookup.as_ref().expect("it was resolved"));
+        let changes = how.touch.is_some() || how.vivify.is_some();
+        // An error in a list of values would put the client out of step.
+        let is_in_a_list = !how.without_value && matches!(request.dialect, Dialect::Text { .. });
         let (facts, value) = match (lookup.item().filter(|_| found.is_some()), how.vivify) {
+            (None, _) if lookup.is_inconclusive() && changes && !is_in_a_list => {
+                return Err(Refusal::Failed.into());
+            }
             (None, None) => return Ok(false),
             (None, Some(exptime)) => (
                 self.vivify(lookup, key, exptime, how)?,
                 (!how.without_value).then_some(Value::Bytes(&[])),
             ),
             (Some(item), _) => match self.visit(lookup, key, &item, how) {
-                // An error in a list of values would put the client out of step.
-                Err(Refusal::Full | Refusal::Failed)
-                    if wanted(&item) && matches!(request.dialect, Dialect::Text { .. }) =>
-                {
-                    return Ok(false);
-                }
+                Err(Refusal::Full | Refusal::Failed) if is_in_a_list => return Ok(false),
                 facts => (facts?, wanted(&item).then_some(item.value)),
             },
         };
@@ -181,7 +181,7 @@ impl Call<'_, '_> {
                     self.await_output()?;
                 }
                 // It is a miss unless the key has been given another value meanwhile.
-                Poll::Ready(Err(Lost)) => {
+                Poll::Ready(Err(_)) => {
                     self.output.filling.truncate(withheld_from.ok_or(Halt::Broken)?);
                     (self.output.provisional, step.lost) = (false, Some(*large));
                     *self.transfer = None;

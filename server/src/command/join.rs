@@ -2,7 +2,7 @@
 
 use std::task::Poll;
 
-use windrow_engine::{INLINE_BYTES_MAX, Large, LargeReader, Upload, Value, Worker};
+use windrow_engine::{INLINE_BYTES_MAX, Large, LargeReader, Lost, Refusal, Upload, Value, Worker};
 
 use super::{Halt, Stop};
 
@@ -72,7 +72,8 @@ impl Join {
                         self.reader.get_or_insert_with(|| LargeReader::new(large, token)),
                     ) {
                         Poll::Pending => return Err(Halt::Read.into()),
-                        Poll::Ready(Err(_)) => return Ok(None),
+                        Poll::Ready(Err(Lost::ForGood)) => return Ok(None),
+                        Poll::Ready(Err(Lost::ForNow)) => return Err(Refusal::Failed.into()),
                         Poll::Ready(Ok(chunk)) => chunk,
                     }
                 }

@@ -297,6 +297,13 @@ impl Call<'_, '_> {
         if worker.resolve(lookup, key) { Ok(lookup) } else { Err(Halt::Read) }
     }
 
+    /// The same, for a command that decides by what it finds. An item that cannot be read just now
+    /// must not pass for absent.
+    fn resolve_surely<'s>(&self, step: &'s mut Step) -> Result<&'s mut Lookup, Stop> {
+        let lookup = self.resolve(step)?;
+        if lookup.is_inconclusive() { Err(Refusal::Failed.into()) } else { Ok(lookup) }
+    }
+
     fn commit(&mut self, lookup: &Lookup, key: Span, change: Change<'_>) -> Result<u64, Refusal> {
         self.cx.worker.commit(lookup, key.of(self.input.bytes()), change, &mut self.output.barrier)
     }

@@ -91,7 +91,11 @@ impl Call<'_, '_> {
     }
 
     fn decide(&mut self, step: &mut Step, storage: Storage) -> Result<Reply, Stop> {
-        let old_bytes = self.resolve(step)?.item().map(|item| item.value.size_bytes());
+        let lookup = match storage.mode {
+            StoreMode::Set => self.resolve(step)?,
+            _ => self.resolve_surely(step)?,
+        };
+        let old_bytes = lookup.item().map(|item| item.value.size_bytes());
         let extends = matches!(storage.mode, StoreMode::Append | StoreMode::Prepend);
         let joins = extends
             && old_bytes

@@ -142,7 +142,7 @@ impl<'a, N: Net> Core<'a, N> {
             worked |= self.serve(worker);
             self.close_idle(worker);
             self.handle.buffer_bytes.store(self.buffers.bytes(), Ordering::Relaxed);
-            self.handle.has_turned.store(true, Ordering::Relaxed);
+            self.handle.turns.add(1);
 
             if self.instance.is_stopping() {
                 let until_us = *drain_until_us.get_or_insert_with(|| self.wind_down());

@@ -83,6 +83,34 @@ fn a_cache_serves_on_without_a_drive_and_never_trusts_it_again() {
 }
 
 #[test]
+fn a_hosts_mistake_refuses_the_start_and_costs_no_key() {
+    let (setup, mut load) = three_drives();
+    let mut mistakes = vec![("/dev/null", "neither a regular file"), ("c/c", "Not a directory")];
+    if !cfg!(feature = "spdk") {
+        mistakes.push(("spdk:0000:5e:00.0", "needs SPDK"));
+    }
+    for (third, cause) in mistakes {
+        let message = setup.refusal(&format!("-p -1 --device a --device b --device {third}"));
+        assert!(message.contains(cause), "{message}");
+    }
+    assert_share(&read_back(&mut load, &setup.start(ABC)), 100);
+}
+
+#[test]
+fn an_absent_device_is_a_missing_drive_and_is_never_made_as_a_file() {
+    let (setup, _) = three_drives();
+    // If the guard failed, this would be made in a folder that does not exist.
+    let absent = "/dev/disk/by-id/windrow-test/absent";
+    for command in ["-p -1", "format --force"] {
+        let message = setup.refusal(&format!("{command} --device new:16M --device {absent}"));
+        assert!(message.contains("there is no device"), "{message}");
+    }
+    assert!(!setup.path("new").exists());
+    let server = setup.start(&format!("--device a --device b --device {absent}"));
+    assert_eq!(server.client().stat("devices_missing"), 1);
+}
+
+#[test]
 fn an_old_copy_of_a_drive_is_not_served() {
     let (setup, mut load) = three_drives();
     fs::copy(setup.path("c"), setup.path("old")).unwrap();

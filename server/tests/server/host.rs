@@ -2,14 +2,11 @@
 //!
 //! Whatever changes a machine runs in a QEMU guest. The rest only reads and unpacks.
 
-#[cfg(feature = "spdk")]
 mod drive_facts;
-#[cfg(feature = "spdk")]
+mod drive_faults;
 mod hw_setup;
-#[cfg(feature = "spdk")]
 mod machine;
 mod package;
-#[cfg(feature = "spdk")]
 mod service;
 
 use std::path::PathBuf;

@@ -15,6 +15,7 @@ mod drives;
 mod dumps;
 mod eviction;
 mod ext_path;
+mod failures;
 mod fixtures;
 mod fleet;
 mod host;

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use windrow_testkit::LoopDevice;
 
-use crate::support::Setup;
+use crate::support::{Setup, noise};
 
 /// Checks that serving is refused in words that hold all of `phrases`, and changes nothing.
 fn check_refused(setup: &Setup, device: &str, phrases: &[&str]) {
@@ -45,10 +45,32 @@ fn foreign_data_is_refused_wherever_it_is_until_a_forced_format() {
 }
 
 #[test]
-fn zeros_are_taken_for_a_blank_device_of_their_size() {
+fn zeros_and_ones_are_taken_for_a_blank_device_of_their_size() {
+    for byte in [0, 0xff] {
+        let setup = Setup::new();
+        fs::write(setup.path("store"), vec![byte; 20 << 20]).unwrap();
+        assert_eq!(
+            setup.start("--device store").client().stat("extstore_limit_maxbytes"),
+            20 << 20
+        );
+    }
+}
+
+#[test]
+fn auto_format_takes_a_drive_of_noise_and_never_erases_a_store() {
     let setup = Setup::new();
-    fs::write(setup.path("store"), vec![0; 20 << 20]).unwrap();
-    assert_eq!(setup.start("--device store").client().stat("extstore_limit_maxbytes"), 20 << 20);
+    fs::write(setup.path("store"), noise(1, 16 << 20)).unwrap();
+    let flags = "--device store --auto-format --durability always";
+    let server = setup.start(flags);
+    server.client().set("k", b"value");
+    server.kill();
+    assert_eq!(setup.start(flags).client().get("k").unwrap(), b"value");
+
+    fs::write(setup.path("other"), noise(2, 16 << 20)).unwrap();
+    check_refused(&setup, "store --device other --auto-format", &["windrow resize"]);
+    let file = File::options().write(true).open(setup.path("store")).unwrap();
+    [200, 4096 + 200].iter().for_each(|&offset| file.write_all_at(b"damage", offset).unwrap());
+    check_refused(&setup, "store --auto-format", &["damaged"]);
 }
 
 #[test]

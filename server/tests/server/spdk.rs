@@ -1,9 +1,13 @@
 //! The server on SPDK, over NVMe/TCP and over PCIe.
 
-use windrow_bench::{Dataset, Generator, Until, Workload};
-use windrow_testkit::{Drive, Guest, NvmfTarget, skip_spdk, tool};
+mod hosts;
+mod outages;
+mod pcie;
 
-use crate::support::{Setup, WINDROW, check_memaslap_report, memaslap_verifies, noise};
+use windrow_bench::{Dataset, Generator, Until, Workload};
+use windrow_testkit::NvmfTarget;
+
+use crate::support::{Setup, memaslap_verifies, noise};
 
 #[test]
 fn what_spdk_wrote_over_tcp_opens_whole_through_io_uring() {
@@ -22,6 +26,9 @@ fn what_spdk_wrote_over_tcp_opens_whole_through_io_uring() {
         server.client().settle();
         server.check_peak_memory(64);
         server.kill();
+        let device = format!("--device {}", target.device());
+        assert!(setup.run(&format!("check {device}")).contains("sound: no findings"));
+        assert!(setup.run(&format!("inspect --json {device}")).contains("crashed"));
 
         let server = setup.start(&format!("{flags} -t 2"));
         load.run(server.address(), &Workload::read_back(0..15_000))
@@ -43,51 +50,6 @@ fn what_spdk_wrote_over_tcp_opens_whole_through_io_uring() {
 }
 
 #[test]
-fn nothing_is_acknowledged_once_the_target_has_gone() {
-    let Some(mut target) = NvmfTarget::start(64 << 20, 512) else { return };
-    let setup = Setup::new();
-    let mut server = setup.start(&format!("--device {} -t 1", target.device()));
-    let mut client = server.client();
-    client.set("k", b"value");
-    target.stop();
-    server.await_log("its keys will miss");
-    assert_eq!(client.converse("get k|set k 0 0 1|a|"), "END|SERVER_ERROR storage device failed|");
-}
-
-#[test]
-fn what_spdk_wrote_over_pcie_opens_whole_through_io_uring() {
-    let Some(guest) = Guest::new() else { return };
-    let Some(memaslap) = tool("memcaslap") else { return skip_spdk("memcaslap is not installed") };
-    let setup = Setup::new();
-    let files = ["first", "second"].map(|name| setup.path(name));
-    files.iter().for_each(|file| std::fs::File::create(file).unwrap().set_len(32 << 20).unwrap());
-    let script = format!(
-        "set -e
-        windrow --device {} --device {} -t 1 2>log &
-        until grep -q 'ready after' log; do kill -0 $! || {{ cat log; exit 1; }}; sleep 0.2; done
-        memcaslap -s 127.0.0.1:11211 -T 1 -c 128 -v 1.0 -x 10000
-        printf 'set from 0 0 5\\r\\nguest\\r\\nstats\\r\\nquit\\r\\n' | nc 127.0.0.1 11211
-        kill $!
-        wait $!",
-        Guest::device(0),
-        Guest::device(1)
-    );
-    let run = guest.program(WINDROW).program(memaslap).run(
-        &[Drive::new(&files[0]), Drive { sector_bytes: 4096, ..Drive::new(&files[1]) }],
-        &script,
-    );
-    assert_eq!(run.status, 0, "{}", run.output);
-    check_memaslap_report(&run.output);
-    assert!(run.output.contains("STAT io_backend spdk"), "{}", run.output);
-
-    let server = setup.start("--device second --device first --backend uring");
-    let mut client = server.client();
-    assert_eq!(client.get("from").unwrap(), b"guest");
-    let items = format!("STAT curr_items {}", client.stat("curr_items"));
-    assert!(run.output.lines().any(|line| line.trim() == items), "{}", run.output);
-}
-
-#[test]
 fn a_cache_on_several_targets_serves_on_without_one() {
     let Some(mut targets) =
         (0..3).map(|_| NvmfTarget::start(32 << 20, 512)).collect::<Option<Vec<_>>>()
@@ -102,6 +64,8 @@ fn a_cache_on_several_targets_serves_on_without_one() {
     load.run(server.address(), &Workload::fill(0..9000)).unwrap();
     server.stop();
 
+    let misnamed = flags.replacen(":disk", ":typo", 1);
+    assert!(setup.refusal(&format!("-p -1 {misnamed}")).contains("has this NQN"));
     targets[0].stop();
     let server = setup.start(&format!("{flags} -t 1"));
     let report = load.run(server.address(), &Workload::read_back(0..9000)).unwrap();

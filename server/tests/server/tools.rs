@@ -319,3 +319,17 @@ fn inspect_tells_the_fill_and_the_sizes_and_ages_of_live_items() {
     assert_eq!((rows("ages_seconds"), &store["format"]), (json!([[0, 60, 4]]), &json!(1)));
     assert!(setup.run(&format!("inspect --device {name}")).contains("items   4\n"));
 }
+
+#[test]
+fn a_block_device_is_checked_and_inspected() {
+    let Some(disk) = windrow_testkit::LoopDevice::attach(32 << 20, 4096) else { return };
+    let (setup, device) = (Setup::new(), format!("--device {}", disk.path().display()));
+    let server = setup.start(&format!("{device} --durability always"));
+    server.client().set("k", b"<the value>");
+    assert!(setup.refusal(&format!("check {device}")).contains("in use"));
+    server.kill();
+    assert_eq!(findings(&setup, &device), json!([]));
+    let (_, inspection) = report(&setup, &format!("inspect {device}"));
+    assert_eq!(inspection["drives"][0]["items"], 1);
+    assert_eq!(inspection["drives"][0]["state"], "crashed");
+}

@@ -1,7 +1,4 @@
-//! A connected controller: what its queues share.
-//!
-//! A controller that fails stays failed. After a reset or a new connection, writes that were
-//! acknowledged but not flushed may be gone, and a later flush would vouch for them.
+//! One connection to a controller, and its admin queue.
 
 #![allow(unsafe_code)]
 
@@ -9,21 +6,20 @@ use std::ffi::CString;
 use std::io;
 use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use spdk_sys::Namespace;
 
 use super::env::Env;
-use super::lock::Lock;
 use super::log;
+use super::status::Loss;
 use crate::device::Health;
 use crate::device::health::PAGE_BYTES;
 
-/// How long a target keeps a silent connection. Keep-alives go out at half of this, and only while
-/// a queue is polled, so it is long enough to span a slow start or stop.
-const KEEP_ALIVE_MS: u32 = 300_000;
+/// How long a target keeps a silent connection. It is under the time-out of a command, so that a
+/// target has dropped the commands of a connection by the time that they are sent on another.
+pub(super) const KEEP_ALIVE_MS: u32 = 20_000;
 
 /// A stop waits for a query of the drive's health, so that is given up soon.
 const HEALTH_TIMEOUT_MS: u32 = 1000;
@@ -36,17 +32,19 @@ pub(super) enum Address<'a> {
     Tcp { socket: SocketAddr, nqn: &'a str },
 }
 
+/// Why there is no connection.
+pub(super) enum Refusal {
+    /// The host could not set it up.
+    Unreached(io::Error),
+    /// The controller was reached, and did not become ready.
+    NotReady(io::Error),
+    NoNamespace,
+}
+
 pub(super) struct Controller {
     raw: NonNull<spdk_sys::Controller>,
-    name: String,
     namespace: Namespace,
     timeout: Duration,
-    /// SPDK holds its own lock while it waits for an admin command. This one can be tried, so that
-    /// a core never waits behind that.
-    admin: Mutex<()>,
-    /// Set only once the controller is cut off from memory.
-    failure: OnceLock<(io::ErrorKind, String)>,
-    lock: Option<Lock>,
 }
 
 // SAFETY: SPDK ties a controller to no thread, and locks it in each call that changes it.
@@ -55,42 +53,40 @@ unsafe impl Send for Controller {}
 unsafe impl Sync for Controller {}
 
 impl Controller {
-    pub fn connect(_: Env, name: &str, to: Address<'_>, timeout: Duration) -> io::Result<Self> {
+    pub fn connect(_: Env, to: Address<'_>, timeout: Duration) -> Result<Self, Refusal> {
+        let text =
+            |text: &str| CString::new(text).map_err(|cause| Refusal::Unreached(cause.into()));
         let (address, nqn, port) = match to {
-            Address::Pcie(address) => (CString::new(address)?, None, 0),
+            Address::Pcie(address) => (text(address)?, None, 0),
             Address::Tcp { socket, nqn } => {
-                (CString::new(numeric_host(socket))?, Some(CString::new(nqn)?), socket.port())
+                (text(&numeric_host(socket))?, Some(text(nqn)?), socket.port())
             }
         };
         let nqn = nqn.as_ref().map_or(ptr::null(), |nqn| nqn.as_ptr());
         let address = spdk_sys::Address { address: address.as_ptr(), nqn, port };
+        let (timeout_ms, mut was_reached) = (timeout.as_millis() as u32, false);
         let raw = log::explained(|| {
             let _attaching = ATTACHING.lock();
             // SAFETY: the environment runs, the strings outlive the call, and the lock is held.
             NonNull::new(unsafe {
-                spdk_sys::windrow_connect(&address, timeout.as_millis() as u32, KEEP_ALIVE_MS)
+                spdk_sys::windrow_connect(&address, timeout_ms, KEEP_ALIVE_MS, &mut was_reached)
             })
-        })?;
-        let mut controller = Self {
-            raw,
-            name: name.to_owned(),
-            namespace: Namespace::default(),
-            timeout,
-            admin: Mutex::new(()),
-            failure: OnceLock::new(),
-            lock: None,
-        };
+        });
+        let raw = raw.map_err(if was_reached { Refusal::NotReady } else { Refusal::Unreached })?;
+        let mut controller = Self { raw, namespace: Namespace::default(), timeout };
         // SAFETY: the controller is connected.
-        if unsafe { spdk_sys::windrow_namespace(raw.as_ptr(), 0, &mut controller.namespace) } {
-            Ok(controller)
-        } else {
-            Err(io::Error::other("it has no active namespace"))
+        if !unsafe { spdk_sys::windrow_namespace(raw.as_ptr(), 0, &mut controller.namespace) } {
+            return Err(Refusal::NoNamespace);
         }
+        if controller.namespace.retry_delays_ms != [0; 3] {
+            // SAFETY: the controller is connected. One that does not agree asks for no delays.
+            unsafe { spdk_sys::windrow_accept_retry_delays(raw.as_ptr(), timeout_ms) };
+        }
+        Ok(controller)
     }
 
-    /// Keeps `lock` until the controller is detached.
-    pub fn hold(&mut self, lock: Lock) {
-        self.lock = Some(lock);
+    pub fn raw(&self) -> *mut spdk_sys::Controller {
+        self.raw.as_ptr()
     }
 
     pub fn namespace(&self) -> &Namespace {
@@ -104,72 +100,46 @@ impl Controller {
 
     pub fn queue_count(&self) -> usize {
         // SAFETY: the controller is connected.
-        unsafe { spdk_sys::windrow_queue_count(self.raw.as_ptr()) as usize }
+        unsafe { spdk_sys::windrow_queue_count(self.raw()) as usize }
     }
 
-    /// The controller, for a call that waits on the admin queue.
-    pub fn admin(&self) -> (*mut spdk_sys::Controller, MutexGuard<'_, ()>) {
-        (self.raw.as_ptr(), self.admin.lock())
-    }
-
-    /// Serves the admin queue and the keep-alive, unless another thread is using them.
-    pub fn poll_admin(&self) {
-        let Some(_admin) = self.admin.try_lock() else { return };
+    /// Serves the admin queue and the keep-alive. That can change what SPDK knows of the namespace,
+    /// so one thread at a time calls this, [`Self::health`], or makes or drops a pair.
+    pub fn poll_admin(&self) -> Result<(), Loss> {
+        let (old, mut new) = (&self.namespace, Namespace::default());
         // SAFETY: the controller is connected.
-        if !self.has_failed() && !unsafe { spdk_sys::windrow_poll_admin(self.raw.as_ptr()) } {
-            self.lose();
+        let is_there = unsafe {
+            if spdk_sys::windrow_is_removed(self.raw()) {
+                return Err(Loss::lasting(io::ErrorKind::NotFound, "it has been removed"));
+            }
+            if !spdk_sys::windrow_poll_admin(self.raw()) {
+                return Err(Loss::of_connection());
+            }
+            spdk_sys::windrow_namespace(self.raw(), old.id, &mut new)
+        };
+        // A target can give a namespace's number to another volume, and SPDK then uses that one.
+        match is_there && new.unique_id == old.unique_id && can_replace(&new, old) {
+            true => Ok(()),
+            false => Err(Loss::of_namespace()),
         }
-        self.check_namespace();
     }
 
     pub fn health(&self) -> Option<Health> {
-        let ((raw, _admin), mut page) = (self.admin(), [0; PAGE_BYTES]);
+        let mut page = [0; PAGE_BYTES];
         // SAFETY: the controller is connected.
-        let has_come = !self.has_failed()
-            && unsafe { spdk_sys::windrow_health(raw, HEALTH_TIMEOUT_MS, &mut page) };
-        self.check_namespace();
+        let has_come =
+            unsafe { spdk_sys::windrow_health(self.raw(), HEALTH_TIMEOUT_MS, &mut page) };
         Health::decode(&page).filter(|_| has_come)
     }
 
-    /// A target can give a namespace's number to another volume, and SPDK then uses that one.
-    fn check_namespace(&self) {
-        let (old, mut new) = (&self.namespace, Namespace::default());
-        // SAFETY: the controller is connected, and callers hold `admin`.
-        let is_there = unsafe { spdk_sys::windrow_namespace(self.raw.as_ptr(), old.id, &mut new) };
-        let identity = |one: &Namespace| (one.unique_id, one.sector_bytes, one.metadata_bytes);
-        if !is_there || identity(&new) != identity(old) || new.sectors < old.sectors {
-            self.fail(io::ErrorKind::NotFound, "has had its namespace removed or replaced");
-        }
-    }
-
-    /// Fails the controller because it, or the way to it, is gone.
-    pub fn lose(&self) {
-        self.fail(io::ErrorKind::ConnectionAborted, "is disconnected or has failed");
-    }
-
     /// Gives up on the controller. Once this returns, it no longer reaches memory by itself.
-    pub fn fail(&self, kind: io::ErrorKind, what_happened: &str) {
-        self.failure.get_or_init(|| {
-            let name = &self.name;
-            let message = format!("{name} {what_happened}; check it, then restart windrow");
-            tracing::error!("{message}");
-            // SAFETY: the controller is connected.
-            if !unsafe { spdk_sys::windrow_fail(self.raw.as_ptr()) } {
-                // The kernel stops the device when the process ends, and nothing else can.
-                tracing::error!("{name} cannot be kept from writing to memory, so windrow stops");
-                std::process::abort();
-            }
-            (kind, message)
-        });
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.failure.get().is_some()
-    }
-
-    /// What every request ends with once the controller has failed.
-    pub fn failure(&self) -> Option<io::Error> {
-        self.failure.get().map(|(kind, message)| io::Error::new(*kind, message.as_str()))
+    pub fn cut_off(&self, name: &str) {
+        // SAFETY: the controller is connected.
+        if !unsafe { spdk_sys::windrow_fail(self.raw()) } {
+            // The kernel stops the device when the process ends, and nothing else can.
+            tracing::error!("{name} cannot be kept from writing to memory, so windrow stops");
+            std::process::abort();
+        }
     }
 }
 
@@ -177,8 +147,14 @@ impl Drop for Controller {
     fn drop(&mut self) {
         let _attaching = ATTACHING.lock();
         // SAFETY: each queue pair keeps the controller, so none is left, and the lock is held.
-        unsafe { spdk_sys::windrow_detach(self.raw.as_ptr(), self.timeout.as_millis() as u32) }
+        unsafe { spdk_sys::windrow_detach(self.raw(), self.timeout.as_millis() as u32) }
     }
+}
+
+/// Whether every request that suits `old` suits `new`.
+pub(super) fn can_replace(new: &Namespace, old: &Namespace) -> bool {
+    let format = |one: &Namespace| (one.sector_bytes, one.metadata_bytes, one.conventional);
+    format(new) == format(old) && new.sectors >= old.sectors
 }
 
 fn numeric_host(socket: SocketAddr) -> String {

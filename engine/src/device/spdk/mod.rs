@@ -1,25 +1,35 @@
 //! An NVMe namespace driven from user space by SPDK, over PCIe or TCP.
 //!
 //! ```text
-//!   open ─┬─ pcie.rs ─┬─ env.rs          once in a process
-//!         └─ tcp.rs ──┴─ controller.rs   once for a device: admin queue, failure
-//!                           └─ queue.rs  once for a core: requests, time-outs
-//!                                └─ pair.rs   the NVMe queue pair
+//!   open ─┬─ pcie.rs ─┬─ env.rs               once in a process
+//!         └─ tcp.rs ──┴─ link.rs              once for a device, watched by monitor.rs
+//!                          ├─ controller.rs   once for a connection
+//!                          └─ queue.rs        once for a core; over TCP, in write_through.rs
+//!                               └─ pair.rs    the NVMe queue pair
 //! ```
 
 mod arena;
 mod controller;
 mod env;
+mod label;
+mod link;
 mod lock;
 mod log;
+mod monitor;
 mod pair;
 mod pcie;
+mod pinned;
 mod queue;
+mod reservation;
+mod session;
 mod small_pages;
+mod status;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod write_through;
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,19 +38,36 @@ use spdk_sys::Namespace;
 use super::spec::SpdkTarget;
 use super::{Device, DeviceInfo, Health, OpenOptions, PAGE_BYTES, Queue, QueueSetup, Region};
 use crate::error::{Doing, Error, Result};
+use crate::host::{Host, System};
 use arena::Arena;
 use controller::Controller;
-pub(super) use pcie::huge_pages;
+use link::Link;
+use lock::Lock;
+use monitor::{Dial, Monitor};
+pub(super) use pcie::pinned_bytes;
+use pinned::Pinned;
 use queue::SpdkQueue;
+use reservation::Reservation;
+use write_through::WriteThrough;
 
-/// How long a command may take before its device counts as dead. The kernel's driver waits as long.
+/// How long a command may take before its controller counts as lost. The kernel's driver waits as
+/// long.
 const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What a transport has set up.
+struct Attached {
+    controller: Controller,
+    dial: Option<Dial>,
+    lock: Lock,
+    /// A PCIe controller reaches only memory that is mapped for it. A socket reaches any.
+    memory: Option<(Arc<Arena>, Pinned)>,
+    overhead_bytes: usize,
+}
 
 struct SpdkDevice {
     info: DeviceInfo,
-    controller: Arc<Controller>,
-    /// A PCIe controller reaches only memory that is mapped for it. A socket reaches any.
-    arena: Option<Arc<Arena>>,
+    monitor: Arc<Monitor>,
+    memory: Option<(Arc<Arena>, Pinned)>,
     _charge: Option<env::Charge>,
 }
 
@@ -54,18 +81,14 @@ fn open_with_timeout(
     timeout: Duration,
 ) -> Result<Arc<dyn Device>> {
     let name = target.to_string();
-    let (controller, arena, own_bytes) = match target {
-        SpdkTarget::Pcie { address } => {
-            let (controller, arena) = pcie::connect(&name, address, options, timeout)?;
-            (controller, Some(arena), pcie::overhead_bytes(options))
-        }
+    let Attached { controller, dial, lock, memory, overhead_bytes } = match target {
+        SpdkTarget::Pcie { address } => pcie::connect(&name, address, options, timeout)?,
         SpdkTarget::Tcp { host, port, nqn } => {
-            let controller = tcp::connect(&name, (host, *port), nqn, options, timeout)?;
-            (controller, None, tcp::overhead_bytes(options))
+            tcp::connect(&name, (host, *port), nqn, options, timeout)?
         }
     };
-    let namespace = controller.namespace();
-    check_format(&name, namespace)?;
+    let namespace = *controller.namespace();
+    check_format(&name, &namespace)?;
     let granted = controller.queue_count();
     if granted < options.queues {
         return Err(Error::Invalid(format!(
@@ -74,17 +97,26 @@ fn open_with_timeout(
         )));
     }
 
-    let charge = env::Charge::take();
+    let (charge, is_remote) = (env::Charge::take(), dial.is_some());
+    let monitor = Monitor::start(Link::new(name.clone(), controller, lock), dial)
+        .doing(|| format!("start a thread for {name}"))?;
     let info = DeviceInfo {
         backend: "spdk",
         size_bytes: namespace.sectors.saturating_mul(namespace.sector_bytes.into()),
         sector_bytes: namespace.sector_bytes,
-        volatile_cache: namespace.volatile_cache,
-        discards: namespace.deallocates,
-        overhead_bytes: own_bytes + charge.as_ref().map_or(0, env::Charge::bytes),
+        volatile_cache: namespace.volatile_cache && !is_remote,
+        shared: is_remote,
+        times_out: true,
+        discards: namespace.deallocate_sectors_max > 0,
+        overhead_bytes: overhead_bytes + charge.as_ref().map_or(0, env::Charge::bytes),
         name,
     };
-    Ok(Arc::new(SpdkDevice { info, controller: Arc::new(controller), arena, _charge: charge }))
+    Ok(Arc::new(SpdkDevice { info, monitor, memory, _charge: charge }))
+}
+
+/// A drive that has died, and a target that has lost its volume, look like this.
+fn no_namespace(name: &str) -> Error {
+    Error::Unavailable(format!("{name} has no active namespace; check it, or make one"))
 }
 
 fn check_format(name: &str, namespace: &Namespace) -> Result<()> {
@@ -110,22 +142,39 @@ impl Device for SpdkDevice {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Region> {
-        match &self.arena {
-            Some(arena) => arena.take(bytes),
+        match &self.memory {
+            Some((arena, _)) => arena.take(bytes),
             None => Region::anonymous(bytes),
         }
         .doing(|| format!("allocate {bytes} bytes of I/O buffers for {}", self.info.name))
     }
 
+    fn claim(&self) -> Result<()> {
+        if !self.info.shared {
+            return Ok(());
+        }
+        self.monitor.link.claim(Reservation::new(System.random()? as u32)).doing(|| {
+            format!("reserve {} (stop its other user, or release that reservation)", self.info.name)
+        })
+    }
+
+    fn check(&self) -> io::Result<()> {
+        self.monitor.link.failure().map_or(Ok(()), Err)
+    }
+
+    fn is_disconnected(&self) -> bool {
+        self.monitor.link.is_disconnected()
+    }
+
     fn health(&self) -> Option<Health> {
-        self.controller.health()
+        self.monitor.link.health()
     }
 
     fn queue(&self, setup: QueueSetup<'_>) -> Result<Box<dyn Queue>> {
-        let queue = SpdkQueue::new(Arc::clone(&self.controller), setup.depth).doing(|| {
+        let queue = SpdkQueue::new(&self.monitor, setup, self.info.shared).doing(|| {
             let name = &self.info.name;
             format!("make a queue on {name} (check the device, or use fewer cores)")
         })?;
-        Ok(Box::new(queue))
+        Ok(if self.info.shared { Box::new(WriteThrough::new(queue)) } else { Box::new(queue) })
     }
 }

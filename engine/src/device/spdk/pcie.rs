@@ -5,30 +5,32 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
+use super::Attached;
 use super::arena::Arena;
-use super::controller::{Address, Controller};
+use super::controller::{Address, Controller, Refusal};
 use super::env::{Env, Heap};
 use super::lock::{Lock, wait_for_owner};
+use super::pinned::Pinned;
 use crate::device::OpenOptions;
-use crate::device::sysfs::{HUGE_PAGES, PciDevice, free_huge_pages};
+use crate::device::sysfs::PciDevice;
 use crate::error::{Doing, Error, Result};
-use crate::memory::HUGE_PAGE_BYTES;
 
+/// The smallest huge page that is used.
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// The admin queue, the transport's code, and what rounding up to whole huge pages can waste.
 const CONTROLLER_BYTES: usize = (2 << 20) + HUGE_PAGE_BYTES;
 /// At the greatest depth.
 const QUEUE_BYTES: usize = 704 << 10;
 
-pub(super) fn overhead_bytes(options: OpenOptions) -> usize {
+fn overhead_bytes(options: OpenOptions) -> usize {
     CONTROLLER_BYTES + options.queues * QUEUE_BYTES
 }
 
 /// The most that one device takes.
-pub(in crate::device) fn huge_pages(options: OpenOptions) -> usize {
-    (options.dma_bytes + overhead_bytes(options)).div_ceil(HUGE_PAGE_BYTES)
+pub(in crate::device) fn pinned_bytes(options: OpenOptions) -> usize {
+    (options.dma_bytes + overhead_bytes(options)).next_multiple_of(HUGE_PAGE_BYTES)
 }
 
 pub(super) fn connect(
@@ -36,14 +38,15 @@ pub(super) fn connect(
     address: &str,
     options: OpenOptions,
     timeout: Duration,
-) -> Result<(Controller, Arc<Arena>)> {
+) -> Result<Attached> {
     let device = PciDevice::at(address);
     if let Some(obstacle) = device.obstacle() {
-        return Err(Error::Invalid(format!("{name} {obstacle}")));
+        let error = Error::Invalid(format!("{name} {obstacle}"));
+        return Err(if device.is_present() { error } else { error.unavailable() });
     }
     let lock = Lock::take(name, address)?;
     check_group(name, &device.vfio_node())?;
-    check_huge_pages(name, huge_pages(options))?;
+    let pinned = Pinned::promise(name, pinned_bytes(options))?;
 
     let env = Env::start(Heap::HugePages).doing(|| format!("start SPDK for {name}"))?;
     if env.heap() != Heap::HugePages {
@@ -52,18 +55,25 @@ pub(super) fn connect(
              name the PCIe devices first"
         )));
     }
-    let mut controller =
-        Controller::connect(env, name, Address::Pcie(address), timeout).doing(|| {
-            format!(
-                "attach {name} (check that it has a namespace, that its whole IOMMU group is \
-                 bound to vfio-pci, that /var/tmp is writable, and `ulimit -l`)"
-            )
-        })?;
-    controller.hold(lock);
     let arena = Arena::new(env, options.dma_bytes, device.numa_node()).doing(|| {
-        format!("map I/O buffers for {name} (reserve more huge pages, or raise `ulimit -l`)")
+        format!("map I/O buffers for {name} (reserve more huge pages on its NUMA node)")
     })?;
-    Ok((controller, arena))
+    let controller = Controller::connect(env, Address::Pcie(address), timeout);
+    let controller = controller.map_err(|refusal| match refusal {
+        Refusal::Unreached(cause) => Error::Io {
+            action: format!(
+                "attach {name} (check that its whole IOMMU group is bound to vfio-pci, and that \
+                 this user can write its lock file in /var/tmp; if the drive has died, leave it out)"
+            ),
+            cause,
+        },
+        Refusal::NotReady(cause) => {
+            Error::Unavailable(format!("{name} does not become ready ({cause}); check the drive"))
+        }
+        Refusal::NoNamespace => super::no_namespace(name),
+    })?;
+    let overhead_bytes = overhead_bytes(options) + pinned.rounding_bytes;
+    Ok(Attached { controller, dial: None, lock, memory: Some((arena, pinned)), overhead_bytes })
 }
 
 /// The kernel lets one process open an IOMMU group, which also shuts out programs that do not take
@@ -77,16 +87,4 @@ fn check_group(name: &str, node: &Path) -> Result<()> {
     let open = || File::options().read(true).write(true).open(node).map(drop);
     wait_for_owner(name, ErrorKind::ResourceBusy, open)?
         .doing(|| format!("open {} for {name} (give this user access to it)", node.display()))
-}
-
-fn check_huge_pages(name: &str, needed: usize) -> Result<()> {
-    let free = free_huge_pages();
-    if free >= needed {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!(
-        "{name} needs {needed} huge pages of 2 MiB, but {free} are free; raise \
-         {HUGE_PAGES}/nr_hugepages by {}",
-        needed - free
-    )))
 }

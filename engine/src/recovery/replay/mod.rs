@@ -201,6 +201,7 @@ impl<'a> Replay<'a> {
         let mut books = self.partition.lock();
         books.log = Log::resume(self.number, self.members, bounds);
         books.ledger = self.ledger;
+        books.ledger.advance(self.now);
         self.partition.publish(&books);
         bounds
     }

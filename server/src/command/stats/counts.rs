@@ -82,6 +82,7 @@ impl Counts {
             ("joined_reads", store.joined_reads),
             ("write_budget_drops", store.unadmitted),
             ("device_reads", store.reads),
+            ("device_read_errors", store.read_errors),
             ("device_writes", store.writes),
             ("device_flushes", store.flushes),
             ("discarded_bytes", store.discarded_bytes),

@@ -58,6 +58,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("devices", store.devices),
         ("devices_missing", store.missing_devices),
         ("devices_failed", store.failed_devices),
+        ("devices_disconnected", store.disconnected_devices),
     ];
     let counts = instance.baseline.since(Counts::of_server(instance, &store));
     levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));

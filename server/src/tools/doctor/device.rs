@@ -5,6 +5,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use rustix::fs::{Access, Mode, OFlags};
+use windrow_engine::limits::{is_under_dev, use_direct_io};
 use windrow_engine::sysfs::{Disk, PciDevice};
 use windrow_engine::{Config, DeviceSpec, Health};
 
@@ -55,7 +56,7 @@ fn through_kernel(path: &Path, new_bytes: u64) -> Vec<Finding> {
             let found = format!("{name} is neither a regular file nor a block device");
             return vec![Finding::fail("device", found, "name one of those")];
         }
-        None if path.parent() == Some(Path::new("/dev")) => {
+        None if is_under_dev(path) => {
             return vec![Finding::fail("device", format!("there is no {name}"), "check its name")];
         }
         Some(_) => rustix::fs::access(path, Access::WRITE_OK)
@@ -93,8 +94,8 @@ fn through_kernel(path: &Path, new_bytes: u64) -> Vec<Finding> {
             format!("{name} can be {}", if kind.is_some() { "written" } else { "made" }),
         )
     }];
-    findings.push(match rustix::fs::fcntl_setfl(&file, OFlags::DIRECT) {
-        Ok(()) => Finding::ok("direct_io", format!("{name} takes it")),
+    findings.push(match use_direct_io(&file) {
+        Ok(_) => Finding::ok("direct_io", format!("{name} takes it")),
         Err(cause) => Finding::warn(
             "direct_io",
             format!("{name} refuses it, so the page cache would be used: {cause}"),

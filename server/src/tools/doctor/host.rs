@@ -4,8 +4,8 @@ use std::path::Path;
 
 use core_affinity::CoreId;
 use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
-use windrow_engine::sysfs::{HUGE_PAGES, free_huge_pages, read};
+use windrow_engine::limits::{HugePagePool, locked_bytes_max};
+use windrow_engine::sysfs::read;
 use windrow_engine::{Config, KernelBackend};
 
 use super::Finding;
@@ -24,8 +24,11 @@ pub fn examine(
     cpus: &[CoreId],
 ) -> Vec<Finding> {
     let pci_drives = config.devices.iter().filter(|spec| spec.as_pci().is_some()).count();
-    let pages =
-        if pci_drives == 0 { 0 } else { pci_drives * config.huge_pages_each().unwrap_or(0) };
+    let pinned_bytes =
+        if pci_drives == 0 { 0 } else { pci_drives * config.pinned_bytes_each().unwrap_or(0) };
+    let pool = HugePagePool::for_bytes(pinned_bytes);
+    let locked_bytes =
+        pinned_bytes.next_multiple_of(pool.as_ref().map_or(1, |pool| pool.page_bytes));
     let is_demanded = serve.net == NetKind::Uring || config.backend == KernelBackend::Uring;
     let denial = Uring::probe().err();
     let uses_aio = denial.is_some() || config.backend == KernelBackend::Aio;
@@ -33,10 +36,10 @@ pub fn examine(
     findings.extend(uses_aio.then(|| aio(config)));
     findings.extend([
         transparent_huge_pages(read("/sys/kernel/mm/transparent_hugepage/enabled")),
-        reserved_huge_pages(pages),
+        reserved_huge_pages(pool, pinned_bytes),
         iommu(pci_drives > 0),
         open_files(serve.descriptors(cpus.len())),
-        locked_memory(pages as u64 * 2 * MIB, serve.memory_limit),
+        locked_memory(locked_bytes as u64, serve.memory_limit),
         memory(serve.memory_limit),
         governor(Path::new("/sys/devices/system/cpu"), cpus),
         placement(nodes, cpus),
@@ -90,13 +93,19 @@ fn transparent_huge_pages(setting: Option<String>) -> Finding {
     }
 }
 
-fn reserved_huge_pages(needed: usize) -> Finding {
-    let (free, reserved) =
-        (free_huge_pages(), number(format!("{HUGE_PAGES}/nr_hugepages")).unwrap_or(0));
-    let found = format!("{free} of {reserved} pages of 2 MiB are free, and {needed} are needed");
+fn reserved_huge_pages(pool: Option<HugePagePool>, needed_bytes: usize) -> Finding {
+    let Some(HugePagePool { page_bytes, reserved, free, .. }) = pool else {
+        return match needed_bytes {
+            0 => Finding::ok("reserved_pages", "this kernel has none, and none are needed"),
+            _ => Finding::fail("reserved_pages", "this kernel has none", "use the block devices"),
+        };
+    };
+    let (needed, mib) = (needed_bytes.div_ceil(page_bytes), page_bytes >> 20);
+    let found =
+        format!("{free} of {reserved} pages of {mib} MiB are free, and {needed} are needed");
     if free >= needed {
         Finding::ok("reserved_pages", found)
-    } else if reserved >= needed as u64 {
+    } else if reserved >= needed {
         Finding::warn("reserved_pages", found, "unless the server is what holds them, reserve more")
     } else {
         Finding::fail(
@@ -135,9 +144,7 @@ fn open_files(needed: u64) -> Finding {
 
 /// The I/O buffers are under an eighth of `-m`, and half of the limit may go to them.
 fn locked_memory(needed_bytes: u64, memory_bytes: u64) -> Finding {
-    let is_exempt =
-        capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
-    let Some(most) = getrlimit(Resource::Memlock).current.filter(|_| !is_exempt) else {
+    let Some(most) = locked_bytes_max() else {
         return Finding::ok("locked_memory", "it has no limit");
     };
     let found = format!("{} KiB may be locked", most >> 10);

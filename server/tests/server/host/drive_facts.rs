@@ -12,7 +12,7 @@ const PLACE: &str = r"core=$(dirname $(grep -l '^core' /proc/$(pidof windrow)/ta
 #[test]
 fn the_server_stays_on_its_drives_node_and_reports_its_health() {
     let setup = Setup::new();
-    let Some(mut machine) = Machine::new(&setup) else { return };
+    let Some(mut machine) = Machine::with_spdk(&setup) else { return };
     let file = blank(&setup, "a");
     let drive =
         Drive { serial: Some("a"), slot: Slot::SecondNode, multipath: true, ..Drive::new(&file) };

@@ -16,7 +16,7 @@ const CHIPSET: &str = "0000:00:1f.4";
 #[test]
 fn drives_are_set_up_serve_through_a_power_cut_and_are_given_back() {
     let setup = Setup::new();
-    let Some(mut machine) = Machine::new(&setup) else { return };
+    let Some(mut machine) = Machine::with_spdk(&setup) else { return };
     let files = ["a", "b"].map(|name| blank(&setup, name));
     let drives = [
         Drive { serial: Some("a"), ..Drive::new(&files[0]) },
@@ -144,7 +144,7 @@ fn a_drive_that_is_in_use_or_holds_data_is_refused() {
 #[test]
 fn what_the_kernel_cannot_part_is_taken_together_or_not_at_all() {
     let setup = Setup::new();
-    let Some(mut machine) = Machine::new(&setup) else { return };
+    let Some(mut machine) = Machine::with_spdk(&setup) else { return };
     let files = ["a", "b", "c"].map(|name| blank(&setup, name));
     let mut host = machine.install(&[
         Drive { multipath: true, second_port: Some(Slot::SecondNode), ..Drive::new(&files[0]) },

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use windrow_testkit::{Debian, Drive, GuestRun, Running};
+use windrow_testkit::{Debian, Drive, GuestRun, Running, skip_spdk};
 
 use super::{SOURCE, build_package};
 use crate::support::Setup;
@@ -16,6 +16,15 @@ impl Machine {
         let helpers = source.join("server/tests/server/host/guest.sh");
         debian.share(&[&build_package(setup)?, &helpers, &source.join("hw-setup")]);
         Some(Self(debian))
+    }
+
+    /// For a test in which windrow drives a controller itself.
+    pub fn with_spdk(setup: &Setup) -> Option<Self> {
+        if !cfg!(feature = "spdk") {
+            skip_spdk("this build lacks the feature `spdk`");
+            return None;
+        }
+        Self::new(setup)
     }
 
     /// The first boot, which installs the package and makes the user `alice`.

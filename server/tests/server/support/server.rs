@@ -122,20 +122,24 @@ impl Server {
     }
 
     /// All that it has logged, once it has been stopped.
-    pub fn whole_log(mut self) -> String {
+    pub fn whole_log(self) -> String {
         self.signal(Signal::TERM);
-        while self.next_line().is_some() {}
-        std::mem::take(&mut self.log)
+        self.await_exit().1
     }
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    pub fn stop_with(mut self, signal: Signal) -> ExitStatus {
+    pub fn stop_with(self, signal: Signal) -> ExitStatus {
         self.signal(signal);
+        self.await_exit().0
+    }
+
+    /// How it ended, and all that it logged.
+    pub fn await_exit(mut self) -> (ExitStatus, String) {
         while self.next_line().is_some() {}
-        self.child.wait().unwrap()
+        (self.child.wait().unwrap(), std::mem::take(&mut self.log))
     }
 
     pub fn stop(self) {

@@ -1,6 +1,9 @@
 //! SPDK's tests run against `nvmf_tgt` on loopback, and against emulated drives in a guest.
 
 mod pcie;
+mod reconnect;
+mod reservation;
+mod retries;
 mod tcp;
 
 use std::path::Path;
@@ -28,11 +31,25 @@ fn open_named(name: &str) -> Result<Arc<dyn Device>> {
     crate::device::open(&name.parse().unwrap(), OPTIONS)
 }
 
+/// The host is to blame, so no store may start without the device.
 #[track_caller]
 fn assert_refused(name: &str, words: &str) {
-    let message = open_named(name).err().expect("a refusal").to_string();
+    assert!(!matches!(refusal(name, words), Error::Unavailable(_)));
+}
+
+/// The device may have died.
+#[track_caller]
+fn assert_unavailable(name: &str, words: &str) {
+    assert!(matches!(refusal(name, words), Error::Unavailable(_)));
+}
+
+#[track_caller]
+fn refusal(name: &str, words: &str) -> Error {
+    let error = open_named(name).err().expect("a refusal");
+    let message = error.to_string();
     println!("{message}");
     assert!(message.contains(name) && message.contains(words), "{message}");
+    error
 }
 
 /// The arguments that make the test program run only the calling test.
@@ -58,6 +75,15 @@ fn expect_all_to_fail(rig: &mut Rig, kind: std::io::ErrorKind) {
     for Completion { result, .. } in rig.run(operations) {
         let cause = result.unwrap_err();
         assert_eq!(cause.kind(), kind, "{cause}");
+    }
+}
+
+/// Returns once `condition` holds.
+fn eventually(condition: impl Fn() -> bool) {
+    let deadline = std::time::Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(std::time::Instant::now() < deadline, "it never came about");
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 

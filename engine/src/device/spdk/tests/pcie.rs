@@ -29,7 +29,7 @@ fn sysfs(drive: usize, file: &str) -> String {
 /// One test, because a boot takes seconds. Each part gets a process, and so an SPDK, of its own.
 #[test]
 fn works_in_a_guest() {
-    let parts: [(&str, fn()); 8] = [
+    let parts: [(&str, fn()); 9] = [
         ("refusals", refusals_name_their_cause),
         ("overhead-1", || expect_honest_overhead(&Guest::device(0), 1)),
         ("overhead-16", || expect_honest_overhead(&Guest::device(0), 16)),
@@ -38,6 +38,7 @@ fn works_in_a_guest() {
         ("silent", a_silent_controller_is_cut_off),
         ("fatal", a_fatal_status_ends_every_request),
         ("conformance", two_controllers_conform),
+        ("removal", a_drive_that_is_removed_is_let_go),
     ];
     match std::env::var(INNER).as_deref() {
         Ok("second-owner") => {
@@ -68,7 +69,7 @@ fn works_in_a_guest() {
 
 #[test]
 fn an_absent_controller_is_refused() {
-    assert_refused("spdk:ffff:ff:1f.7", "not on this host's PCI bus");
+    assert_unavailable("spdk:ffff:ff:1f.7", "not on this host's PCI bus");
 }
 
 fn refusals_name_their_cause() {
@@ -152,6 +153,16 @@ fn a_fatal_status_ends_every_request() {
         unsafe { ((registers + offset) as *mut u32).write_volatile(value) };
     }
     expect_all_to_fail(&mut rig, ErrorKind::ConnectionAborted);
+}
+
+fn a_drive_that_is_removed_is_let_go() {
+    let [kept, removed] = [0, 1].map(|drive| open_named(&Guest::device(drive)).unwrap());
+    let mut rig = Rig::new(&*removed);
+    // The kernel returns only once nobody has the controller.
+    std::fs::write(sysfs(1, "remove"), "1").unwrap();
+    assert!(removed.check().unwrap_err().to_string().contains("has been removed"));
+    expect_all_to_fail(&mut rig, ErrorKind::NotFound);
+    Rig::new(&*kept).expect_pattern(&[(0, BUFFER_BYTES_MAX)]);
 }
 
 fn two_controllers_conform() {

@@ -1,15 +1,14 @@
 //! Over NVMe/TCP, against SPDK's own target.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::io::ErrorKind;
 use std::net::Ipv6Addr;
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Instant;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use windrow_testkit::{NvmfTarget, skip_spdk};
+use windrow_testkit::{NvmfTarget, TargetSetup, skip_spdk};
 
 use super::*;
 
@@ -36,7 +35,7 @@ fn conforms_and_the_kernel_reads_what_it_wrote() {
         let device = open_named(&server.device()).unwrap();
         let info = device.info();
         assert_eq!((info.backend, info.sector_bytes), ("spdk", sector_bytes));
-        assert!(info.volatile_cache && info.discards);
+        assert!(info.shared && info.discards);
         conforms(&*device);
         drop(device);
         server.stop();
@@ -49,14 +48,20 @@ fn ipv6_works() {
     if std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_err() {
         return skip_spdk("loopback has no IPv6 address");
     }
-    let address = Ipv6Addr::LOCALHOST.into();
-    let Some(server) = NvmfTarget::start_on(address, DEVICE_BYTES, 512) else { return };
+    let setup =
+        TargetSetup { address: Ipv6Addr::LOCALHOST.into(), ..TargetSetup::new(DEVICE_BYTES, 512) };
+    let Some(server) = NvmfTarget::start_with(setup) else { return };
     conforms(&*open_named(&server.device()).unwrap());
 }
 
 #[test]
-fn a_long_discard_covers_its_range_and_no_more() {
-    let Some(server) = NvmfTarget::start(3 << 30, 4096) else { return };
+fn a_long_discard_covers_its_range_and_no_more_within_the_drives_limit() {
+    [1 << 21, 50_000].into_iter().for_each(discard_with_limit);
+}
+
+fn discard_with_limit(deallocate_sectors_max: u32) {
+    let setup = TargetSetup { deallocate_sectors_max, ..TargetSetup::new(3 << 30, 4096) };
+    let Some(server) = NvmfTarget::start_with(setup) else { return };
     let mut rig = Rig::new(&*open_named(&server.device()).unwrap());
     let (start, end) = (4096, (5 << 29) + 4096);
     let (inside, outside) = ([start, 1 << 30, (1 << 30) + 4096, end - 4096], [0, end]);
@@ -102,27 +107,15 @@ fn a_namespace_that_is_replaced_fails_its_device() {
     let device = open_named(&server.device()).unwrap();
     let mut rig = Rig::new(&*device);
     assert_eq!(device.health(), None);
-    rig.succeed(vec![rig.write(0, 4096)]);
+    rig.succeed(vec![rig.write(1 << 20, 4096)]);
 
-    let nqn = server.device().rsplit_once('/').unwrap().1.to_owned();
-    let other =
-        r#""namespace": {"bdev_name": "disk", "uuid": "11111111-2222-3333-4444-555555555555"}"#;
-    for (method, argument) in [("remove_ns", r#""nsid": 1"#), ("add_ns", other)] {
-        let mut rpc = UnixStream::connect(server.path().with_file_name("rpc")).unwrap();
-        let call = format!(
-            r#""method": "nvmf_subsystem_{method}", "params": {{"nqn": "{nqn}", {argument}}}"#
-        );
-        write!(rpc, r#"{{"jsonrpc": "2.0", "id": 1, {call}}}"#).unwrap();
-        let answer = BufReader::new(rpc).lines().next().unwrap().unwrap();
-        assert!(answer.contains("result"), "{answer}");
-    }
-    // The notice comes on the admin queue, which each of these serves.
-    (0..3).for_each(|_| assert_eq!(device.health(), None));
+    server.replace_namespace();
+    eventually(|| device.check().is_err());
     expect_all_to_fail(&mut rig, ErrorKind::NotFound);
 }
 
 #[test]
-fn a_target_that_dies_ends_every_request() {
+fn a_target_that_dies_before_any_write_ends_every_request() {
     let Some(mut server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
     let device = open_named(&server.device()).unwrap();
     let (mut busy, mut idle) = (Rig::new(&*device), Rig::new(&*device));
@@ -137,16 +130,13 @@ fn a_target_that_dies_ends_every_request() {
 }
 
 #[test]
-fn polling_an_idle_queue_serves_the_admin_queue() {
-    let Some(mut server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+fn a_device_that_no_core_polls_keeps_its_connection() {
+    let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
     let device = open_named(&server.device()).unwrap();
-    let doorbell = Arc::new(Doorbell::new().unwrap());
-    let setup = || QueueSetup { depth: 1, pools: &[], doorbell: Arc::clone(&doorbell) };
-    let mut queue = device.queue(setup()).unwrap();
-    server.stop();
-    std::thread::sleep(Duration::from_millis(200));
-    queue.poll(&mut Vec::new());
-    assert!(device.queue(setup()).err().unwrap().to_string().contains("is disconnected"));
+    // The target looks for lapsed connections once in each such time.
+    std::thread::sleep(Duration::from_millis(controller::KEEP_ALIVE_MS.into()) * 9 / 4);
+    let mut rig = Rig::new(&*device);
+    rig.succeed(vec![rig.read(0, 4096)]);
 }
 
 #[test]
@@ -178,12 +168,13 @@ fn refusals_name_their_cause() {
     let name = server.device();
     assert_refused(&name, "sectors of 8192 bytes");
     assert_refused(&format!("{name}-unknown"), "has this NQN");
-    let options = OpenOptions { queues: 1000, ..OPTIONS };
-    let Some(narrow) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
-    let refusal = open(&target(&narrow.device()), options).err().unwrap();
-    assert!(refusal.to_string().contains("use fewer cores"), "{refusal}");
+    let setup = TargetSetup { queues: 1, ..TargetSetup::new(DEVICE_BYTES, 512) };
+    let Some(narrow) = NvmfTarget::start_with(setup) else { return };
+    assert_refused(&narrow.device(), "use fewer cores");
+    narrow.freeze();
+    assert_unavailable(&narrow.device(), "timed out");
     server.stop();
-    assert_refused(&name, "start its NVMe/TCP target");
+    assert_unavailable(&name, "start its NVMe/TCP target");
 }
 
 #[test]

@@ -1,0 +1,58 @@
+//! Several hosts on one namespace. Each connection is a host of its own.
+
+use std::io::ErrorKind;
+
+use windrow_testkit::NvmfTarget;
+
+use super::super::reservation::Takeover;
+use super::super::session::Session;
+use super::*;
+
+/// Another host, which this one's lock does not stop.
+fn stranger(server: &NvmfTarget) -> Session {
+    let SpdkTarget::Tcp { host, port, nqn } = target(&server.device()) else { unreachable!() };
+    let attached = super::super::tcp::connect("it", (&host, port), &nqn, OPTIONS, TIMEOUT).unwrap();
+    Session::new(&Arc::new(attached.controller)).ok().unwrap()
+}
+
+fn can_write(session: &mut Session) -> bool {
+    session.send((0x01, 64, 0), &[1; 512]).is_ok()
+}
+
+#[test]
+fn a_claim_shuts_other_hosts_out_until_the_device_is_closed() {
+    let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+    let mut other = stranger(&server);
+    let device = open_named(&server.device()).unwrap();
+    assert!(can_write(&mut other));
+    device.claim().unwrap();
+    assert!(!can_write(&mut other) && other.read_page(0).is_ok());
+    assert!(Reservation::new(1).take(&mut other, Takeover::Own).is_err());
+    drop(device);
+    assert!(can_write(&mut other));
+}
+
+#[test]
+fn a_host_that_is_taken_over_from_fails_and_does_not_take_it_back() {
+    let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+    let mut other = stranger(&server);
+    let device = open_named(&server.device()).unwrap();
+    device.claim().unwrap();
+    let mut rig = Rig::new(&*device);
+    rig.succeed(vec![rig.write(0, 8192)]);
+    assert!(Reservation::new(1).take(&mut other, Takeover::AnyWindrow).is_ok());
+    let cause = rig.run(vec![rig.write(1 << 20, 4096)]).remove(0).result.unwrap_err();
+    assert_eq!(cause.kind(), ErrorKind::ResourceBusy, "{cause}");
+    assert!(can_write(&mut other));
+}
+
+#[test]
+fn another_programs_reservation_is_never_taken() {
+    let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+    let (mut other, key) = (stranger(&server), 0xabc_u64.to_le_bytes());
+    assert!(other.send((0x0d, 0, 0), &[[0; 8], key].concat()).is_ok());
+    assert!(other.send((0x11, 1 << 8, 0), &[key, [0; 8]].concat()).is_ok());
+    let refusal = open_named(&server.device()).unwrap().claim().unwrap_err().to_string();
+    assert!(refusal.contains("another program has reserved it, with the key 0xabc"), "{refusal}");
+    assert!(can_write(&mut other));
+}

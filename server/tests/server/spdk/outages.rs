@@ -1,0 +1,123 @@
+//! A target that dies and comes back, or gives errors for a while.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use windrow_bench::{Dataset, Generator, Until, Workload};
+use windrow_testkit::NvmfTarget;
+
+use crate::support::{Client, Setup, eventually, noise};
+
+const KEYS: usize = 2000;
+const FAILED: &str = "SERVER_ERROR storage device failed";
+
+/// Sets and gets keys of its own until told to stop. Returns the version that each must have.
+fn keep_busy(client: &mut Client, prefix: u64, stop: &AtomicBool) -> Vec<Option<u64>> {
+    let (mut random, mut versions) = (fastrand::Rng::with_seed(prefix), vec![None; KEYS]);
+    while !stop.load(Ordering::Relaxed) {
+        let (key, version) = (random.usize(..KEYS), random.u64(..));
+        let name = format!("{prefix}:{key}");
+        if let Some(value) = client.get(&name) {
+            assert!(Some(value) == versions[key].map(|last| noise(last, 2000)), "{name} is wrong");
+        }
+        match client.store(&format!("set {name} 0 0"), &noise(version, 2000)).as_str() {
+            "STORED" => versions[key] = Some(version),
+            reply => assert_eq!(reply, FAILED),
+        }
+    }
+    versions
+}
+
+#[test]
+fn a_target_that_is_killed_under_load_comes_back_with_every_acknowledged_value() {
+    let Some(mut target) = NvmfTarget::start(64 << 20, 512) else { return };
+    let (setup, flags) = (Setup::new(), format!("--device {} --hot-cache 0", target.device()));
+    let server = setup.start(&flags);
+    let (mut watcher, stop) = (server.client(), &AtomicBool::new(false));
+    let versions = std::thread::scope(|scope| {
+        let clients = [0, 1, 2, 3].map(|prefix| {
+            let mut client = server.client();
+            scope.spawn(move || keep_busy(&mut client, prefix, stop))
+        });
+        for _ in 0..5 {
+            let stored = watcher.stat("total_items");
+            eventually("the load runs", || watcher.stat("total_items") > stored + 8000);
+            target.stop();
+            eventually("the loss is noticed", || watcher.stat("devices_disconnected") == 1);
+            assert_eq!(watcher.converse("get 0:1|incr 0:1 1|"), format!("END|{FAILED}|"));
+            target.restart();
+            eventually("the drive is back", || watcher.stat("devices_disconnected") == 0);
+        }
+        stop.store(true, Ordering::Relaxed);
+        clients.map(|client| client.join().unwrap())
+    });
+    assert!(watcher.stat("extstore_page_reclaims") > 0);
+    let check = |client: &mut Client| {
+        for (prefix, versions) in versions.iter().enumerate() {
+            for (key, version) in versions.iter().enumerate() {
+                let name = format!("{prefix}:{key}");
+                assert!(client.get(&name) == version.map(|last| noise(last, 2000)), "{name}");
+            }
+        }
+        assert_eq!(client.stat("badcrc_from_extstore"), 0);
+    };
+    check(&mut watcher);
+    server.stop();
+    check(&mut setup.start(&flags).client());
+}
+
+#[test]
+fn a_server_exits_if_its_target_comes_back_empty_and_stops_while_it_is_away() {
+    let Some(mut target) = NvmfTarget::start(64 << 20, 512) else { return };
+    let (setup, flags) = (Setup::new(), format!("--device {} -t 1", target.device()));
+    let server = setup.start(&flags);
+    server.client().set("k", b"value");
+    target.stop();
+    let file = std::fs::File::create(target.path()).unwrap();
+    file.set_len(64 << 20).unwrap();
+    target.restart();
+    let (status, log) = server.await_exit();
+    assert!(status.code() == Some(1) && log.contains("changed or replaced"), "{log}");
+
+    let mut server = setup.start(&flags);
+    server.client().set("k", b"value");
+    target.stop();
+    server.await_log("connecting again");
+    assert!(server.whole_log().contains("still disconnected at the stop"));
+}
+
+#[test]
+fn reclaim_waits_out_read_errors_and_a_store_loses_nothing() {
+    let Some(target) = NvmfTarget::start(32 << 20, 512) else { return };
+    let setup = Setup::new();
+    let server = setup.start(&format!("-M --device {} -t 1 --hot-cache 0", target.device()));
+    let (mut client, mut load) =
+        (server.client(), Generator::new(Dataset::new(16_000, 16, 1000).unwrap(), 1));
+    client.set("cold", b"1");
+    load.run(server.address(), &Workload::fill(0..16_000)).unwrap();
+    client.settle();
+
+    target.inject("read", 1_000_000, (2, 0x81));
+    assert_eq!(client.converse("get cold|add cold 0 0 1|2|"), format!("END|{FAILED}|"));
+    std::thread::scope(|scope| {
+        // New keys need no reads, and these fill the log with records that are dead at once.
+        let mut filler = server.client();
+        let filling = scope.spawn(move || {
+            for number in 0..1000 {
+                assert_eq!(
+                    filler.store(&format!("set {number} 0 -1"), &noise(0, 30_000)),
+                    "STORED"
+                );
+            }
+        });
+        let errors = client.stat("device_read_errors");
+        eventually("reclaim has long been trying", || {
+            client.stat("device_read_errors") > errors + 30
+        });
+        assert!(!filling.is_finished());
+        target.inject("read", 0, (2, 0x81));
+    });
+    let churn = Workload::uniform(0..16_000, 0.5, Until::Sets(30_000)).pipelined(4, 16);
+    load.run(server.address(), &churn).unwrap().check_all_hit().unwrap();
+    assert_eq!(client.get("cold").unwrap(), b"1");
+    assert_eq!(client.stat("badcrc_from_extstore"), 0);
+}
