@@ -1,8 +1,9 @@
-//! Devices and servers that windrow's tests set up, and take down again.
+//! What windrow's tests share: devices and servers that they set up, and a check of a crate's layers.
 
 mod debian;
 mod guest;
 mod initramfs;
+mod layers;
 mod loop_device;
 mod nvmf_target;
 mod qemu;
@@ -10,6 +11,7 @@ mod skip;
 
 pub use debian::{Debian, Running};
 pub use guest::Guest;
+pub use layers::check_layers;
 pub use loop_device::LoopDevice;
 pub use nvmf_target::{NvmfTarget, TargetSetup};
 pub use qemu::{Drive, GuestRun, Slot};
