@@ -138,7 +138,7 @@ fn follow(path: &[TokenTree], depth: usize, names: &mut BTreeSet<String>) {
                 }
                 // Another name for the root would hide every import that is made through it.
                 [next, ..] if depth == 0 && is_word(next, "as") => {
-                    drop(names.insert("self".to_owned()))
+                    names.insert("self".to_owned());
                 }
                 _ => {}
             }
@@ -148,7 +148,7 @@ fn follow(path: &[TokenTree], depth: usize, names: &mut BTreeSet<String>) {
             tokens.split(|token| is_mark(token, ',')).for_each(|path| follow(path, depth, names));
         }
         [name, ..] if depth == 0 => {
-            drop(names.insert(name.to_string().trim_start_matches("r#").to_owned()))
+            names.insert(name.to_string().trim_start_matches("r#").to_owned());
         }
         _ => {}
     }
