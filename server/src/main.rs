@@ -1,46 +1,48 @@
 //! windrow: a memcached server whose data lives on flash and survives a power cut.
 //!
+//! A module imports only from those below it, which `tests/server/layers.rs` checks.
+//!
 //! ```text
-//! supervisor ── accepts ──► core ── net ──► connection ── protocol ──► command ──► the engine
+//! serve        starts and stops a server; its main thread accepts connections
+//! tools        the subcommands: doctor, check, resize, tenant, import, dump, ...
+//! cli          the flags and the --config file
+//! admin        the HTTP port: health checks, metrics, dashboard, the tenants' API
+//! ─────────────────────────────────────────────────────────────────────────────────
+//! core         one thread's event loop                            │ a request
+//! connection   one client's pipeline of requests                  │ goes down
+//! command      what each command does, as calls to the engine     ▼ these three
+//! ─────────────────────────────────────────────────────────────────────────────────
+//! instance     the state that all threads share
+//! net          listeners, epoll and io_uring, TLS, UDP, connection buffers
+//! access       logins, permissions and tenants
+//! metrics      counters, latencies and the table of open connections
+//! storage      the store's default path, extstore's files, drive health
+//! protocol     parsers and reply writers for the text, meta and binary protocols
+//! process      log, signals, daemon, pid file, user, systemd, CPUs, NUMA
+//! text_file    reads the small files that flags name
 //! ```
 
-mod accept;
 mod access;
 mod admin;
-#[cfg(test)]
-mod allocations;
 mod cli;
-mod cluster;
 mod command;
 mod connection;
 mod core;
-mod counters;
-mod cpus;
-mod daemon;
-mod default_store;
-mod extstore;
-mod health;
 mod instance;
-mod listen;
-mod logging;
+mod metrics;
 mod net;
-mod numa;
-mod peers;
-mod pid_file;
+mod process;
 mod protocol;
 mod serve;
-mod standstill;
-mod supervisor;
-mod systemd;
-mod tenants;
-mod tls;
+mod storage;
+mod text_file;
 mod tools;
-mod unix_socket;
-mod user;
 
 use std::process::ExitCode;
 
 use cli::Cli;
+use process::logging;
+use tools::Tool;
 
 fn main() -> ExitCode {
     // A core that panics may leave a partition half changed. Recovery is the way back.
@@ -51,7 +53,7 @@ fn main() -> ExitCode {
     }));
     // A write past `ulimit -f` then fails with an error that can be reported.
     let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
-    let cli = Cli::read(std::env::args_os());
+    let cli = Cli::<Tool>::read(std::env::args_os());
     logging::start(cli.serve.verbose);
     let outcome = match cli.tool {
         None if cli.serve.license => {

@@ -1,15 +1,18 @@
 //! Who a connection is, and what it may do.
 
-mod secret;
+mod admin_token;
+mod digest;
 mod session;
+pub mod tenants;
 mod users;
 
-pub use secret::Digest;
+pub use admin_token::TokenSource;
+pub use digest::Digest;
 pub use session::Session;
+use tenants::Registry;
 pub use users::Users;
 
 use crate::protocol::Fault;
-use crate::tenants::Registry;
 
 /// How clients log in, if they must.
 #[derive(Default)]

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Access;
+use crate::access::tenants::{Rights, Seat, Tenant};
 use crate::protocol::{
     Command, Dialect, Fault, Login, Payload, Request, Retrieval, Storage, StoreMode,
 };
-use crate::tenants::{Rights, Seat, Tenant};
 
 #[derive(Clone, Default)]
 pub enum Session {

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::Digest;
-use crate::cli::read_text;
+use crate::text_file::read_text;
 
 /// Only digests are kept, under a salt that is drawn at each start.
 pub struct Users {

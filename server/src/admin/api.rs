@@ -1,17 +1,14 @@
 //! `/v1/tenants`, as `openapi.json` describes it.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 use windrow_engine::TenantError;
 
 use super::fields::{Fields, LIMITS};
 use super::routes::Problem;
-use crate::command::Counts;
+use crate::access::tenants::{Credential, Denial, Entry, Limits, Proof, Registry};
 use crate::instance::Instance;
-use crate::tenants::{Credential, Denial, Entry, Limits, Proof, Registry};
-use crate::tls::Tls;
+use crate::net::tls_config::Tls;
 
 /// With a null for no body.
 type Answer = Result<(StatusCode, Value), Problem>;
@@ -51,7 +48,7 @@ pub(super) fn call(instance: &Instance, method: &Method, path: &str, body: &[u8]
         _ => Err(Problem::no_route()),
     };
     // They close the connections of credentials that have gone.
-    instance.wake_cores();
+    instance.cores.wake();
     answer.inspect(|_| tracing::info!("the admin API has carried out {method} {path}"))
 }
 
@@ -62,8 +59,7 @@ struct Api<'a> {
 
 impl Api<'_> {
     fn list(&self) -> Value {
-        // Copies, so that no login waits for the lock while they are described.
-        let entries: Vec<_> = self.registry.read().by_name.values().cloned().collect();
+        let entries = self.registry.read().entries();
         json!({
             "quotas_bytes": entries.iter().map(|entry| entry.quota_bytes).sum::<u64>(),
             "quotas_bytes_max": self.instance.store.quotas_bytes_max(),
@@ -113,7 +109,7 @@ impl Api<'_> {
 
     fn describe(&self, Entry { tenant, quota_bytes, profile, .. }: &Entry) -> Value {
         let usage = self.instance.store.usage(tenant.space);
-        let counts = Counts::of_tenant(tenant, &usage);
+        let counts = tenant.totals(&usage);
         json!({
             "name": profile.name,
             "created_at": profile.created_at,
@@ -125,7 +121,7 @@ impl Api<'_> {
                 "items": usage.items,
                 "bytes": usage.charged_bytes,
                 "evictions": usage.evictions,
-                "connections": tenant.connections.load(Relaxed),
+                "connections": tenant.connections(),
                 "gets": counts.get("cmd_get"),
                 "hits": counts.get("get_hits"),
                 "sets": counts.get("cmd_set"),

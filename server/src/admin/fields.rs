@@ -8,7 +8,7 @@ use windrow_engine::parse_size;
 
 use super::routes::Problem;
 use crate::access::Digest;
-use crate::tenants::{Limits, Rights};
+use crate::access::tenants::{Limits, Rights};
 
 const NAME_BYTES_MAX: usize = 63;
 const QUOTA_BYTES_MIN: u64 = 64 << 10;

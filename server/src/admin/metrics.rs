@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
@@ -10,10 +9,10 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use windrow_engine::{Health, Latencies, Stats, Status, Usage};
 
-use crate::command::Counts;
-use crate::counters::Latency;
+use crate::access::tenants::Entry;
 use crate::instance::Instance;
-use crate::tenants::Entry;
+use crate::metrics::Counts;
+use crate::metrics::Latency;
 
 pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -49,12 +48,12 @@ impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (instance, page) = (&*self.instance, &mut Page(encoder));
         let store = instance.store.stats();
-        requests(page, instance, &Counts::of_server(instance, &store))?;
+        requests(page, instance, &instance.totals(&store))?;
         storage(page, instance, &store)?;
-        drives(page, &instance.vitals.read().clone())?;
+        drives(page, &instance.drive_health.read().clone())?;
         memory(page, instance, &store)?;
         let Some(registry) = &instance.access.tenants else { return Ok(()) };
-        let entries: Vec<_> = registry.read().by_name.values().cloned().collect();
+        let entries = registry.read().entries();
         page.gauge("tenants", "Tenants", entries.len() as f64)?;
         if self.with_tenants { tenants(page, instance, &entries) } else { Ok(()) }
     }
@@ -89,7 +88,7 @@ fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::R
         "direction",
         [("in", count("bytes_read")), ("out", count("bytes_written"))],
     )?;
-    page.gauge("connections", "Open connections", instance.connections() as f64)?;
+    page.gauge("connections", "Open connections", instance.cores.connections() as f64)?;
     page.counter("login_failures", "Logins that were refused", count("auth_errors"))?;
     page.counter(
         "tls_handshake_failures",
@@ -196,8 +195,7 @@ fn drives(page: &mut Page<'_>, drives: &[(String, Health)]) -> fmt::Result {
 }
 
 fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Result {
-    let connections =
-        instance.cores.iter().map(|core| core.buffer_bytes.load(Relaxed) as u64).sum();
+    let connections = instance.cores.iter().map(|core| core.buffer_bytes() as u64).sum();
     let uses = [
         ("index", store.index_bytes),
         ("hot_cache", store.hot_cache_bytes),
@@ -211,7 +209,7 @@ fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resul
 fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::Result {
     let with_figures = |entry: &Entry| {
         let usage = instance.store.usage(entry.tenant.space);
-        (usage, Counts::of_tenant(&entry.tenant, &usage))
+        (usage, entry.tenant.totals(&usage))
     };
     let figures: Vec<_> = entries.iter().map(with_figures).collect();
     let all = || entries.iter().zip(&figures);
@@ -220,9 +218,7 @@ fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::
         ("tenant_quota_bytes", "A tenant's quota", |entry, _| entry.quota_bytes),
         ("tenant_used_bytes", "What counts against its quota", |_, usage| usage.charged_bytes),
         ("tenant_items", "Its items", |_, usage| usage.items),
-        ("tenant_connections", "Its connections", |entry, _| {
-            entry.tenant.connections.load(Relaxed) as u64
-        }),
+        ("tenant_connections", "Its connections", |entry, _| entry.tenant.connections() as u64),
     ];
     for (name, help, level) in levels {
         page.gauges(

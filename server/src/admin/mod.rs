@@ -27,7 +27,7 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
 use crate::access::Digest;
-use crate::cli::TokenSource;
+use crate::access::TokenSource;
 use crate::instance::Instance;
 
 const CONNECTIONS_MAX: usize = 64;

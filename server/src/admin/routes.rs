@@ -11,7 +11,7 @@ use windrow_engine::Status;
 
 use super::{api, metrics};
 use crate::access::Digest;
-use crate::cli::TokenSource;
+use crate::access::TokenSource;
 use crate::instance::Instance;
 
 const BODY_BYTES_MAX: usize = 64 << 10;
@@ -105,7 +105,9 @@ impl Site {
 
     async fn call_api(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Problem> {
         self.check_token(&request)?;
-        if !matches!(self.instance.store.status(), Status::Ready) || self.instance.is_stopping() {
+        if !matches!(self.instance.store.status(), Status::Ready)
+            || self.instance.cores.is_stopping()
+        {
             let (_, words) = self.health(true);
             return Err(Problem::new(
                 StatusCode::SERVICE_UNAVAILABLE,
@@ -152,7 +154,9 @@ impl Site {
         match self.instance.store.status() {
             Status::Failed => (false, "recovery has failed, or every device has".to_owned()),
             Status::Recovering { percent } => (!for_requests, format!("recovering: {percent}%")),
-            Status::Ready if self.instance.is_stopping() => (!for_requests, "stopping".to_owned()),
+            Status::Ready if self.instance.cores.is_stopping() => {
+                (!for_requests, "stopping".to_owned())
+            }
             Status::Ready => match self.instance.store.stats() {
                 stats if stats.failed_devices + stats.disconnected_devices == stats.devices => {
                     (!for_requests, "no device is connected".to_owned())

@@ -3,28 +3,29 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::Parser;
+use clap::{Parser, Subcommand};
 
-use super::{Cli, read_text};
+use super::Cli;
+use crate::text_file::read_text;
 
 /// The file's flags, as arguments.
-pub fn read(path: &Path) -> Result<Vec<String>> {
+pub fn read<T: Subcommand>(path: &Path) -> Result<Vec<String>> {
     let name = path.display();
     let text = read_text(path)
         .with_context(|| format!("cannot read {name} (give --config a file of flags)"))?;
-    arguments(&text).with_context(|| name.to_string())
+    arguments::<T>(&text).with_context(|| name.to_string())
 }
 
-fn arguments(text: &str) -> Result<Vec<String>> {
+fn arguments<T: Subcommand>(text: &str) -> Result<Vec<String>> {
     let mut arguments = Vec::new();
     for (index, line) in text.split('\n').enumerate() {
-        arguments.extend(words(line).with_context(|| format!("line {}", index + 1))?);
+        arguments.extend(words::<T>(line).with_context(|| format!("line {}", index + 1))?);
     }
     Ok(arguments)
 }
 
 /// One line's arguments. They are checked here, where a mistake can be given its line's number.
-fn words(line: &str) -> Result<Vec<String>> {
+fn words<T: Subcommand>(line: &str) -> Result<Vec<String>> {
     let comment = line.match_indices('#').find(|&(at, _)| !line[..at].ends_with('\\'));
     let line = comment.map_or(line, |(at, _)| &line[..at]);
     ensure!(!line.contains(['\0', '\u{fffd}']), "this is not UTF-8 text; save the file as that");
@@ -40,7 +41,7 @@ fn words(line: &str) -> Result<Vec<String>> {
         Some(word) => bail!("{word:?} is not a flag; write one as in `-m 64`, or put # before it"),
     }
     let program = std::iter::once("windrow");
-    let cli = Cli::try_parse_from(program.chain(words.iter().map(String::as_str)));
+    let cli = Cli::<T>::try_parse_from(program.chain(words.iter().map(String::as_str)));
     let cli = cli.map_err(|error| match error.to_string().strip_prefix("error: ") {
         Some(message) => {
             let cause = message.split("\n\n").next().unwrap_or_default().trim_end();
@@ -56,8 +57,11 @@ fn words(line: &str) -> Result<Vec<String>> {
 mod tests {
     use super::*;
 
+    #[derive(Subcommand)]
+    enum NoTool {}
+
     fn arguments(bytes: &[u8]) -> Result<Vec<String>> {
-        super::arguments(&crate::cli::text_file::decode(bytes))
+        super::arguments::<NoTool>(&crate::text_file::decode(bytes))
     }
 
     const SAMPLE: &str = "# Don't edit: café\n-d\n\nlogfile /var/log/m.log\n-m 64# RAM\n\

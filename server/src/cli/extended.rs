@@ -1,12 +1,10 @@
 //! The options of `-o`.
 
-use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use windrow_engine::{DeviceSpec, parse_size};
-
 use super::tls_option::TlsOption;
+use crate::storage::ExtPath;
 
 /// These tune memcached's hash table, slabs, LRU, buffers and extstore.
 const IGNORED: &str = "\
@@ -20,9 +18,6 @@ const IGNORED: &str = "\
     no_drop_privileges relaxed_privileges ssl_wbuf_size ssl_kernel_tls \
     ext_page_size ext_wbuf_size ext_threads ext_io_depth ext_item_size ext_item_age ext_low_ttl \
     ext_recache_rate ext_compact_under ext_drop_under ext_max_sleep ext_max_frag ext_drop_unread";
-
-/// What extstore may be told to keep in a file. Here every device holds every kind of item.
-const BUCKETS: [&str; 6] = ["default", "compact", "lowttl", "chunked", "coldcompact", "old"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Extended {
@@ -62,37 +57,5 @@ impl FromStr for Extended {
                 .map(Self::Ignored)
                 .ok_or("there is no such option; check its spelling, or leave it out".into()),
         }
-    }
-}
-
-/// A device that is named as extstore's: `PATH:SIZE[:BUCKET]`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ExtPath {
-    pub path: PathBuf,
-    size_bytes: Option<u64>,
-}
-
-impl ExtPath {
-    pub fn device(&self) -> DeviceSpec {
-        DeviceSpec::path(&self.path, self.size_bytes)
-    }
-}
-
-impl FromStr for ExtPath {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        // A store knows its own size, so one that has been resized need not be given it.
-        if Path::new(text).exists() {
-            return Ok(Self { path: text.into(), size_bytes: None });
-        }
-        let bucket = text.rsplit_once(':').filter(|(_, last)| BUCKETS.contains(last));
-        let (path, size_bytes) = bucket
-            .map_or(text, |(rest, _)| rest)
-            .rsplit_once(':')
-            .filter(|(path, size)| !path.is_empty() && size.ends_with(char::is_alphabetic))
-            .and_then(|(path, size)| Some((path, parse_size(size).ok()?)))
-            .ok_or("give a path and a size with its unit, as in ext_path=/data/file:64G")?;
-        Ok(Self { path: path.into(), size_bytes: Some(size_bytes) })
     }
 }

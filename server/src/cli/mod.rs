@@ -2,12 +2,10 @@
 
 mod config_file;
 mod extended;
-mod guards;
+mod ignored;
+mod security;
 mod settings;
-mod text_file;
 mod tls_option;
-mod token;
-mod unheeded;
 mod values;
 
 use std::ffi::OsString;
@@ -15,42 +13,40 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::{ArgAction, Args, Parser};
-pub use extended::ExtPath;
+use clap::{ArgAction, Args, Parser, Subcommand};
 use extended::Extended;
-use guards::Guards;
-pub use text_file::read_text;
-pub use token::TokenSource;
-use unheeded::Unheeded;
+use ignored::IgnoredFlags;
+use security::SecurityOptions;
 pub use values::mebibytes;
 use values::{Port, count, duration, item_size, named, permissions, port};
 use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, parse_size};
 
-use crate::cpus::CpuList;
 use crate::net::NetKind;
+use crate::net::tls_config::Tls;
+use crate::process::cpus::CpuList;
 use crate::protocol::Protocol;
-use crate::tls::Tls;
-use crate::tools::Tool;
+use crate::storage::ExtPath;
 
 const PORT_DEFAULT: u16 = 11211;
 
 /// A memcached server whose data lives on flash and survives a power cut.
 #[derive(Debug, Parser)]
 #[command(version, args_conflicts_with_subcommands = true, args_override_self = true)]
-pub struct Cli {
+// The subcommands are a parameter because they are a higher layer, which uses these flags.
+pub struct Cli<T: Subcommand> {
     #[command(flatten)]
     pub serve: ServeOptions,
     #[command(subcommand)]
-    pub tool: Option<Tool>,
+    pub tool: Option<T>,
 }
 
-impl Cli {
+impl<T: Subcommand> Cli<T> {
     /// A command line, after the arguments of its `--config` file. A mistake ends the process.
     pub fn read(arguments: impl Iterator<Item = OsString>) -> Self {
         let mut arguments: Vec<_> = arguments.flat_map(split_flag).collect();
         let cli = Self::parse_from(&arguments);
         let Some(path) = &cli.serve.config else { return cli };
-        match config_file::read(path) {
+        match config_file::read::<T>(path) {
             Ok(from_file) => drop(arguments.splice(1..1, from_file.into_iter().map(Into::into))),
             Err(error) => {
                 eprintln!("error: {error:#}");
@@ -249,21 +245,23 @@ pub struct ServeOptions {
     pub cluster: Option<PathBuf>,
 
     #[command(flatten)]
-    pub guards: Guards,
+    pub security: SecurityOptions,
 
     #[command(flatten)]
-    unheeded: Unheeded,
+    ignored: IgnoredFlags,
 }
 
 impl ServeOptions {
     /// Refuses flags that cannot be honoured, and logs those that are ignored.
     pub fn check(&self) -> Result<()> {
         ensure!(
-            self.udp_port().is_none() || !self.guards.excludes_udp(),
+            self.udp_port().is_none() || !self.security.excludes_udp(),
             "UDP has neither logins nor TLS; leave -U out"
         );
         ensure!(
-            self.protocol.zip(self.guards.protocol()).is_none_or(|(given, needed)| given == needed),
+            self.protocol
+                .zip(self.security.protocol())
+                .is_none_or(|(given, needed)| given == needed),
             "-Y logs in only on the text protocol, and -S only on the binary one; leave -B out"
         );
         ensure!(
@@ -278,7 +276,7 @@ impl ServeOptions {
             Extended::Ignored(name) => Some(format!("-o {name}")),
             _ => None,
         });
-        let ignored: Vec<_> = self.unheeded.tuning().map(String::from).chain(options).collect();
+        let ignored: Vec<_> = self.ignored.tuning().map(String::from).chain(options).collect();
         if !ignored.is_empty() {
             tracing::info!("ignoring what tunes only memcached: {}", ignored.join(", "));
         }
@@ -287,11 +285,11 @@ impl ServeOptions {
 
     /// The only protocol that is spoken, if it is not detected.
     pub fn protocol(&self) -> Option<Protocol> {
-        self.protocol.or(self.guards.protocol())
+        self.protocol.or(self.security.protocol())
     }
 
     pub fn tls(&self) -> Result<Option<Tls>> {
-        self.guards.tls(self.extended.iter().filter_map(|option| match option {
+        self.security.tls(self.extended.iter().filter_map(|option| match option {
             Extended::Tls(option) => Some(option),
             _ => None,
         }))

@@ -5,10 +5,10 @@ use windrow_engine::{Config, TENANTS_MAX};
 
 use super::ServeOptions;
 use crate::admin::Admin;
-use crate::counters::Counters;
-use crate::default_store;
 use crate::instance::Limits;
-use crate::tls::Tls;
+use crate::metrics::Counters;
+use crate::net::tls_config::Tls;
+use crate::storage::default_path;
 
 /// The program's code and libraries, and its main thread. SPDK brings OpenSSL with it.
 const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 9 << 20 } else { 6 << 20 };
@@ -35,8 +35,8 @@ impl ServeOptions {
         config.hot_cache_bytes = self.hot_cache;
         config.compress = self.compress;
         config.write_budget_bytes = self.write_budget;
-        config.default_file_bytes = default_store::size_bytes(self.memory_limit);
-        config.tenants = self.guards.tenants;
+        config.default_file_bytes = default_path::size_bytes(self.memory_limit);
+        config.tenants = self.security.tenants;
         Ok(config)
     }
 
@@ -61,12 +61,12 @@ impl ServeOptions {
         let tenant_bytes = TENANT_BYTES + (cores * size_of::<Counters>()) as u64;
         let extras = [
             (
-                self.guards.enable_ssl,
+                self.security.enable_ssl,
                 "-Z with this -c",
                 self.conn_limit as u64 * Tls::CONNECTION_BYTES,
             ),
-            (self.guards.tenants, "--tenants", TENANTS_MAX as u64 * tenant_bytes),
-            (self.guards.admin.is_some(), "--admin", Admin::MEMORY_BYTES),
+            (self.security.tenants, "--tenants", TENANTS_MAX as u64 * tenant_bytes),
+            (self.security.admin.is_some(), "--admin", Admin::MEMORY_BYTES),
         ];
         let (flags, bytes): (Vec<_>, Vec<_>) = extras
             .into_iter()

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::tls::{Options, Verify};
+use crate::net::tls_config::{Options, Verify};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum TlsOption {

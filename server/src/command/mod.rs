@@ -12,14 +12,13 @@ mod login;
 mod stats;
 mod store;
 
-pub use stats::{Baseline, Counts};
 use windrow_engine::{Change, Large, Lookup, Refusal, Tenant, Upload, Want, Worker};
 
 use crate::access::Session;
-use crate::connection::{Buffers, Input, Output};
-use crate::counters::{Counters, Latency};
 use crate::instance::Instance;
-use crate::logging;
+use crate::metrics::{Counters, Latency};
+use crate::net::buffers::{BufferPool, Input, Output};
+use crate::process::logging;
 use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode, text};
 
 /// Replies past this much wait for the client to take those before.
@@ -40,7 +39,7 @@ pub struct Context<'a> {
     pub counters: &'a Counters,
     /// Where to note how long requests take, if anyone can ask.
     pub latency: Option<&'a Latency>,
-    pub buffers: &'a mut Buffers,
+    pub buffers: &'a mut BufferPool,
     pub now_us: u64,
 }
 
@@ -259,7 +258,7 @@ impl Call<'_, '_> {
             Command::Quit => Reply::Goodbye,
             Command::Shutdown if self.cx.instance.limits.may_shut_down => {
                 tracing::info!("stopping, at a client's `shutdown`");
-                self.cx.instance.stop();
+                self.cx.instance.cores.stop();
                 return Err(Halt::Quit.into());
             }
             Command::Shutdown => Reply::Fault(Fault::ShutdownForbidden),

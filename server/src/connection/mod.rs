@@ -8,29 +8,23 @@
 //!           ▲ carried out next        ▲ parsed_bytes
 //! ```
 
-mod buffers;
-mod input;
-mod output;
-mod pace;
 mod parsing;
+mod rate_limit;
 mod timings;
 
 use std::collections::VecDeque;
 use std::task::Poll;
 
-pub use buffers::Buffers;
-pub use input::Input;
-pub use output::Output;
-use pace::Pace;
 use parsing::Keys;
+use rate_limit::RateLimit;
 use timings::Timings;
 
 use crate::access::Session;
 use crate::command::{self, Context, Halt, Step, Transfer};
-use crate::counters::{Counters, Latency};
 use crate::instance::Instance;
+use crate::metrics::{Activity, Counters, Latency};
+use crate::net::buffers::{BufferPool, Input, Output};
 use crate::net::{Event, Net, RECEIVE_BYTES};
-use crate::peers::State;
 use crate::protocol::{Fault, Protocol};
 
 /// How many requests, or keys of a multiget, are in flight at once.
@@ -63,7 +57,7 @@ pub struct Connection {
     /// Its TLS handshake is not over.
     pub is_greeting: bool,
     is_secure: bool,
-    pace: Pace,
+    rate_limit: RateLimit,
     /// When a rate first held the first step back.
     throttled_at_us: Option<u64>,
     timings: Timings,
@@ -91,7 +85,7 @@ pub struct Connection {
     /// No more requests will be carried out.
     finished: bool,
     broken: bool,
-    /// What [`Buffers`] has been told.
+    /// What [`BufferPool`] has been told.
     held_bytes: usize,
     /// When the outstanding receive, and the outstanding send, were started.
     receive_at_us: u64,
@@ -111,7 +105,7 @@ impl Connection {
         event: Event<'_>,
         instance: &Instance,
         counters: &Counters,
-        buffers: &mut Buffers,
+        buffers: &mut BufferPool,
         now_us: u64,
     ) {
         match event {
@@ -131,7 +125,7 @@ impl Connection {
                 }
             }
             Event::Received(bytes) => {
-                self.pace.count_bytes(&self.session, bytes.len(), now_us);
+                self.rate_limit.count_bytes(&self.session, bytes.len(), now_us);
                 counters.bytes_read.add(bytes.len() as u64);
                 self.receiving = false;
                 if self.input.bytes().is_empty() {
@@ -169,7 +163,7 @@ impl Connection {
             Halt::Turn => needs.turn = true,
             Halt::Engine => needs.engine = true,
             Halt::Memory => needs.memory = true,
-            Halt::Time if self.ended && self.pace.wait_us(cx.now_us) > ORPHAN_WAIT_US => {
+            Halt::Time if self.ended && self.rate_limit.wait_us(cx.now_us) > ORPHAN_WAIT_US => {
                 return Needs { close: true, ..needs };
             }
             Halt::Time => {
@@ -188,7 +182,7 @@ impl Connection {
             match self.output.next(cx.worker) {
                 Poll::Ready(Ok(Some(bytes))) => {
                     self.send_at_us = cx.now_us;
-                    self.pace.count_bytes(&self.session, bytes.len(), cx.now_us);
+                    self.rate_limit.count_bytes(&self.session, bytes.len(), cx.now_us);
                     net.send(id, bytes);
                 }
                 Poll::Ready(Ok(None)) => {}
@@ -228,16 +222,16 @@ impl Connection {
         throttled.or(sending).or(awaits_rest.then_some(progress_at_us))
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> Activity {
         match self.stalled_since_us() {
-            Some(_) if self.output.is_sending() => State::Sending,
-            Some(_) => State::Receiving,
-            None if self.steps.is_empty() && self.output.is_empty() => State::Idle,
-            None => State::Working,
+            Some(_) if self.output.is_sending() => Activity::Sending,
+            Some(_) => Activity::Receiving,
+            None if self.steps.is_empty() && self.output.is_empty() => Activity::Idle,
+            None => Activity::Working,
         }
     }
 
-    pub fn close(self, id: usize, buffers: &mut Buffers) {
+    pub fn close(self, id: usize, buffers: &mut BufferPool) {
         buffers.report(id as u64, self.held_bytes, 0);
     }
 
@@ -246,9 +240,9 @@ impl Connection {
         if self.finished {
             return Halt::Quit;
         }
-        self.pace.follow(&self.session, cx.now_us);
+        self.rate_limit.follow(&self.session, cx.now_us);
         for _ in 0..cx.instance.limits.requests_per_turn {
-            if !self.pace.may_serve(cx.now_us) && !self.input.bytes().is_empty() {
+            if !self.rate_limit.may_serve(cx.now_us) && !self.input.bytes().is_empty() {
                 return Halt::Time;
             }
             self.parse_ahead(id, cx.instance, cx.worker, cx.buffers, cx.now_us);
@@ -258,7 +252,7 @@ impl Connection {
             }
             let Some(step) = self.steps.front_mut() else {
                 let is_held_back =
-                    !self.pace.may_parse(cx.now_us) && !self.input.bytes().is_empty();
+                    !self.rate_limit.may_parse(cx.now_us) && !self.input.bytes().is_empty();
                 return if is_held_back { Halt::Time } else { Halt::Input(self.awaited_bytes) };
             };
             let mut call = command::Call {
@@ -272,7 +266,7 @@ impl Connection {
             if let Err(halt) = call.run(step) {
                 let is_laborious = self.transfer.as_ref().is_some_and(|one| one.is_laborious());
                 if is_laborious && matches!(halt, Halt::Turn | Halt::Read) {
-                    self.pace.count_work(&self.session, cx.now_us);
+                    self.rate_limit.count_work(&self.session, cx.now_us);
                 }
                 return halt;
             }
@@ -295,12 +289,12 @@ impl Connection {
     }
 
     fn begin_session(&mut self, session: Session, now_us: u64) {
-        (self.pace, self.session) = (Pace::new(&session, now_us), session);
+        (self.rate_limit, self.session) = (RateLimit::new(&session, now_us), session);
     }
 
     /// Whether to ask for more input, or an error if that must wait for memory. A client that
     /// does not take its replies is not read from, which is what holds it back.
-    fn admit_input(&mut self, id: usize, halt: Halt, buffers: &mut Buffers) -> Result<bool, ()> {
+    fn admit_input(&mut self, id: usize, halt: Halt, buffers: &mut BufferPool) -> Result<bool, ()> {
         match halt {
             Halt::Input(len)
                 if len > RECEIVE_BYTES && len + RECEIVE_BYTES > self.input.capacity() =>
@@ -321,7 +315,7 @@ impl Connection {
         }
     }
 
-    fn settle_memory(&mut self, id: usize, buffers: &mut Buffers) {
+    fn settle_memory(&mut self, id: usize, buffers: &mut BufferPool) {
         self.input.release(buffers);
         self.output.release(buffers);
         if self.steps.is_empty() && buffers.is_tight() {

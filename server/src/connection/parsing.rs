@@ -2,9 +2,10 @@
 
 use windrow_engine::Worker;
 
-use super::{Buffers, Connection, STEPS_MAX};
+use super::{Connection, STEPS_MAX};
 use crate::command::Step;
 use crate::instance::Instance;
+use crate::net::buffers::BufferPool;
 use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Span, text};
 
 /// How many steps are in flight while memory is tight.
@@ -29,7 +30,7 @@ impl Connection {
         id: usize,
         instance: &Instance,
         worker: &Worker,
-        buffers: &Buffers,
+        buffers: &BufferPool,
         now_us: u64,
     ) {
         let steps_max = if buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
@@ -40,10 +41,10 @@ impl Connection {
         let mut at = self.parsed_bytes;
         while self.steps.len() < steps_max
             && !self.fenced
-            && self.pace.may_parse(now_us)
+            && self.rate_limit.may_parse(now_us)
             && self.add_step(instance).is_some()
         {
-            self.pace.count_operations(&self.session, 1, now_us);
+            self.rate_limit.count_operations(&self.session, 1, now_us);
         }
         for step in self.steps.range_mut(first..) {
             step.look_up(

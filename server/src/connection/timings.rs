@@ -2,7 +2,7 @@
 
 use windrow_engine::Now;
 
-use crate::counters::Latency;
+use crate::metrics::Latency;
 
 /// Past this many, requests are counted as finished although their replies wait.
 const PENDING_MAX: usize = 256;

@@ -1,24 +1,24 @@
 //! A core's loop: poll the sockets, serve, poll the device, serve. Nothing in it blocks but the
 //! sleep of a core that has nothing to do.
 
-mod kicks;
-mod roster;
+mod connection_set;
+mod timeouts;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use connection_set::ConnectionSet;
 use core_affinity::CoreId;
-use roster::Roster;
 use windrow_engine::{Events, Now, Worker};
 
 use crate::command::Context;
-use crate::connection::{Buffers, Connection};
-use crate::instance::{CoreHandle, Instance};
+use crate::connection::Connection;
+use crate::instance::{CoreHandle, Instance, NewConnection};
+use crate::metrics::ConnectionInfo;
+use crate::net::buffers::BufferPool;
 use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring, WithTls, WithUdp};
-use crate::peers::Peer;
 
 /// A core goes on polling this long after its last work, as waking costs about as much.
 const SPIN_US: u64 = 50;
@@ -44,9 +44,9 @@ pub fn run(
     if !core_affinity::set_for_current(cpu) {
         tracing::warn!("cannot pin core {number} to CPU {}; it runs unpinned", cpu.id);
     }
-    let handle = &instance.cores[number];
+    let handle = instance.cores.handle(number);
     let mut worker = engine.start();
-    let memory_bytes = instance.store.spare_bytes() / instance.cores.len();
+    let memory_bytes = instance.store.spare_bytes() / instance.cores.count();
     let served = match net {
         NetKind::Uring => {
             let count = 1 << (memory_bytes / 8 / RECEIVE_BYTES).clamp(4, 128).ilog2();
@@ -61,7 +61,7 @@ pub fn run(
                 .map(|core| core.run(&mut worker))
         }
     };
-    instance.stop();
+    instance.cores.stop();
     worker.close()?;
     served.context("cannot set a core's sockets up (raise `ulimit -l`, or use `--net epoll`)")
 }
@@ -71,19 +71,19 @@ struct Core<'a, N> {
     handle: &'a CoreHandle,
     number: usize,
     net: WithTls<WithUdp<'a, N>>,
-    /// By their sockets' numbers. A number that a roster still holds may have been closed, or
+    /// By their sockets' numbers. A number that a set still holds may have been closed, or
     /// given out again; serving a connection for no reason does no harm.
     connections: Vec<Option<Box<Connection>>>,
     /// When each last had a turn.
     served_at_us: Vec<u64>,
     opened_at_us: Vec<u64>,
-    buffers: Buffers,
-    runnable: Roster,
+    buffers: BufferPool,
+    runnable: ConnectionSet,
     /// Empty, but while `runnable` is being served.
-    serving: Roster,
-    await_engine: Roster,
-    await_memory: Roster,
-    await_time: Roster,
+    serving: ConnectionSet,
+    await_engine: ConnectionSet,
+    await_memory: ConnectionSet,
+    await_time: ConnectionSet,
     paced_at_us: u64,
     /// The count of revocations when it last looked for their connections.
     revocations: u64,
@@ -96,7 +96,7 @@ struct Core<'a, N> {
 
 impl<'a, N: Net> Core<'a, N> {
     fn new(instance: &'a Instance, number: usize, net: N, memory_bytes: usize) -> io::Result<Self> {
-        let handle = &instance.cores[number];
+        let handle = instance.cores.handle(number);
         let net = WithUdp::new(net, &instance.udp_sockets, memory_bytes)?;
         let memory_bytes = memory_bytes - net.limit_bytes();
         Ok(Self {
@@ -104,17 +104,17 @@ impl<'a, N: Net> Core<'a, N> {
             handle,
             number,
             net: WithTls::new(net),
-            await_time: Roster::default(),
+            await_time: ConnectionSet::default(),
             paced_at_us: 0,
             revocations: 0,
             opened_at_us: Vec::new(),
             connections: Vec::new(),
             served_at_us: Vec::new(),
-            buffers: Buffers::new(memory_bytes),
-            runnable: Roster::default(),
-            serving: Roster::default(),
-            await_engine: Roster::default(),
-            await_memory: Roster::default(),
+            buffers: BufferPool::new(memory_bytes),
+            runnable: ConnectionSet::default(),
+            serving: ConnectionSet::default(),
+            await_engine: ConnectionSet::default(),
+            await_memory: ConnectionSet::default(),
             now_us: 0,
             relieved_at_us: 0,
             swept_at_us: 0,
@@ -141,22 +141,20 @@ impl<'a, N: Net> Core<'a, N> {
             self.relieve();
             worked |= self.serve(worker);
             self.close_idle(worker);
-            self.handle.buffer_bytes.store(self.buffers.bytes(), Ordering::Relaxed);
-            self.handle.turns.add(1);
+            self.handle.finish_turn(self.buffers.bytes());
 
-            if self.instance.is_stopping() {
+            if self.instance.cores.is_stopping() {
                 let until_us = *drain_until_us.get_or_insert_with(|| self.wind_down());
-                let drained = self.handle.connections.load(Ordering::Relaxed) == 0
-                    && self.net.plain.is_quiet();
+                let drained = self.handle.connections() == 0 && self.net.plain.is_quiet();
                 if drained || !worker.is_ready() || self.now_us >= until_us {
                     return;
                 }
             } else if worked {
                 worked_at_us = self.now_us;
             } else if self.now_us - worked_at_us >= SPIN_US {
-                let pressed = self.buffers.is_exhausted() || !self.await_memory.ids.is_empty();
+                let pressed = self.buffers.is_exhausted() || !self.await_memory.is_empty();
                 let most = match self.instance.limits.idle_timeout {
-                    _ if !self.await_time.ids.is_empty() => Duration::from_micros(PACE_PERIOD_US),
+                    _ if !self.await_time.is_empty() => Duration::from_micros(PACE_PERIOD_US),
                     _ if pressed => Duration::from_micros(RELIEF_PERIOD_US),
                     Some(_) => Duration::from_micros(IDLE_PERIOD_US),
                     None => Duration::MAX,
@@ -168,18 +166,19 @@ impl<'a, N: Net> Core<'a, N> {
 
     /// Takes on new connections and UDP requests. Returns whether there were any.
     fn admit(&mut self) -> bool {
-        let mut any = !self.handle.arrivals.is_empty();
-        while let Some((socket, is_secure)) = any.then(|| self.handle.arrivals.pop()).flatten() {
-            let peer = Peer::new(&socket, self.now_us);
-            let added = match self.instance.tls.as_ref().filter(|_| is_secure) {
+        let mut any = false;
+        while let Some(NewConnection { socket, uses_tls }) = self.handle.take_connection() {
+            any = true;
+            let peer = ConnectionInfo::new(&socket, self.now_us);
+            let added = match self.instance.tls.as_ref().filter(|_| uses_tls) {
                 Some(tls) => self.net.add_secure(socket, tls),
                 None => self.net.add(socket),
             };
-            match added.inspect(|&id| self.handle.peers.add(id, peer)) {
-                Ok(id) => self.open(id, is_secure),
+            match added.inspect(|&id| self.handle.connection_table.add(id, peer)) {
+                Ok(id) => self.open(id, uses_tls),
                 Err(cause) => {
                     tracing::warn!("cannot serve a new connection: {cause}");
-                    self.handle.connections.fetch_sub(1, Ordering::Relaxed);
+                    self.handle.connection_closed();
                 }
             }
         }
@@ -190,14 +189,14 @@ impl<'a, N: Net> Core<'a, N> {
         any
     }
 
-    fn open(&mut self, id: usize, is_secure: bool) {
+    fn open(&mut self, id: usize, uses_tls: bool) {
         let len = self.connections.len().max(id + 1);
         self.connections.resize_with(len, || None);
         self.served_at_us.resize(len, 0);
         self.opened_at_us.resize(len, 0);
         self.opened_at_us[id] = self.now_us;
         self.connections[id] =
-            Some(Box::new(Connection::new(self.instance.access.first_session(), is_secure)));
+            Some(Box::new(Connection::new(self.instance.access.first_session(), uses_tls)));
         self.runnable.add(id);
     }
 
@@ -215,11 +214,11 @@ impl<'a, N: Net> Core<'a, N> {
     /// Gives each runnable connection a turn. Returns whether there were any. Until recovery is
     /// over none is served, so its requests wait in its socket.
     fn serve(&mut self, worker: &Worker) -> bool {
-        if self.runnable.ids.is_empty() || !worker.is_ready() {
+        if self.runnable.is_empty() || !worker.is_ready() {
             return false;
         }
         let mut serving = std::mem::replace(&mut self.runnable, std::mem::take(&mut self.serving));
-        for group in serving.ids.chunks(GROUP_CONNECTIONS) {
+        for group in serving.ids().chunks(GROUP_CONNECTIONS) {
             for &id in group {
                 if let Some(connection) = &mut self.connections[id] {
                     connection.parse_ahead(id, self.instance, worker, &self.buffers, self.now_us);
@@ -241,7 +240,7 @@ impl<'a, N: Net> Core<'a, N> {
             instance: self.instance,
             session,
             counters: self.handle.counters_for(session, self.number),
-            latency: self.instance.is_watched.then_some(&self.handle.latency),
+            latency: self.instance.records_latency.then_some(&self.handle.latency),
             buffers: &mut self.buffers,
             now_us: self.now_us,
         };
@@ -249,18 +248,18 @@ impl<'a, N: Net> Core<'a, N> {
         if needs.close {
             return self.close(id);
         }
-        self.handle.peers.note(id, connection.state(), self.now_us);
-        let rosters = [
+        self.handle.connection_table.note(id, connection.state(), self.now_us);
+        let sets = [
             &mut self.runnable,
             &mut self.await_engine,
             &mut self.await_memory,
             &mut self.await_time,
         ];
-        for (roster, needed) in
-            rosters.into_iter().zip([needs.turn, needs.engine, needs.memory, needs.time])
+        for (set, needed) in
+            sets.into_iter().zip([needs.turn, needs.engine, needs.memory, needs.time])
         {
             if needed {
-                roster.add(id);
+                set.add(id);
             }
         }
     }
@@ -272,9 +271,7 @@ impl<'a, N: Net> Core<'a, N> {
         if self.now_us >= self.paced_at_us + PACE_PERIOD_US {
             self.paced_at_us = self.now_us;
             // The first to be served takes what a rate allows, so each is the first in turn.
-            let waiting = &mut self.await_time.ids;
-            let step = usize::from(!waiting.is_empty());
-            waiting.rotate_left(step);
+            self.await_time.rotate();
             self.await_time.drain().for_each(|id| self.runnable.add(id));
         }
         let revocations = tenants.revocations();
@@ -301,11 +298,11 @@ impl<'a, N: Net> Core<'a, N> {
 
     fn close(&mut self, id: usize) {
         if let Some(connection) = self.connections[id].take() {
-            self.handle.peers.remove(id);
+            self.handle.connection_table.remove(id);
             connection.close(id, &mut self.buffers);
             self.net.close(id, &[]);
             if self.net.plain.is_stream(id) {
-                self.handle.connections.fetch_sub(1, Ordering::Relaxed);
+                self.handle.connection_closed();
             }
         }
     }

@@ -1,10 +1,14 @@
 //! The seam between a core and its sockets.
 
+pub mod buffers;
 mod epoll;
-mod frame;
+pub mod listen;
 mod receive_ring;
 mod tls;
+pub mod tls_config;
 mod udp;
+mod udp_frame;
+pub mod unix_socket;
 mod uring;
 
 use std::io;

@@ -12,7 +12,7 @@ use rustls::ServerConnection;
 
 use super::{Event, Net, RECEIVE_BYTES};
 use crate::access::Digest;
-use crate::tls::Tls;
+use crate::net::tls_config::Tls;
 
 /// A client that sends more before its handshake is over is dropped.
 const HANDSHAKE_BYTES_MAX: usize = 20 << 10;

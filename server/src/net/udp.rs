@@ -13,7 +13,7 @@ use std::time::Duration;
 use slab::Slab;
 use socket2::SockRef;
 
-use super::{Event, Net, RECEIVE_BYTES, frame};
+use super::{Event, Net, RECEIVE_BYTES, udp_frame};
 use crate::protocol::Protocol;
 
 /// A core's requests in flight. The rest wait in the socket, which drops what it cannot hold.
@@ -135,7 +135,7 @@ impl<'a, N: Net> WithUdp<'a, N> {
                 continue;
             };
             drained = 0;
-            let Some((request_id, request)) = frame::request(&self.scratch[..len]) else {
+            let Some((request_id, request)) = udp_frame::request(&self.scratch[..len]) else {
                 continue;
             };
             self.held_bytes += request.len();
@@ -213,7 +213,8 @@ impl<'a, N: Net> WithUdp<'a, N> {
 impl Exchange<'_> {
     /// Sends the reply's next datagram, if there is one.
     fn send_datagram(&mut self) -> Option<io::Result<()>> {
-        let (header, payload) = frame::reply(self.request_id, &self.reply, self.sent_datagrams)?;
+        let (header, payload) =
+            udp_frame::reply(self.request_id, &self.reply, self.sent_datagrams)?;
         let parts = [IoSlice::new(&header), IoSlice::new(payload)];
         let sent = SockRef::from(self.socket).send_to_vectored(&parts, &self.peer.into());
         Some(sent.map(|_| self.sent_datagrams += 1))

@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use crate::cli::TokenSource;
+use crate::access::TokenSource;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const ANSWER_BYTES_MAX: usize = 16 << 20;
@@ -61,7 +61,7 @@ impl Trust {
         let provider = rustls::crypto::aws_lc_rs::default_provider();
         Ok(ClientConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
-            .with_root_certificates(crate::tls::authorities(&self.ca_cert)?))
+            .with_root_certificates(crate::net::tls_config::authorities(&self.ca_cert)?))
     }
 }
 

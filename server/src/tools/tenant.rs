@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 
 use super::admin_client::AdminClient;
 use super::report::print;
-use crate::cli::read_text;
-use crate::tenants::Rights;
+use crate::access::tenants::Rights;
+use crate::text_file::read_text;
 
 #[derive(Debug, Args)]
 pub struct Options {

@@ -16,7 +16,8 @@ fn expect_exit(server: Server, cause: &str) {
 #[test]
 fn a_server_whose_only_file_is_deleted_truncated_or_overwritten_exits_and_says_so() {
     let open = |setup: &Setup| File::options().write(true).open(setup.path("store")).unwrap();
-    let harms: [(&dyn Fn(&Setup), &str); 3] = [
+    type Harm<'a> = &'a dyn Fn(&Setup);
+    let harms: [(Harm<'_>, &str); 3] = [
         (&|setup| fs::remove_file(setup.path("store")).unwrap(), "its file has been deleted"),
         (&|setup| open(setup).set_len(8 << 20).unwrap(), "truncated from 16777216 bytes"),
         // At its old size, only its contents tell. Either may be noticed first.

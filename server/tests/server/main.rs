@@ -22,6 +22,7 @@ mod host;
 mod hot_cache;
 mod kill_loop;
 mod large_values;
+mod layers;
 mod limits;
 mod linearizable;
 mod logins;

@@ -1,7 +1,7 @@
 //! `stats items`, `slabs` and `sizes`. Records are packed in one log, which is shown as one slab
 //! class whose chunk is the mean item.
 
-use super::{Counts, Stat};
+use super::Stat;
 use crate::instance::Instance;
 use crate::protocol::CLASS;
 
@@ -24,7 +24,7 @@ pub(super) fn items(instance: &Instance, stat: Stat<'_>) {
     if store.items == 0 {
         return;
     }
-    let counts = instance.baseline.since(Counts::of_server(instance, &store));
+    let counts = instance.baseline.since(instance.totals(&store));
     for (name, value) in [
         ("number", store.items),
         ("age", store.oldest_seconds),
@@ -51,7 +51,7 @@ pub(super) fn slabs(instance: &Instance, stat: Stat<'_>) {
             ("used_chunks", store.items),
             ("free_chunks", room - store.items),
         ];
-        let counts = instance.baseline.since(Counts::of_server(instance, &store));
+        let counts = instance.baseline.since(instance.totals(&store));
         for (name, value) in levels.into_iter().chain(COMMANDS.map(|name| (name, counts.get(name))))
         {
             stat(&format!("{CLASS}:{name}"), &value);

@@ -6,9 +6,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeVal;
 
-use super::{Counts, Stat};
+use super::Stat;
 use crate::instance::Instance;
-use crate::peers::as_word;
+use crate::metrics::as_word;
 use crate::protocol::MEMCACHED_VERSION;
 
 /// What every client may know of the server.
@@ -32,7 +32,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     stat("io_backend", &store.backend);
     stat("net_backend", &instance.net_backend);
 
-    let connections = instance.connections();
+    let connections = instance.cores.connections();
     let used_bytes = store.device_bytes - store.free_bytes;
     let levels = [
         ("max_connections", instance.limits.connections as u64),
@@ -41,7 +41,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("connection_structures", connections as u64),
         ("accepting_conns", (connections < instance.limits.connections).into()),
         ("limit_maxbytes", instance.limits.memory_bytes),
-        ("threads", instance.cores.len() as u64),
+        ("threads", instance.cores.count() as u64),
         ("hash_bytes", store.index_bytes),
         ("bytes", store.live_bytes),
         ("curr_items", store.items),
@@ -60,13 +60,13 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("devices_failed", store.failed_devices),
         ("devices_disconnected", store.disconnected_devices),
     ];
-    let counts = instance.baseline.since(Counts::of_server(instance, &store));
+    let counts = instance.baseline.since(instance.totals(&store));
     levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
     drives(instance, stat);
 }
 
 fn drives(instance: &Instance, stat: Stat<'_>) {
-    for (number, (name, health)) in instance.vitals.read().iter().enumerate() {
+    for (number, (name, health)) in instance.drive_health.read().iter().enumerate() {
         let mut field =
             |field, value: &dyn Display| stat(&format!("drive_{number}_{field}"), value);
         field("name", &as_word(name.as_ref()));

@@ -1,18 +1,15 @@
 //! `stats` and its groups, with memcached's fields where they mean the same.
 
 mod class;
-mod counts;
 mod general;
 mod settings;
 mod tenant;
 
 use std::fmt::Display;
 
-pub use counts::{Baseline, Counts};
-
+use crate::access::tenants::Tenant;
 use crate::instance::Instance;
 use crate::protocol::{Fault, Reply};
-use crate::tenants::Tenant;
 
 /// Takes a field's name and its value, which holds no space.
 type Stat<'a> = &'a mut dyn FnMut(&str, &dyn Display);
@@ -36,7 +33,7 @@ pub(super) fn report(
         b"sizes" => class::sizes(instance, &mut stat),
         b"conns" => connections(instance, &mut stat),
         b"reset" => {
-            instance.baseline.reset(&Counts::of_server(instance, &instance.store.stats()));
+            instance.baseline.reset(&instance.totals(&instance.store.stats()));
             return Reply::Reset;
         }
         _ => return Reply::Fault(Fault::UnknownStats),
@@ -47,7 +44,7 @@ pub(super) fn report(
 /// About how long a report is, if it is one that grows with the connections.
 pub fn listing_bytes(instance: &Instance, arguments: &[u8]) -> usize {
     const CONNECTION_BYTES: usize = 160;
-    if group(arguments) == b"conns" { instance.connections() * CONNECTION_BYTES } else { 0 }
+    if group(arguments) == b"conns" { instance.cores.connections() * CONNECTION_BYTES } else { 0 }
 }
 
 fn group(arguments: &[u8]) -> &[u8] {
@@ -56,7 +53,7 @@ fn group(arguments: &[u8]) -> &[u8] {
 
 fn connections(instance: &Instance, stat: Stat<'_>) {
     let now_us = windrow_engine::Now::read().monotonic_us();
-    for peer in instance.cores.iter().flat_map(|core| core.peers.list()) {
+    for peer in instance.cores.iter().flat_map(|core| core.connection_table.list()) {
         let mut field =
             |name, value: &dyn Display| stat(&format!("{}:{name}", peer.descriptor), value);
         field("addr", &peer.remote);

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use super::Stat;
 use crate::instance::{Instance, Listening};
-use crate::logging;
-use crate::peers::as_word;
+use crate::metrics::as_word;
+use crate::process::logging;
 use crate::protocol::Protocol;
 
 pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
@@ -16,7 +16,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     stat("idle_timeout", &limits.idle_timeout.unwrap_or_default().as_secs());
     stat("verbosity", &logging::verbosity());
     stat("evictions", &if limits.evict { "on" } else { "off" });
-    stat("num_threads", &instance.cores.len());
+    stat("num_threads", &instance.cores.count());
     stat("reqs_per_event", &limits.requests_per_turn);
     let protocol = match limits.protocol {
         None => "auto-negotiate",

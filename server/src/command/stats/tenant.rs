@@ -1,22 +1,20 @@
 //! `stats` for a tenant: its own figures, and none that tell of its neighbours.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use super::{Counts, Stat, general};
+use super::{Stat, general};
+use crate::access::tenants::Tenant;
 use crate::instance::Instance;
 use crate::protocol::{CLASS, Fault, Reply};
-use crate::tenants::Tenant;
 
 pub(super) fn report(instance: &Instance, tenant: &Tenant, group: &[u8], stat: Stat<'_>) -> Reply {
     let usage = instance.store.usage(tenant.space);
-    let counts = || tenant.baseline.since(Counts::of_tenant(tenant, &usage));
-    let connections_max = tenant.connections_max.load(Relaxed).min(instance.limits.connections);
+    let counts = || tenant.baseline.since(tenant.totals(&usage));
+    let connections_max = tenant.connections_max().min(instance.limits.connections);
     match group {
         b"" => {
             general::identity(instance, stat);
             let levels = [
                 ("max_connections", connections_max as u64),
-                ("curr_connections", tenant.connections.load(Relaxed) as u64),
+                ("curr_connections", tenant.connections() as u64),
                 ("limit_maxbytes", usage.quota_bytes),
                 ("bytes", usage.bytes),
                 ("charged_bytes", usage.charged_bytes),
@@ -40,7 +38,7 @@ pub(super) fn report(instance: &Instance, tenant: &Tenant, group: &[u8], stat: S
         }
         b"items" | b"slabs" | b"sizes" | b"conns" => {}
         b"reset" => {
-            tenant.baseline.reset(&Counts::of_tenant(tenant, &usage));
+            tenant.baseline.reset(&tenant.totals(&usage));
             return Reply::Reset;
         }
         _ => return Reply::Fault(Fault::UnknownStats),

@@ -10,7 +10,7 @@ use windrow_engine::sysfs::{Disk, PciDevice};
 use windrow_engine::{Config, DeviceSpec, Health};
 
 use super::Finding;
-use crate::health::describe;
+use crate::storage::health::describe;
 
 /// `statfs` gives this for tmpfs, which takes direct I/O and keeps nothing.
 const TMPFS_MAGIC: u32 = 0x0102_1994;

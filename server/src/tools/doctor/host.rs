@@ -11,7 +11,7 @@ use windrow_engine::{Config, KernelBackend};
 use super::Finding;
 use crate::cli::ServeOptions;
 use crate::net::{NetKind, Uring};
-use crate::numa::Nodes;
+use crate::process::numa::Nodes;
 
 const MIB: u64 = 1 << 20;
 /// What the kernel counts against `fs.aio-max-nr` for one core's queue on one drive.

@@ -11,10 +11,11 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
+use super::Tool;
 use super::report::print;
 use crate::cli::Cli;
-use crate::cpus;
-use crate::numa::Nodes;
+use crate::process::cpus;
+use crate::process::numa::Nodes;
 
 /// 1 is for a host that could not be checked, and 2 for a wrong command line.
 const UNFIT: u8 = 3;
@@ -75,7 +76,8 @@ impl Finding {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let (json, flags): (Vec<_>, Vec<_>) = options.flags.iter().partition(|flag| *flag == "--json");
-    let cli = Cli::read(std::iter::once("windrow".into()).chain(flags.into_iter().cloned()));
+    let cli =
+        Cli::<Tool>::read(std::iter::once("windrow".into()).chain(flags.into_iter().cloned()));
     ensure!(cli.tool.is_none(), "give `windrow doctor` only the server's flags");
     let serve = &cli.serve;
     serve.check()?;

@@ -12,7 +12,7 @@ use super::flags::{LOCAL, SourceFlags, TlsFlags};
 use super::format::Writer;
 use super::pace::{Pace, Rate};
 use super::source::Source;
-use super::tally::Tally;
+use super::summary::Summary;
 use crate::tools::progress::counter;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -38,7 +38,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn run(&self, tally: &mut Tally) -> Result<()> {
+    pub fn run(&self, summary: &mut Summary) -> Result<()> {
         let path = self.output.as_deref().filter(|path| path.as_os_str() != "-");
         match path {
             // A wrong path is found before the listing, during which a signal would leave a draft.
@@ -48,14 +48,14 @@ impl Options {
                 "a dump is not for a terminal; give --output FILE, or redirect it"
             ),
         }
-        let source = Source::list(self.source.connect(&self.address, &self.tls)?, tally)?;
+        let source = Source::list(self.source.connect(&self.address, &self.tls)?, summary)?;
         let pace = Pace::new(&self.rate);
         let Some(path) = path else {
-            return write(source, pace, io::stdout().lock(), "standard output", tally);
+            return write(source, pace, io::stdout().lock(), "standard output", summary);
         };
         pace.defer_signals()?;
         let draft = Draft::create(path)?;
-        write(source, pace, &draft.file, &path.display().to_string(), tally)?;
+        write(source, pace, &draft.file, &path.display().to_string(), summary)?;
         draft.publish()
     }
 }
@@ -65,16 +65,16 @@ fn write(
     mut pace: Pace,
     out: impl Write,
     name: &str,
-    tally: &mut Tally,
+    summary: &mut Summary,
 ) -> Result<()> {
     let fault = || format!("cannot write to {name}");
     let out = BufWriter::with_capacity(BUFFER_BYTES, out);
     let mut writer = Writer::start(out).with_context(fault)?;
     let bar = counter("dumping", Some(source.keys_left()));
     while let keys @ 1.. = source.keys_left() {
-        for read in source.read(pace.room(), tally)? {
+        for read in source.read(pace.room(), summary)? {
             writer.item(&read.item).with_context(fault)?;
-            tally.copied += 1;
+            summary.copied += 1;
         }
         bar.inc(keys - source.keys_left());
         pace.finish_batch((keys - source.keys_left()) as usize)?;

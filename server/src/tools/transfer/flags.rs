@@ -11,7 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::address::Address;
 use super::link::{Link, Login};
-use crate::cli::read_text;
+use crate::text_file::read_text;
 use crate::tools::admin_client::Trust;
 
 pub const LOCAL: &str = "127.0.0.1:11211";

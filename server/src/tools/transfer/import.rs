@@ -7,7 +7,7 @@ use super::address::Address;
 use super::flags::{SourceFlags, TargetFlags, TlsFlags};
 use super::pace::{Pace, Rate};
 use super::source::{Read, Source};
-use super::tally::Tally;
+use super::summary::Summary;
 use super::target::Target;
 use crate::tools::progress::counter;
 
@@ -34,18 +34,18 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn run(&self, tally: &mut Tally) -> Result<()> {
+    pub fn run(&self, summary: &mut Summary) -> Result<()> {
         // A wrong target is found before the listing, which a connection might not idle through.
         drop(self.target.connect(&self.tls)?);
-        let mut source = Source::list(self.source.connect(&self.address, &self.tls)?, tally)?;
+        let mut source = Source::list(self.source.connect(&self.address, &self.tls)?, summary)?;
         let mut target = Target::new(self.target.connect(&self.tls)?)?;
 
         let mut pace = Pace::new(&self.rate);
         pace.defer_signals()?;
         let bar = counter("copying", Some(source.keys_left()));
         while let keys @ 1.. = source.keys_left() {
-            let batch = source.read(pace.room(), tally)?;
-            copy(&batch, &mut source, &mut target, tally)?;
+            let batch = source.read(pace.room(), summary)?;
+            copy(&batch, &mut source, &mut target, summary)?;
             bar.inc(keys - source.keys_left());
             pace.finish_batch((keys - source.keys_left()) as usize)?;
         }
@@ -55,9 +55,14 @@ impl Options {
 
 /// A client may delete a key from both servers after it was read, and the add would then bring it
 /// back. So each copy is kept only if the source still has that item after the add.
-fn copy(batch: &[Read], source: &mut Source, target: &mut Target, tally: &mut Tally) -> Result<()> {
+fn copy(
+    batch: &[Read],
+    source: &mut Source,
+    target: &mut Target,
+    summary: &mut Summary,
+) -> Result<()> {
     let items: Vec<_> = batch.iter().map(|read| &read.item).collect();
-    let receipts = target.add(&items, tally).context(UNCHECKED)?;
+    let receipts = target.add(&items, summary).context(UNCHECKED)?;
     let copied: Vec<_> = receipts.iter().map(|receipt| &batch[receipt.place]).collect();
     let verdicts = source.confirm(&copied);
     let is_confirmed = |index: usize| verdicts.as_ref().is_ok_and(|verdicts| verdicts[index]);
@@ -65,6 +70,6 @@ fn copy(batch: &[Read], source: &mut Source, target: &mut Target, tally: &mut Ta
         .filter(|&index| !is_confirmed(index))
         .map(|index| (&copied[index].item.key, receipts[index]))
         .collect();
-    target.take_back(&doubtful, tally).context(UNCHECKED)?;
+    target.take_back(&doubtful, summary).context(UNCHECKED)?;
     verdicts.map(drop)
 }

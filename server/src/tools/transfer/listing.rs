@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::files;
 use super::item::{Key, excerpt, number};
 use super::link::Link;
-use super::tally::Tally;
+use super::summary::Summary;
 use crate::tools::progress::counter;
 
 /// memcached has one crawler, which it also uses to free expired items.
@@ -34,7 +34,7 @@ pub struct Listing {
 }
 
 impl Listing {
-    pub fn take(link: &mut Link, tally: &mut Tally) -> Result<Self> {
+    pub fn take(link: &mut Link, summary: &mut Summary) -> Result<Self> {
         let mut file = BufWriter::new(files::scratch().with_context(scratch_fault)?);
         let (mut line, mut keys) = (start(link)?, 0);
         let bar = counter("listing keys", None);
@@ -47,7 +47,7 @@ impl Listing {
                 file.write_all(&record).with_context(scratch_fault)?;
                 keys += 1;
             } else {
-                tally.refuse(&key, "only the binary protocol can spell this key");
+                summary.refuse(&key, "only the binary protocol can spell this key");
             }
             bar.inc(1);
             line = link.line().with_context(|| {

@@ -13,7 +13,7 @@ use super::flags::{TargetFlags, TlsFlags};
 use super::format::Reader;
 use super::item::Item;
 use super::pace::{Pace, Rate};
-use super::tally::Tally;
+use super::summary::Summary;
 use super::target::Target;
 use crate::tools::progress::counter;
 
@@ -35,7 +35,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn run(&self, tally: &mut Tally) -> Result<()> {
+    pub fn run(&self, summary: &mut Summary) -> Result<()> {
         let (name, file) = match self.file.as_deref().filter(|path| path.as_os_str() != "-") {
             Some(path) => (path.display().to_string(), File::open(path)),
             None => {
@@ -55,7 +55,7 @@ impl Options {
             let mut batch = Vec::new();
             let has_more = fill(&mut batch, pace.room(), &mut reader);
             // The items before a fault are sound.
-            target.add(&batch.iter().collect::<Vec<_>>(), tally)?;
+            target.add(&batch.iter().collect::<Vec<_>>(), summary)?;
             if !has_more? {
                 return Ok(());
             }

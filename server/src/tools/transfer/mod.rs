@@ -20,14 +20,14 @@ mod load;
 mod pace;
 mod peek;
 mod source;
-mod tally;
+mod summary;
 mod target;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Subcommand;
-use tally::Tally;
+use summary::Summary;
 
 #[derive(Debug, Subcommand)]
 pub enum Tool {
@@ -41,12 +41,12 @@ pub enum Tool {
 
 impl Tool {
     pub fn run(&self) -> Result<ExitCode> {
-        let mut tally = Tally::default();
+        let mut summary = Summary::default();
         let outcome = match self {
-            Self::Import(options) => options.run(&mut tally),
-            Self::Dump(options) => options.run(&mut tally),
-            Self::Load(options) => options.run(&mut tally),
+            Self::Import(options) => options.run(&mut summary),
+            Self::Dump(options) => options.run(&mut summary),
+            Self::Load(options) => options.run(&mut summary),
         };
-        tally.conclude(outcome)
+        summary.conclude(outcome)
     }
 }

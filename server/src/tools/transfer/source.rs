@@ -10,7 +10,7 @@ use super::item::{Item, now_ms};
 use super::link::Link;
 use super::listing::{Listed, Listing};
 use super::peek::{Facts, peek};
-use super::tally::Tally;
+use super::summary::Summary;
 
 /// Values can grow after they are listed. Those that come once a batch holds this much are read
 /// again in the next.
@@ -34,11 +34,11 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn list(mut link: Link, tally: &mut Tally) -> Result<Self> {
+    pub fn list(mut link: Link, summary: &mut Summary) -> Result<Self> {
         let stats = link.stats("stats")?;
         let lists_true_sizes =
             stats.contains_key("index_capacity") || !stats.contains_key("extstore_limit_maxbytes");
-        let listing = Listing::take(&mut link, tally)?;
+        let listing = Listing::take(&mut link, summary)?;
         Ok(Self { link, listing, upcoming: VecDeque::new(), lists_true_sizes })
     }
 
@@ -47,7 +47,7 @@ impl Source {
     }
 
     /// Reads the next batch, and tallies the keys that yield no item.
-    pub fn read(&mut self, room: Room, tally: &mut Tally) -> Result<Vec<Read>> {
+    pub fn read(&mut self, room: Room, summary: &mut Summary) -> Result<Vec<Read>> {
         let batch = self.next_keys(room)?;
         let (mut values, mut held_bytes) = (vec![None; batch.len()], 0);
         let mut hold = |place: usize, facts: &Facts, piece: &[u8]| {
@@ -66,10 +66,10 @@ impl Source {
         let mut items = Vec::with_capacity(batch.len());
         for ((Listed { key, .. }, facts), value) in batch.into_iter().zip(found).zip(values) {
             match facts {
-                None | Some(Facts { seconds_left: Some(0), .. }) => tally.gone += 1,
-                Some(facts) if facts.is_stale => tally.stale += 1,
+                None | Some(Facts { seconds_left: Some(0), .. }) => summary.gone += 1,
+                Some(facts) if facts.is_stale => summary.stale += 1,
                 Some(facts) if is_too_large(&facts) => {
-                    tally.refuse(key.bytes(), "its value is over 512 MiB");
+                    summary.refuse(key.bytes(), "its value is over 512 MiB");
                 }
                 Some(facts) if value.is_none() && facts.value_bytes > 0 => {
                     self.upcoming.push_back(Listed { key, size_bytes: facts.value_bytes });

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::item::{Item, Key, UNIX_TIMES, excerpt, now_ms, number};
 use super::link::Link;
-use super::tally::Tally;
+use super::summary::Summary;
 use crate::protocol::item_bytes;
 
 /// How long a reading of the server's clock is relied on.
@@ -38,7 +38,7 @@ impl Target {
     }
 
     /// Stores the items whose keys the server lacks, and tallies them all.
-    pub fn add(&mut self, items: &[&Item], tally: &mut Tally) -> Result<Vec<Receipt>> {
+    pub fn add(&mut self, items: &[&Item], summary: &mut Summary) -> Result<Vec<Receipt>> {
         if now_ms().abs_diff(self.clock_read_at_ms) > CLOCK_AGE_MS_MAX {
             self.read_clock()?;
         }
@@ -46,9 +46,9 @@ impl Target {
         for (place, Item { key, flags, expires_at_ms, value }) in items.iter().enumerate() {
             let size_bytes = item_bytes(key.bytes().len(), *flags, value.len() as u64);
             match self.exptime(*expires_at_ms) {
-                None => tally.gone += 1,
-                Some(_) if present[place] => tally.present += 1,
-                Some(_) if size_bytes > self.item_bytes_max => tally.refuse(
+                None => summary.gone += 1,
+                Some(_) if present[place] => summary.present += 1,
+                Some(_) if size_bytes > self.item_bytes_max => summary.refuse(
                     key.bytes(),
                     format_args!("it is too large; raise the target's -I to {size_bytes} or more"),
                 ),
@@ -61,7 +61,7 @@ impl Target {
             }
             if unanswered.len() == UNANSWERED_MAX || place + 1 == items.len() {
                 for (place, key) in unanswered.drain(..) {
-                    receipts.extend(self.outcome(key, tally)?.map(|cas| Receipt { place, cas }));
+                    receipts.extend(self.outcome(key, summary)?.map(|cas| Receipt { place, cas }));
                 }
             }
         }
@@ -69,32 +69,32 @@ impl Target {
     }
 
     /// Deletes copies, but no value that a client has stored over one since.
-    pub fn take_back(&mut self, copies: &[(&Key, Receipt)], tally: &mut Tally) -> Result<()> {
+    pub fn take_back(&mut self, copies: &[(&Key, Receipt)], summary: &mut Summary) -> Result<()> {
         for (key, Receipt { cas, .. }) in copies {
             let flags = format!("{} C{cas}\r\n", key.flag());
             self.link.send(&[b"md ", &key.word(), flags.as_bytes()])?;
         }
         for _ in copies {
             match &self.link.line()?[..] {
-                b"HD" | b"NF" => tally.taken_back += 1,
-                b"EX" => tally.present += 1,
+                b"HD" | b"NF" => summary.taken_back += 1,
+                b"EX" => summary.present += 1,
                 line => return Err(self.link.unexpected(line)),
             }
-            tally.copied -= 1;
+            summary.copied -= 1;
         }
         Ok(())
     }
 
     /// Tallies the reply to an add, and returns the item's CAS if it was stored.
-    fn outcome(&mut self, key: &Key, tally: &mut Tally) -> Result<Option<u64>> {
+    fn outcome(&mut self, key: &Key, summary: &mut Summary) -> Result<Option<u64>> {
         let line = self.link.line()?;
         let cas = line.strip_prefix(b"HD c").and_then(number);
         if cas.is_some() {
-            tally.copied += 1;
+            summary.copied += 1;
         } else if line.starts_with(b"NS") {
-            tally.present += 1;
+            summary.present += 1;
         } else if line.starts_with(b"SERVER_ERROR ") {
-            tally.refuse(key.bytes(), format_args!("the target answered {}", excerpt(&line)));
+            summary.refuse(key.bytes(), format_args!("the target answered {}", excerpt(&line)));
         } else {
             return Err(self.link.unexpected(&line));
         }

@@ -1,0 +1,236 @@
+//! The tenants of `--tenants`, as the cores see them.
+//!
+//! The engine keeps each one's items apart and within its quota. Its name, limits and credentials
+//! are a [`Profile`], which the engine stores beside the quota.
+
+mod changes;
+mod profile;
+mod throttle;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
+
+use anyhow::{Context, Result};
+pub use changes::Denial;
+pub use profile::{Credential, Limits, Profile, Proof, Rights};
+pub use throttle::Throttle;
+use windrow_engine::{Store, Usage};
+
+use crate::access::Digest;
+use crate::metrics::{Baseline, Counters, Counts};
+use crate::protocol::Fault;
+
+/// What lasts as long as a tenant does.
+pub struct Tenant {
+    pub space: windrow_engine::Tenant,
+    /// By core.
+    pub counters: Box<[Counters]>,
+    pub baseline: Baseline,
+    connections: AtomicUsize,
+    connections_max: AtomicUsize,
+    pub operations: Throttle,
+    pub bytes: Throttle,
+}
+
+impl Tenant {
+    pub fn connections(&self) -> usize {
+        self.connections.load(Relaxed)
+    }
+
+    pub fn connections_max(&self) -> usize {
+        self.connections_max.load(Relaxed)
+    }
+
+    /// The tenant's counts since the start, summed over the cores.
+    pub fn totals(&self, usage: &Usage) -> Counts {
+        Counters::totals(self.counters.iter()).chain([("evictions", usage.evictions)]).collect()
+    }
+}
+
+/// A tenant, as it was last saved.
+#[derive(Clone)]
+pub struct Entry {
+    pub tenant: Arc<Tenant>,
+    pub quota_bytes: u64,
+    pub profile: Profile,
+    /// Whether each of the profile's credentials has been revoked since.
+    revoked: Vec<Arc<AtomicBool>>,
+}
+
+/// One connection's login. It counts against its tenant's limit until it is dropped.
+pub struct Seat {
+    pub tenant: Arc<Tenant>,
+    rights: Rights,
+    revoked: Arc<AtomicBool>,
+}
+
+impl Seat {
+    pub fn rights(&self) -> Rights {
+        self.rights
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.revoked.load(Acquire)
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.tenant.connections.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Entry {
+    /// A connection of the `current` tenant is about to give up the seat that it has.
+    fn seat(&self, proof: Proof, current: Option<&Tenant>) -> Result<Arc<Seat>, Fault> {
+        let credentials = self.profile.credentials.iter().zip(&self.revoked);
+        // Every one is compared, so that the time tells nothing.
+        let matching = credentials
+            .fold(None, |found, one| if one.0.proof == proof { Some(one) } else { found });
+        let (credential, revoked) = matching.ok_or(Fault::LoginFailed)?;
+        let (tenant, most) = (Arc::clone(&self.tenant), self.tenant.connections_max());
+        let most =
+            most.saturating_add(current.is_some_and(|own| std::ptr::eq(own, &*tenant)).into());
+        let taken = tenant
+            .connections
+            .fetch_update(Relaxed, Relaxed, |now| (now < most).then_some(now + 1));
+        taken.map_err(|_| Fault::TooManyConnections)?;
+        Ok(Arc::new(Seat { tenant, rights: credential.rights, revoked: Arc::clone(revoked) }))
+    }
+
+    fn certificates(&self) -> impl Iterator<Item = Digest> {
+        self.profile.credentials.iter().filter_map(|credential| match credential.proof {
+            Proof::Certificate(digest) => Some(digest),
+            Proof::Password(_) => None,
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Directory {
+    by_name: BTreeMap<String, Entry>,
+    names_by_certificate: HashMap<Digest, String>,
+    /// What deleted tenants had counted, so that the server's totals never fall.
+    retired: Counters,
+}
+
+impl Directory {
+    /// A copy of every entry, so that the caller need not hold the lock that logins wait for.
+    pub fn entries(&self) -> Vec<Entry> {
+        self.by_name.values().cloned().collect()
+    }
+
+    /// The counters of every tenant, including those that were deleted.
+    pub fn counters(&self) -> impl Iterator<Item = &Counters> + Clone {
+        self.by_name.values().flat_map(|entry| &entry.tenant.counters).chain([&self.retired])
+    }
+}
+
+pub struct Registry {
+    store: Store,
+    cores: usize,
+    directory: RwLock<Directory>,
+    /// Rises when a credential has been revoked, which tells the cores to look.
+    revocations: AtomicU64,
+    changing: Mutex<()>,
+}
+
+impl Registry {
+    pub fn load(store: &Store, cores: usize) -> Result<Self> {
+        let registry = Self {
+            store: store.clone(),
+            cores,
+            directory: RwLock::default(),
+            revocations: AtomicU64::new(0),
+            changing: Mutex::default(),
+        };
+        for listing in store.tenants() {
+            let profile = Profile::decode(&listing.note)
+                .context("a tenant was saved by a newer release; upgrade")?;
+            registry.publish(listing.tenant, listing.quota_bytes, profile);
+        }
+        Ok(registry)
+    }
+
+    pub fn read(&self) -> RwLockReadGuard<'_, Directory> {
+        self.directory.read().expect("a panic aborts")
+    }
+
+    pub fn revocations(&self) -> u64 {
+        self.revocations.load(Acquire)
+    }
+
+    pub fn log_in(
+        &self,
+        name: &[u8],
+        password: &[u8],
+        current: Option<&Tenant>,
+    ) -> Result<Arc<Seat>, Fault> {
+        let (proof, directory) = (Proof::Password(Digest::of(&[password])), self.read());
+        let entry = std::str::from_utf8(name).ok().and_then(|name| directory.by_name.get(name));
+        entry.ok_or(Fault::LoginFailed)?.seat(proof, current)
+    }
+
+    /// For a client that has shown that it holds the certificate's key.
+    pub fn recognise(&self, certificate: Digest) -> Result<Arc<Seat>, Fault> {
+        let directory = self.read();
+        let name = directory.names_by_certificate.get(&certificate).ok_or(Fault::LoginFailed)?;
+        directory.by_name[name].seat(Proof::Certificate(certificate), None)
+    }
+
+    /// Puts a new or changed tenant in force.
+    fn publish(&self, space: windrow_engine::Tenant, quota_bytes: u64, profile: Profile) {
+        let directory = &mut *self.directory.write().expect("a panic aborts");
+        let old = self.withdraw(directory, &profile.name, &profile.credentials);
+        let flag_of = |credential: &Credential| {
+            let old = old.as_ref()?;
+            let place =
+                old.profile.credentials.iter().position(|other| other.id == credential.id)?;
+            Some(Arc::clone(&old.revoked[place]))
+        };
+        let revoked =
+            profile.credentials.iter().map(|one| flag_of(one).unwrap_or_default()).collect();
+        let tenant = old.map(|old| old.tenant).unwrap_or_else(|| {
+            Arc::new(Tenant {
+                space,
+                counters: (0..self.cores).map(|_| Counters::default()).collect(),
+                baseline: Baseline::default(),
+                connections: AtomicUsize::new(0),
+                connections_max: AtomicUsize::new(0),
+                operations: Throttle::default(),
+                bytes: Throttle::default(),
+            })
+        });
+        let Limits { connections, operations_per_second, bytes_per_second } = profile.limits;
+        tenant.connections_max.store(connections.map_or(usize::MAX, |most| most as usize), Release);
+        tenant.operations.set_rate(operations_per_second);
+        tenant.bytes.set_rate(bytes_per_second);
+        let entry = Entry { tenant, quota_bytes, profile, revoked };
+        directory
+            .names_by_certificate
+            .extend(entry.certificates().map(|one| (one, entry.profile.name.clone())));
+        directory.by_name.insert(entry.profile.name.clone(), entry);
+    }
+
+    /// Takes a tenant out of the directory, and revokes its credentials but for those in `kept`.
+    fn withdraw(
+        &self,
+        directory: &mut Directory,
+        name: &str,
+        kept: &[Credential],
+    ) -> Option<Entry> {
+        let entry = directory.by_name.remove(name)?;
+        entry
+            .certificates()
+            .for_each(|digest| drop(directory.names_by_certificate.remove(&digest)));
+        for (credential, revoked) in entry.profile.credentials.iter().zip(&entry.revoked) {
+            if kept.iter().all(|other| other.id != credential.id) {
+                revoked.store(true, Release);
+                self.revocations.fetch_add(1, Release);
+            }
+        }
+        Some(entry)
+    }
+}

@@ -1,0 +1,42 @@
+//! The connections that wait for one thing.
+
+/// Connections, each listed at most once.
+#[derive(Default)]
+pub(super) struct ConnectionSet {
+    ids: Vec<usize>,
+    listed: Vec<bool>,
+}
+
+impl ConnectionSet {
+    pub fn add(&mut self, id: usize) {
+        if self.listed.len() <= id {
+            self.listed.resize(id + 1, false);
+        }
+        if !std::mem::replace(&mut self.listed[id], true) {
+            self.ids.push(id);
+        }
+    }
+
+    pub fn ids(&self) -> &[usize] {
+        &self.ids
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ids.is_empty()
+    }
+
+    /// Moves the first connection to the end.
+    pub fn rotate(&mut self) {
+        if !self.is_empty() {
+            self.ids.rotate_left(1);
+        }
+    }
+
+    pub fn contains(&self, id: usize) -> bool {
+        self.listed.get(id) == Some(&true)
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = usize> {
+        self.ids.drain(..).inspect(|&id| self.listed[id] = false)
+    }
+}

@@ -1,0 +1,40 @@
+//! The settings that are fixed at the start, and that commands obey or report.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::protocol::Protocol;
+
+/// The limits that the command line sets.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub memory_bytes: u64,
+    pub connections: usize,
+    pub item_bytes: u64,
+    pub evict: bool,
+    /// Without it (`-C`), every CAS is reported as 0 and none matches.
+    pub cas: bool,
+    /// `-F` takes this away.
+    pub may_flush: bool,
+    /// `-A` gives this.
+    pub may_shut_down: bool,
+    /// `-X` takes this away.
+    pub may_dump: bool,
+    /// The only protocol that is spoken (`-B`), if it is not detected.
+    pub protocol: Option<Protocol>,
+    /// How many requests a connection has carried out before the others have their turn (`-R`).
+    pub requests_per_turn: usize,
+    /// A connection that asks nothing for this long is closed (`-o idle_timeout`).
+    pub idle_timeout: Option<Duration>,
+}
+
+/// Where clients reach the server.
+#[derive(Debug)]
+pub struct Listening {
+    pub tcp: Vec<SocketAddr>,
+    pub udp: Vec<SocketAddr>,
+    pub unix: Option<PathBuf>,
+    pub unix_mask: u32,
+    pub backlog: usize,
+}

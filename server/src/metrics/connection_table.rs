@@ -1,0 +1,132 @@
+//! What any core may see of one core's connections, for `stats conns`.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use socket2::{SockAddr, SockRef};
+
+/// What a connection was left waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// A request.
+    Idle,
+    /// The rest of one.
+    Receiving,
+    /// The store, or its turn.
+    Working,
+    /// The client, to take its replies.
+    Sending,
+}
+
+impl Activity {
+    /// The nearest of memcached's states.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Idle => "conn_waiting",
+            Self::Receiving => "conn_nread",
+            Self::Working => "conn_parse_cmd",
+            Self::Sending => "conn_mwrite",
+        }
+    }
+}
+
+/// One end of a connection. It is shown as memcached shows it.
+#[derive(Clone)]
+pub enum Endpoint {
+    Tcp(SocketAddr),
+    Unix(Arc<str>),
+    /// The client had gone before it was asked for.
+    Unknown,
+}
+
+impl Endpoint {
+    fn of(address: std::io::Result<SockAddr>) -> Self {
+        let Ok(address) = address else { return Self::Unknown };
+        let unix = |path| Self::Unix(as_word(path).into());
+        address
+            .as_socket()
+            .map(Self::Tcp)
+            .or(address.as_pathname().map(unix))
+            .unwrap_or(Self::Unknown)
+    }
+}
+
+/// A path as the value of a statistic, which holds no space.
+pub fn as_word(path: &Path) -> String {
+    path.to_string_lossy().replace(char::is_whitespace, "%20")
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(SocketAddr::V4(address)) => write!(f, "tcp:{address}"),
+            Self::Tcp(SocketAddr::V6(address)) => write!(f, "tcp6:{address}"),
+            Self::Unix(path) => write!(f, "unix:{path}"),
+            Self::Unknown => f.write_str("unknown"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct ConnectionInfo {
+    pub descriptor: RawFd,
+    pub remote: Endpoint,
+    pub local: Endpoint,
+    pub state: Activity,
+    /// When it was last served.
+    pub active_at_us: u64,
+}
+
+impl ConnectionInfo {
+    pub fn new(socket: &OwnedFd, now_us: u64) -> Self {
+        let local = Endpoint::of(SockRef::from(socket).local_addr());
+        // The client of a Unix socket has no name of its own.
+        let remote = match local {
+            Endpoint::Unix(_) => local.clone(),
+            _ => Endpoint::of(SockRef::from(socket).peer_addr()),
+        };
+        Self {
+            descriptor: socket.as_raw_fd(),
+            remote,
+            local,
+            state: Activity::Idle,
+            active_at_us: now_us,
+        }
+    }
+}
+
+/// By their sockets' numbers. Another core takes the lock only for as long as a copy takes.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct ConnectionTable(Mutex<Vec<Option<ConnectionInfo>>>);
+
+impl ConnectionTable {
+    pub fn add(&self, id: usize, peer: ConnectionInfo) {
+        let mut peers = self.lock();
+        if peers.len() <= id {
+            peers.resize(id + 1, None);
+        }
+        peers[id] = Some(peer);
+    }
+
+    pub fn note(&self, id: usize, state: Activity, now_us: u64) {
+        if let Some(Some(peer)) = self.lock().get_mut(id) {
+            (peer.state, peer.active_at_us) = (state, now_us);
+        }
+    }
+
+    pub fn remove(&self, id: usize) {
+        self.lock().get_mut(id).map(Option::take);
+    }
+
+    pub fn list(&self) -> Vec<ConnectionInfo> {
+        self.lock().iter().flatten().cloned().collect()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Option<ConnectionInfo>>> {
+        self.0.lock().expect("a panic aborts")
+    }
+}

@@ -1,0 +1,88 @@
+//! Replies on their way out.
+//!
+//! ```text
+//! filling ──► held, until its barrier is reached ──► with the network
+//! ```
+//!
+//! With two stages, a client that never pauses cannot keep pushing its own barrier back.
+
+use std::mem::take;
+use std::task::Poll;
+
+use windrow_engine::{Barrier, Refusal, Worker};
+
+use super::BufferPool;
+
+const USUAL_BYTES_MAX: usize = 80 << 10;
+
+#[derive(Default)]
+pub struct Output {
+    pub filling: Vec<u8>,
+    /// What must be durable before `filling` goes. A `noreply` change holds up the next reply.
+    pub barrier: Barrier,
+    /// `filling` ends in a value that may yet be taken back, so it must stay.
+    pub provisional: bool,
+    held: Vec<u8>,
+    held_barrier: Barrier,
+    /// The capacity of the buffer that the network has.
+    sending_bytes: usize,
+    /// How much that buffer held, and so the next is likely to.
+    usual_bytes: usize,
+}
+
+impl Output {
+    /// How much waits that the network has not taken.
+    pub fn backlog_bytes(&self) -> usize {
+        self.filling.len() + self.held.len()
+    }
+
+    /// Makes room for `more` bytes of replies.
+    pub fn reserve(&mut self, more: usize, buffers: &mut BufferPool) {
+        let is_new = self.filling.capacity() == 0 && !buffers.is_tight();
+        let likely = if is_new { self.usual_bytes.min(USUAL_BYTES_MAX) } else { 0 };
+        buffers.reserve(&mut self.filling, more.max(likely));
+    }
+
+    /// Under TLS, what is being sent is held a second time, encrypted.
+    pub fn capacity(&self, is_secure: bool) -> usize {
+        self.filling.capacity() + self.held.capacity() + (self.sending_bytes << u8::from(is_secure))
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.sending_bytes > 0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.backlog_bytes() == 0 && !self.is_sending()
+    }
+
+    /// The next buffer for the network, if there is one. It is pending while it waits for the
+    /// device, and an error if what it acknowledges will never be durable.
+    pub fn next(&mut self, worker: &Worker) -> Poll<Result<Option<Vec<u8>>, Refusal>> {
+        if self.is_sending() {
+            return Poll::Ready(Ok(None));
+        }
+        if self.held.is_empty() {
+            if self.filling.is_empty() || self.provisional {
+                return Poll::Ready(Ok(None));
+            }
+            self.held = take(&mut self.filling);
+            std::mem::swap(&mut self.barrier, &mut self.held_barrier);
+        }
+        if !self.held_barrier.is_empty() {
+            std::task::ready!(worker.reached(&mut self.held_barrier))?;
+        }
+        (self.sending_bytes, self.usual_bytes) = (self.held.capacity(), self.held.len());
+        Poll::Ready(Ok(Some(take(&mut self.held))))
+    }
+
+    pub fn sent(&mut self) {
+        self.sending_bytes = 0;
+    }
+
+    pub fn release(&mut self, buffers: &mut BufferPool) {
+        if self.filling.is_empty() {
+            buffers.recycle(take(&mut self.filling));
+        }
+    }
+}

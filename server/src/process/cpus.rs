@@ -1,0 +1,81 @@
+//! Which CPUs the cores run on.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail};
+use core_affinity::CoreId;
+use windrow_engine::Config;
+
+use crate::process::numa::Nodes;
+
+/// memcached's default.
+const THREADS_DEFAULT: usize = 4;
+
+/// CPU numbers as `taskset` takes them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CpuList(pub Vec<usize>);
+
+impl FromStr for CpuList {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = |text: &str| text.trim().parse().ok().filter(|&cpu| cpu < Config::CORES_MAX);
+        let mut cpus = Vec::new();
+        for part in text.split(',') {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let range = number(first).zip(number(last)).filter(|(first, last)| first <= last);
+            let (first, last) = range.ok_or("give CPU numbers and ranges, as in 0,2-5")?;
+            for cpu in first..=last {
+                if cpus.contains(&cpu) {
+                    return Err(format!("CPU {cpu} is named twice"));
+                }
+                cpus.push(cpu);
+            }
+        }
+        Ok(Self(cpus))
+    }
+}
+
+/// One CPU for each core. Call this before any thread is pinned.
+pub fn choose(
+    listed: Option<&CpuList>,
+    threads: Option<usize>,
+    nodes: &Nodes,
+) -> Result<Vec<CoreId>> {
+    let mut allowed = core_affinity::get_core_ids().context("cannot list the allowed CPUs")?;
+    let (mut cpus, wanted, most) = match listed {
+        Some(CpuList(ids)) => {
+            let cpus: Vec<_> = ids.iter().map(|&id| CoreId { id }).collect();
+            if let Some(CoreId { id }) = cpus.iter().find(|cpu| !allowed.contains(cpu)) {
+                let allowed: Vec<_> = allowed.iter().map(|cpu| cpu.id).collect();
+                bail!("this process may not run on CPU {id}; give --cores some of {allowed:?}");
+            }
+            (cpus, threads.unwrap_or(ids.len()), ids.len())
+        }
+        None => {
+            // This heeds a cgroup's CPU quota, which polling cores would otherwise use up.
+            let quota = std::thread::available_parallelism().map_or(1, usize::from);
+            let most = allowed.len().min(quota);
+            nodes.sort(&mut allowed);
+            (allowed, threads.unwrap_or(THREADS_DEFAULT.min(most)), most)
+        }
+    };
+    if wanted > most {
+        tracing::warn!("lowering -t from {wanted} to {most}, the number of CPUs that can be used");
+    }
+    cpus.truncate(wanted.min(most));
+    Ok(cpus)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_take_numbers_and_ranges() {
+        assert_eq!("3, 0-1,5".parse(), Ok(CpuList(vec![3, 0, 1, 5])));
+        for text in ["", "1,", "2-1", "0,0-1", "a", "-1", "0-99999999"] {
+            assert!(text.parse::<CpuList>().is_err(), "{text:?} was accepted");
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The server as a Unix process: its log, signals, user, CPUs and service manager.
+
+pub mod cpus;
+pub mod daemon;
+pub mod file_limit;
+pub mod logging;
+pub mod numa;
+pub mod pid_file;
+pub mod signals;
+pub mod stall_detector;
+pub mod systemd;
+pub mod user;

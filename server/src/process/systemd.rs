@@ -1,0 +1,56 @@
+//! What a service manager is told, if the server runs under one.
+
+use std::time::{Duration, Instant};
+
+use sd_notify::NotifyState;
+
+/// How much longer a start may take after each report of progress.
+const EXTENSION_US: u32 = 30_000_000;
+
+pub fn recovering(percent: impl std::fmt::Display) {
+    let status = format!("recovering: {percent}%");
+    tell(&[NotifyState::Status(&status), NotifyState::ExtendTimeoutUsec(EXTENSION_US)]);
+}
+
+pub fn ready() {
+    tell(&[NotifyState::Ready, NotifyState::Status("serving")]);
+}
+
+pub fn stopping() {
+    tell(&[NotifyState::Stopping, NotifyState::Status("stopping")]);
+}
+
+fn tell(states: &[NotifyState<'_>]) {
+    if let Err(cause) = sd_notify::notify(states) {
+        tracing::warn!("cannot reach the service manager at $NOTIFY_SOCKET: {cause}");
+    }
+}
+
+/// Vouches for the server only while every core's loop turns.
+pub struct Watchdog {
+    pub period: Duration,
+    due: Instant,
+    /// Each core's count when the server was last vouched for.
+    turns: Vec<u64>,
+}
+
+impl Watchdog {
+    pub fn if_asked_for() -> Option<Self> {
+        let timeout = sd_notify::watchdog_enabled()?;
+        Some(Self { period: timeout / 4, due: Instant::now(), turns: Vec::new() })
+    }
+
+    /// Notifies the manager if that is due and every core's count of `turns` has risen. Returns
+    /// whether it did, in which case the caller must wake the cores so that idle ones turn again.
+    pub fn poll(&mut self, turns: impl ExactSizeIterator<Item = u64> + Clone) -> bool {
+        self.turns.resize(turns.len(), 0);
+        let notifies = Instant::now() >= self.due
+            && turns.clone().zip(&self.turns).all(|(new, &old)| new > old);
+        if notifies {
+            tell(&[NotifyState::Watchdog]);
+            self.due = Instant::now() + self.period;
+            self.turns = turns.collect();
+        }
+        notifies
+    }
+}

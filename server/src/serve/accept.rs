@@ -1,0 +1,57 @@
+//! Handing new connections to the cores.
+
+use std::io::{self, Write};
+use std::sync::Once;
+use std::time::Duration;
+
+use socket2::Socket;
+
+use crate::instance::{Instance, NewConnection};
+
+/// How many connections one listener hands over before the others, and signals, are looked at.
+const ACCEPTS_MAX: usize = 1024;
+/// How long accepting rests when descriptors or a core's queue have run out.
+const BACKOFF: Duration = Duration::from_millis(10);
+
+/// Gives the connections that are waiting to the least busy cores.
+pub fn accept(listener: &Socket, uses_tls: bool, instance: &Instance) {
+    for _ in 0..ACCEPTS_MAX {
+        let Some(core) = instance.cores.least_busy() else {
+            return std::thread::sleep(BACKOFF);
+        };
+        let stream = match listener.accept() {
+            Ok((stream, peer)) => {
+                match peer.as_socket() {
+                    Some(peer) => tracing::trace!("connection from {peer}"),
+                    None => tracing::trace!("connection on the Unix socket"),
+                }
+                stream
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return,
+            Err(cause) => {
+                static WARNING: Once = Once::new();
+                if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+                    WARNING.call_once(|| {
+                        tracing::warn!(
+                            "out of file descriptors, so new connections wait; raise `ulimit -n`"
+                        );
+                    });
+                }
+                tracing::debug!("cannot accept a connection: {cause}");
+                return std::thread::sleep(BACKOFF);
+            }
+        };
+        if stream.set_nonblocking(true).is_err()
+            || instance.cores.connections() >= instance.limits.connections
+        {
+            reject(stream, instance);
+            continue;
+        }
+        instance.cores.assign(core, NewConnection { socket: stream.into(), uses_tls });
+    }
+}
+
+fn reject(mut stream: Socket, instance: &Instance) {
+    instance.cores.count_rejection();
+    let _ = stream.write_all(b"ERROR Too many open connections\r\n");
+}

@@ -1,0 +1,41 @@
+//! The value of `-o ext_path`.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use windrow_engine::{DeviceSpec, parse_size};
+
+/// What extstore may be told to keep in a file. Here every device holds every kind of item.
+const BUCKETS: [&str; 6] = ["default", "compact", "lowttl", "chunked", "coldcompact", "old"];
+
+/// A device that is named as extstore's: `PATH:SIZE[:BUCKET]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExtPath {
+    pub path: PathBuf,
+    size_bytes: Option<u64>,
+}
+
+impl ExtPath {
+    pub fn device(&self) -> DeviceSpec {
+        DeviceSpec::path(&self.path, self.size_bytes)
+    }
+}
+
+impl FromStr for ExtPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // A store knows its own size, so one that has been resized need not be given it.
+        if Path::new(text).exists() {
+            return Ok(Self { path: text.into(), size_bytes: None });
+        }
+        let bucket = text.rsplit_once(':').filter(|(_, last)| BUCKETS.contains(last));
+        let (path, size_bytes) = bucket
+            .map_or(text, |(rest, _)| rest)
+            .rsplit_once(':')
+            .filter(|(path, size)| !path.is_empty() && size.ends_with(char::is_alphabetic))
+            .and_then(|(path, size)| Some((path, parse_size(size).ok()?)))
+            .ok_or("give a path and a size with its unit, as in ext_path=/data/file:64G")?;
+        Ok(Self { path: path.into(), size_bytes: Some(size_bytes) })
+    }
+}
