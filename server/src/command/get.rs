@@ -18,8 +18,6 @@ const WITHHELD_BYTES_MAX: u64 = 1 << 20;
 pub(super) struct Outgoing {
     reader: LargeReader,
     large: Large,
-    /// Where its reply starts in the output, while none of it has gone.
-    withheld_from: Option<usize>,
 }
 
 impl Call<'_, '_> {
@@ -87,7 +85,10 @@ impl Call<'_, '_> {
             && value_bytes <= WITHHELD_BYTES_MAX
             && self.cx.buffers.can_spare(whole_bytes);
         self.output.reserve(if withheld { whole_bytes } else { reply_bytes }, self.cx.buffers);
-        let (start, out) = (self.output.filling.len(), &mut self.output.filling);
+        if withheld {
+            self.output.withhold();
+        }
+        let out = &mut self.output.filling;
         request.write_reply(
             out,
             self.input.bytes(),
@@ -101,9 +102,7 @@ impl Call<'_, '_> {
             }
             Some(Value::Large(large)) => {
                 let reader = LargeReader::new(large, self.token);
-                let outgoing = Outgoing { reader, large, withheld_from: withheld.then_some(start) };
-                self.transfer.get_or_insert_default().outgoing = Some(outgoing);
-                self.output.provisional = withheld;
+                self.transfer.get_or_insert_default().outgoing = Some(Outgoing { reader, large });
                 step.lookup = None;
             }
         }
@@ -165,13 +164,12 @@ impl Call<'_, '_> {
         let end = step.request.value_end();
         loop {
             let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
-            let Outgoing { reader, large, withheld_from } =
-                transfer.expect("the value was started");
+            let Outgoing { reader, large } = transfer.expect("the value was started");
             match self.cx.worker.read_large(reader) {
                 Poll::Pending => return Err(Halt::Read.into()),
                 Poll::Ready(Ok([])) => {
                     self.output.filling.extend_from_slice(end);
-                    self.output.provisional = false;
+                    self.output.confirm();
                     return Ok(());
                 }
                 Poll::Ready(Ok(bytes)) => {
@@ -182,8 +180,10 @@ impl Call<'_, '_> {
                 }
                 // It is a miss unless the key has been given another value meanwhile.
                 Poll::Ready(Err(_)) => {
-                    self.output.filling.truncate(withheld_from.ok_or(Halt::Broken)?);
-                    (self.output.provisional, step.lost) = (false, Some(*large));
+                    if !self.output.retract() {
+                        return Err(Halt::Broken.into());
+                    }
+                    step.lost = Some(*large);
                     *self.transfer = None;
                     return Err(Stop::Stale);
                 }

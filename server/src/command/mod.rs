@@ -269,7 +269,7 @@ impl Call<'_, '_> {
     fn await_output(&self) -> Result<(), Halt> {
         let most =
             if self.cx.buffers.is_tight() { BACKLOG_BYTES_MAX_TIGHT } else { BACKLOG_BYTES_MAX };
-        if self.output.backlog_bytes() < most || self.output.provisional {
+        if self.output.backlog_bytes() < most || self.output.is_withholding() {
             Ok(())
         } else {
             Err(Halt::Output)

@@ -10,13 +10,15 @@
 
 mod parsing;
 mod rate_limit;
+mod state;
 mod timings;
 
 use std::collections::VecDeque;
 use std::task::Poll;
 
-use parsing::Keys;
+use parsing::Parsing;
 use rate_limit::RateLimit;
+use state::{Phase, Reception, Transport};
 use timings::Timings;
 
 use crate::access::Session;
@@ -53,10 +55,11 @@ pub struct Needs {
 
 #[derive(Default)]
 pub struct Connection {
-    pub session: Session,
-    /// Its TLS handshake is not over.
-    pub is_greeting: bool,
-    is_secure: bool,
+    session: Session,
+    transport: Transport,
+    reception: Reception,
+    parsing: Parsing,
+    phase: Phase,
     rate_limit: RateLimit,
     /// When a rate first held the first step back.
     throttled_at_us: Option<u64>,
@@ -72,31 +75,29 @@ pub struct Connection {
     parsed_bytes: usize,
     /// The input must hold this much past `parsed_bytes` before parsing is worth another try.
     awaited_bytes: usize,
-    keys: Option<Keys>,
     /// How much of the input to come is the body of a refused request.
     skip_bytes: usize,
     /// The first step's work on a large value.
     transfer: Option<Box<Transfer>>,
-    /// The last step must finish before any more is parsed.
-    fenced: bool,
-    receiving: bool,
-    /// No more input will come.
-    ended: bool,
-    /// No more requests will be carried out.
-    finished: bool,
-    broken: bool,
     /// What [`BufferPool`] has been told.
     held_bytes: usize,
-    /// When the outstanding receive, and the outstanding send, were started.
-    receive_at_us: u64,
+    /// When the outstanding send was started.
     send_at_us: u64,
     /// Since when it has waited for its client without using any input up.
     awaiting_since_us: u64,
 }
 
 impl Connection {
-    pub fn new(session: Session, is_secure: bool) -> Self {
-        Self { session, is_secure, is_greeting: is_secure, ..Self::default() }
+    pub fn new(session: Session, uses_tls: bool) -> Self {
+        Self { session, transport: Transport::new(uses_tls), ..Self::default() }
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.transport == Transport::Handshaking
     }
 
     /// `counters` are those that its core keeps for its session.
@@ -110,16 +111,14 @@ impl Connection {
     ) {
         match event {
             Event::Secured { certificate } => {
-                self.is_greeting = false;
-                match instance
-                    .access
-                    .tenants
-                    .as_ref()
+                self.transport.complete_handshake();
+                let tenants = instance.access.tenants.as_ref();
+                match tenants
                     .zip(certificate)
-                    .map(|(all, one)| all.recognise(one))
+                    .map(|(tenants, digest)| tenants.log_in_by_certificate(digest))
                 {
                     Some(Ok(seat)) => self.begin_session(Session::Tenant(seat), now_us),
-                    Some(Err(Fault::TooManyConnections)) => self.broken = true,
+                    Some(Err(Fault::TooManyConnections)) => self.phase.abort(),
                     // It may still log in with a password.
                     _ => {}
                 }
@@ -127,7 +126,7 @@ impl Connection {
             Event::Received(bytes) => {
                 self.rate_limit.count_bytes(&self.session, bytes.len(), now_us);
                 counters.bytes_read.add(bytes.len() as u64);
-                self.receiving = false;
+                self.reception.complete();
                 if self.input.bytes().is_empty() {
                     self.awaiting_since_us = now_us;
                 }
@@ -138,32 +137,34 @@ impl Connection {
                 self.output.sent();
                 buffers.recycle(buffer);
             }
-            Event::Ended => (self.receiving, self.ended) = (false, true),
+            Event::Ended => self.reception.end(),
             Event::Broken => {
-                counters.ssl_handshake_errors.add(self.is_greeting.into());
-                self.broken = true;
+                counters.ssl_handshake_errors.add(self.is_handshaking().into());
+                self.phase.abort();
             }
         }
     }
 
     /// Takes no more input, and closes once what has come is answered.
     pub fn wind_down(&mut self) {
-        self.ended = true;
+        self.reception.end();
     }
 
     /// Does all that can be done now.
     pub fn serve(&mut self, id: usize, cx: &mut Context<'_>, net: &mut impl Net) -> Needs {
         let (mut needs, input_bytes) = (Needs::default(), self.input.bytes().len());
-        let halt = if self.broken || self.session.is_revoked() {
-            Halt::Broken
-        } else {
-            self.advance(id, cx)
+        let halt = match self.phase {
+            _ if self.session.is_revoked() => Halt::Broken,
+            Phase::Broken => Halt::Broken,
+            Phase::Closing => Halt::Quit,
+            Phase::Serving => self.advance(id, cx),
         };
+        let has_ended = self.reception == Reception::Ended;
         match halt {
             Halt::Turn => needs.turn = true,
             Halt::Engine => needs.engine = true,
             Halt::Memory => needs.memory = true,
-            Halt::Time if self.ended && self.rate_limit.wait_us(cx.now_us) > ORPHAN_WAIT_US => {
+            Halt::Time if has_ended && self.rate_limit.wait_us(cx.now_us) > ORPHAN_WAIT_US => {
                 return Needs { close: true, ..needs };
             }
             Halt::Time => {
@@ -171,8 +172,8 @@ impl Connection {
                 cx.counters.throttled.add(1);
                 needs.time = true;
             }
-            Halt::Input(_) if self.ended => self.finished = true,
-            Halt::Quit => self.finished = true,
+            Halt::Input(_) if has_ended => self.phase.close_after_replies(),
+            Halt::Quit => self.phase.close_after_replies(),
             Halt::Broken => return Needs { close: true, ..needs },
             Halt::Input(_) | Halt::Read | Halt::Output => {}
         }
@@ -193,36 +194,38 @@ impl Connection {
         if let Some(latency) = cx.latency.filter(|_| self.output.backlog_bytes() == 0) {
             self.timings.finish(latency);
         }
-        if !self.receiving && !self.ended && !self.finished {
+        if self.reception == Reception::Idle && self.phase == Phase::Serving {
             match self.admit_input(id, halt, cx.buffers) {
                 Ok(false) => {}
                 Ok(true) => {
-                    (self.receiving, self.receive_at_us) = (true, cx.now_us);
+                    self.reception.start(cx.now_us);
                     net.receive(id);
                 }
                 Err(()) => needs.memory = true,
             }
         }
-        if !self.receiving || self.input.bytes().len() < input_bytes {
+        if self.reception.pending_since_us().is_none() || self.input.bytes().len() < input_bytes {
             self.awaiting_since_us = cx.now_us;
         }
-        needs.close |= self.finished && self.output.is_empty();
+        needs.close |= self.phase == Phase::Closing && self.output.is_empty();
         self.settle_memory(id, cx.buffers);
         needs
     }
 
     /// Since when it has held memory while waiting for its client or its tenant's rate, if it does.
     pub fn stalled_since_us(&self) -> Option<u64> {
-        let awaits_rest =
-            self.receiving && (self.input.bytes().len() > self.parsed_bytes || self.fenced);
+        let is_incomplete =
+            self.input.bytes().len() > self.parsed_bytes || self.parsing.is_fenced();
+        let receiving = self.reception.pending_since_us().filter(|_| is_incomplete);
         let sending = self.output.is_sending().then_some(self.send_at_us);
         let holds_much = self.transfer.is_some() || self.input.capacity() > 2 * RECEIVE_BYTES;
         let throttled = self.throttled_at_us.filter(|_| holds_much);
-        let progress_at_us = self.receive_at_us.min(self.awaiting_since_us + TRICKLE_US);
-        throttled.or(sending).or(awaits_rest.then_some(progress_at_us))
+        let progress_at_us =
+            receiving.map(|since_us| since_us.min(self.awaiting_since_us + TRICKLE_US));
+        throttled.or(sending).or(progress_at_us)
     }
 
-    pub fn state(&self) -> Activity {
+    pub fn activity(&self) -> Activity {
         match self.stalled_since_us() {
             Some(_) if self.output.is_sending() => Activity::Sending,
             Some(_) => Activity::Receiving,
@@ -237,9 +240,6 @@ impl Connection {
 
     /// Carries out steps until one cannot go on, and says why.
     fn advance(&mut self, id: usize, cx: &mut Context<'_>) -> Halt {
-        if self.finished {
-            return Halt::Quit;
-        }
         self.rate_limit.follow(&self.session, cx.now_us);
         for _ in 0..cx.instance.limits.requests_per_turn {
             if !self.rate_limit.may_serve(cx.now_us) && !self.input.bytes().is_empty() {
@@ -278,7 +278,9 @@ impl Connection {
             self.parsed_bytes -= step.request_bytes;
             self.steps.pop_front();
             (self.transfer, self.throttled_at_us) = (None, None);
-            self.fenced &= !self.steps.is_empty();
+            if self.steps.is_empty() {
+                self.parsing.lift_fence();
+            }
             if let Some(session) = new_session {
                 self.begin_session(session, cx.now_us);
                 return Halt::Turn;
@@ -325,7 +327,7 @@ impl Connection {
             self.steps.clear();
         }
         let held_bytes = self.input.capacity()
-            + self.output.capacity(self.is_secure)
+            + self.output.capacity(self.transport != Transport::Plain)
             + self.timings.capacity()
             + self.steps.capacity() * size_of::<Step>()
             + self.transfer.as_ref().map_or(0, |transfer| transfer.capacity());

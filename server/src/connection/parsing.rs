@@ -2,6 +2,7 @@
 
 use windrow_engine::Worker;
 
+use super::state::Phase;
 use super::{Connection, STEPS_MAX};
 use crate::command::Step;
 use crate::instance::Instance;
@@ -12,6 +13,45 @@ use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Sp
 const STEPS_MAX_TIGHT: usize = 8;
 /// Steps are added at least this many at a time, so that their cache misses overlap.
 const BATCH_STEPS: usize = 8;
+
+/// Where the next step comes from.
+#[derive(Default)]
+pub(super) enum Parsing {
+    /// From the next request in the input.
+    #[default]
+    Requests,
+    /// From the next key of a multiget.
+    Multiget(Keys),
+    /// There is none until every step has finished, because the last one decides what the input
+    /// after it means: it is a login, a value that streams, or the connection's last request.
+    Fenced,
+}
+
+impl Parsing {
+    pub fn is_fenced(&self) -> bool {
+        matches!(self, Self::Fenced)
+    }
+
+    pub fn lift_fence(&mut self) {
+        if self.is_fenced() {
+            *self = Self::Requests;
+        }
+    }
+
+    /// The next key of a multiget as a step. Only the last one uses up the `line`.
+    fn next_key(&mut self, line: &[u8]) -> Option<Step> {
+        let Self::Multiget(keys) = self else { return None };
+        let command = Command::Get { key: keys.next, how: keys.how };
+        let request = Request { command, dialect: keys.dialect };
+        if let Some(next) = text::next_word(line, &mut keys.rest) {
+            keys.next = next;
+            return Some(Step::new(request, 0, false));
+        }
+        let request_bytes = keys.request_bytes;
+        *self = Self::Requests;
+        Some(Step::new(request, request_bytes, true))
+    }
+}
 
 /// A multiget whose keys have not all been started.
 pub(super) struct Keys {
@@ -35,12 +75,12 @@ impl Connection {
     ) {
         let steps_max = if buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
         let first = self.steps.len();
-        if first + BATCH_STEPS > steps_max || self.finished {
+        if first + BATCH_STEPS > steps_max || self.phase != Phase::Serving {
             return;
         }
         let mut at = self.parsed_bytes;
         while self.steps.len() < steps_max
-            && !self.fenced
+            && !self.parsing.is_fenced()
             && self.rate_limit.may_parse(now_us)
             && self.add_step(instance).is_some()
         {
@@ -59,8 +99,7 @@ impl Connection {
         self.unstarted += self.steps.len() - first;
     }
 
-    /// Adds the next step, if the input holds one. Only the last step of a multiget uses up its
-    /// line.
+    /// Adds the next step, if the input holds one.
     fn add_step(&mut self, instance: &Instance) -> Option<()> {
         let limits = &instance.limits;
         if self.skip_bytes > 0 {
@@ -69,7 +108,7 @@ impl Connection {
             self.skip_bytes -= len;
         }
         let bytes = &self.input.bytes()[self.parsed_bytes..];
-        if self.keys.is_none() {
+        if matches!(self.parsing, Parsing::Requests) {
             if bytes.len() < self.awaited_bytes.max(1) {
                 return None;
             }
@@ -96,7 +135,9 @@ impl Connection {
             };
             self.awaited_bytes = 0;
             self.skip_bytes += self.session.screen(&mut request, &instance.access);
-            self.fenced = request.command.is_fence();
+            if request.command.is_fence() {
+                self.parsing = Parsing::Fenced;
+            }
             let first = match request.command {
                 Command::GetMany { keys: mut rest, how } => {
                     text::next_word(bytes, &mut rest).map(|next| (next, rest, how))
@@ -108,23 +149,17 @@ impl Connection {
                 self.parsed_bytes += len;
                 return Some(());
             };
-            self.keys =
-                Some(Keys { next, rest, dialect: request.dialect, how, request_bytes: len });
+            self.parsing = Parsing::Multiget(Keys {
+                next,
+                rest,
+                dialect: request.dialect,
+                how,
+                request_bytes: len,
+            });
         }
-        let keys = self.keys.as_mut()?;
-        let request = Request {
-            command: Command::Get { key: keys.next, how: keys.how },
-            dialect: keys.dialect,
-        };
-        let request_bytes = match text::next_word(bytes, &mut keys.rest) {
-            Some(next) => {
-                keys.next = next;
-                0
-            }
-            None => self.keys.take()?.request_bytes,
-        };
-        self.steps.push_back(Step::new(request, request_bytes, self.keys.is_none()));
-        self.parsed_bytes += request_bytes;
+        let step = self.parsing.next_key(bytes)?;
+        self.parsed_bytes += step.request_bytes;
+        self.steps.push_back(step);
         Some(())
     }
 }

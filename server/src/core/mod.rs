@@ -203,7 +203,7 @@ impl<'a, N: Net> Core<'a, N> {
     fn poll_sockets(&mut self, timeout: Duration) {
         self.net.poll(timeout, |id, event| {
             if let Some(connection) = &mut self.connections[id] {
-                let session = connection.session.clone();
+                let session = connection.session().clone();
                 let counters = self.handle.counters_for(&session, self.number);
                 connection.handle(event, self.instance, counters, &mut self.buffers, self.now_us);
                 self.runnable.add(id);
@@ -234,7 +234,7 @@ impl<'a, N: Net> Core<'a, N> {
     fn serve_one(&mut self, id: usize, worker: &Worker) {
         let Some(connection) = &mut self.connections[id] else { return };
         self.served_at_us[id] = self.now_us;
-        let session = &connection.session.clone();
+        let session = &connection.session().clone();
         let mut cx = Context {
             worker,
             instance: self.instance,
@@ -248,7 +248,7 @@ impl<'a, N: Net> Core<'a, N> {
         if needs.close {
             return self.close(id);
         }
-        self.handle.connection_table.note(id, connection.state(), self.now_us);
+        self.handle.connection_table.note(id, connection.activity(), self.now_us);
         let sets = [
             &mut self.runnable,
             &mut self.await_engine,
@@ -277,7 +277,7 @@ impl<'a, N: Net> Core<'a, N> {
         let revocations = tenants.revocations();
         if std::mem::replace(&mut self.revocations, revocations) != revocations {
             for (id, connection) in self.connections.iter().enumerate() {
-                if connection.as_ref().is_some_and(|connection| connection.session.is_revoked()) {
+                if connection.as_ref().is_some_and(|connection| connection.session().is_revoked()) {
                     self.runnable.add(id);
                 }
             }

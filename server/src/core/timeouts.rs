@@ -57,8 +57,8 @@ impl<N: Net> Core<'_, N> {
         for id in 0..self.connections.len() {
             let Some(connection) = &self.connections[id] else { continue };
             let waits = [&self.runnable, &self.await_engine, &self.await_memory, &self.await_time];
-            let is_stranger =
-                connection.is_greeting || (has_tenants && connection.session.tenant().is_none());
+            let is_stranger = connection.is_handshaking()
+                || (has_tenants && connection.session().tenant().is_none());
             if is_stranger
                 && self.now_us >= self.opened_at_us[id].max(self.ready_at_us) + GREETING_US
             {

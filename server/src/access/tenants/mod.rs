@@ -174,7 +174,7 @@ impl Registry {
     }
 
     /// For a client that has shown that it holds the certificate's key.
-    pub fn recognise(&self, certificate: Digest) -> Result<Arc<Seat>, Fault> {
+    pub fn log_in_by_certificate(&self, certificate: Digest) -> Result<Arc<Seat>, Fault> {
         let directory = self.read();
         let name = directory.names_by_certificate.get(&certificate).ok_or(Fault::LoginFailed)?;
         directory.by_name[name].seat(Proof::Certificate(certificate), None)

@@ -20,8 +20,9 @@ pub struct Output {
     pub filling: Vec<u8>,
     /// What must be durable before `filling` goes. A `noreply` change holds up the next reply.
     pub barrier: Barrier,
-    /// `filling` ends in a value that may yet be taken back, so it must stay.
-    pub provisional: bool,
+    /// Where a reply starts in `filling` that may still be retracted. Nothing of `filling` is sent
+    /// meanwhile, which keeps the offset valid.
+    withheld_from: Option<usize>,
     held: Vec<u8>,
     held_barrier: Barrier,
     /// The capacity of the buffer that the network has.
@@ -44,8 +45,27 @@ impl Output {
     }
 
     /// Under TLS, what is being sent is held a second time, encrypted.
-    pub fn capacity(&self, is_secure: bool) -> usize {
-        self.filling.capacity() + self.held.capacity() + (self.sending_bytes << u8::from(is_secure))
+    pub fn capacity(&self, uses_tls: bool) -> usize {
+        self.filling.capacity() + self.held.capacity() + (self.sending_bytes << u8::from(uses_tls))
+    }
+
+    /// Keeps what is written from now on from being sent, until it is confirmed or retracted.
+    pub fn withhold(&mut self) {
+        self.withheld_from = Some(self.filling.len());
+    }
+
+    pub fn is_withholding(&self) -> bool {
+        self.withheld_from.is_some()
+    }
+
+    pub fn confirm(&mut self) {
+        self.withheld_from = None;
+    }
+
+    /// Removes the withheld reply. Returns false if the reply was not withheld, in which case part
+    /// of it may have been sent.
+    pub fn retract(&mut self) -> bool {
+        self.withheld_from.take().map(|start| self.filling.truncate(start)).is_some()
     }
 
     pub fn is_sending(&self) -> bool {
@@ -63,7 +83,7 @@ impl Output {
             return Poll::Ready(Ok(None));
         }
         if self.held.is_empty() {
-            if self.filling.is_empty() || self.provisional {
+            if self.filling.is_empty() || self.is_withholding() {
                 return Poll::Ready(Ok(None));
             }
             self.held = take(&mut self.filling);
