@@ -10,7 +10,7 @@ pub use admin_token::TokenSource;
 pub use digest::Digest;
 pub use session::Session;
 use tenants::Registry;
-pub use users::Users;
+pub use users::{Users, split_login};
 
 use crate::protocol::Fault;
 

@@ -6,12 +6,17 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::Digest;
-use crate::text_file::read_text;
+use crate::text_file::{read_bytes, trim};
 
 /// Only digests are kept, under a salt that is drawn at each start.
 pub struct Users {
     salt: String,
     digests: HashSet<Digest>,
+}
+
+/// Splits `name:password` at the first colon, so a password may hold more of them.
+pub fn split_login(line: &[u8]) -> Option<(&[u8], &[u8])> {
+    memchr::memchr(b':', line).map(|colon| (&line[..colon], &line[colon + 1..]))
 }
 
 impl Default for Users {
@@ -24,19 +29,19 @@ impl Users {
     /// No message quotes the file.
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
         let name = path.display();
-        let text = read_text(path).with_context(|| format!("cannot read the users in {name}"))?;
-        let lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
+        let text = read_bytes(path).with_context(|| format!("cannot read the users in {name}"))?;
+        let lines = (1..).zip(text.split(|&byte| byte == b'\n').map(trim));
+        let lines = lines.filter(|(_, line)| !line.is_empty());
         ensure!(lines.clone().count() > 0, "{name} names no user; add a line as in name:password");
         for (number, line) in lines {
-            let parts = line.trim().split_once(':');
-            let (user, password) = parts
+            let (user, password) = split_login(line)
                 .filter(|(user, password)| {
-                    !user.is_empty() && !user.contains(' ') && !password.is_empty()
+                    !user.is_empty() && !user.contains(&b' ') && !password.is_empty()
                 })
                 .with_context(|| {
                     format!("line {number} of {name} is malformed; write name:password")
                 })?;
-            self.digests.insert(self.digest(user.as_bytes(), password.as_bytes()));
+            self.digests.insert(self.digest(user, password));
         }
         Ok(())
     }

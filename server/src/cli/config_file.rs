@@ -1,8 +1,10 @@
 //! Reads a file like Debian's `memcached.conf`: flags, `logfile PATH`, and comments after `#`.
 
+use std::error::Error;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Parser, Subcommand};
 
 use super::Cli;
@@ -42,15 +44,42 @@ fn words<T: Subcommand>(line: &str) -> Result<Vec<String>> {
     }
     let program = std::iter::once("windrow");
     let cli = Cli::<T>::try_parse_from(program.chain(words.iter().map(String::as_str)));
-    let cli = cli.map_err(|error| match error.to_string().strip_prefix("error: ") {
-        Some(message) => {
-            let cause = message.split("\n\n").next().unwrap_or_default().trim_end();
-            anyhow!("{cause} (see `windrow --help`)")
+    let cli = cli.map_err(|error| match error.kind() {
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
+            anyhow!("{:?} starts no server; remove it", line.trim())
         }
-        None => anyhow!("{:?} starts no server; remove it", line.trim()),
+        _ => anyhow!("{} (see `windrow --help`)", describe(&error)),
     })?;
     ensure!(cli.serve.config.is_none(), "one file cannot name another; put its flags here");
     Ok(words)
+}
+
+/// One line about a mistake. clap's own message ends with a usage summary for a command line.
+fn describe(error: &clap::Error) -> String {
+    let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    let (flag, value) = (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue));
+    let mistake = match error.kind() {
+        ErrorKind::UnknownArgument => format!("unexpected argument '{flag}' found"),
+        ErrorKind::InvalidValue if value.is_empty() => {
+            format!("a value is required for '{flag}' but none was supplied")
+        }
+        ErrorKind::InvalidValue | ErrorKind::ValueValidation => {
+            format!("invalid value '{value}' for '{flag}'")
+        }
+        ErrorKind::TooManyValues => format!("unexpected value '{value}' for '{flag}'"),
+        ErrorKind::ArgumentConflict if !flag.is_empty() => {
+            format!(
+                "the argument '{flag}' cannot be used with '{}'",
+                context(ContextKind::PriorArg)
+            )
+        }
+        kind => kind.to_string(),
+    };
+    match (error.source(), context(ContextKind::ValidValue)) {
+        (Some(cause), _) => format!("{mistake}: {cause}"),
+        (None, choices) if !choices.is_empty() => format!("{mistake}: give one of {choices}"),
+        (None, _) => mistake,
+    }
 }
 
 #[cfg(test)]
@@ -61,7 +90,9 @@ mod tests {
     enum NoTool {}
 
     fn arguments(bytes: &[u8]) -> Result<Vec<String>> {
-        super::arguments::<NoTool>(&crate::text_file::decode(bytes))
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, bytes)?;
+        super::arguments::<NoTool>(&read_text(file.path())?)
     }
 
     const SAMPLE: &str = "# Don't edit: café\n-d\n\nlogfile /var/log/m.log\n-m 64# RAM\n\
@@ -71,7 +102,7 @@ mod tests {
     fn a_file_reads_the_same_however_it_was_saved() {
         let expected = "--logfile|/var/log/m.log|-m|64|-l|127.0.0.1|-M|-P|/run/a b/m\\#|-e|/a#b";
         let marked = format!("\u{feff}{SAMPLE}");
-        let forms: [Vec<u8>; 9] = [
+        let forms: [Vec<u8>; 11] = [
             SAMPLE.into(),
             SAMPLE.trim_end().into(),
             SAMPLE.replace('\n', "\r\n").into(),
@@ -79,6 +110,8 @@ mod tests {
             SAMPLE.replace('\n', " \t\n  ").replace("-m ", "-m\u{a0}\t").into(),
             SAMPLE.chars().map(|char| char as u8).collect(),
             marked.clone().into(),
+            format!("\u{feff}{marked}").into(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).chain([b'\n']).collect(),
             marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         ];
@@ -96,6 +129,10 @@ mod tests {
             (b"PORT=11211", "is not a flag"),
             (b"-P 'open", "left open"),
             (b"-P caf\xe9", "not UTF-8"),
+            (b"--net fast", "'fast' for '--net <NET>': give one of epoll, uring"),
+            (b"--compress=yes", "unexpected value 'yes' for '--compress'"),
+            (b"-M --tenants", "'--disable-evictions' cannot be used with '--tenants'"),
+            (b"-V", "starts no server"),
             (b"-h", "starts no server"),
             (b"--config other", "cannot name another"),
         ] {

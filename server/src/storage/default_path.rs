@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use etcetera::base_strategy::{BaseStrategy, Xdg};
 
 /// The size of a new file for a server with this much RAM.
 pub fn size_bytes(memory_bytes: u64) -> u64 {
@@ -20,6 +21,7 @@ pub fn for_port(port: u16) -> Result<PathBuf> {
 /// The same for a Unix socket. Its whole path counts, as sockets in two folders may share a name.
 pub fn for_socket(socket: &Path) -> Result<PathBuf> {
     let socket = std::path::absolute(socket).context("cannot place -s; give it a whole path")?;
+    // A URL encoder would also escape letters outside ASCII, and so lose an existing store.
     let name = socket.to_string_lossy().trim_start_matches('/').replace('%', "%25");
     named(&name.replace('/', "%2F"))
 }
@@ -42,8 +44,10 @@ fn state_folder() -> Option<PathBuf> {
     if let Some(first) = variable("STATE_DIRECTORY").and_then(|all| env::split_paths(&all).next()) {
         return Some(first);
     }
-    let home = || variable("HOME").map(|home| Path::new(&home).join(".local/state"));
-    let folder = variable("XDG_STATE_HOME").map(PathBuf::from).or_else(home)?.join("windrow");
+    // A store must stay where it is, so two cases differ from the XDG rules: a relative
+    // XDG_STATE_HOME counts, and without HOME the password database is not consulted.
+    let in_home = || variable("HOME").and(Xdg::new().ok()?.state_dir());
+    let folder = variable("XDG_STATE_HOME").map(PathBuf::from).or_else(in_home)?.join("windrow");
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).ok()?;
     rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK).ok().map(|()| folder)
 }

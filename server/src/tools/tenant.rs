@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use hyper::Method;
 use indicatif::HumanBytes;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 
 use super::admin_client::AdminClient;
@@ -83,11 +84,8 @@ struct Named {
 impl Named {
     /// Whatever the name holds, it stays one part of the path.
     fn path(&self, rest: &str) -> String {
-        let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
-            true => char::from(byte).to_string(),
-            false => format!("%{byte:02X}"),
-        };
-        format!("/v1/tenants/{}{rest}", self.name.bytes().map(escape).collect::<String>())
+        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+        format!("/v1/tenants/{}{rest}", utf8_percent_encode(&self.name, ESCAPED))
     }
 }
 

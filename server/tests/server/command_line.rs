@@ -23,6 +23,26 @@ fn with_no_device_it_keeps_a_file_for_its_port_and_names_it() {
 }
 
 #[test]
+fn the_default_store_is_in_the_state_folder_that_the_environment_names() {
+    let setup = Setup::new();
+    let temporary = format!("windrow-{}", rustix::process::geteuid().as_raw());
+    let (home, state) = (setup.path("home"), setup.path("state"));
+    for (variables, folder) in [
+        (&[("HOME", home.as_path()), ("XDG_STATE_HOME", &state)][..], "state/windrow"),
+        (&[("HOME", &home), ("XDG_STATE_HOME", "relative".as_ref())], "relative/windrow"),
+        (&[("HOME", &home), ("XDG_STATE_HOME", "".as_ref())], "home/.local/state/windrow"),
+        (&[], &temporary),
+    ] {
+        let mut command = setup.command("-p -1");
+        command.env_clear().env("TMPDIR", setup.path("")).envs(variables.iter().copied());
+        let server = Server::spawn(command);
+        let store = setup.path(&format!("{folder}/{}.windrow", server.address().port()));
+        server.stop();
+        assert!(fs::remove_file(&store).is_ok(), "there is no {}", store.display());
+    }
+}
+
+#[test]
 fn it_listens_on_loopback_unless_told_where() {
     let at = |host: [u8; 4], server: &Server| SocketAddr::from((host, server.address().port()));
     let server = Server::fresh("");

@@ -103,3 +103,23 @@ fn a_file_of_users_is_read_however_it_was_saved_and_never_quoted() {
         assert!(message.contains(advice) && !message.contains("hunter2"), "{message}");
     }
 }
+
+#[test]
+fn a_password_that_is_not_utf_8_logs_in_with_exactly_its_bytes() {
+    let setup = Setup::new();
+    for mark in [&b""[..], b"\xef\xbb\xbf"] {
+        // In Latin-1 the last byte is a no-break space, which must not be trimmed.
+        let server = start(&setup, &[mark, b"ann:s\xe9cret\xa0\r\n"].concat(), "-Y users");
+        let log_in = |login: &[u8]| server.client().store("set x 0 0", login);
+        assert_eq!(log_in(b"ann s\xe9cret\xa0"), "STORED");
+        for other in [
+            "ann sécret\u{a0}".as_bytes(),
+            "ann s\u{fffd}cret\u{fffd}".as_bytes(),
+            b"ann s\xe9cret",
+        ] {
+            assert_eq!(log_in(other), "CLIENT_ERROR authentication failure");
+        }
+        // The tools read the same file as a client's login.
+        setup.run(&format!("dump {} --from-login users", server.address()));
+    }
+}

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use windrow_engine::Listed;
 
 use super::words::unsigned;
@@ -9,6 +10,8 @@ use crate::protocol::{CLASS, item_bytes, meta};
 
 /// memcached's slab classes are numbered below this.
 const CLASSES: u64 = 64;
+/// As in memcached, a key is percent-encoded except for the characters that a URI leaves unreserved.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listing {
@@ -87,7 +90,7 @@ impl Listing {
         match self {
             Self::Metadata => {
                 out.extend_from_slice(b"key=");
-                write_percent_encoded(out, key);
+                percent_encode(key, ESCAPED).for_each(|piece| out.extend_from_slice(piece.as_bytes()));
                 let (expiry, size) = (expires_at.map_or(-1, |at| at as i64), item_bytes(key.len(), flags, value_bytes));
                 let fetch = if was_read { "yes" } else { "no" };
                 writeln!(out, " exp={expiry} la={written_at} cas={cas} fetch={fetch} cls={CLASS} size={size} flags={flags}")
@@ -136,16 +139,4 @@ impl Listing {
 
 fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     line.split(|&byte| byte == b' ').filter(|word| !word.is_empty())
-}
-
-/// Escapes all but the characters that a URI leaves unreserved.
-fn write_percent_encoded(out: &mut Vec<u8>, key: &[u8]) {
-    let digit = |nibble: u8| b"0123456789ABCDEF"[usize::from(nibble)];
-    for &byte in key {
-        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            out.push(byte);
-        } else {
-            out.extend_from_slice(&[b'%', digit(byte >> 4), digit(byte & 15)]);
-        }
-    }
 }

@@ -1,5 +1,6 @@
 //! The flags that the three tools share, and the connections that they describe.
 
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +12,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::address::Address;
 use super::link::{Link, Login};
-use crate::text_file::read_text;
+use crate::access::split_login;
+use crate::text_file::{read_bytes, read_text, trim};
 use crate::tools::admin_client::Trust;
 
 pub const LOCAL: &str = "127.0.0.1:11211";
@@ -83,15 +85,15 @@ impl TlsFlags {
 fn login(file: Option<&Path>, variable: &str) -> Result<Option<Login>> {
     let (text, origin) = match (file, std::env::var_os(variable)) {
         (Some(path), _) => {
-            let text = read_text(path).with_context(|| format!("cannot read {}", path.display()));
+            let text = read_bytes(path).with_context(|| format!("cannot read {}", path.display()));
             (text?, path.display().to_string())
         }
-        (None, Some(text)) if !text.is_empty() => (text.to_string_lossy().into(), variable.into()),
+        (None, Some(text)) if !text.is_empty() => (text.into_vec(), variable.into()),
         (None, _) => return Ok(None),
     };
-    let line = Some(text.trim()).filter(|line| !line.contains('\n'));
+    let line = Some(trim(&text)).filter(|line| !line.contains(&b'\n'));
     let (name, password) = line
-        .and_then(|line| line.split_once(':'))
+        .and_then(split_login)
         .with_context(|| format!("{origin} must hold one line, NAME:PASSWORD"))?;
     Ok(Some(Login { name: name.to_owned(), password: password.to_owned() }))
 }

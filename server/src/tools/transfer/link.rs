@@ -22,8 +22,8 @@ const STATS_MAX: usize = 4096;
 const VERSION_MIN: [u32; 3] = [1, 6, 10];
 
 pub struct Login {
-    pub name: String,
-    pub password: String,
+    pub name: Vec<u8>,
+    pub password: Vec<u8>,
 }
 
 trait Stream: Read + Write {}
@@ -52,8 +52,9 @@ impl Link {
         if reply == b"CLIENT_ERROR unauthenticated" {
             let Login { name, password } =
                 login.with_context(|| format!("it wants a login; {login_advice}"))?;
-            let words = format!("{name} {password}");
-            let answer = link.ask(&format!("set auth 0 0 {}\r\n{words}", words.len()))?;
+            let value = [name, password].join(&b' ');
+            link.send(&[format!("set auth 0 0 {}\r\n", value.len()).as_bytes(), &value, b"\r\n"])?;
+            let answer = link.line()?;
             ensure!(answer == b"STORED", "it refused the login: {}", excerpt(&answer));
             reply = link.ask("version")?;
         }

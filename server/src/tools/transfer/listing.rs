@@ -10,6 +10,7 @@ use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::percent_decode;
 
 use super::files;
 use super::item::{Key, excerpt, number};
@@ -116,12 +117,11 @@ fn start(link: &mut Link) -> Result<Vec<u8>> {
 /// The key and the size of a line such as `key=a%2Fb exp=-1 size=67`.
 fn parse(line: &[u8]) -> Option<(Vec<u8>, u32)> {
     let mut words = line.split(|&byte| byte == b' ');
-    let mut pieces = words.next()?.strip_prefix(b"key=")?.split(|&byte| byte == b'%');
-    let mut key = pieces.next()?.to_vec();
-    for piece in pieces {
-        let (digits, plain) = piece.split_at_checked(2)?;
-        key.extend(hex::decode(digits).ok()?);
-        key.extend_from_slice(plain);
+    let encoded = words.next()?.strip_prefix(b"key=")?;
+    let key: Vec<u8> = percent_decode(encoded).collect();
+    // The decoder passes a malformed escape through, which would name another key.
+    if key.len() + 2 * memchr::memchr_iter(b'%', encoded).count() != encoded.len() {
+        return None;
     }
     Some((key, words.find_map(|word| number(word.strip_prefix(b"size=")?)).unwrap_or(0)))
 }
