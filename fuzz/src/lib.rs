@@ -68,7 +68,7 @@ impl Case {
                 assert!((input.len() + 1..=BUFFERED_BYTES_MAX).contains(&len), "{whole:?}");
                 None
             }
-            Parsed::Hopeless => None,
+            Parsed::Unrecoverable => None,
         };
 
         // However the network cuts the input, a parser waits or comes to the same result. If it

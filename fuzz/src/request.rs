@@ -3,7 +3,7 @@
 use windrow_engine::{INLINE_BYTES_MAX, KEY_BYTES_MAX};
 
 use crate::protocol::{
-    Command, Dialect, Facts, Payload, Reply, Request, Span, Storage, item_bytes,
+    Command, Dialect, Metadata, Payload, Reply, Request, Span, Storage, item_bytes,
 };
 
 /// `bytes` are exactly the request's, so a span that leaves them panics.
@@ -48,13 +48,13 @@ fn check_value(request: &Request, storage: &Storage, bytes: &[u8], skip: usize, 
 
 /// Replies echo parts of the request, and those must not be able to break their framing.
 fn check_replies(request: &Request, bytes: &[u8]) {
-    let facts = Facts::default();
+    let metadata = Metadata::default();
     let replies: &[Reply] = match request.command {
         Command::Get { .. } | Command::Describe { .. } => {
-            &[Reply::Hit { facts, value_follows: false }, Reply::Miss]
+            &[Reply::Hit { metadata, value_follows: false }, Reply::Miss]
         }
-        Command::Store(_) => &[Reply::Stored(facts), Reply::NotStored, Reply::Exists],
-        Command::Arithmetic(_) => &[Reply::Number { number: 7, facts }, Reply::NotFound],
+        Command::Store(_) => &[Reply::Stored(metadata), Reply::NotStored, Reply::Exists],
+        Command::Arithmetic(_) => &[Reply::Number { number: 7, metadata }, Reply::NotFound],
         Command::Delete(_) => &[Reply::Deleted, Reply::NotFound],
         Command::Malformed(fault) => &[Reply::Fault(fault)],
         _ => &[],

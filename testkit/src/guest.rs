@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use crate::initramfs::Initramfs;
-use crate::qemu::{Drive, GuestRun, KERNEL_FLAGS, Qemu, Slot};
+use crate::qemu::{Drive, GuestRun, KERNEL_FLAGS, PciSlot, Qemu};
 use crate::{skip_spdk, tool};
 
 /// In the order of loading. A kernel may lack some, or have them built in.
@@ -96,7 +96,7 @@ impl Guest {
 
     /// Where a drive is on the guest's bus, by its place in the list given to [`Self::run`].
     pub fn pci_address(drive: usize) -> String {
-        Slot::Own.address(drive)
+        PciSlot::Own.address(drive)
     }
 
     /// A drive, as `--device` names it.

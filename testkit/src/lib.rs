@@ -1,4 +1,4 @@
-//! What windrow's tests share: devices and servers that they set up, and a check of a crate's layers.
+//! What windrow's tests share: devices, servers, guests, and a check of a crate's layers.
 
 mod debian;
 mod guest;
@@ -14,5 +14,5 @@ pub use guest::Guest;
 pub use layers::check_layers;
 pub use loop_device::LoopDevice;
 pub use nvmf_target::{NvmfTarget, TargetSetup};
-pub use qemu::{Drive, GuestRun, Slot};
+pub use qemu::{Drive, GuestRun, PciSlot};
 pub use skip::{skip, skip_spdk, tool};

@@ -9,7 +9,7 @@ use crate::tool;
 /// The second line turns off defences that are slow to emulate.
 pub(crate) const KERNEL_FLAGS: &str = "console=ttyS0 quiet panic=-1 intel_iommu=on \
     mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests";
-/// The bus of [`Slot::SecondNode`], for a machine that has that node.
+/// The bus of [`PciSlot::SecondNode`], for a machine that has that node.
 pub(crate) const SECOND_NODE_BUS: [&str; 4] = [
     "-device",
     "pxb-pcie,id=expander,bus=pcie.0,addr=18.0,bus_nr=128,numa_node=1",
@@ -20,7 +20,7 @@ const FIRST_SLOT: usize = 4;
 
 /// Where a drive is plugged in.
 #[derive(Clone, Copy, Debug)]
-pub enum Slot {
+pub enum PciSlot {
     /// A slot and an IOMMU group of its own, by its place in the list of drives.
     Own,
     /// A function of the chipset, in one IOMMU group with the SATA controller.
@@ -31,7 +31,7 @@ pub enum Slot {
     SecondNode,
 }
 
-impl Slot {
+impl PciSlot {
     /// The PCI address of the drive that has this place in the list.
     pub fn address(self, index: usize) -> String {
         match self {
@@ -66,11 +66,11 @@ pub struct Drive<'a> {
     /// Without one, it is made from the drive's place in the list.
     pub serial: Option<&'a str>,
     /// Where it is on the bus.
-    pub slot: Slot,
+    pub slot: PciSlot,
     /// Whether its namespace could be shared, so that Linux reaches it by native multipath.
     pub multipath: bool,
     /// With `multipath`, where a second controller of the same namespace is.
-    pub second_port: Option<Slot>,
+    pub second_port: Option<PciSlot>,
 }
 
 impl<'a> Drive<'a> {
@@ -82,7 +82,7 @@ impl<'a> Drive<'a> {
             metadata_bytes: 0,
             mdts: 3,
             serial: None,
-            slot: Slot::Own,
+            slot: PciSlot::Own,
             multipath: false,
             second_port: None,
         }

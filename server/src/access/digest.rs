@@ -1,4 +1,4 @@
-//! What is kept of a secret.
+//! The hashes that are kept in place of passwords, tokens and certificates.
 
 use std::fmt;
 
@@ -15,21 +15,21 @@ use subtle::ConstantTimeEq;
 pub struct Digest([u8; 32]);
 
 impl Digest {
-    /// Of several parts, end to end.
+    /// Hashes the concatenation of `parts`.
     pub fn of(parts: &[&[u8]]) -> Self {
         let mut context = Context::new(&SHA256);
         parts.iter().for_each(|part| context.update(part));
         Self(context.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes"))
     }
 
-    /// A new secret.
-    pub fn draw_secret() -> String {
+    /// Generates 160 random bits, in hexadecimal.
+    pub fn generate_secret() -> String {
         let mut bytes = [0; 20];
         SystemRandom::new().fill(&mut bytes).expect("the kernel gives random bytes");
         hex::encode(bytes)
     }
 
-    /// For the digest of something public, such as a certificate.
+    /// Use this only for the digest of something public, such as a certificate.
     pub fn to_hex(self) -> String {
         hex::encode(self.0)
     }

@@ -17,21 +17,22 @@ use crate::protocol::Fault;
 /// How clients log in, if they must.
 #[derive(Default)]
 pub struct Access {
-    /// With a `set`, on the text and meta protocols.
-    pub by_set: bool,
-    /// With SASL PLAIN, on the binary protocol.
-    pub by_sasl: bool,
+    /// Clients of the text and meta protocols log in with a `set`.
+    pub text_login: bool,
+    /// Clients of the binary protocol log in with SASL PLAIN.
+    pub sasl_login: bool,
     pub users: Users,
     pub tenants: Option<Registry>,
 }
 
 impl Access {
-    /// That of a new connection.
+    /// The session that a new connection starts with.
     pub fn first_session(&self) -> Session {
-        if self.by_set || self.by_sasl { Session::Anonymous } else { Session::Trusted }
+        if self.text_login || self.sasl_login { Session::Anonymous } else { Session::Trusted }
     }
 
-    /// This is one quick hash, so it is done on the data cores.
+    /// Checks a name and a password. This costs one fast hash, so it runs on the core that serves
+    /// the connection.
     pub fn log_in(
         &self,
         name: &[u8],

@@ -3,24 +3,24 @@
 use std::sync::Arc;
 
 use super::Access;
-use crate::access::tenants::{Rights, Seat, Tenant};
+use crate::access::tenants::{Rights, Tenant, TenantLogin};
 use crate::protocol::{
     Command, Dialect, Fault, Login, Payload, Request, Retrieval, Storage, StoreMode,
 };
 
 #[derive(Clone, Default)]
 pub enum Session {
-    /// It has yet to log in.
+    /// The client has not logged in.
     #[default]
     Anonymous,
-    /// It may do anything, in a server without tenants.
+    /// The client may do anything. Only a server without tenants has such sessions.
     Trusted,
-    Tenant(Arc<Seat>),
+    Tenant(Arc<TenantLogin>),
 }
 
 impl Session {
     pub fn tenant(&self) -> Option<&Tenant> {
-        if let Self::Tenant(seat) = self { Some(&seat.tenant) } else { None }
+        if let Self::Tenant(login) = self { Some(&login.tenant) } else { None }
     }
 
     pub fn key_space(&self) -> windrow_engine::Tenant {
@@ -28,20 +28,20 @@ impl Session {
     }
 
     pub fn is_revoked(&self) -> bool {
-        matches!(self, Self::Tenant(seat) if seat.is_revoked())
+        matches!(self, Self::Tenant(login) if login.is_revoked())
     }
 
-    /// Turns a request into what this session may have of it. Returns how much of the input that
-    /// follows must then be passed over.
+    /// Replaces a request that this session may not make with its refusal. Returns how many of the
+    /// following input bytes must then be skipped, which are the refused value.
     #[inline]
-    pub fn screen(&self, request: &mut Request, access: &Access) -> usize {
+    pub fn authorize(&self, request: &mut Request, access: &Access) -> usize {
         let allowed = match (self, &request.command) {
-            (_, Command::Login(_) | Command::Mechanisms) if !access.by_sasl => {
+            (_, Command::Login(_) | Command::Mechanisms) if !access.sasl_login => {
                 Command::Malformed(Fault::Unknown)
             }
             (Self::Trusted, _) => return 0,
             (Self::Anonymous, _) => before_login(request, access),
-            (Self::Tenant(seat), &command) => for_tenant(command, seat.rights()),
+            (Self::Tenant(login), &command) => for_tenant(command, login.rights()),
         };
         match std::mem::replace(&mut request.command, allowed) {
             Command::Store(Storage { payload: Payload::Streamed(bytes), .. })
@@ -57,7 +57,7 @@ impl Session {
 fn before_login(request: &Request, access: &Access) -> Command {
     match (request.dialect, request.command) {
         (Dialect::Text { .. }, Command::Store(Storage { mode: StoreMode::Set, payload, .. }))
-            if access.by_set =>
+            if access.text_login =>
         {
             match payload {
                 Payload::Inline(words) => Command::Login(Login::Words(words)),
@@ -66,7 +66,7 @@ fn before_login(request: &Request, access: &Access) -> Command {
         }
         (Dialect::Binary { .. }, Command::Login(_) | Command::Mechanisms | Command::Version)
         | (_, Command::Quit) => request.command,
-        // Such a request leaves the connection out of step, so it must still end it.
+        // The input after such a request cannot be parsed, so it must still close the connection.
         (_, command) if command.is_last() => command,
         _ => Command::Malformed(Fault::Unauthenticated),
     }
@@ -75,7 +75,8 @@ fn before_login(request: &Request, access: &Access) -> Command {
 fn for_tenant(command: Command, rights: Rights) -> Command {
     let forbidden = Command::Malformed(Fault::Forbidden);
     let read = |how: Retrieval| {
-        // Nor does it win a lease, which would be written, and which it could not honour.
+        // A read-only client never wins a lease: that is a write, and the client could not refresh
+        // the item.
         (how.touch.is_none() && how.vivify.is_none()).then_some(Retrieval { leases: false, ..how })
     };
     match (command, rights) {

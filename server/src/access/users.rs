@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::Digest;
 use crate::text_file::{read_bytes, trim};
 
-/// Only digests are kept, under a salt that is drawn at each start.
+/// The users who may log in. Only digests are kept, with a salt that is new at each start.
 pub struct Users {
     salt: String,
     digests: HashSet<Digest>,
@@ -21,12 +21,12 @@ pub fn split_login(line: &[u8]) -> Option<(&[u8], &[u8])> {
 
 impl Default for Users {
     fn default() -> Self {
-        Self { salt: Digest::draw_secret(), digests: HashSet::new() }
+        Self { salt: Digest::generate_secret(), digests: HashSet::new() }
     }
 }
 
 impl Users {
-    /// No message quotes the file.
+    /// Adds the users in a file. Errors never quote a line, since it may hold a password.
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
         let name = path.display();
         let text = read_bytes(path).with_context(|| format!("cannot read the users in {name}"))?;

@@ -6,11 +6,11 @@ use windrow_engine::TenantError;
 
 use super::fields::{Fields, LIMITS};
 use super::routes::Problem;
-use crate::access::tenants::{Credential, Denial, Entry, Limits, Proof, Registry};
+use crate::access::tenants::{ChangeError, Credential, Entry, Limits, Registry, Verifier};
 use crate::instance::Instance;
 use crate::net::tls_config::Tls;
 
-/// With a null for no body.
+/// A status and a body, where null means that there is no body.
 type Answer = Result<(StatusCode, Value), Problem>;
 
 const DONE: Answer = Ok((StatusCode::NO_CONTENT, Value::Null));
@@ -39,7 +39,7 @@ pub(super) fn call(instance: &Instance, method: &Method, path: &str, body: &[u8]
         }
         (&Method::POST, [name, "credentials"]) => api.issue(name, body),
         (&Method::DELETE, [name, "credentials", id]) => {
-            let id = id.parse().map_err(|_| Denial::NoCredential)?;
+            let id = id.parse().map_err(|_| ChangeError::NoCredential)?;
             registry.changes().revoke(name, id).map_err(Problem::from).and(DONE)
         }
         (_, [] | [_] | [_, "flush" | "credentials"] | [_, "credentials", _]) => {
@@ -47,7 +47,7 @@ pub(super) fn call(instance: &Instance, method: &Method, path: &str, body: &[u8]
         }
         _ => Err(Problem::no_route()),
     };
-    // They close the connections of credentials that have gone.
+    // Wake the cores, so that they close the connections of revoked credentials.
     instance.cores.wake();
     answer.inspect(|_| tracing::info!("the admin API has carried out {method} {path}"))
 }
@@ -95,8 +95,7 @@ impl Api<'_> {
         let (rights, certificate) = (fields.rights()?, fields.certificate()?);
         if certificate.is_some() && !self.instance.tls.as_ref().is_some_and(Tls::sees_certificates)
         {
-            let cause =
-                "the server asks clients for none; start it with -Z and -o ssl_verify_mode=1";
+            let cause = "the server does not ask clients for certificates; start it with -Z and -o ssl_verify_mode=1";
             return Err(Problem::in_field(StatusCode::CONFLICT, "certificate", cause));
         }
         let (credential, password) = self.registry.changes().issue(name, rights, certificate)?;
@@ -131,40 +130,42 @@ impl Api<'_> {
     }
 }
 
-fn describe_credential(Credential { id, created_at, rights, proof }: &Credential) -> Value {
-    let (kind, fingerprint) = match proof {
-        Proof::Password(_) => ("password", None),
-        Proof::Certificate(digest) => ("certificate", Some(digest.to_hex())),
+fn describe_credential(Credential { id, created_at, rights, verifier }: &Credential) -> Value {
+    let (kind, fingerprint) = match verifier {
+        Verifier::Password(_) => ("password", None),
+        Verifier::Certificate(digest) => ("certificate", Some(digest.to_hex())),
     };
     json!({ "id": id, "created_at": created_at, "access": rights, "kind": kind, "fingerprint": fingerprint })
 }
 
-impl From<Denial> for Problem {
-    fn from(denial: Denial) -> Self {
+impl From<ChangeError> for Problem {
+    fn from(error: ChangeError) -> Self {
         let (absent, conflict) = (StatusCode::NOT_FOUND, StatusCode::CONFLICT);
-        match denial {
-            Denial::NoTenant => Self::in_field(absent, "name", "there is no such tenant"),
-            Denial::NoCredential => {
+        match error {
+            ChangeError::NoTenant => Self::in_field(absent, "name", "there is no such tenant"),
+            ChangeError::NoCredential => {
                 Self::in_field(absent, "id", "the tenant has no such credential")
             }
-            Denial::NameTaken => Self::in_field(conflict, "name", "a tenant has that name already"),
-            Denial::CertificateTaken => Self::in_field(
+            ChangeError::NameTaken => {
+                Self::in_field(conflict, "name", "a tenant has that name already")
+            }
+            ChangeError::CertificateTaken => Self::in_field(
                 conflict,
                 "certificate",
                 "it is a credential already; revoke that first",
             ),
-            Denial::TooManyCredentials(most) => Self::in_field(
+            ChangeError::TooManyCredentials(most) => Self::in_field(
                 conflict,
                 "credentials",
                 format!("a tenant has at most {most}; revoke one first"),
             ),
-            Denial::Store(error @ TenantError::Quota { .. }) => {
+            ChangeError::Store(error @ TenantError::Quota { .. }) => {
                 Self::in_field(conflict, "quota", error)
             }
-            Denial::Store(error @ TenantError::Failed) => {
+            ChangeError::Store(error @ TenantError::Failed) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
             }
-            Denial::Store(error) => Self::in_field(conflict, "name", error),
+            ChangeError::Store(error) => Self::in_field(conflict, "name", error),
         }
     }
 }

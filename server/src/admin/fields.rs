@@ -1,4 +1,4 @@
-//! The fields of a request's body. Each refusal names one.
+//! Validates the fields of a request's body. Each error names the field at fault.
 
 use hyper::StatusCode;
 use rustls::pki_types::CertificateDer;
@@ -12,7 +12,7 @@ use crate::access::tenants::{Limits, Rights};
 
 const NAME_BYTES_MAX: usize = 63;
 const QUOTA_BYTES_MIN: u64 = 64 << 10;
-/// Beyond this a limit is none, and a nanosecond too coarse to pace it.
+/// A higher limit would restrict nothing, and the throttle's nanoseconds are too coarse for it.
 const LIMIT_MAX: u64 = 1 << 40;
 
 pub(super) const LIMITS: [&str; 3] =
@@ -25,7 +25,7 @@ fn bad(field: &str, cause: impl std::fmt::Display) -> Problem {
 }
 
 impl Fields {
-    /// No body at all has no fields.
+    /// Parses a JSON object with only `known` fields. An empty body counts as an empty object.
     pub fn parse(body: &[u8], known: &[&str]) -> Result<Self, Problem> {
         let fields: Map<String, Value> = match body.trim_ascii() {
             [] => Map::new(),
@@ -49,7 +49,7 @@ impl Fields {
         })
     }
 
-    /// `old` stands if there is no such field.
+    /// The quota that the body gives, or `old` if it gives none.
     pub fn quota(&self, old: Option<u64>) -> Result<u64, Problem> {
         let quota = self.0.get("quota").map_or(old, size).filter(|&bytes| bytes >= QUOTA_BYTES_MIN);
         quota.ok_or_else(|| bad("quota", r#"give a size of 64K or more, in bytes or as in "64M""#))

@@ -1,4 +1,4 @@
-//! `/metrics`, for Prometheus. No `stats reset` touches these.
+//! `/metrics`, for Prometheus. `stats reset` does not affect these.
 
 use std::fmt;
 use std::sync::Arc;
@@ -66,7 +66,11 @@ fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::R
         "Whether recovery is over",
         matches!(instance.store.status(), Status::Ready).into(),
     )?;
-    page.gauge("uptime_seconds", "Since the start", instance.started.elapsed().as_secs_f64())?;
+    page.gauge(
+        "uptime_seconds",
+        "Time since the server started",
+        instance.started.elapsed().as_secs_f64(),
+    )?;
     let commands =
         COMMANDS.map(|(command, names)| (command, names.iter().copied().map(count).sum()));
     page.counters("commands", "Commands carried out; a get counts each key", "command", commands)?;
@@ -95,7 +99,7 @@ fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::R
         "TLS handshakes that failed",
         count("ssl_handshake_errors"),
     )?;
-    let help = "From parsing a request to sending its reply";
+    let help = "Time from parsing a request to sending its reply";
     let mut family =
         page.0.encode_descriptor("request_seconds", help, None, MetricType::Histogram)?;
     for (number, kind) in Latency::KINDS.into_iter().enumerate() {
@@ -157,7 +161,7 @@ fn storage(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resu
     ];
     page.counters(
         "evictions",
-        "Items dropped before they expired, by what had no room",
+        "Items dropped before they expired, by the resource that ran out",
         "cause",
         causes,
     )?;
@@ -184,14 +188,39 @@ fn drives(page: &mut Page<'_>, drives: &[(String, Health)]) -> fmt::Result {
     let warnings = each(|health| health.warnings.into());
     page.gauges("drive_warnings", "NVMe's critical warnings, a bit each", "drive", warnings)?;
     let used = each(|health| health.used_percent.into());
-    page.gauges("drive_used_percent", "Of its rated life", "drive", used)?;
+    page.gauges(
+        "drive_used_percent",
+        "Share of the drive's rated life that is used",
+        "drive",
+        used,
+    )?;
     let spare = each(|health| health.spare_percent.into());
-    page.gauges("drive_spare_percent", "Of its spare flash, what is left", "drive", spare)?;
+    page.gauges(
+        "drive_spare_percent",
+        "Share of the drive's spare flash that is left",
+        "drive",
+        spare,
+    )?;
     let temperature = each(|health| health.temperature_celsius.max(0) as u64);
-    page.gauges("drive_temperature_celsius", "Its composite temperature", "drive", temperature)?;
+    page.gauges(
+        "drive_temperature_celsius",
+        "The drive's composite temperature",
+        "drive",
+        temperature,
+    )?;
     let written = each(|health| health.written_bytes);
-    page.counters("drive_written_bytes", "By any host, in its life", "drive", written)?;
-    page.counters("drive_media_errors", "In its life", "drive", each(|health| health.media_errors))
+    page.counters(
+        "drive_written_bytes",
+        "Bytes written to the drive in its life, by any host",
+        "drive",
+        written,
+    )?;
+    page.counters(
+        "drive_media_errors",
+        "Media errors in the drive's life",
+        "drive",
+        each(|health| health.media_errors),
+    )
 }
 
 fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Result {
@@ -216,9 +245,13 @@ fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::
     type Level = fn(&Entry, &Usage) -> u64;
     let levels: [(_, _, Level); 4] = [
         ("tenant_quota_bytes", "A tenant's quota", |entry, _| entry.quota_bytes),
-        ("tenant_used_bytes", "What counts against its quota", |_, usage| usage.charged_bytes),
-        ("tenant_items", "Its items", |_, usage| usage.items),
-        ("tenant_connections", "Its connections", |entry, _| entry.tenant.connections() as u64),
+        ("tenant_used_bytes", "Bytes that count against a tenant's quota", |_, usage| {
+            usage.charged_bytes
+        }),
+        ("tenant_items", "A tenant's items", |_, usage| usage.items),
+        ("tenant_connections", "A tenant's open connections", |entry, _| {
+            entry.tenant.connections() as u64
+        }),
     ];
     for (name, help, level) in levels {
         page.gauges(
@@ -229,17 +262,13 @@ fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::
         )?;
     }
     for (name, help, count) in [
-        ("tenant_gets", "Keys that it asked for", "cmd_get"),
-        ("tenant_hits", "Those that it had", "get_hits"),
-        ("tenant_sets", "Its stores", "cmd_set"),
-        ("tenant_evictions", "Its items that made way for newer ones", "evictions"),
-        ("tenant_received_bytes", "Bytes of its requests", "bytes_read"),
-        ("tenant_sent_bytes", "Bytes of its replies", "bytes_written"),
-        (
-            "tenant_throttled",
-            "Turns in which a limit on its rate held a connection back",
-            "throttled",
-        ),
+        ("tenant_gets", "Keys that a tenant asked for", "cmd_get"),
+        ("tenant_hits", "Keys that a tenant asked for and found", "get_hits"),
+        ("tenant_sets", "A tenant's storage commands", "cmd_set"),
+        ("tenant_evictions", "A tenant's items that were evicted", "evictions"),
+        ("tenant_received_bytes", "Bytes of a tenant's requests", "bytes_read"),
+        ("tenant_sent_bytes", "Bytes of the replies to a tenant", "bytes_written"),
+        ("tenant_throttled", "Times that a tenant's rate limit delayed a connection", "throttled"),
     ] {
         page.counters(
             name,

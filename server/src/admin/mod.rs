@@ -20,7 +20,7 @@ use core_affinity::CoreId;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use routes::Site;
+use routes::Router;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
@@ -32,8 +32,8 @@ use crate::instance::Instance;
 
 const CONNECTIONS_MAX: usize = 64;
 const HEADER_BYTES_MAX: usize = 16 << 10;
-/// For the TLS handshake, and again for the header.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// The time allowed for the TLS handshake, and then again for the request's header.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection carries one request, and has this long for it.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -44,7 +44,7 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// Its threads, its connections, and the figures of a thousand tenants.
+    /// The memory of the admin port's threads and connections, and of a thousand tenants' metrics.
     pub const MEMORY_BYTES: u64 = 6 << 20;
 
     pub fn bind(address: &str, token: &TokenSource, has_tenants: bool) -> Result<Self> {
@@ -61,11 +61,11 @@ impl Admin {
         Ok(Self { listener, token })
     }
 
-    /// It serves until the process ends.
+    /// Starts the admin thread, which serves until the process ends.
     pub fn start(self, instance: &Arc<Instance>, data_cpus: &[CoreId]) -> Result<()> {
         let scheme = if instance.tls.is_some() { "https" } else { "http" };
         tracing::info!("the admin port is {scheme}://{}", self.listener.local_addr()?);
-        let site = Arc::new(Site { instance: Arc::clone(instance), token: self.token });
+        let router = Arc::new(Router { instance: Arc::clone(instance), token: self.token });
         let mut cpus = sched_getaffinity(None)?;
         data_cpus.iter().for_each(|cpu| cpus.unset(cpu.id));
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -77,14 +77,14 @@ impl Admin {
         let body = move || {
             // This fails if the data cores have every CPU, and then it shares them.
             let _ = sched_setaffinity(None, &cpus);
-            runtime.block_on(accept(listener, site));
+            runtime.block_on(accept(listener, router));
         };
         std::thread::Builder::new().name("admin".to_owned()).spawn(body)?;
         Ok(())
     }
 }
 
-async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
+async fn accept(listener: tokio::net::TcpListener, router: Arc<Router>) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
@@ -92,15 +92,15 @@ async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let site = Arc::clone(&site);
+        let router = Arc::clone(&router);
         tokio::spawn(tokio::time::timeout(CONNECTION_TIMEOUT, async move {
-            match site.instance.tls.as_ref().map(|tls| TlsAcceptor::from(tls.for_admin())) {
-                None => converse(stream, site).await,
+            match router.instance.tls.as_ref().map(|tls| TlsAcceptor::from(tls.for_admin())) {
+                None => serve_connection(stream, router).await,
                 Some(acceptor) => {
                     if let Ok(Ok(stream)) =
-                        tokio::time::timeout(GREETING_TIMEOUT, acceptor.accept(stream)).await
+                        tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await
                     {
-                        converse(stream, site).await;
+                        serve_connection(stream, router).await;
                     }
                 }
             }
@@ -109,13 +109,13 @@ async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, site: Arc<Site>) {
+async fn serve_connection(stream: impl AsyncRead + AsyncWrite + Unpin, router: Arc<Router>) {
     let service = service_fn(|request| {
-        let site = Arc::clone(&site);
-        async move { Ok::<_, Infallible>(site.respond(request).await) }
+        let router = Arc::clone(&router);
+        async move { Ok::<_, Infallible>(router.respond(request).await) }
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(GREETING_TIMEOUT);
+    builder.timer(TokioTimer::new()).header_read_timeout(HANDSHAKE_TIMEOUT);
     builder.keep_alive(false).max_buf_size(HEADER_BYTES_MAX);
     if let Err(cause) = builder.serve_connection(TokioIo::new(stream), service).await {
         tracing::debug!("an admin connection has failed: {cause}");

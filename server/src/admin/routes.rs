@@ -1,4 +1,4 @@
-//! From a request to whatever answers it.
+//! Routes each HTTP request to its handler, and checks the admin token.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ type Response = hyper::Response<Full<Bytes>>;
 pub(super) struct Problem {
     pub status: StatusCode,
     pub message: String,
-    /// The one that is at fault, if any is.
+    /// The field of the request that is at fault, if any.
     pub field: Option<String>,
 }
 
@@ -54,12 +54,12 @@ impl Problem {
     }
 }
 
-pub(super) struct Site {
+pub(super) struct Router {
     pub instance: Arc<Instance>,
     pub token: Option<Digest>,
 }
 
-impl Site {
+impl Router {
     pub async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Response {
         self.route(request).await.unwrap_or_else(|Problem { status, message, field }| {
             let mut response = with_json(status, &json!({ "error": message, "field": field }));
@@ -149,7 +149,8 @@ impl Site {
         })
     }
 
-    /// Whether the server lives, or whether it should be sent requests; and why.
+    /// Whether the server is alive or, with `for_requests`, ready for requests, and a phrase that
+    /// says why.
     fn health(&self, for_requests: bool) -> (bool, String) {
         match self.instance.store.status() {
             Status::Failed => (false, "recovery has failed, or every device has".to_owned()),

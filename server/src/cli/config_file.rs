@@ -58,6 +58,8 @@ fn words<T: Subcommand>(line: &str) -> Result<Vec<String>> {
 fn describe(error: &clap::Error) -> String {
     let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
     let (flag, value) = (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue));
+    // clap takes a stray word for a subcommand.
+    let word = context(ContextKind::InvalidSubcommand);
     let mistake = match error.kind() {
         ErrorKind::UnknownArgument => format!("unexpected argument '{flag}' found"),
         ErrorKind::InvalidValue if value.is_empty() => {
@@ -65,6 +67,9 @@ fn describe(error: &clap::Error) -> String {
         }
         ErrorKind::InvalidValue | ErrorKind::ValueValidation => {
             format!("invalid value '{value}' for '{flag}'")
+        }
+        ErrorKind::ArgumentConflict if !word.is_empty() => {
+            format!("unexpected argument '{word}' found")
         }
         ErrorKind::TooManyValues => format!("unexpected value '{value}' for '{flag}'"),
         ErrorKind::ArgumentConflict if !flag.is_empty() => {
@@ -132,6 +137,7 @@ mod tests {
             (b"--net fast", "'fast' for '--net <NET>': give one of epoll, uring"),
             (b"--compress=yes", "unexpected value 'yes' for '--compress'"),
             (b"-M --tenants", "'--disable-evictions' cannot be used with '--tenants'"),
+            (b"-m 64 more", "unexpected argument 'more'"),
             (b"-V", "starts no server"),
             (b"-h", "starts no server"),
             (b"--config other", "cannot name another"),

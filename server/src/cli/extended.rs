@@ -25,7 +25,7 @@ pub enum Extended {
     IdleTimeout(Duration),
     Tls(TlsOption),
     Ignored(&'static str),
-    /// What a comma too many leaves.
+    /// An empty option, as a trailing or doubled comma leaves.
     Nothing,
 }
 

@@ -1,4 +1,4 @@
-//! memcached's flags for things that windrow does not have.
+//! memcached's tuning flags, which are accepted and ignored.
 
 use clap::Args;
 
@@ -25,7 +25,7 @@ pub struct IgnoredFlags {
 }
 
 impl IgnoredFlags {
-    /// The flags given that change nothing which a client relies on.
+    /// The flags that were given. None of them changes anything that a client relies on.
     pub fn tuning(&self) -> impl Iterator<Item = &'static str> {
         let flags = [
             ("-f", self.slab_growth_factor.is_some()),

@@ -41,7 +41,8 @@ pub struct Cli<T: Subcommand> {
 }
 
 impl<T: Subcommand> Cli<T> {
-    /// A command line, after the arguments of its `--config` file. A mistake ends the process.
+    /// Parses a command line, with the flags of its `--config` file put first so that the command
+    /// line overrides them. A mistake ends the process.
     pub fn read(arguments: impl Iterator<Item = OsString>) -> Self {
         let mut arguments: Vec<_> = arguments.flat_map(split_flag).collect();
         let cli = Self::parse_from(&arguments);
@@ -119,7 +120,7 @@ pub struct ServeOptions {
     #[arg(short = 'I', long, value_name = "SIZE", default_value = "1m", value_parser = item_size)]
     pub max_item_size: u64,
 
-    /// User to run as, once the devices and ports are open; only root heeds this
+    /// User to run as, once the devices and ports are open; ignored unless started as root
     #[arg(short, long)]
     pub user: Option<String>,
 
@@ -270,7 +271,7 @@ impl ServeOptions {
         );
         ensure!(
             self.unix_socket.is_some() || self.tcp_port().or(self.udp_port()).is_some(),
-            "-p 0 leaves nothing to listen on; give -p, -U or -s a place"
+            "-p 0 leaves nothing to listen on; give a port with -p or -U, or a socket with -s"
         );
         let options = self.extended.iter().filter_map(|option| match option {
             Extended::Ignored(name) => Some(format!("-o {name}")),
@@ -283,7 +284,7 @@ impl ServeOptions {
         Ok(())
     }
 
-    /// The only protocol that is spoken, if it is not detected.
+    /// The protocol that clients must speak, or none if it is detected.
     pub fn protocol(&self) -> Option<Protocol> {
         self.protocol.or(self.security.protocol())
     }
@@ -306,7 +307,7 @@ impl ServeOptions {
         self.udp_port.to_bind().filter(|_| self.unix_socket.is_none())
     }
 
-    /// Those that are named.
+    /// The devices that `--device` and `-o ext_path` name.
     pub fn devices(&self) -> Vec<DeviceSpec> {
         self.storage.device.iter().cloned().chain(self.ext_paths().map(ExtPath::device)).collect()
     }

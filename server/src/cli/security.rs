@@ -12,7 +12,7 @@ use crate::access::{Access, TokenSource, Users};
 use crate::net::tls_config::Tls;
 use crate::protocol::Protocol;
 
-/// Where memcached looks for the users of `-S` too.
+/// The variable that names the users of `-S`, as in memcached.
 const SASL_FILE_VARIABLE: &str = "MEMCACHED_SASL_PWDB";
 
 #[derive(Debug, Args)]
@@ -42,14 +42,14 @@ pub struct SecurityOptions {
 }
 
 impl SecurityOptions {
-    /// Whether a client can reach the cache only over a connection.
+    /// Whether logins or TLS are on. UDP has neither, so it would bypass them.
     pub(super) fn excludes_udp(&self) -> bool {
-        self.by_set() || self.by_sasl() || self.enable_ssl
+        self.text_login() || self.sasl_login() || self.enable_ssl
     }
 
-    /// The only protocol that a client could log in on, if there is but one.
+    /// The protocol that clients must speak, if only one of them offers a login.
     pub(super) fn protocol(&self) -> Option<Protocol> {
-        match (self.by_set(), self.by_sasl()) {
+        match (self.text_login(), self.sasl_login()) {
             (true, false) => Some(Protocol::Text),
             (false, true) => Some(Protocol::Binary),
             _ => None,
@@ -71,7 +71,7 @@ impl SecurityOptions {
 
     pub fn access(&self, users: Users, store: &Store, cores: usize) -> Result<Access> {
         let tenants = self.tenants.then(|| Registry::load(store, cores)).transpose()?;
-        Ok(Access { by_set: self.by_set(), by_sasl: self.by_sasl(), users, tenants })
+        Ok(Access { text_login: self.text_login(), sasl_login: self.sasl_login(), users, tenants })
     }
 
     pub(super) fn tls<'a>(
@@ -79,7 +79,7 @@ impl SecurityOptions {
         given: impl Iterator<Item = &'a TlsOption>,
     ) -> Result<Option<Tls>> {
         let mut given = given.peekable();
-        // To go on would leave a server open that its operator believes is guarded.
+        // Starting anyway would serve plain text while the operator believes that TLS is on.
         ensure!(
             self.enable_ssl || given.peek().is_none(),
             "the -o ssl_ options have no effect without -Z; add it"
@@ -87,11 +87,11 @@ impl SecurityOptions {
         self.enable_ssl.then(|| Tls::load(TlsOption::gather(given))).transpose()
     }
 
-    fn by_set(&self) -> bool {
+    fn text_login(&self) -> bool {
         self.auth_file.is_some() || self.tenants
     }
 
-    fn by_sasl(&self) -> bool {
+    fn sasl_login(&self) -> bool {
         self.enable_sasl || self.tenants
     }
 }

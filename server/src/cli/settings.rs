@@ -1,4 +1,5 @@
-//! What the flags come to for the engine and for the connections, and how `-m` is shared out.
+//! Turns the flags into the engine's configuration and the server's limits, and divides `-m`
+//! between the two.
 
 use anyhow::{Result, ensure};
 use windrow_engine::{Config, TENANTS_MAX};
@@ -16,11 +17,11 @@ const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 9 << 20 } else { 6 << 20 };
 const BASE_BYTES_PER_CORE: u64 = 384 << 10;
 /// A tenant's profile, here and in the engine's list.
 const TENANT_BYTES: u64 = 2 << 10;
-/// With this much the engine can say for itself what more it needs.
+/// With this much memory the engine can start far enough to report how much more it needs.
 const ENGINE_BYTES_MIN: u64 = 8 << 20;
 
 impl ServeOptions {
-    /// Its devices are those that are named, which may be none.
+    /// The engine's configuration. Its list of devices is empty if the flags name none.
     pub fn config(&self, cores: usize) -> Result<Config> {
         let mut config = self.storage.config();
         config.devices = self.devices();
@@ -56,7 +57,7 @@ impl ServeOptions {
         }
     }
 
-    /// What the server's own needs leave of `-m`.
+    /// The part of `-m` that is left for the engine after the server's own needs.
     fn engine_bytes(&self, cores: usize) -> Result<u64> {
         let tenant_bytes = TENANT_BYTES + (cores * size_of::<Counters>()) as u64;
         let extras = [

@@ -1,4 +1,4 @@
-//! One of `-o ssl_*`.
+//! The `-o ssl_*` options.
 
 use std::path::PathBuf;
 
@@ -17,7 +17,7 @@ pub enum TlsOption {
 }
 
 impl TlsOption {
-    /// The last of each kind counts.
+    /// Combines the options. If one is repeated, the last value wins.
     pub(super) fn gather<'a>(given: impl Iterator<Item = &'a Self>) -> Options {
         let mut options = Options::default();
         for option in given {
@@ -35,7 +35,7 @@ impl TlsOption {
         options
     }
 
-    /// None if `name` is not one of them.
+    /// Returns none if `name` is not a TLS option.
     pub(super) fn parse(name: &str, value: &str) -> Option<Result<Self, String>> {
         let advise = |advice: &str| Err(advice.to_owned());
         Some(match (name, value.to_ascii_lowercase().as_str()) {

@@ -14,7 +14,7 @@ impl Call<'_, '_> {
             true => (&counters.incr_hits, &counters.incr_misses),
             false => (&counters.decr_hits, &counters.decr_misses),
         };
-        let lookup = &*self.resolve_surely(step)?;
+        let lookup = &*self.resolve_conclusively(step)?;
         let item = lookup.item();
         let (number, old, mut new) = match (&item, asked.vivify) {
             (None, None) => {
@@ -28,7 +28,7 @@ impl Call<'_, '_> {
                 let old = if let Value::Bytes(old) = item.value { old } else { &[] };
                 if item.value.size_bytes() > 0
                     && asked.cas != 0
-                    && asked.cas != self.shown(item.cas)
+                    && asked.cas != self.visible_cas(item.cas)
                 {
                     return Ok(Reply::Exists);
                 }
@@ -57,7 +57,7 @@ impl Call<'_, '_> {
         hits.add(item.is_some().into());
         Ok(Reply::Number {
             number,
-            facts: self.facts(item.as_ref(), &new, cas, value.len() as u64),
+            metadata: self.metadata(item.as_ref(), &new, cas, value.len() as u64),
         })
     }
 
@@ -69,7 +69,7 @@ impl Call<'_, '_> {
             counters.delete_misses.add(1);
             return Ok(Reply::NotFound);
         };
-        if asked.cas.is_some_and(|cas| cas != self.shown(item.cas)) {
+        if asked.cas.is_some_and(|cas| cas != self.visible_cas(item.cas)) {
             counters.delete_misses.add(1);
             return Ok(Reply::Exists);
         }

@@ -8,7 +8,7 @@ use crate::protocol::text::{Dump, DumpFault, Listing};
 
 /// memcached's limit, which clients that take the whole reply into memory count on.
 const CACHEDUMP_BYTES_MAX: u64 = 2 << 20;
-/// What a walk holds, and the lines of one of its rounds, at most.
+/// The most memory that a walk and the lines of one of its steps can take.
 const MEMORY_BYTES: usize = 128 << 10;
 
 /// A listing that is being sent.
@@ -33,11 +33,12 @@ impl Call<'_, '_> {
             Err(fault) => Err(fault),
         };
         listing.write_end(&mut self.output.filling, outcome);
-        // Clients read until the last line that they know, and would wait for it for ever.
+        // Clients read until the usual last line and would wait for it forever, so the connection
+        // is closed.
         if outcome == Err(DumpFault::Damaged) { Err(Halt::Quit) } else { Ok(()) }
     }
 
-    /// Takes the walk one step on. Once it is over, says whether it left nothing out.
+    /// Advances the walk by one step. When it has ended, returns whether the listing is complete.
     fn list(&mut self, listing: Listing, items_max: u64) -> Result<bool, Halt> {
         let (token, space) = (self.token, self.cx.session.key_space());
         if self.transfer.is_none() && !self.cx.buffers.grants(token, MEMORY_BYTES) {

@@ -1,4 +1,4 @@
-//! Every read of one key: `get`, `gat`, `touch`, `mg`, `me` and their kin.
+//! The commands that read one key: `get`, `gat`, `touch`, `mg`, `me` and their variants.
 
 use std::task::Poll;
 
@@ -8,7 +8,7 @@ use windrow_engine::{
 
 use super::item::{LEASED, STALE};
 use super::{Call, FRAMING_BYTES, Halt, Step, Stop};
-use crate::protocol::{Dialect, Exptime, Facts, Lease, Reply, Retrieval, Span};
+use crate::protocol::{Dialect, Exptime, Lease, Metadata, Reply, Retrieval, Span};
 
 /// A large value up to this size is read whole before any of it is sent, if memory allows, so
 /// that a lost chunk is a miss. A longer one streams, and a lost chunk closes the connection.
@@ -21,7 +21,7 @@ pub(super) struct Outgoing {
 }
 
 impl Call<'_, '_> {
-    /// Returns the reply, unless that is a hit, which it writes itself.
+    /// Writes a hit straight to the output. Any other reply is returned.
     pub(super) fn get(
         &mut self,
         step: &mut Step,
@@ -44,11 +44,12 @@ impl Call<'_, '_> {
 
     pub(super) fn describe(&mut self, step: &mut Step) -> Result<Reply, Stop> {
         let Some(item) = self.resolve(step)?.item() else { return Ok(Reply::Miss) };
-        let facts = self.facts(Some(&item), &item.attributes(), item.cas, item.value.size_bytes());
-        Ok(Reply::Hit { facts, value_follows: false })
+        let metadata =
+            self.metadata(Some(&item), &item.attributes(), item.cas, item.value.size_bytes());
+        Ok(Reply::Hit { metadata, value_follows: false })
     }
 
-    /// Writes a hit, or the start of one with a large value. Returns whether there is one.
+    /// Writes a hit, or only its header if the value is large. Returns false for a miss.
     fn start_reply(&mut self, step: &mut Step, key: Span, how: Retrieval) -> Result<bool, Stop> {
         let lost = step.lost;
         let is_lost =
@@ -63,9 +64,9 @@ impl Call<'_, '_> {
 
         let (request, lookup) = (&step.request, step.lookup.as_ref().expect("it was resolved"));
         let changes = how.touch.is_some() || how.vivify.is_some();
-        // An error in a list of values would put the client out of step.
+        // A text client cannot parse an error inside a list of values, so it gets a miss instead.
         let is_in_a_list = !how.without_value && matches!(request.dialect, Dialect::Text { .. });
-        let (facts, value) = match (lookup.item().filter(|_| found.is_some()), how.vivify) {
+        let (metadata, value) = match (lookup.item().filter(|_| found.is_some()), how.vivify) {
             (None, _) if lookup.is_inconclusive() && changes && !is_in_a_list => {
                 return Err(Refusal::Failed.into());
             }
@@ -76,7 +77,7 @@ impl Call<'_, '_> {
             ),
             (Some(item), _) => match self.visit(lookup, key, &item, how) {
                 Err(Refusal::Full | Refusal::Failed) if is_in_a_list => return Ok(false),
-                facts => (facts?, wanted(&item).then_some(item.value)),
+                metadata => (metadata?, wanted(&item).then_some(item.value)),
             },
         };
 
@@ -92,7 +93,7 @@ impl Call<'_, '_> {
         request.write_reply(
             out,
             self.input.bytes(),
-            Reply::Hit { facts, value_follows: value.is_some() },
+            Reply::Hit { metadata, value_follows: value.is_some() },
         );
         match value {
             None => {}
@@ -109,14 +110,15 @@ impl Call<'_, '_> {
         Ok(true)
     }
 
-    /// Does to an item what the read asks for. A plain read writes nothing.
+    /// Applies the read's side effects: a new expiry, or taking the lease. A plain read writes
+    /// nothing.
     fn visit(
         &mut self,
         lookup: &Lookup,
         key: Span,
         item: &Item<'_>,
         how: Retrieval,
-    ) -> Result<Facts, Refusal> {
+    ) -> Result<Metadata, Refusal> {
         let mut now =
             Attributes { expiry: self.expiry_or(how.touch, item.expiry), ..item.attributes() };
         let mut lease = Lease::default();
@@ -136,30 +138,30 @@ impl Call<'_, '_> {
         if how.touch.is_some() || lease.won {
             self.commit(lookup, key, Change::Amend(now))?;
         }
-        Ok(Facts { lease, ..self.facts(Some(item), &now, item.cas, item.value.size_bytes()) })
+        Ok(Metadata { lease, ..self.metadata(Some(item), &now, item.cas, item.value.size_bytes()) })
     }
 
-    /// Makes an empty item, whose lease this client has.
+    /// Creates an empty item on a miss (memcached's autovivify), and gives this client its lease.
     fn vivify(
         &mut self,
         lookup: &Lookup,
         key: Span,
         exptime: Exptime,
         how: Retrieval,
-    ) -> Result<Facts, Refusal> {
+    ) -> Result<Metadata, Refusal> {
         let new = Attributes {
             marks: LEASED,
             cas: how.new_cas,
             ..Attributes::new(0, self.expiry(exptime))
         };
         let cas = self.commit(lookup, key, Change::Store(new, Body::Bytes(&[])))?;
-        Ok(Facts {
+        Ok(Metadata {
             lease: Lease { won: true, ..Lease::default() },
-            ..self.facts(None, &new, cas, 0)
+            ..self.metadata(None, &new, cas, 0)
         })
     }
 
-    /// Goes on with a large value, to its end.
+    /// Copies a large value's chunks to the output, until it ends or the step must wait.
     fn stream_value(&mut self, step: &mut Step) -> Result<(), Stop> {
         let end = step.request.value_end();
         loop {
@@ -178,7 +180,7 @@ impl Call<'_, '_> {
                     reader.advance();
                     self.await_output()?;
                 }
-                // It is a miss unless the key has been given another value meanwhile.
+                // A chunk is lost. Start over, which gives a miss unless the key has a newer value.
                 Poll::Ready(Err(_)) => {
                     if !self.output.retract() {
                         return Err(Halt::Broken.into());

@@ -1,9 +1,9 @@
-//! Between the engine's items and the protocols' facts.
+//! Converts expiry times, CAS values and metadata between the engine's form and the protocols'.
 
 use windrow_engine::{Attributes, Expiry, Item};
 
 use super::Call;
-use crate::protocol::{Exptime, Facts};
+use crate::protocol::{Exptime, Metadata};
 
 /// Marks that are stored with an item: its value is out of date, and a client has been told to
 /// refresh it.
@@ -28,28 +28,29 @@ impl Call<'_, '_> {
     }
 
     /// A CAS as clients see it.
-    pub(super) fn shown(&self, cas: u64) -> u64 {
+    pub(super) fn visible_cas(&self, cas: u64) -> u64 {
         if self.cx.instance.limits.cas { cas } else { 0 }
     }
 
-    /// The facts of an item that was `before`, and now has `now` and `cas`.
-    pub(super) fn facts(
+    /// The metadata to report for an item. `before` is the item that the command found, and `now`
+    /// and `cas` are what it left.
+    pub(super) fn metadata(
         &self,
         before: Option<&Item<'_>>,
         now: &Attributes,
         cas: u64,
         value_bytes: u64,
-    ) -> Facts {
-        Facts {
+    ) -> Metadata {
+        Metadata {
             flags: now.flags,
-            cas: self.shown(cas),
+            cas: self.visible_cas(cas),
             value_bytes,
             seconds_left: self.cx.worker.seconds_left(now.expiry),
             seconds_left_before: before.and_then(|item| self.cx.worker.seconds_left(item.expiry)),
             created: before.is_none(),
             was_read: before.is_some_and(|item| item.reads > 0),
             age_seconds: before.map_or(0, |item| item.age_seconds),
-            ..Facts::default()
+            ..Metadata::default()
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Makes one large value of two, a chunk at a time, for `append` and `prepend`.
+//! Concatenates two values into a large one, a chunk at a time, for `append` and `prepend`.
 
 use std::task::Poll;
 
@@ -15,9 +15,9 @@ enum Base {
 
 pub(super) struct Join {
     upload: Upload,
-    /// If it changes, the join starts over.
+    /// If the key's value no longer equals this, the join starts over.
     base: Base,
-    /// The part being copied, and how much of it or of its current chunk has been.
+    /// Which of the two parts is being copied, and the offset in it or in its current chunk.
     part: usize,
     offset: usize,
     reader: Option<LargeReader>,

@@ -1,7 +1,7 @@
-//! What each command means.
+//! What each command does, written once for all three protocols.
 //!
-//! A step is run again and again until it finishes, and until then it leaves no trace but its
-//! lookup and its [`Transfer`]. So a step whose key changed under it simply starts over.
+//! A step is retried until it finishes, and until then it changes nothing but its lookup and its
+//! [`Transfer`]. So a step whose key was changed by another client simply starts over.
 
 mod change;
 mod dump;
@@ -21,11 +21,11 @@ use crate::net::buffers::{BufferPool, Input, Output};
 use crate::process::logging;
 use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode, text};
 
-/// Replies past this much wait for the client to take those before.
+/// Once this many bytes of replies are unsent, steps wait for the client to read them.
 const BACKLOG_BYTES_MAX: usize = 64 << 10;
-/// The same while memory is tight.
+/// The same limit, while memory is tight.
 const BACKLOG_BYTES_MAX_TIGHT: usize = 4 << 10;
-/// A reply without its value, in all but the longest of meta replies.
+/// Room for a reply without its value. Only the longest meta replies need more.
 const FRAMING_BYTES: usize = 320;
 const END_BYTES: usize = "END\r\n".len();
 
@@ -33,11 +33,11 @@ const END_BYTES: usize = "END\r\n".len();
 pub struct Context<'a> {
     pub worker: &'a Worker,
     pub instance: &'a Instance,
-    /// The connection's, as of the start of its turn.
+    /// The connection's session, as of the start of its turn.
     pub session: &'a Session,
-    /// This core's, or those that it keeps for the session's tenant.
+    /// This core's counters, or those that it keeps for the session's tenant.
     pub counters: &'a Counters,
-    /// Where to note how long requests take, if anyone can ask.
+    /// Where to record how long requests take. There is none without an admin port.
     pub latency: Option<&'a Latency>,
     pub buffers: &'a mut BufferPool,
     pub now_us: u64,
@@ -62,7 +62,7 @@ pub enum Halt {
     Turn,
     /// The client is done.
     Quit,
-    /// Part of a reply has gone that cannot be completed.
+    /// Part of a reply has been sent and the rest is lost, so the connection must close.
     Broken,
 }
 
@@ -140,7 +140,7 @@ impl Step {
     }
 }
 
-/// A command's key, and how much it must know of the item.
+/// A command's key, and how much of the item its lookup must read.
 fn target(command: &Command) -> Option<(Span, Want)> {
     let want = match command {
         Command::Get { how, .. } if !how.uncounted => Want::Hit,
@@ -149,7 +149,7 @@ fn target(command: &Command) -> Option<(Span, Want)> {
             (StoreMode::Set, _) | (_, Payload::TooLarge(_)) => Want::Head,
             _ => Want::Value,
         },
-        // An item whose value is damaged is a miss, to these as to a get.
+        // These read the value, so that a damaged one is a miss for them just as for a get.
         _ => Want::Value,
     };
     Some((command.key()?, want))
@@ -158,11 +158,11 @@ fn target(command: &Command) -> Option<(Span, Want)> {
 /// The work that a step has done on values too large to buffer.
 #[derive(Default)]
 pub struct Transfer {
-    /// The request's own value, as far as it has come.
+    /// The request's value, as far as it has been written to the log.
     upload: Option<Upload>,
-    /// How much of it, and its line end, is still to come from the client.
+    /// How many bytes of the value and its line end the client has yet to send.
     incoming_bytes: usize,
-    /// Why it is being passed over.
+    /// Why the value was refused, in which case the rest of it is skipped.
     refused: Option<Fault>,
     join: Option<join::Join>,
     outgoing: Option<get::Outgoing>,
@@ -171,7 +171,7 @@ pub struct Transfer {
 
 impl Transfer {
     /// Whether the work is out of proportion to the bytes that the client sends and gets.
-    pub fn is_laborious(&self) -> bool {
+    pub fn is_expensive(&self) -> bool {
         self.join.is_some() || self.dumping.is_some()
     }
 
@@ -189,7 +189,7 @@ pub struct Call<'a, 'b> {
     pub input: &'a mut Input,
     pub output: &'a mut Output,
     pub transfer: &'a mut Option<Box<Transfer>>,
-    /// What a login has made of the connection.
+    /// The session that a login attempt has given the connection.
     pub new_session: Option<Session>,
 }
 
@@ -276,8 +276,8 @@ impl Call<'_, '_> {
         }
     }
 
-    /// Waits until `bytes` of memory may be taken. Other connections need the lookup's read buffer
-    /// meanwhile, so that is given up.
+    /// Halts the step unless `bytes` of memory may be taken. A halted step drops its lookup,
+    /// because other connections need that read buffer meanwhile.
     fn await_memory(&mut self, step: &mut Step, bytes: usize) -> Result<(), Halt> {
         if self.cx.buffers.grants(self.token, bytes) {
             return Ok(());
@@ -286,7 +286,8 @@ impl Call<'_, '_> {
         Err(Halt::Memory)
     }
 
-    /// The step's lookup, as of now.
+    /// Resolves the step's lookup against the index as it is now, or halts until its read
+    /// completes.
     fn resolve<'s>(&self, step: &'s mut Step) -> Result<&'s mut Lookup, Halt> {
         let (key, want) = target(&step.request.command).expect("the command has a key");
         let (worker, key) = (self.cx.worker, key.of(self.input.bytes()));
@@ -296,9 +297,9 @@ impl Call<'_, '_> {
         if worker.resolve(lookup, key) { Ok(lookup) } else { Err(Halt::Read) }
     }
 
-    /// The same, for a command that decides by what it finds. An item that cannot be read just now
-    /// must not pass for absent.
-    fn resolve_surely<'s>(&self, step: &'s mut Step) -> Result<&'s mut Lookup, Stop> {
+    /// Like [`Self::resolve`], for a command whose outcome depends on whether the item exists. An
+    /// item that cannot be read just now is an error, so that it is not mistaken for an absent one.
+    fn resolve_conclusively<'s>(&self, step: &'s mut Step) -> Result<&'s mut Lookup, Stop> {
         let lookup = self.resolve(step)?;
         if lookup.is_inconclusive() { Err(Refusal::Failed.into()) } else { Ok(lookup) }
     }

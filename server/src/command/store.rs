@@ -1,4 +1,4 @@
-//! Every command that brings a value: `set`, `add`, `append`, `cas`, `ms` and their kin.
+//! The commands that store a value: `set`, `add`, `append`, `cas`, `ms` and their variants.
 
 use windrow_engine::{Attributes, Body, Change, INLINE_BYTES_MAX, Item, Lookup, Refusal, Value};
 
@@ -42,8 +42,8 @@ impl Call<'_, '_> {
         Err(Stop::Fault(fault))
     }
 
-    /// Moves a streamed value from the input to the log. Returns why it is refused, if it is; the
-    /// value is then passed over, so that the connection stays in step.
+    /// Moves a streamed value from the input to the log. If the value is refused, returns the
+    /// reason, after skipping the rest of it so that the next request can be parsed.
     fn receive_value(
         &mut self,
         step: &Step,
@@ -93,7 +93,7 @@ impl Call<'_, '_> {
     fn decide(&mut self, step: &mut Step, storage: Storage) -> Result<Reply, Stop> {
         let lookup = match storage.mode {
             StoreMode::Set => self.resolve(step)?,
-            _ => self.resolve_surely(step)?,
+            _ => self.resolve_conclusively(step)?,
         };
         let old_bytes = lookup.item().map(|item| item.value.size_bytes());
         let extends = matches!(storage.mode, StoreMode::Append | StoreMode::Prepend);
@@ -113,7 +113,8 @@ impl Call<'_, '_> {
             cas: storage.new_cas,
             ..Attributes::new(storage.flags, self.expiry(storage.exptime))
         };
-        let matches = |item: &Item<'_>| storage.cas != 0 && storage.cas == self.shown(item.cas);
+        let matches =
+            |item: &Item<'_>| storage.cas != 0 && storage.cas == self.visible_cas(item.cas);
         match (storage.mode, &item) {
             (StoreMode::Add, Some(_)) | (StoreMode::Replace, None) => return Ok(Reply::NotStored),
             (_, None) if extends && !storage.vivify => return Ok(Reply::NotStored),
@@ -126,7 +127,8 @@ impl Call<'_, '_> {
                 return Ok(Reply::NotFound);
             }
             (StoreMode::Cas, Some(item)) if !matches(item) => {
-                if !storage.accepts_stale || !(1..self.shown(item.cas)).contains(&storage.cas) {
+                if !storage.accepts_stale || !(1..self.visible_cas(item.cas)).contains(&storage.cas)
+                {
                     counters.cas_badval.add(1);
                     return Ok(Reply::Exists);
                 }
@@ -143,7 +145,7 @@ impl Call<'_, '_> {
             &mut self.output.barrier,
         )?;
         counters.cas_hits.add((storage.mode == StoreMode::Cas).into());
-        Ok(Reply::Stored(self.facts(None, &new, cas, storage.payload.size_bytes())))
+        Ok(Reply::Stored(self.metadata(None, &new, cas, storage.payload.size_bytes())))
     }
 
     /// Appends or prepends. The item keeps its flags and its expiry.
@@ -193,7 +195,7 @@ impl Call<'_, '_> {
         };
         let new = Attributes { cas: storage.new_cas, ..Attributes::new(item.flags, item.expiry) };
         let cas = worker.commit(lookup, key, Change::Store(new, body), &mut self.output.barrier)?;
-        Ok(Reply::Stored(self.facts(None, &new, cas, value_bytes)))
+        Ok(Reply::Stored(self.metadata(None, &new, cas, value_bytes)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! One client's pipeline.
+//! One client's pipeline of steps. A step is one request, or one key of a multiget.
 //!
 //! Requests are parsed ahead and their lookups started, so that many reads are in flight. They are
 //! carried out and answered strictly in order, and each sees what those before it did.
@@ -31,24 +31,25 @@ use crate::protocol::{Fault, Protocol};
 
 /// How many requests, or keys of a multiget, are in flight at once.
 const STEPS_MAX: usize = 64;
-/// The reads of steps that have this many before them give way to other clients'.
-const PROMPT_STEPS: usize = 16;
+/// Reads for steps beyond this place in the pipeline have a lower priority than other clients'
+/// reads.
+const PRIORITY_STEPS: usize = 16;
 /// A client that has hung up is not served if its tenant's rate holds it back for longer.
-const ORPHAN_WAIT_US: u64 = 5_000_000;
-/// Bytes that complete no request and no chunk count as progress only for this long, or a client
-/// could keep its memory for ever by sending one now and then.
+const CLOSED_CLIENT_WAIT_US: u64 = 5_000_000;
+/// Input that completes no request and no chunk counts as progress only for this long. Otherwise a
+/// client could hold its memory forever by sending a byte now and then.
 const TRICKLE_US: u64 = 800_000;
 
-/// What a connection needs next from its core, besides its own events.
+/// When a connection needs its next turn, apart from events on its socket and completed reads.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Needs {
-    /// Another turn.
+    /// As soon as the other connections have had theirs.
     pub turn: bool,
-    /// A turn when the engine has made room or flushed.
+    /// When the engine has made room in the log, or has finished a flush.
     pub engine: bool,
-    /// A turn when buffers have been freed.
+    /// When buffer memory has been freed.
     pub memory: bool,
-    /// A turn in a moment.
+    /// After a short delay, because its tenant's rate limit holds it back.
     pub time: bool,
     pub close: bool,
 }
@@ -61,10 +62,10 @@ pub struct Connection {
     parsing: Parsing,
     phase: Phase,
     rate_limit: RateLimit,
-    /// When a rate first held the first step back.
+    /// When a rate limit first delayed the first step.
     throttled_at_us: Option<u64>,
     timings: Timings,
-    /// Set by the first byte that comes.
+    /// Detected from the first byte of input.
     protocol: Option<Protocol>,
     input: Input,
     output: Output,
@@ -73,17 +74,17 @@ pub struct Connection {
     unstarted: usize,
     /// How much of the input belongs to `steps`.
     parsed_bytes: usize,
-    /// The input must hold this much past `parsed_bytes` before parsing is worth another try.
+    /// Parsing is tried again only once the input holds this many bytes after `parsed_bytes`.
     awaited_bytes: usize,
     /// How much of the input to come is the body of a refused request.
     skip_bytes: usize,
     /// The first step's work on a large value.
     transfer: Option<Box<Transfer>>,
-    /// What [`BufferPool`] has been told.
+    /// The memory use that was last reported to the [`BufferPool`].
     held_bytes: usize,
     /// When the outstanding send was started.
     send_at_us: u64,
-    /// Since when it has waited for its client without using any input up.
+    /// When the connection last consumed input, or began to wait for its client.
     awaiting_since_us: u64,
 }
 
@@ -100,7 +101,7 @@ impl Connection {
         self.transport == Transport::Handshaking
     }
 
-    /// `counters` are those that its core keeps for its session.
+    /// Applies an event from the socket. `counters` are those that the core keeps for the session.
     pub fn handle(
         &mut self,
         event: Event<'_>,
@@ -117,9 +118,10 @@ impl Connection {
                     .zip(certificate)
                     .map(|(tenants, digest)| tenants.log_in_by_certificate(digest))
                 {
-                    Some(Ok(seat)) => self.begin_session(Session::Tenant(seat), now_us),
+                    Some(Ok(login)) => self.begin_session(Session::Tenant(login), now_us),
                     Some(Err(Fault::TooManyConnections)) => self.phase.abort(),
-                    // It may still log in with a password.
+                    // The certificate is not a credential, but the client may still log in with a
+                    // password.
                     _ => {}
                 }
             }
@@ -146,11 +148,11 @@ impl Connection {
     }
 
     /// Takes no more input, and closes once what has come is answered.
-    pub fn wind_down(&mut self) {
+    pub fn stop_receiving(&mut self) {
         self.reception.end();
     }
 
-    /// Does all that can be done now.
+    /// Runs one turn: carries out requests, sends replies, and asks for more input.
     pub fn serve(&mut self, id: usize, cx: &mut Context<'_>, net: &mut impl Net) -> Needs {
         let (mut needs, input_bytes) = (Needs::default(), self.input.bytes().len());
         let halt = match self.phase {
@@ -164,7 +166,9 @@ impl Connection {
             Halt::Turn => needs.turn = true,
             Halt::Engine => needs.engine = true,
             Halt::Memory => needs.memory = true,
-            Halt::Time if has_ended && self.rate_limit.wait_us(cx.now_us) > ORPHAN_WAIT_US => {
+            Halt::Time
+                if has_ended && self.rate_limit.wait_us(cx.now_us) > CLOSED_CLIENT_WAIT_US =>
+            {
                 return Needs { close: true, ..needs };
             }
             Halt::Time => {
@@ -177,8 +181,8 @@ impl Connection {
             Halt::Broken => return Needs { close: true, ..needs },
             Halt::Input(_) | Halt::Read | Halt::Output => {}
         }
-        // The rest of a pipeline's reads are about to finish too, and one send is much cheaper
-        // than several.
+        // While a read is pending, small replies are held back. The pipeline's other reads are
+        // about to finish too, and one send is much cheaper than several.
         if halt != Halt::Read || self.output.backlog_bytes() >= RECEIVE_BYTES {
             match self.output.next(cx.worker) {
                 Poll::Ready(Ok(Some(bytes))) => {
@@ -208,11 +212,12 @@ impl Connection {
             self.awaiting_since_us = cx.now_us;
         }
         needs.close |= self.phase == Phase::Closing && self.output.is_empty();
-        self.settle_memory(id, cx.buffers);
+        self.account_memory(id, cx.buffers);
         needs
     }
 
-    /// Since when it has held memory while waiting for its client or its tenant's rate, if it does.
+    /// If the connection holds memory while it waits for its client or its tenant's rate limit,
+    /// returns when that wait began.
     pub fn stalled_since_us(&self) -> Option<u64> {
         let is_incomplete =
             self.input.bytes().len() > self.parsed_bytes || self.parsing.is_fenced();
@@ -240,7 +245,7 @@ impl Connection {
 
     /// Carries out steps until one cannot go on, and says why.
     fn advance(&mut self, id: usize, cx: &mut Context<'_>) -> Halt {
-        self.rate_limit.follow(&self.session, cx.now_us);
+        self.rate_limit.refresh(&self.session, cx.now_us);
         for _ in 0..cx.instance.limits.requests_per_turn {
             if !self.rate_limit.may_serve(cx.now_us) && !self.input.bytes().is_empty() {
                 return Halt::Time;
@@ -248,7 +253,7 @@ impl Connection {
             self.parse_ahead(id, cx.instance, cx.worker, cx.buffers, cx.now_us);
             let first = self.steps.len() - std::mem::take(&mut self.unstarted);
             for (step, place) in self.steps.range_mut(first..).zip(first..) {
-                step.start(cx.worker, place >= PROMPT_STEPS);
+                step.start(cx.worker, place >= PRIORITY_STEPS);
             }
             let Some(step) = self.steps.front_mut() else {
                 let is_held_back =
@@ -264,8 +269,8 @@ impl Connection {
                 new_session: None,
             };
             if let Err(halt) = call.run(step) {
-                let is_laborious = self.transfer.as_ref().is_some_and(|one| one.is_laborious());
-                if is_laborious && matches!(halt, Halt::Turn | Halt::Read) {
+                let is_expensive = self.transfer.as_ref().is_some_and(|one| one.is_expensive());
+                if is_expensive && matches!(halt, Halt::Turn | Halt::Read) {
                     self.rate_limit.count_work(&self.session, cx.now_us);
                 }
                 return halt;
@@ -308,7 +313,7 @@ impl Connection {
                 Ok(true)
             }
             Halt::Input(_) => Ok(true),
-            // This is how it learns that its client has given up.
+            // Keep receiving while throttled, in order to notice a client that disconnects.
             Halt::Time => Ok(self.input.bytes().len() < RECEIVE_BYTES),
             Halt::Read => Ok(self.steps.len() < STEPS_MAX / 2
                 && self.input.bytes().len() < RECEIVE_BYTES
@@ -317,7 +322,7 @@ impl Connection {
         }
     }
 
-    fn settle_memory(&mut self, id: usize, buffers: &mut BufferPool) {
+    fn account_memory(&mut self, id: usize, buffers: &mut BufferPool) {
         self.input.release(buffers);
         self.output.release(buffers);
         if self.steps.is_empty() && buffers.is_tight() {

@@ -1,4 +1,4 @@
-//! Turns a connection's input into steps, ahead of their turn.
+//! Parses a connection's input into steps, ahead of the step that is being carried out.
 
 use windrow_engine::Worker;
 
@@ -121,7 +121,7 @@ impl Connection {
                     self.skip_bytes = skip;
                     (request, len)
                 }
-                Parsed::Hopeless => (
+                Parsed::Unrecoverable => (
                     Request {
                         command: Command::Quit,
                         dialect: Dialect::Text { noreply: true, with_cas: false },
@@ -134,7 +134,7 @@ impl Connection {
                 }
             };
             self.awaited_bytes = 0;
-            self.skip_bytes += self.session.screen(&mut request, &instance.access);
+            self.skip_bytes += self.session.authorize(&mut request, &instance.access);
             if request.command.is_fence() {
                 self.parsing = Parsing::Fenced;
             }

@@ -1,21 +1,23 @@
-//! When a connection may go on, by its tenant's limits on rates.
+//! Delays a connection according to its tenant's rate limits.
 
 use crate::access::Session;
 
 #[derive(Default)]
 pub struct RateLimit {
-    /// No request is parsed before this.
+    /// No request is parsed before this, because of the limit on operations.
     parse_at_us: u64,
-    /// None is carried out before this.
+    /// No request is carried out before this, because of the limit on bytes.
     serve_at_us: u64,
-    /// Nor before this, which is for the work of a listing or a join.
+    /// A listing or a large append does no more work before this, because of the limit on
+    /// operations.
     work_at_us: u64,
-    /// The rates that those times follow from.
+    /// The rates from which those times were calculated.
     rates: [u64; 2],
 }
 
 impl RateLimit {
-    /// A new connection starts behind those of its tenant that wait already.
+    /// A new connection queues behind its tenant's waiting connections, so reconnecting gains
+    /// nothing.
     pub fn new(session: &Session, now_us: u64) -> Self {
         let mut rate_limit = Self { rates: rates(session), ..Self::default() };
         rate_limit.count_operations(session, 0, now_us);
@@ -23,14 +25,14 @@ impl RateLimit {
         rate_limit
     }
 
-    /// Stops waiting for a limit that has been changed.
-    pub fn follow(&mut self, session: &Session, now_us: u64) {
+    /// Starts afresh if the tenant's limits have changed, so that an old delay no longer applies.
+    pub fn refresh(&mut self, session: &Session, now_us: u64) {
         if self.rates != rates(session) {
             *self = Self::new(session, now_us);
         }
     }
 
-    /// One step of a request that takes many counts as an operation.
+    /// Counts one turn of a long request, such as a listing, as an operation.
     pub fn count_work(&mut self, session: &Session, now_us: u64) {
         self.count_operations(session, 1, now_us);
         self.work_at_us = self.parse_at_us;
@@ -38,13 +40,13 @@ impl RateLimit {
 
     pub fn count_operations(&mut self, session: &Session, count: u64, now_us: u64) {
         if let Some(tenant) = session.tenant() {
-            self.parse_at_us = tenant.operations.book(count, now_us);
+            self.parse_at_us = tenant.operations.reserve(count, now_us);
         }
     }
 
     pub fn count_bytes(&mut self, session: &Session, bytes: usize, now_us: u64) {
         if let Some(tenant) = session.tenant() {
-            self.serve_at_us = tenant.bytes.book(bytes as u64, now_us);
+            self.serve_at_us = tenant.bytes.reserve(bytes as u64, now_us);
         }
     }
 
@@ -56,7 +58,7 @@ impl RateLimit {
         now_us >= self.serve_at_us.max(self.work_at_us)
     }
 
-    /// How long it is held back.
+    /// How much longer the connection must wait.
     pub fn wait_us(&self, now_us: u64) -> u64 {
         self.parse_at_us.max(self.serve_at_us).saturating_sub(now_us)
     }

@@ -1,6 +1,6 @@
-//! The connections that wait for one thing.
+//! A set of connection ids, such as those that are runnable or that wait for memory.
 
-/// Connections, each listed at most once.
+/// Keeps the order of insertion, and holds each id at most once.
 #[derive(Default)]
 pub(super) struct ConnectionSet {
     ids: Vec<usize>,

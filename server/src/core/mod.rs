@@ -20,16 +20,17 @@ use crate::metrics::ConnectionInfo;
 use crate::net::buffers::BufferPool;
 use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring, WithTls, WithUdp};
 
-/// A core goes on polling this long after its last work, as waking costs about as much.
+/// A core keeps polling this long after its last work, because sleeping and waking cost about as
+/// much.
 const SPIN_US: u64 = 50;
 /// This many connections are parsed before any of them is served.
 const GROUP_CONNECTIONS: usize = 8;
 /// How often connections that wait for memory are tried, and stalled ones looked for.
-const RELIEF_PERIOD_US: u64 = 10_000;
+const STALL_PERIOD_US: u64 = 10_000;
 /// How often idle connections are looked for, if they have a timeout.
 const IDLE_PERIOD_US: u64 = 250_000;
-/// How often connections that wait for their tenants' rates are tried.
-const PACE_PERIOD_US: u64 = 500;
+/// How often throttled connections are tried again.
+const THROTTLE_PERIOD_US: u64 = 500;
 /// How long clients have to take their last replies when the server stops.
 const DRAIN_US: u64 = 1_000_000;
 
@@ -71,26 +72,28 @@ struct Core<'a, N> {
     handle: &'a CoreHandle,
     number: usize,
     net: WithTls<WithUdp<'a, N>>,
-    /// By their sockets' numbers. A number that a set still holds may have been closed, or
-    /// given out again; serving a connection for no reason does no harm.
+    /// Indexed by socket id. A [`ConnectionSet`] may hold an id that has since been closed or
+    /// reused, which is harmless: the connection merely gets a turn that it did not need.
     connections: Vec<Option<Box<Connection>>>,
-    /// When each last had a turn.
+    /// When each connection last had a turn.
     served_at_us: Vec<u64>,
     opened_at_us: Vec<u64>,
     buffers: BufferPool,
     runnable: ConnectionSet,
-    /// Empty, but while `runnable` is being served.
+    /// An empty set that is swapped with `runnable` during a turn, so that serving allocates
+    /// nothing.
     serving: ConnectionSet,
     await_engine: ConnectionSet,
     await_memory: ConnectionSet,
     await_time: ConnectionSet,
-    paced_at_us: u64,
-    /// The count of revocations when it last looked for their connections.
+    throttle_check_at_us: u64,
+    /// The registry's count of revocations when the core last looked for revoked logins.
     revocations: u64,
     now_us: u64,
-    relieved_at_us: u64,
-    swept_at_us: u64,
-    /// About when recovery ended. No client could say anything before.
+    stall_check_at_us: u64,
+    idle_check_at_us: u64,
+    /// Roughly when recovery ended. Login timeouts start no earlier, since no client was served
+    /// before.
     ready_at_us: u64,
 }
 
@@ -105,7 +108,7 @@ impl<'a, N: Net> Core<'a, N> {
             number,
             net: WithTls::new(net),
             await_time: ConnectionSet::default(),
-            paced_at_us: 0,
+            throttle_check_at_us: 0,
             revocations: 0,
             opened_at_us: Vec::new(),
             connections: Vec::new(),
@@ -116,8 +119,8 @@ impl<'a, N: Net> Core<'a, N> {
             await_engine: ConnectionSet::default(),
             await_memory: ConnectionSet::default(),
             now_us: 0,
-            relieved_at_us: 0,
-            swept_at_us: 0,
+            stall_check_at_us: 0,
+            idle_check_at_us: 0,
             ready_at_us: u64::MAX,
         })
     }
@@ -134,17 +137,17 @@ impl<'a, N: Net> Core<'a, N> {
             if events.retry {
                 self.await_engine.drain().for_each(|id| self.runnable.add(id));
             }
-            self.follow_tenants();
+            self.check_tenants();
             worked |= self.admit();
             worked |= self.serve(worker);
             self.poll_sockets(Duration::ZERO);
-            self.relieve();
+            self.close_stalled();
             worked |= self.serve(worker);
             self.close_idle(worker);
             self.handle.finish_turn(self.buffers.bytes());
 
             if self.instance.cores.is_stopping() {
-                let until_us = *drain_until_us.get_or_insert_with(|| self.wind_down());
+                let until_us = *drain_until_us.get_or_insert_with(|| self.stop_receiving());
                 let drained = self.handle.connections() == 0 && self.net.plain.is_quiet();
                 if drained || !worker.is_ready() || self.now_us >= until_us {
                     return;
@@ -154,8 +157,8 @@ impl<'a, N: Net> Core<'a, N> {
             } else if self.now_us - worked_at_us >= SPIN_US {
                 let pressed = self.buffers.is_exhausted() || !self.await_memory.is_empty();
                 let most = match self.instance.limits.idle_timeout {
-                    _ if !self.await_time.is_empty() => Duration::from_micros(PACE_PERIOD_US),
-                    _ if pressed => Duration::from_micros(RELIEF_PERIOD_US),
+                    _ if !self.await_time.is_empty() => Duration::from_micros(THROTTLE_PERIOD_US),
+                    _ if pressed => Duration::from_micros(STALL_PERIOD_US),
                     Some(_) => Duration::from_micros(IDLE_PERIOD_US),
                     None => Duration::MAX,
                 };
@@ -248,7 +251,7 @@ impl<'a, N: Net> Core<'a, N> {
         if needs.close {
             return self.close(id);
         }
-        self.handle.connection_table.note(id, connection.activity(), self.now_us);
+        self.handle.connection_table.update(id, connection.activity(), self.now_us);
         let sets = [
             &mut self.runnable,
             &mut self.await_engine,
@@ -266,11 +269,12 @@ impl<'a, N: Net> Core<'a, N> {
 
     /// Gives a turn to the connections that a tenant's rate has held back, and to those whose
     /// credential has been revoked, which then close.
-    fn follow_tenants(&mut self) {
+    fn check_tenants(&mut self) {
         let Some(tenants) = &self.instance.access.tenants else { return };
-        if self.now_us >= self.paced_at_us + PACE_PERIOD_US {
-            self.paced_at_us = self.now_us;
-            // The first to be served takes what a rate allows, so each is the first in turn.
+        if self.now_us >= self.throttle_check_at_us + THROTTLE_PERIOD_US {
+            self.throttle_check_at_us = self.now_us;
+            // The first connection served uses up what the rate allows, so they take turns at being
+            // first.
             self.await_time.rotate();
             self.await_time.drain().for_each(|id| self.runnable.add(id));
         }
@@ -284,12 +288,12 @@ impl<'a, N: Net> Core<'a, N> {
         }
     }
 
-    /// Takes no more requests. Returns when to give up on the replies to those taken.
-    fn wind_down(&mut self) -> u64 {
-        self.net.plain.wind_down();
+    /// Stops taking requests. Returns the deadline for sending the replies to those already taken.
+    fn stop_receiving(&mut self) -> u64 {
+        self.net.plain.stop_receiving();
         for (id, connection) in self.connections.iter_mut().enumerate() {
             if let Some(connection) = connection {
-                connection.wind_down();
+                connection.stop_receiving();
                 self.runnable.add(id);
             }
         }

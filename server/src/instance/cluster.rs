@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::text_file::read_text;
 
 const NODES_MAX: usize = 256;
-/// That of the DNS.
+/// The longest name that the DNS allows.
 const HOST_BYTES_MAX: usize = 253;
 
 pub struct Cluster {
@@ -22,18 +22,18 @@ struct List {
     /// When the file was last changed. Clients ignore a list whose version is below one that they
     /// have seen, so it must rise across restarts too.
     version: i64,
-    /// Each as `host|ip|port`, apart by spaces.
+    /// The nodes as `host|ip|port`, separated by spaces.
     nodes: String,
 }
 
 impl Cluster {
     pub fn load(path: &Path) -> Result<Self> {
-        // A daemon leaves its working folder.
+        // A daemon changes its working folder, so a relative path would break at a reload.
         let path = std::path::absolute(path).context("give --cluster a file")?;
         Ok(Self { list: RwLock::new(List::read(&path)?), path })
     }
 
-    /// Reads the file again. A bad one changes nothing.
+    /// Reads the file again. If it is invalid, the old list stays in use.
     pub fn reload(&self) {
         match List::read(&self.path) {
             Ok(new) => {
@@ -58,7 +58,8 @@ impl List {
     fn read(path: &Path) -> Result<Self> {
         let unreadable = || format!("cannot read the list of nodes in {}", path.display());
         let text = read_text(path).with_context(unreadable)?;
-        // Unlike the time of modification, this moves on when an older file is put in place.
+        // The change time is used because, unlike the modification time, it also rises when an
+        // older file is moved into place.
         let version = path.metadata().with_context(unreadable)?.ctime();
         Ok(Self { version, nodes: nodes(&text).with_context(|| path.display().to_string())? })
     }
@@ -79,7 +80,8 @@ fn nodes(text: &str) -> Result<String> {
     Ok(nodes.join(" "))
 }
 
-/// No name is resolved: a client does that itself where the address is left empty.
+/// Parses one node. Host names are not resolved, because a client does that itself when the address
+/// is empty.
 fn node(line: &str) -> Result<String> {
     let parts: Vec<_> = line.split('|').map(str::trim).collect();
     let (host, address, port) = match (&parts[..], line.rsplit_once(':')) {

@@ -15,13 +15,13 @@ pub struct Limits {
     pub evict: bool,
     /// Without it (`-C`), every CAS is reported as 0 and none matches.
     pub cas: bool,
-    /// `-F` takes this away.
+    /// Whether `flush_all` is allowed, which `-F` turns off.
     pub may_flush: bool,
-    /// `-A` gives this.
+    /// Whether `shutdown` is allowed, which `-A` turns on.
     pub may_shut_down: bool,
-    /// `-X` takes this away.
+    /// Whether keys may be listed, which `-X` turns off.
     pub may_dump: bool,
-    /// The only protocol that is spoken (`-B`), if it is not detected.
+    /// The protocol that clients must speak (`-B`), or none if it is detected.
     pub protocol: Option<Protocol>,
     /// How many requests a connection has carried out before the others have their turn (`-R`).
     pub requests_per_turn: usize,

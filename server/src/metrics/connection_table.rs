@@ -1,4 +1,4 @@
-//! What any core may see of one core's connections, for `stats conns`.
+//! A table of one core's open connections, which any core can read for `stats conns`.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -8,16 +8,16 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use socket2::{SockAddr, SockRef};
 
-/// What a connection was left waiting for.
+/// What a connection was waiting for at the end of its last turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activity {
-    /// A request.
+    /// It waits for a request.
     Idle,
-    /// The rest of one.
+    /// It waits for the rest of a request.
     Receiving,
-    /// The store, or its turn.
+    /// It waits for the store, or for its next turn.
     Working,
-    /// The client, to take its replies.
+    /// It waits for the client to read its replies.
     Sending,
 }
 
@@ -38,7 +38,7 @@ impl Activity {
 pub enum Endpoint {
     Tcp(SocketAddr),
     Unix(Arc<str>),
-    /// The client had gone before it was asked for.
+    /// The client disconnected before its address could be read.
     Unknown,
 }
 
@@ -54,7 +54,7 @@ impl Endpoint {
     }
 }
 
-/// A path as the value of a statistic, which holds no space.
+/// Formats a path as a statistic's value, which must not contain white space.
 pub fn as_word(path: &Path) -> String {
     path.to_string_lossy().replace(char::is_whitespace, "%20")
 }
@@ -98,7 +98,7 @@ impl ConnectionInfo {
     }
 }
 
-/// By their sockets' numbers. Another core takes the lock only for as long as a copy takes.
+/// The connections, indexed by socket id. Another core holds the lock only to copy the table.
 #[derive(Default)]
 #[repr(align(128))]
 pub struct ConnectionTable(Mutex<Vec<Option<ConnectionInfo>>>);
@@ -112,7 +112,7 @@ impl ConnectionTable {
         peers[id] = Some(peer);
     }
 
-    pub fn note(&self, id: usize, state: Activity, now_us: u64) {
+    pub fn update(&self, id: usize, state: Activity, now_us: u64) {
         if let Some(Some(peer)) = self.lock().get_mut(id) {
             (peer.state, peer.active_at_us) = (state, now_us);
         }

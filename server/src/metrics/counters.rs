@@ -6,7 +6,8 @@ use crate::protocol::Command;
 
 macro_rules! counters {
     ($($name:ident)*) => {
-        /// Only its own core raises these. The alignment keeps other cores off its cache lines.
+        /// Each set of counters is written by one core. The alignment keeps other cores off its
+        /// cache lines.
         #[derive(Debug, Default)]
         #[repr(align(128))]
         pub struct Counters {
@@ -14,7 +15,7 @@ macro_rules! counters {
         }
 
         impl Counters {
-            pub fn absorb(&mut self, other: &Self) {
+            pub fn add_all(&mut self, other: &Self) {
                 $(self.$name.add(other.$name.get());)*
             }
             /// Each count's name, and its sum over all cores.
@@ -42,14 +43,14 @@ counters! {
     auth_cmds auth_errors ssl_handshake_errors throttled
 }
 
-/// How long one core's requests have taken, from being parsed to their replies' being sent.
+/// Histograms of the time from parsing a request to sending its reply, on one core.
 #[derive(Debug, Default)]
 pub struct Latency(pub [Latencies; Self::KINDS.len()]);
 
 impl Latency {
     pub const KINDS: [&str; 3] = ["get", "set", "other"];
 
-    /// A place in [`Self::KINDS`].
+    /// The command's index in [`Self::KINDS`].
     pub fn kind_of(command: &Command) -> u8 {
         match command {
             Command::Get { .. } => 0,

@@ -1,4 +1,4 @@
-//! The figures that only rise, and so those that `stats reset` starts again.
+//! Snapshots of counters, and the baseline that `stats reset` subtracts from them.
 
 use std::sync::Mutex;
 

@@ -12,16 +12,16 @@ use rustix::net::{RecvFlags, SendFlags};
 use slab::Slab;
 use windrow_engine::Doorbell;
 
-use super::{Event, Net, RECEIVE_BYTES, send_last_words};
+use super::{Event, Net, RECEIVE_BYTES, send_final_bytes};
 
-/// No socket has this number, so its events only end a wait.
+/// The id of the doorbell and the UDP sockets. No stream has it, so its events only end a wait.
 const WAKE: u64 = u64::MAX;
 const EVENTS_MAX: usize = 256;
 
 struct Socket {
     fd: OwnedFd,
     receiving: bool,
-    /// There may be input that no edge is still to announce.
+    /// There may be unread input, for which epoll will report no further edge.
     readable: bool,
     /// The client has closed its end, so a short read is not the last.
     hung_up: bool,
@@ -52,7 +52,7 @@ impl Epoll {
         })
     }
 
-    /// Fills `events`. An interrupted wait is only a short one.
+    /// Fills `events`. An error is ignored, since an interrupted wait merely returns early.
     fn wait(&mut self, timeout: Duration) {
         // Before Linux 5.11 epoll waits only whole milliseconds, and `ppoll` any time.
         let millis = Duration::from_millis(timeout.as_millis() as u64);
@@ -135,8 +135,8 @@ impl Net for Epoll {
         self.to_write.push(id);
     }
 
-    fn close(&mut self, id: usize, last_words: &[u8]) {
-        send_last_words(&self.sockets.remove(id).fd, last_words);
+    fn close(&mut self, id: usize, final_bytes: &[u8]) {
+        send_final_bytes(&self.sockets.remove(id).fd, final_bytes);
     }
 
     fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {

@@ -18,8 +18,8 @@ const NO_TLS: &str = "notls:";
 pub struct Bound {
     pub socket: Socket,
     pub address: SocketAddr,
-    /// Its `-l` says that it speaks no TLS.
-    pub is_exempt: bool,
+    /// Its `-l` address starts with `notls:`, so it stays unencrypted under `-Z`.
+    pub is_plaintext: bool,
 }
 
 /// Listens on each of `hosts`, or on loopback if there are none. With port 0 the first socket
@@ -37,13 +37,14 @@ pub fn tcp(hosts: &[String], port: u16, backlog: i32) -> Result<Vec<Bound>> {
     })
 }
 
-/// The same for datagrams.
+/// Binds UDP sockets, with the same rules for hosts and ports as [`tcp`].
 pub fn udp(hosts: &[String], port: u16) -> Result<Vec<Bound>> {
     bind_all(hosts, port, "-U", |address| {
         let socket = new_socket(address, Type::DGRAM)?;
         socket.set_recv_buffer_size(UDP_QUEUE_BYTES)?;
         socket.set_send_buffer_size(UDP_QUEUE_BYTES)?;
-        // Reusing the address instead would let two servers share the port unawares.
+        // `SO_REUSEADDR` would avoid the wait, but would let two servers share the port without
+        // noticing.
         let deadline = Instant::now() + UDP_RELEASE_WAIT;
         loop {
             match socket.bind(&address.into()) {
@@ -64,10 +65,10 @@ fn bind_all(
     port_flag: &str,
     bind: impl Fn(SocketAddr) -> io::Result<Socket>,
 ) -> Result<Vec<Bound>> {
-    let bind = |address, is_exempt| {
+    let bind = |address, is_plaintext| {
         let socket = bind(address)?;
         let address = socket.local_addr()?.as_socket().unwrap_or(address);
-        io::Result::Ok(Bound { socket, address, is_exempt })
+        io::Result::Ok(Bound { socket, address, is_plaintext })
     };
     let mut sockets: Vec<Bound> = Vec::new();
     let loopback = [Ipv4Addr::LOCALHOST.to_string()];

@@ -1,4 +1,4 @@
-//! The seam between a core and its sockets.
+//! Listeners, and the interface through which a core uses its sockets.
 
 pub mod buffers;
 mod epoll;
@@ -60,13 +60,13 @@ pub enum Event<'a> {
     Received(&'a [u8]),
     /// The client will send no more, but may still read.
     Ended,
-    /// All of the buffer has gone.
+    /// The whole buffer has been sent, and is handed back for reuse.
     Sent(Vec<u8>),
     Broken,
 }
 
-/// One core's sockets, by small numbers. Each has at most one receive and one send outstanding,
-/// which is what holds a client back.
+/// One core's sockets, each known by a small id. A socket has at most one receive and one send
+/// outstanding, which gives backpressure.
 pub trait Net {
     fn add(&mut self, socket: OwnedFd) -> io::Result<usize>;
 
@@ -79,16 +79,16 @@ pub trait Net {
 
     fn send(&mut self, id: usize, bytes: Vec<u8>);
 
-    /// No event follows, and the number may be given out again. `last_words` are sent if the
-    /// socket takes them at once.
-    fn close(&mut self, id: usize, last_words: &[u8]);
+    /// Closes a socket. No event follows, and the id may be reused. `final_bytes`, such as TLS's
+    /// close alert, are sent only if that would not block.
+    fn close(&mut self, id: usize, final_bytes: &[u8]);
 
     /// Starts what was asked for, and reports what has happened. If nothing has, it waits up to
     /// `timeout` for that or for the core's doorbell.
     fn poll(&mut self, timeout: Duration, report: impl FnMut(usize, Event<'_>));
 }
 
-fn send_last_words(socket: &OwnedFd, words: &[u8]) {
+fn send_final_bytes(socket: &OwnedFd, words: &[u8]) {
     if !words.is_empty() {
         let _ = rustix::net::send(socket, words, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     }

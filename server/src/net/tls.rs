@@ -1,7 +1,8 @@
 //! TLS, on top of either network path. Its core sees only plain text.
 //!
-//! A handshake costs as much as hundreds of gets. So handshakes wait in a line, one is taken a
-//! turn, and while other clients are active they get a quarter of the core at most.
+//! A handshake costs as much as hundreds of gets. So handshakes are queued, one is processed in
+//! each turn of the core's loop, and they get at most a quarter of the core while other clients are
+//! active.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
@@ -17,11 +18,11 @@ use crate::net::tls_config::Tls;
 /// A client that sends more before its handshake is over is dropped.
 const HANDSHAKE_BYTES_MAX: usize = 20 << 10;
 /// After a handshake, other clients have the core for this many times as long.
-const REST_FACTOR: u32 = 3;
+const PAUSE_FACTOR: u32 = 3;
 
 struct Stream {
     session: ServerConnection,
-    /// What has come and the session has not taken.
+    /// Encrypted bytes that have been received and not yet passed to the session.
     inbound: Vec<u8>,
     handshake_bytes: usize,
     announced: bool,
@@ -30,19 +31,19 @@ struct Stream {
     receiving: bool,
     ended: bool,
     sending: bool,
-    /// The core's buffer that is being sent, and one that waits for that.
+    /// The core's plain-text buffer that is being sent, and the one that waits behind it.
     in_flight: Option<Vec<u8>>,
     queued: Option<Vec<u8>>,
 }
 
 pub struct WithTls<N> {
     pub plain: N,
-    /// By their sockets' numbers.
+    /// Indexed by socket id.
     streams: Vec<Option<Box<Stream>>>,
     /// Streams that may have something to report.
     due: Vec<usize>,
     handshakes: VecDeque<usize>,
-    rest_until: Instant,
+    paused_until: Instant,
     /// A client that is past its handshake has been served since the last one.
     is_busy: bool,
     scratch: Vec<u8>,
@@ -55,7 +56,7 @@ impl<N: Net> WithTls<N> {
             streams: Vec::new(),
             due: Vec::new(),
             handshakes: VecDeque::new(),
-            rest_until: Instant::now(),
+            paused_until: Instant::now(),
             is_busy: false,
             scratch: Vec::new(),
         }
@@ -86,7 +87,7 @@ impl<N: Net> WithTls<N> {
 
     /// How long until a handshake may be taken, if one waits.
     fn next_handshake_in(&self) -> Option<Duration> {
-        let rest = || self.rest_until.saturating_duration_since(Instant::now());
+        let rest = || self.paused_until.saturating_duration_since(Instant::now());
         self.handshakes.front().map(|_| if self.is_busy { rest() } else { Duration::ZERO })
     }
 
@@ -123,7 +124,8 @@ impl Stream {
                     self.session.process_new_packets().map_err(io::Error::other)?;
                     continue;
                 }
-                // Few clients say goodbye, and a request that was cut short is never carried out.
+                // Few clients send a close alert. Truncation is harmless, as an incomplete request
+                // is never carried out.
                 Err(_) if self.ended => report(Event::Ended),
                 Err(_) => break,
             }
@@ -192,9 +194,9 @@ impl<N: Net> Net for WithTls<N> {
         stream.send(id, &mut self.plain);
     }
 
-    fn close(&mut self, id: usize, last_words: &[u8]) {
+    fn close(&mut self, id: usize, final_bytes: &[u8]) {
         let Some(mut stream) = self.streams.get_mut(id).and_then(Option::take) else {
-            return self.plain.close(id, last_words);
+            return self.plain.close(id, final_bytes);
         };
         self.handshakes.retain(|&other| other != id);
         self.due.retain(|&other| other != id);
@@ -216,7 +218,8 @@ impl<N: Net> Net for WithTls<N> {
                     stream.receiving = false;
                     if stream.session.is_handshaking() {
                         stream.handshake_bytes += bytes.len();
-                        // What ends a handshake may bring the first requests with it.
+                        // The limit is checked before these bytes, because the last packet of a
+                        // handshake may carry the first requests.
                         return match stream.handshake_bytes - bytes.len() > HANDSHAKE_BYTES_MAX {
                             true => report(id, Event::Broken),
                             false => self.handshakes.push_back(id),
@@ -230,7 +233,7 @@ impl<N: Net> Net for WithTls<N> {
                         .take()
                         .into_iter()
                         .for_each(|bytes| report(id, Event::Sent(bytes)));
-                    // Its handshake must not jump the line.
+                    // The input must wait in the queue of handshakes.
                     if stream.session.is_handshaking() && !stream.inbound.is_empty() {
                         return;
                     }
@@ -246,8 +249,8 @@ impl<N: Net> Net for WithTls<N> {
         if self.next_handshake_in() == Some(Duration::ZERO) {
             let (id, start) = (self.handshakes.pop_front().expect("one waits"), Instant::now());
             self.drive(id, &mut report);
-            (self.rest_until, self.is_busy) =
-                (Instant::now() + start.elapsed() * REST_FACTOR, false);
+            (self.paused_until, self.is_busy) =
+                (Instant::now() + start.elapsed() * PAUSE_FACTOR, false);
         }
     }
 }

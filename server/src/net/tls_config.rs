@@ -11,7 +11,7 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::version::{TLS12, TLS13};
 use rustls::{CipherSuite, RootCertStore, ServerConfig, SupportedCipherSuite};
 
-/// OpenSSL's names for the suites of TLS 1.2 that there are.
+/// OpenSSL's names for the supported cipher suites of TLS 1.2.
 const CIPHERS: [(&str, CipherSuite); 6] = [
     ("ECDHE-ECDSA-AES128-GCM-SHA256", CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256),
     ("ECDHE-ECDSA-AES256-GCM-SHA384", CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384),
@@ -20,7 +20,7 @@ const CIPHERS: [(&str, CipherSuite); 6] = [
     ("ECDHE-RSA-AES256-GCM-SHA384", CipherSuite::TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384),
     ("ECDHE-RSA-CHACHA20-POLY1305", CipherSuite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256),
 ];
-/// OpenSSL's words for sets that hold all of those.
+/// OpenSSL's keywords that include all of those suites.
 const ALL_CIPHERS: [&str; 3] = ["ALL", "DEFAULT", "HIGH"];
 
 /// Whether clients must show a certificate.
@@ -36,7 +36,7 @@ pub enum Verify {
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub chain: Option<PathBuf>,
-    /// In the chain's file, unless given.
+    /// The private key's file. By default the key is in the chain's file.
     pub key: Option<PathBuf>,
     pub key_is_der: bool,
     pub verify: Verify,
@@ -48,16 +48,17 @@ pub struct Options {
 
 pub struct Tls {
     options: Options,
-    /// For clients, and for the admin port, which asks for no certificate.
+    /// The configuration for clients, and the one for the admin port, which asks for no client
+    /// certificate.
     configs: RwLock<[Arc<ServerConfig>; 2]>,
 }
 
 impl Tls {
-    /// What a connection takes besides the buffers that its core counts.
+    /// The memory of one TLS connection, apart from the buffers that its core counts.
     pub const CONNECTION_BYTES: u64 = 20 << 10;
 
     pub fn load(mut options: Options) -> Result<Self> {
-        // A daemon has left its folder by the time of a refresh.
+        // A daemon changes its working folder, so relative paths would break at a refresh.
         for path in
             [&mut options.chain, &mut options.key, &mut options.authorities].into_iter().flatten()
         {
@@ -112,7 +113,7 @@ impl Options {
         };
         let key = key.with_context(|| {
             format!(
-                "{} holds no private key that is unencrypted; name one with -o ssl_key=FILE",
+                "{} holds no unencrypted private key; name one with -o ssl_key=FILE",
                 key_path.display()
             )
         })?;
@@ -140,7 +141,7 @@ impl Options {
             .with_single_cert(chain, key)
             .with_context(|| {
                 format!(
-                    "the key in {} does not suit the certificate in {}",
+                    "the key in {} does not match the certificate in {}",
                     key_path.display(),
                     chain_path.display()
                 )
@@ -162,7 +163,7 @@ impl Options {
         };
         ensure!(
             CIPHERS.iter().any(|(name, _)| allowed(name)),
-            "ssl_ciphers names no cipher that there is; choose among {}",
+            "ssl_ciphers names no supported cipher; choose among {}",
             CIPHERS.map(|(name, _)| name).join(":")
         );
         provider.cipher_suites.retain(|suite| {
@@ -177,7 +178,11 @@ impl Options {
 pub fn authorities(path: &Path) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     let (added, _) = roots.add_parsable_certificates(certificates(path)?);
-    ensure!(added > 0, "{} holds no certificate that can be an authority's", path.display());
+    ensure!(
+        added > 0,
+        "{} holds no certificate that is usable as a CA certificate",
+        path.display()
+    );
     Ok(roots)
 }
 

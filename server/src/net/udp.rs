@@ -41,7 +41,7 @@ struct Exchange<'a> {
     sent_datagrams: u16,
 }
 
-/// What the next poll has to tell of an exchange.
+/// The event that the next poll must report for an exchange.
 enum Due {
     Input,
     Sent(Vec<u8>),
@@ -51,11 +51,11 @@ enum Due {
 pub struct WithUdp<'a, N> {
     streams: N,
     first_stream: usize,
-    /// Those that requests are still taken from.
+    /// The sockets that requests are read from. The list is emptied when the server stops.
     sockets: &'a [UdpSocket],
-    /// The one to read next. They take turns, so that a busy one cannot starve the others.
+    /// The socket to read next. They take turns, so that a busy one cannot starve the others.
     next_socket: usize,
-    /// A socket may hold requests that no wake-up is still to announce.
+    /// A socket may still hold requests, for which no further wake-up will come.
     unread: bool,
     /// The last send found its socket's queue full.
     blocked: bool,
@@ -92,7 +92,7 @@ impl<'a, N: Net> WithUdp<'a, N> {
         })
     }
 
-    /// The memory that it has taken.
+    /// The memory that is set aside for UDP.
     pub fn limit_bytes(&self) -> usize {
         self.limit_bytes
     }
@@ -107,7 +107,7 @@ impl<'a, N: Net> WithUdp<'a, N> {
     }
 
     /// Takes no more requests.
-    pub fn wind_down(&mut self) {
+    pub fn stop_receiving(&mut self) {
         (self.sockets, self.unread) = (&[], false);
     }
 
@@ -123,7 +123,8 @@ impl<'a, N: Net> WithUdp<'a, N> {
 
     fn take_requests(&mut self) {
         let mut drained = 0;
-        // Datagrams that are no requests count too, so that the turn ends.
+        // Invalid datagrams count towards the limit too, so that a flood of them cannot hold the
+        // core.
         for _ in 0..EXCHANGES_MAX + self.sockets.len() {
             if drained == self.sockets.len() || !self.has_room() {
                 break;
@@ -247,9 +248,9 @@ impl<N: Net> Net for WithUdp<'_, N> {
         }
     }
 
-    fn close(&mut self, id: usize, last_words: &[u8]) {
+    fn close(&mut self, id: usize, final_bytes: &[u8]) {
         match id.checked_sub(self.first_stream) {
-            Some(stream) => self.streams.close(stream, last_words),
+            Some(stream) => self.streams.close(stream, final_bytes),
             None => {
                 self.due.retain(|&(other, _)| other != id);
                 self.closed.push_back(id);
@@ -271,7 +272,7 @@ impl<N: Net> Net for WithUdp<'_, N> {
         let first_stream = self.first_stream;
         self.streams.poll(timeout, |stream, event| report(first_stream + stream, event));
         self.report_due(&mut report);
-        // After the wait, which may have used up the wake-up for these.
+        // Read after the wait, because the wait may have consumed these sockets' wake-up.
         self.take_requests();
     }
 }

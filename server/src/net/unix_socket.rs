@@ -15,7 +15,7 @@ pub struct SocketFile(PathBuf);
 
 pub fn listen(path: &Path, permissions: u32, backlog: i32) -> Result<(Socket, SocketFile)> {
     let listen = || {
-        // A daemon leaves its working folder.
+        // A daemon changes its working folder, so a relative path could not be removed later.
         let (address, whole_path) = (SockAddr::unix(path)?, std::path::absolute(path)?);
         remove_stale(path, &address)?;
         let socket = new_socket()?;

@@ -14,7 +14,7 @@ use slab::Slab;
 use windrow_engine::Doorbell;
 
 use super::receive_ring::{GROUP, ReceiveRing};
-use super::{Event, Net, RECEIVE_BYTES, send_last_words};
+use super::{Event, Net, RECEIVE_BYTES, send_final_bytes};
 
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
@@ -31,7 +31,7 @@ struct Socket {
     receiving: bool,
     /// What is being sent, and how much of it has gone.
     sending: Option<(Vec<u8>, usize)>,
-    /// It stays only until the kernel is done with it.
+    /// The socket was closed, and is kept only until the kernel has completed its requests.
     closed: bool,
 }
 
@@ -170,9 +170,9 @@ impl Net for Uring {
         self.push_send(id);
     }
 
-    fn close(&mut self, id: usize, last_words: &[u8]) {
+    fn close(&mut self, id: usize, final_bytes: &[u8]) {
         let socket = &mut self.sockets[id];
-        send_last_words(&socket.fd, last_words);
+        send_final_bytes(&socket.fd, final_bytes);
         socket.closed = true;
         if socket.receiving || socket.sending.is_some() {
             // This ends the requests that are in flight.
@@ -182,7 +182,8 @@ impl Net for Uring {
     }
 
     fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {
-        // An interrupted wait is only a short one, and refused entries stay for the next turn.
+        // Errors are ignored: an interrupted wait merely returns early, and entries that the kernel
+        // refused stay queued for the next turn.
         if timeout.is_zero() {
             let submission = self.ring.submission();
             let enter = !submission.is_empty() || submission.taskrun() || submission.cq_overflow();
@@ -197,7 +198,7 @@ impl Net for Uring {
                 self.push(&entry.build().user_data(DOORBELL));
             }
             let timeout = Timespec::from(timeout);
-            // Or an idle core would show as waiting for a disk.
+            // Without this flag an idle core would be counted as waiting for I/O.
             let mut flags = EnterFlags::empty();
             flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
             let arguments = SubmitArgs::new().timespec(&timeout);

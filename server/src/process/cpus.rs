@@ -36,7 +36,8 @@ impl FromStr for CpuList {
     }
 }
 
-/// One CPU for each core. Call this before any thread is pinned.
+/// Chooses one CPU for each core. Call this before any thread is pinned, because pinning narrows
+/// the allowed set.
 pub fn choose(
     listed: Option<&CpuList>,
     threads: Option<usize>,
@@ -53,7 +54,7 @@ pub fn choose(
             (cpus, threads.unwrap_or(ids.len()), ids.len())
         }
         None => {
-            // This heeds a cgroup's CPU quota, which polling cores would otherwise use up.
+            // This respects a cgroup's CPU quota, which polling cores would otherwise use up.
             let quota = std::thread::available_parallelism().map_or(1, usize::from);
             let most = allowed.len().min(quota);
             nodes.sort(&mut allowed);

@@ -1,4 +1,4 @@
-//! Going into the background.
+//! Runs the server in the background (`-d`).
 //!
 //! The command that was typed ends only once the server is ready, or has failed. So its status
 //! tells which, and the cause of a failure reaches the terminal.
@@ -18,7 +18,7 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 pub struct Daemon {
     parent: PipeWriter,
     null: File,
-    /// What takes the place of standard error, if anything does.
+    /// The file that replaces standard error, or none to keep standard error.
     log: Option<File>,
 }
 
@@ -46,23 +46,24 @@ impl Daemon {
                 if child.read_exact(&mut [0]).is_ok() {
                     std::process::exit(0);
                 }
-                // The child has yet to say why it failed.
+                // Wait for the child to print why it failed, so that the message comes before the
+                // shell's prompt.
                 let _ = waitpid(Pid::from_raw(pid), WaitOptions::empty());
                 std::process::exit(1);
             }
         }
     }
 
-    /// Lets go of the terminal and the working folder, and lets the parent end.
+    /// Detaches from the terminal and the working folder, and tells the parent to exit.
     pub fn detach(mut self) {
         let detached = dup2_stdin(&self.null)
             .and_then(|()| dup2_stdout(&self.null))
             .and_then(|()| self.log.as_ref().map_or(Ok(()), dup2_stderr))
             .and_then(|()| rustix::process::chdir("/"));
         if let Err(cause) = detached {
-            tracing::warn!("cannot let go of the terminal: {cause}; serving all the same");
+            tracing::warn!("cannot detach from the terminal: {cause}; serving anyway");
         }
-        // A parent that has been killed needs no telling.
+        // The write fails only if the parent was killed, which does no harm.
         let _ = self.parent.write_all(&[0]);
     }
 }

@@ -1,4 +1,4 @@
-//! Staying on the NUMA nodes that the drives are attached to.
+//! Keeps the cores and their memory on the NUMA nodes that the drives are attached to.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +12,7 @@ use crate::process::cpus::CpuList;
 const MPOL_PREFERRED: libc::c_long = 1;
 const NODES_MAX: usize = 1024;
 
-/// The drives' nodes, each with its CPUs. There are none on a host that has only one.
+/// The drives' NUMA nodes, each with its CPUs. The list is empty on a host with a single node.
 #[derive(Default)]
 pub struct Nodes(Vec<(usize, Vec<usize>)>);
 
@@ -29,7 +29,7 @@ impl Nodes {
         Self(nodes.into_iter().map(|node| (node, list(&format!("node{node}/cpulist")))).collect())
     }
 
-    /// Puts their CPUs first, taking from each node in turn.
+    /// Moves these nodes' CPUs to the front, taking one from each node in turn.
     pub fn sort(&self, cpus: &mut [CoreId]) {
         let allowed: BTreeSet<_> = cpus.iter().map(|cpu| cpu.id).collect();
         let rank = |cpu: &CoreId| {
@@ -41,14 +41,15 @@ impl Nodes {
         cpus.sort_by_cached_key(rank);
     }
 
-    /// Those of `cpus` that are on none of them.
+    /// The CPUs in `cpus` that are on none of the drives' nodes.
     pub fn remote(&self, cpus: &[CoreId]) -> Vec<usize> {
         let is_remote = |id: &usize| self.0.iter().all(|(_, own)| !own.contains(id));
         cpus.iter().map(|cpu| cpu.id).filter(|id| !self.0.is_empty() && is_remote(id)).collect()
     }
 
-    /// If the drives and `cpus` are all on one node, has this thread and its later children take
-    /// their memory there while it lasts. Otherwise each page is where it is first used.
+    /// If the drives and `cpus` are all on one node, makes this thread and the threads that it
+    /// starts prefer that node's memory. Otherwise each page goes to the node that first touches
+    /// it.
     pub fn prefer_memory(&self, cpus: &[CoreId]) {
         let remote = self.remote(cpus);
         if !remote.is_empty() {

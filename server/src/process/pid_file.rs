@@ -15,11 +15,12 @@ impl PidFile {
             let path = path.display();
             tracing::warn!("cannot write {path}: {cause}; give -P a file that this user may write");
         };
-        // A daemon leaves its working folder.
+        // A daemon changes its working folder, so a relative path could not be removed later.
         std::path::absolute(path).and_then(Self::replace).inspect_err(warn).ok()
     }
 
-    /// A reader never sees half an id, and a link left in the file's place is not followed.
+    /// Writes a temporary file and renames it, so that a reader never sees half an id and a
+    /// symbolic link at the path is not followed.
     fn replace(path: PathBuf) -> io::Result<Self> {
         if fs::metadata(&path).is_ok_and(|found| !found.is_file()) {
             return Err(io::Error::other("it is not a regular file"));
@@ -35,7 +36,7 @@ impl PidFile {
 
 impl Drop for PidFile {
     fn drop(&mut self) {
-        // A successor may have written its own id there.
+        // A newer server may have written its own id there.
         let id = std::process::id().to_string();
         if fs::read_to_string(&self.0).is_ok_and(|text| text.trim() == id) {
             let _ = fs::remove_file(&self.0);

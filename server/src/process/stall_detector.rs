@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 /// Longer than the engine waits for a drive.
 const LIMIT: Duration = Duration::from_secs(60);
-/// A longer gap between looks is the whole process's pause.
+/// A longer gap between checks means that the whole process was paused, which is not a core's
+/// fault.
 const GAP_MAX: Duration = Duration::from_secs(1);
 
 pub struct StallDetector {
-    /// By core: its count of turns, and how long it has had that.
+    /// For each core, its last count of turns and how long that count has stayed the same.
     cores: Vec<(u64, Duration)>,
     looked_at: Instant,
 }
@@ -21,7 +22,8 @@ impl StallDetector {
         Self { cores: vec![(0, Duration::ZERO); cores], looked_at: Instant::now() }
     }
 
-    /// Exits if a core's loop has not turned for too long. One that is stopping turns no more.
+    /// Exits if a core's count of `turns` has not risen for too long. A stopping core makes no
+    /// turns, so this also bounds a shutdown.
     pub fn check(&mut self, turns: impl Iterator<Item = u64>) {
         let gap = std::mem::replace(&mut self.looked_at, Instant::now()).elapsed().min(GAP_MAX);
         for (turns, (seen, still)) in turns.zip(&mut self.cores) {

@@ -1,4 +1,4 @@
-//! What a service manager is told, if the server runs under one.
+//! Notifies systemd of the server's state, if the server runs under it.
 
 use std::time::{Duration, Instant};
 
@@ -26,11 +26,11 @@ fn tell(states: &[NotifyState<'_>]) {
     }
 }
 
-/// Vouches for the server only while every core's loop turns.
+/// Sends systemd's keep-alive only while every core's loop is running.
 pub struct Watchdog {
     pub period: Duration,
     due: Instant,
-    /// Each core's count when the server was last vouched for.
+    /// Each core's count of turns at the last keep-alive.
     turns: Vec<u64>,
 }
 

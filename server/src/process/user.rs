@@ -1,10 +1,11 @@
-//! Giving up root.
+//! Drops root's privileges (`-u`).
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::unistd::{Uid, User, setgid, setgroups, setuid};
 
-/// The user that `-u` names, by name or number. As in memcached, only root heeds the flag.
+/// The user that `-u` names, by name or number. As in memcached, the flag is ignored unless the
+/// server starts as root.
 pub fn find(name: Option<&str>) -> Result<Option<User>> {
     let Some(name) = name.map(str::trim).filter(|_| Uid::effective().is_root()) else {
         return Ok(None);

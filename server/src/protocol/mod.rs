@@ -1,4 +1,4 @@
-//! Requests and replies, apart from how any protocol spells them.
+//! Requests and replies in a form that all three protocols share.
 //!
 //! ```text
 //!   text ──┐                                  ┌── text
@@ -14,7 +14,7 @@ pub mod text;
 
 use std::fmt::Display;
 
-pub use reply::{Facts, Fault, Lease, Reply};
+pub use reply::{Fault, Lease, Metadata, Reply};
 pub use request::{
     Arithmetic, Command, Deletion, Dialect, Exptime, Login, Parsed, Payload, Request, Retrieval,
     Span, Storage, StoreMode,
@@ -47,7 +47,7 @@ impl Protocol {
 }
 
 impl Request {
-    /// Turns a base64 key into the key itself, where it lies. `bytes` start with the request.
+    /// Decodes a base64 key in place. `bytes` start with the request.
     pub fn decode_key(&self, bytes: &mut [u8]) {
         if let (Dialect::Meta { encoded_key: Some(encoded), .. }, Some(key)) =
             (self.dialect, self.command.key())

@@ -23,11 +23,11 @@ pub enum Fault {
     Unauthenticated,
     BadLogin,
     LoginFailed,
-    /// Of the tenant that it has logged in as.
+    /// The tenant has reached its limit on connections.
     TooManyConnections,
     /// Its credential does not allow that.
     Forbidden,
-    /// The log says why.
+    /// The certificates could not be read again. The cause is in the server's log.
     CertsNotRefreshed,
 }
 
@@ -43,15 +43,15 @@ pub struct Lease {
 
 /// What is known of an item after a command.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Facts {
+pub struct Metadata {
     pub flags: u32,
     pub cas: u64,
     pub value_bytes: u64,
     /// None if it does not expire.
     pub seconds_left: Option<u32>,
-    /// The same, before the command.
+    /// The seconds that were left before the command.
     pub seconds_left_before: Option<u32>,
-    /// The command made it.
+    /// The command created the item.
     pub created: bool,
     pub was_read: bool,
     pub age_seconds: u32,
@@ -60,23 +60,23 @@ pub struct Facts {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reply {
-    /// With `value_follows`, the caller adds the value and what ends one.
+    /// With `value_follows`, the caller appends the value and its terminator.
     Hit {
-        facts: Facts,
+        metadata: Metadata,
         value_follows: bool,
     },
     Miss,
-    Stored(Facts),
+    Stored(Metadata),
     NotStored,
     Exists,
     NotFound,
     Deleted,
     Number {
         number: u64,
-        facts: Facts,
+        metadata: Metadata,
     },
     Ok,
-    /// Of a list of values or of statistics.
+    /// Ends a list of values or of statistics.
     End,
     Reset,
     Noop,

@@ -25,7 +25,7 @@ pub struct Exptime(pub i64);
 /// A read of one key, and what it does to the item besides.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retrieval {
-    /// Only the facts are wanted.
+    /// Only the metadata are wanted.
     pub without_value: bool,
     /// The value is wanted only if the CAS is not this.
     pub unless_cas: Option<u64>,
@@ -41,7 +41,7 @@ pub struct Retrieval {
     pub new_cas: Option<u64>,
     /// The lease is won if the item expires before this.
     pub recache: Option<Exptime>,
-    /// That is judged by the expiry that `touch` gives.
+    /// `recache` is compared with the new expiry that `touch` gives, and not with the old one.
     pub recache_after_touch: bool,
 }
 
@@ -67,7 +67,7 @@ pub enum Payload {
 }
 
 impl Payload {
-    /// That of a value which starts at `start`.
+    /// Classifies by its size a value that starts at offset `start`.
     pub fn new(start: usize, bytes: u32, key: Span, flags: u32, item_bytes_max: u64) -> Self {
         if item_bytes(key.len as usize, flags, bytes.into()) > item_bytes_max {
             Self::TooLarge(bytes)
@@ -98,7 +98,7 @@ pub struct Storage {
     pub accepts_stale: bool,
     /// An `Append` or a `Prepend` that misses makes the item.
     pub vivify: bool,
-    /// A value that is refused for its size takes the old one with it.
+    /// If the new value is refused for its size, the old one is deleted.
     pub drops_old: bool,
 }
 
@@ -141,7 +141,7 @@ pub struct Deletion {
     pub marks_stale: bool,
     /// The item stays, with no value and with these flags.
     pub empties: Option<u32>,
-    /// For an item that stays.
+    /// A new expiry for an item that stays.
     pub touch: Option<Exptime>,
     pub new_cas: Option<u64>,
 }
@@ -149,11 +149,11 @@ pub struct Deletion {
 /// A name and a password.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Login {
-    /// Apart by a space, as the value of a `set`.
+    /// The value of a `set`: the name, a space and the password.
     Words(Span),
-    /// SASL PLAIN's message: an identity to act as, a name and a password, apart by zero bytes.
+    /// SASL PLAIN's message: an identity to act as, a name and a password, separated by zero bytes.
     Plain(Span),
-    /// A mechanism that there is not.
+    /// A SASL mechanism other than PLAIN.
     Unsupported,
 }
 
@@ -166,7 +166,8 @@ impl Login {
         };
         match self {
             Self::Words(words) => split(words.of(request), b' '),
-            // Clients put all sorts of things in the first part, and memcached heeds none.
+            // The identity is ignored, as in memcached, because clients put all sorts of things
+            // there.
             Self::Plain(message) => split(split(message.of(request), 0)?.1, 0),
             Self::Unsupported => None,
         }
@@ -179,12 +180,12 @@ pub enum Command {
         key: Span,
         how: Retrieval,
     },
-    /// A `Get` for each of the keys, which are apart by spaces, and then the end of the list.
+    /// A `Get` for each of the space-separated keys, and then the end of the list.
     GetMany {
         keys: Span,
         how: Retrieval,
     },
-    /// The facts of an item, for people to read.
+    /// The metadata of an item, for people to read.
     Describe {
         key: Span,
     },
@@ -194,7 +195,7 @@ pub enum Command {
     FlushAll {
         delay: Exptime,
     },
-    /// With its arguments.
+    /// `stats`, with its arguments.
     Stats(Span),
     Dump(super::text::Dump),
     Version,
@@ -244,7 +245,7 @@ pub enum Dialect {
         with_cas: bool,
     },
     Meta {
-        /// Some of them ask for facts, in their order.
+        /// The request's flags. Some ask for metadata, which is returned in their order.
         flags: Span,
         quiet: bool,
         /// The key as it came in base64. The command's key is then where it will be once decoded.
@@ -265,12 +266,12 @@ pub struct Request {
 /// What the start of a client's input holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parsed {
-    /// The `skip` bytes after its `len` are passed over as they come.
+    /// A request of `len` bytes. The `skip` bytes after it are discarded as they arrive.
     Request { request: Request, len: usize, skip: usize },
     /// Not a whole request yet. It will be at least `len` long.
     Partial { len: usize },
-    /// Nothing that the client could be brought back in step after.
-    Hopeless,
+    /// Input so malformed that the next request cannot be found, so the connection must close.
+    Unrecoverable,
 }
 
 impl Parsed {

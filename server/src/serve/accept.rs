@@ -1,4 +1,4 @@
-//! Handing new connections to the cores.
+//! Accepts connections, and hands each to a core.
 
 use std::io::{self, Write};
 use std::sync::Once;
@@ -8,9 +8,10 @@ use socket2::Socket;
 
 use crate::instance::{Instance, NewConnection};
 
-/// How many connections one listener hands over before the others, and signals, are looked at.
+/// How many connections are accepted from one listener before the other listeners and the signals
+/// are checked.
 const ACCEPTS_MAX: usize = 1024;
-/// How long accepting rests when descriptors or a core's queue have run out.
+/// How long accepting pauses when descriptors have run out or every core's queue is full.
 const BACKOFF: Duration = Duration::from_millis(10);
 
 /// Gives the connections that are waiting to the least busy cores.

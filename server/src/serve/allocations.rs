@@ -80,7 +80,7 @@ fn a_get_allocates_nothing() {
             (0..rounds).for_each(|_| assert!(exchange(&mut socket, &gets) > 3 * 69_010));
             BY_CORES.load(Ordering::Relaxed) - before
         };
-        // Buffers grow at first, and the root is written once a second.
+        // Buffers grow at first, and the superblock is written once a second.
         assert!(count(50) > 0);
         let allocations = count(500);
         assert!(allocations < 50, "{allocations} allocations for 8,000 gets with {flags}");

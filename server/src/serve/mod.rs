@@ -36,7 +36,8 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let user = user::find(options.user.as_deref())?;
     let net = options.net;
     net.probe()?;
-    // Secrets are read as the user who starts the server, and mistakes in them make no store.
+    // Secrets are read before privileges are dropped, and before a mistake in them could leave a
+    // new store behind.
     let (tls, users) = (options.tls()?, options.security.users()?);
     let cluster = options.cluster.as_deref().map(Cluster::load).transpose()?;
     let admin = options.security.admin.as_deref();
@@ -50,7 +51,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let tcp = tcp.transpose()?.unwrap_or_default();
     let addresses: Vec<_> = tcp.iter().map(|bound| bound.address).collect();
     let mut listeners: Vec<_> =
-        tcp.into_iter().map(|bound| (bound.socket, tls.is_some() && !bound.is_exempt)).collect();
+        tcp.into_iter().map(|bound| (bound.socket, tls.is_some() && !bound.is_plaintext)).collect();
     let udp = options.udp_port().map(|port| bind_udp(&options.listen, port, addresses.first()));
     let (udp_sockets, udp_addresses): (Vec<_>, Vec<_>) =
         udp.transpose()?.into_iter().flatten().map(|bound| (bound.socket, bound.address)).unzip();
@@ -101,7 +102,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     admin.map(|admin| admin.start(&instance, &cpus)).transpose()?;
     let ((watching, stop), watched) = (std::sync::mpsc::channel(), Arc::clone(&instance));
     let health = std::thread::Builder::new().name("health".to_owned());
-    let health = health.spawn(move || watched.drive_health.follow(&watched.store, &stop));
+    let health = health.spawn(move || watched.drive_health.run(&watched.store, &stop));
     let health = health.context("cannot start a thread")?;
     let mut threads = Vec::new();
     for (number, (engine, cpu)) in cores.into_iter().zip(cpus).enumerate() {
@@ -131,13 +132,15 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     Ok(())
 }
 
-/// Some clients know only one number for both ports, so any port is the TCP one if that is free.
+/// Some clients take one number for both ports, so `-U -1` uses the TCP port's number if that is
+/// free.
 fn bind_udp(hosts: &[String], port: u16, tcp: Option<&SocketAddr>) -> Result<Vec<listen::Bound>> {
     let alike = tcp.filter(|_| port == 0).and_then(|tcp| listen::udp(hosts, tcp.port()).ok());
     alike.map_or_else(|| listen::udp(hosts, port), Ok)
 }
 
-/// `port` is the first that was bound. There is none with a Unix socket.
+/// The store's path when no device is named. `port` is the first port that was bound; a server on a
+/// Unix socket has none.
 fn default_store(options: &ServeOptions, port: Option<u16>) -> Result<PathBuf> {
     let path = match (&options.memory_file, &options.unix_socket) {
         (Some(file), _) => default_path::beside(file),

@@ -1,5 +1,5 @@
-//! The main thread of a running server: it accepts connections, heeds signals, and reports how far
-//! the start has come.
+//! The main thread of a running server: it accepts connections, handles signals, and reports the
+//! progress of recovery.
 
 use std::time::{Duration, Instant};
 
@@ -14,11 +14,12 @@ use crate::process::signals::Signals;
 use crate::process::stall_detector::StallDetector;
 use crate::process::systemd::{self, Watchdog};
 
-/// How often the store is looked at while it recovers, and afterwards.
+/// How often the store's status is checked during recovery, and afterwards.
 const RECOVERING_PERIOD: Duration = Duration::from_millis(5);
 const PERIOD: Duration = Duration::from_millis(500);
 
-/// Returns when a signal comes, a core gives up or no drive is left. Each listener has whether it speaks TLS.
+/// Runs until a signal stops the server, a core fails or no drive is left. Each listener is paired
+/// with whether it uses TLS.
 pub fn run(
     instance: &Instance,
     listeners: &[(Socket, bool)],

@@ -13,20 +13,22 @@ pub fn size_bytes(memory_bytes: u64) -> u64 {
     (4 * memory_bytes).max(1 << 30)
 }
 
-/// The file for the server on a port, in a folder that exists.
+/// The store's path for a server on a port. Its folder is created if needed.
 pub fn for_port(port: u16) -> Result<PathBuf> {
     named(&port.to_string())
 }
 
-/// The same for a Unix socket. Its whole path counts, as sockets in two folders may share a name.
+/// The store's path for a server on a Unix socket. The name holds the socket's whole path, as
+/// sockets in two folders may share a name.
 pub fn for_socket(socket: &Path) -> Result<PathBuf> {
-    let socket = std::path::absolute(socket).context("cannot place -s; give it a whole path")?;
+    let socket = std::path::absolute(socket)
+        .context("cannot resolve the path of -s; give an absolute one")?;
     // A URL encoder would also escape letters outside ASCII, and so lose an existing store.
     let name = socket.to_string_lossy().trim_start_matches('/').replace('%', "%25");
     named(&name.replace('/', "%2F"))
 }
 
-/// The file that stands in for memcached's memory file, which is left as it is.
+/// The store's path for `-e`. It is beside memcached's memory file, which is left untouched.
 pub fn beside(memory_file: &Path) -> PathBuf {
     let mut path = memory_file.as_os_str().to_owned();
     path.push(".windrow");
@@ -58,9 +60,9 @@ fn temporary_folder() -> Result<PathBuf> {
     let advice =
         || format!("cannot keep the store in {}; name one with --device", folder.display());
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).with_context(advice)?;
-    // Anyone could have made this name first.
+    // Another user could have created this folder first, in order to read the store.
     let found = fs::symlink_metadata(&folder).with_context(advice)?;
     let private = found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0;
-    ensure!(private, "{}: it is not this user's alone", advice());
+    ensure!(private, "{}: other users own it or have access to it", advice());
     Ok(folder)
 }

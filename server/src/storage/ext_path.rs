@@ -5,10 +5,11 @@ use std::str::FromStr;
 
 use windrow_engine::{DeviceSpec, parse_size};
 
-/// What extstore may be told to keep in a file. Here every device holds every kind of item.
+/// The kinds of item that extstore can assign to a file. They are accepted and ignored, as every
+/// device here holds every kind.
 const BUCKETS: [&str; 6] = ["default", "compact", "lowttl", "chunked", "coldcompact", "old"];
 
-/// A device that is named as extstore's: `PATH:SIZE[:BUCKET]`.
+/// A device in extstore's syntax: `PATH:SIZE[:BUCKET]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExtPath {
     pub path: PathBuf,

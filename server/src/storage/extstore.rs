@@ -7,8 +7,9 @@ use super::ExtPath;
 /// Opens the store, first formatting any regular file of `ext_paths` that holds other data.
 /// memcached empties these files at every start, so nothing in them was meant to last.
 ///
-/// The engine calls a device foreign only when it has no root at all. So a store is never erased,
-/// even a damaged or a newer one, and a running memcached's file is refused for its lock.
+/// The engine calls a device foreign only when it has no superblock at all. So a store is never
+/// erased, even a damaged or a newer one, and a running memcached's file is refused for its
+/// lock.
 pub fn open_taking_over<'a>(
     config: &Config,
     ext_paths: impl Iterator<Item = &'a ExtPath>,

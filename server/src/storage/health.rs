@@ -1,4 +1,4 @@
-//! What the drives say of their health and wear. Asking blocks, so a thread of its own does it.
+//! Polls the drives' health and wear. The query blocks, so it runs on a thread of its own.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard};
@@ -8,7 +8,7 @@ use windrow_engine::{Health, Store};
 
 const PERIOD: Duration = Duration::from_secs(60);
 
-/// The last answer of each drive that gives one, with its name.
+/// The name and the latest report of each drive that reports its health.
 #[derive(Default)]
 pub struct HealthMonitor(Mutex<Vec<(String, Health)>>);
 
@@ -17,8 +17,8 @@ impl HealthMonitor {
         self.0.lock().expect("a panic aborts")
     }
 
-    /// Keeps them current, until the sender of `stop` is dropped.
-    pub fn follow(&self, store: &Store, stop: &Receiver<()>) {
+    /// Refreshes the reports until the sender of `stop` is dropped.
+    pub fn run(&self, store: &Store, stop: &Receiver<()>) {
         loop {
             let new = store.health();
             let old = std::mem::replace(&mut *self.read(), new.clone());
@@ -33,7 +33,7 @@ impl HealthMonitor {
     }
 }
 
-/// For people.
+/// Describes a drive's health for the log, as a phrase that follows the drive's name.
 pub fn describe(health: &Health) -> String {
     let Health { used_percent, spare_percent, temperature_celsius, media_errors, .. } = health;
     format!(

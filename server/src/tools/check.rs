@@ -63,13 +63,15 @@ fn to_lines(verdict: &Verdict) -> Vec<String> {
     lines
 }
 
-/// For programs, and for people.
+/// The name in the JSON report, and the phrase in the text report.
 fn damage_names(damage: Damage) -> (&'static str, &'static str) {
     match damage {
         Damage::MissingDrive => ("missing_drive", "this drive of the store was not named"),
         Damage::StaleDrive => ("stale_drive", "the store has run without this drive"),
-        Damage::ForkedDrive => ("forked_drive", "the drives have been started apart"),
-        Damage::RootCopy => ("root_copy", "one copy of the root is damaged"),
+        Damage::ForkedDrive => {
+            ("forked_drive", "the drives were used separately and have diverged")
+        }
+        Damage::RootCopy => ("root_copy", "one copy of the superblock is damaged"),
         Damage::Chain => ("chain", "part of the log is missing"),
         Damage::BatchHeader => ("batch_header", "a batch's header is damaged"),
         Damage::RecordHeader => ("record_header", "a record's header or key is damaged"),

@@ -110,7 +110,7 @@ fn total(store: &Inspection, figure: impl Fn(&DriveReport) -> u64) -> u64 {
     store.drives.iter().map(figure).sum()
 }
 
-/// For programs, and for people.
+/// The name in the JSON report, and the phrase in the text report.
 fn state_names(left: Left) -> (&'static str, &'static str) {
     match left {
         Left::New => ("new", "never started; formatted"),

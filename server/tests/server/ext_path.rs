@@ -53,8 +53,8 @@ fn a_store_of_another_size_or_with_damaged_roots_is_left_alone() {
     };
     refuses("32M", "leave the size out");
     let store = File::options().write(true).open(setup.path("store")).unwrap();
-    for root in [0, 4096] {
-        store.write_all_at(b"damage", root + 100).unwrap();
+    for superblock in [0, 4096] {
+        store.write_all_at(b"damage", superblock + 100).unwrap();
     }
     refuses("16M", "damaged");
 }

@@ -67,7 +67,7 @@ fn a_writer_that_no_lock_stops_is_noticed() {
     let setup = Setup::new();
     let mut server = setup.start(&format!("--device {}", disk.path().display()));
     server.await_log("ready after");
-    // The server may write its own root over the first try.
+    // The server may write its own superblock over the first try.
     eventually("the server has stopped", || {
         setup.run(&format!("format --force --device {}", disk.backing().display()));
         std::net::TcpStream::connect(server.address()).is_err()

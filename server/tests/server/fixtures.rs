@@ -158,7 +158,7 @@ impl History {
         // Its period does not divide a chunk, so chunks out of order would show.
         self.set("large", 3, 0, "0123456789abc", 30_000);
         self.changes("late");
-        // The brief items expire, and a root says so, whatever the clock of a later reader says.
+        // The brief items expire, and a superblock says so, whatever the clock of a later reader says.
         std::thread::sleep(Duration::from_millis(3200));
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::support::{Fleet, Ledger, Php, Router, Twemproxy, eventually, python};
+use crate::support::{Fleet, Model, Php, Router, Twemproxy, eventually, python};
 
 /// The node that is killed.
 const VICTIM: usize = 2;
@@ -33,11 +33,11 @@ fn behind_ketama_with_replicas_a_killed_node_costs_no_key_and_comes_back_warm() 
 fn the_replicas_built_into_libmemcached_serve_a_killed_nodes_keys() {
     let mut fleet = Fleet::running();
     let Some(mut writer) = Php::with_built_in_replicas(&fleet) else { return };
-    let ledger = Ledger::fill(&mut writer, 0, 60);
+    let model = Model::fill(&mut writer, 0, 60);
     writer.finish();
-    assert!(!fleet.held_by(VICTIM, ledger.keys()).is_empty());
+    assert!(!fleet.held_by(VICTIM, model.keys()).is_empty());
     fleet.kill(VICTIM);
-    assert_eq!(ledger.missing(&mut Php::with_built_in_replicas(&fleet).unwrap()), [""; 0]);
+    assert_eq!(model.missing(&mut Php::with_built_in_replicas(&fleet).unwrap()), [""; 0]);
 }
 
 /// What became of some keys that were stored once, before the load.
@@ -49,7 +49,7 @@ struct Outage {
 
 /// Kills a node and starts it again, while three clients send load and check every value.
 fn kill_under_load(mut fleet: Fleet, [mut own, others @ ..]: [impl Router; 4]) -> Outage {
-    let mut resting = Ledger::fill(&mut own, 0, 60);
+    let mut resting = Model::fill(&mut own, 0, 60);
     let victims_keys = fleet.held_by(VICTIM, resting.keys());
     assert!((1..60).contains(&victims_keys.len()), "{victims_keys:?}");
     let served = [const { AtomicU64::new(0) }; 3];
@@ -64,11 +64,11 @@ fn kill_under_load(mut fleet: Fleet, [mut own, others @ ..]: [impl Router; 4]) -
         for (seed, (mut router, count)) in (1..).zip(others.into_iter().zip(&served)) {
             let running = Arc::downgrade(&running);
             scope.spawn(move || {
-                let mut ledger = Ledger::fill(&mut router, seed, 20);
+                let mut model = Model::fill(&mut router, seed, 20);
                 while running.strong_count() > 0 {
-                    count.fetch_add(ledger.step(&mut router).into(), Relaxed);
+                    count.fetch_add(model.step(&mut router).into(), Relaxed);
                 }
-                eventually("every value is there", || ledger.missing(&mut router).is_empty());
+                eventually("every value is there", || model.missing(&mut router).is_empty());
             });
         }
         each_client_is_served();

@@ -228,7 +228,7 @@ fn a_long_wait_ends_when_the_limit_is_lifted_or_the_client_has_gone() {
     let mut waiting = login.connect(&server);
     waiting.set("k", &noise(1, 60_000));
     limit(json!({ "max_bytes_per_second": 100 }));
-    // This books ten minutes.
+    // This uses up ten minutes of the tenant's rate.
     assert!(waiting.get("k").is_some());
     waiting.send("version\r\n");
 

@@ -54,7 +54,7 @@ impl Sample {
             client.set("large", &noise(seed, 300_000));
         }
         client.set("last", b"<in the last segment>");
-        // By then a root says that all of this was flushed.
+        // By then a superblock says that all of this was flushed.
         std::thread::sleep(Duration::from_millis(1500));
         end(server);
         Self { bytes: std::fs::read(setup.path("store")).unwrap(), setup }

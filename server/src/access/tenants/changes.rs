@@ -1,4 +1,5 @@
-//! Changes to tenants. Each blocks until it is durable, so no core makes one.
+//! Creates, changes and deletes tenants. Each call blocks until it is durable, so a core must never
+//! make one.
 
 use std::sync::MutexGuard;
 use std::task::Poll;
@@ -6,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use windrow_engine::{Barrier, Refusal, TenantError};
 
-use super::{Credential, Entry, Limits, Profile, Proof, Registry, Rights};
+use super::{Credential, Entry, Limits, Profile, Registry, Rights, Verifier};
 use crate::access::Digest;
 
 const CREDENTIALS_MAX: usize = 16;
@@ -14,7 +15,7 @@ const PAUSE: Duration = Duration::from_micros(200);
 
 /// Why a change was not made.
 #[derive(Debug)]
-pub enum Denial {
+pub enum ChangeError {
     NoTenant,
     NoCredential,
     NameTaken,
@@ -23,7 +24,7 @@ pub enum Denial {
     Store(TenantError),
 }
 
-impl From<TenantError> for Denial {
+impl From<TenantError> for ChangeError {
     fn from(error: TenantError) -> Self {
         Self::Store(error)
     }
@@ -32,7 +33,7 @@ impl From<TenantError> for Denial {
 /// A credential that has just been made, with its password if it has one.
 pub type Issued = (Credential, Option<String>);
 
-/// The right to make changes, which one thread has at a time.
+/// Exclusive access for changing tenants, which one thread holds at a time.
 pub struct Changes<'a> {
     registry: &'a Registry,
     _turn: MutexGuard<'a, ()>,
@@ -45,13 +46,18 @@ impl Registry {
 }
 
 impl Changes<'_> {
-    pub fn entry(&self, name: &str) -> Result<Entry, Denial> {
-        self.registry.read().by_name.get(name).cloned().ok_or(Denial::NoTenant)
+    pub fn entry(&self, name: &str) -> Result<Entry, ChangeError> {
+        self.registry.read().by_name.get(name).cloned().ok_or(ChangeError::NoTenant)
     }
 
-    pub fn create(&self, name: &str, quota_bytes: u64, limits: Limits) -> Result<Issued, Denial> {
+    pub fn create(
+        &self,
+        name: &str,
+        quota_bytes: u64,
+        limits: Limits,
+    ) -> Result<Issued, ChangeError> {
         if self.entry(name).is_ok() {
-            return Err(Denial::NameTaken);
+            return Err(ChangeError::NameTaken);
         }
         let space = self.registry.store.vacant_tenant()?;
         self.clear(space)?;
@@ -66,49 +72,50 @@ impl Changes<'_> {
         self.save(space, quota_bytes, profile).map(|()| issued)
     }
 
-    pub fn update(&self, name: &str, quota_bytes: u64, limits: Limits) -> Result<(), Denial> {
+    pub fn update(&self, name: &str, quota_bytes: u64, limits: Limits) -> Result<(), ChangeError> {
         let Entry { tenant, profile, .. } = self.entry(name)?;
         self.save(tenant.space, quota_bytes, Profile { limits, ..profile })
     }
 
-    pub fn flush(&self, name: &str) -> Result<(), Denial> {
+    pub fn flush(&self, name: &str) -> Result<(), ChangeError> {
         self.clear(self.entry(name)?.tenant.space)
     }
 
-    pub fn delete(&self, name: &str) -> Result<(), Denial> {
+    pub fn delete(&self, name: &str) -> Result<(), ChangeError> {
         let (Entry { tenant, .. }, mut barrier) = (self.entry(name)?, Barrier::default());
         self.registry.store.remove_tenant(tenant.space, &mut barrier)?;
         let mut directory = self.registry.directory.write().expect("a panic aborts");
         self.registry.withdraw(&mut directory, name, &[]);
-        tenant.counters.iter().for_each(|counters| directory.retired.absorb(counters));
+        tenant.counters.iter().for_each(|counters| directory.retired.add_all(counters));
         drop(directory);
         self.reach(barrier)
     }
 
-    /// For a client's certificate, or else with a new password.
+    /// Adds a credential for a client's certificate, or with a new password if there is no
+    /// certificate.
     pub fn issue(
         &self,
         name: &str,
         rights: Rights,
         certificate: Option<Digest>,
-    ) -> Result<Issued, Denial> {
+    ) -> Result<Issued, ChangeError> {
         let Entry { tenant, quota_bytes, mut profile, .. } = self.entry(name)?;
         if profile.credentials.len() == CREDENTIALS_MAX {
-            return Err(Denial::TooManyCredentials(CREDENTIALS_MAX));
+            return Err(ChangeError::TooManyCredentials(CREDENTIALS_MAX));
         }
         if certificate
             .is_some_and(|one| self.registry.read().names_by_certificate.contains_key(&one))
         {
-            return Err(Denial::CertificateTaken);
+            return Err(ChangeError::CertificateTaken);
         }
         let issued = add_credential(&mut profile, rights, certificate);
         self.save(tenant.space, quota_bytes, profile).map(|()| issued)
     }
 
-    pub fn revoke(&self, name: &str, id: u32) -> Result<(), Denial> {
+    pub fn revoke(&self, name: &str, id: u32) -> Result<(), ChangeError> {
         let Entry { tenant, quota_bytes, mut profile, .. } = self.entry(name)?;
         let place = profile.credentials.iter().position(|credential| credential.id == id);
-        profile.credentials.remove(place.ok_or(Denial::NoCredential)?);
+        profile.credentials.remove(place.ok_or(ChangeError::NoCredential)?);
         self.save(tenant.space, quota_bytes, profile)
     }
 
@@ -117,14 +124,14 @@ impl Changes<'_> {
         space: windrow_engine::Tenant,
         quota_bytes: u64,
         profile: Profile,
-    ) -> Result<(), Denial> {
+    ) -> Result<(), ChangeError> {
         let mut barrier = Barrier::default();
         self.registry.store.save_tenant(space, quota_bytes, &profile.encode(), &mut barrier)?;
         self.registry.publish(space, quota_bytes, profile);
         self.reach(barrier)
     }
 
-    fn clear(&self, space: windrow_engine::Tenant) -> Result<(), Denial> {
+    fn clear(&self, space: windrow_engine::Tenant) -> Result<(), ChangeError> {
         let mut barrier = Barrier::default();
         loop {
             match self.registry.store.clear_tenant(space, &mut barrier) {
@@ -135,7 +142,7 @@ impl Changes<'_> {
         }
     }
 
-    fn reach(&self, mut barrier: Barrier) -> Result<(), Denial> {
+    fn reach(&self, mut barrier: Barrier) -> Result<(), ChangeError> {
         loop {
             match self.registry.store.reached(&mut barrier) {
                 Poll::Ready(outcome) => return outcome.map_err(|_| TenantError::Failed.into()),
@@ -146,14 +153,14 @@ impl Changes<'_> {
 }
 
 fn add_credential(profile: &mut Profile, rights: Rights, certificate: Option<Digest>) -> Issued {
-    let password = Digest::draw_secret();
-    let (proof, password) = match certificate {
-        Some(digest) => (Proof::Certificate(digest), None),
-        None => (Proof::Password(Digest::of(&[password.as_bytes()])), Some(password)),
+    let password = Digest::generate_secret();
+    let (verifier, password) = match certificate {
+        Some(digest) => (Verifier::Certificate(digest), None),
+        None => (Verifier::Password(Digest::of(&[password.as_bytes()])), Some(password)),
     };
     profile.last_credential_id += 1;
     let credential =
-        Credential { id: profile.last_credential_id, created_at: unix_time(), rights, proof };
+        Credential { id: profile.last_credential_id, created_at: unix_time(), rights, verifier };
     profile.credentials.push(credential);
     (credential, password)
 }

@@ -13,8 +13,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
 use anyhow::{Context, Result};
-pub use changes::Denial;
-pub use profile::{Credential, Limits, Profile, Proof, Rights};
+pub use changes::ChangeError;
+pub use profile::{Credential, Limits, Profile, Rights, Verifier};
 pub use throttle::Throttle;
 use windrow_engine::{Store, Usage};
 
@@ -22,10 +22,10 @@ use crate::access::Digest;
 use crate::metrics::{Baseline, Counters, Counts};
 use crate::protocol::Fault;
 
-/// What lasts as long as a tenant does.
+/// A tenant's live state, which is kept when its profile or its quota changes.
 pub struct Tenant {
     pub space: windrow_engine::Tenant,
-    /// By core.
+    /// One set of counters for each core.
     pub counters: Box<[Counters]>,
     pub baseline: Baseline,
     connections: AtomicUsize,
@@ -60,13 +60,13 @@ pub struct Entry {
 }
 
 /// One connection's login. It counts against its tenant's limit until it is dropped.
-pub struct Seat {
+pub struct TenantLogin {
     pub tenant: Arc<Tenant>,
     rights: Rights,
     revoked: Arc<AtomicBool>,
 }
 
-impl Seat {
+impl TenantLogin {
     pub fn rights(&self) -> Rights {
         self.rights
     }
@@ -76,19 +76,24 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for TenantLogin {
     fn drop(&mut self) {
         self.tenant.connections.fetch_sub(1, Relaxed);
     }
 }
 
 impl Entry {
-    /// A connection of the `current` tenant is about to give up the seat that it has.
-    fn seat(&self, proof: Proof, current: Option<&Tenant>) -> Result<Arc<Seat>, Fault> {
+    /// Logs a connection in, within the tenant's limit on connections. A connection that is already
+    /// logged in as `current` is about to drop that login, so it is not counted twice.
+    fn log_in(
+        &self,
+        verifier: Verifier,
+        current: Option<&Tenant>,
+    ) -> Result<Arc<TenantLogin>, Fault> {
         let credentials = self.profile.credentials.iter().zip(&self.revoked);
-        // Every one is compared, so that the time tells nothing.
+        // Every credential is compared, so that the timing does not reveal which one matched.
         let matching = credentials
-            .fold(None, |found, one| if one.0.proof == proof { Some(one) } else { found });
+            .fold(None, |found, one| if one.0.verifier == verifier { Some(one) } else { found });
         let (credential, revoked) = matching.ok_or(Fault::LoginFailed)?;
         let (tenant, most) = (Arc::clone(&self.tenant), self.tenant.connections_max());
         let most =
@@ -97,13 +102,17 @@ impl Entry {
             .connections
             .fetch_update(Relaxed, Relaxed, |now| (now < most).then_some(now + 1));
         taken.map_err(|_| Fault::TooManyConnections)?;
-        Ok(Arc::new(Seat { tenant, rights: credential.rights, revoked: Arc::clone(revoked) }))
+        Ok(Arc::new(TenantLogin {
+            tenant,
+            rights: credential.rights,
+            revoked: Arc::clone(revoked),
+        }))
     }
 
     fn certificates(&self) -> impl Iterator<Item = Digest> {
-        self.profile.credentials.iter().filter_map(|credential| match credential.proof {
-            Proof::Certificate(digest) => Some(digest),
-            Proof::Password(_) => None,
+        self.profile.credentials.iter().filter_map(|credential| match credential.verifier {
+            Verifier::Certificate(digest) => Some(digest),
+            Verifier::Password(_) => None,
         })
     }
 }
@@ -132,7 +141,7 @@ pub struct Registry {
     store: Store,
     cores: usize,
     directory: RwLock<Directory>,
-    /// Rises when a credential has been revoked, which tells the cores to look.
+    /// Rises when a credential is revoked, which tells the cores to close its connections.
     revocations: AtomicU64,
     changing: Mutex<()>,
 }
@@ -167,20 +176,20 @@ impl Registry {
         name: &[u8],
         password: &[u8],
         current: Option<&Tenant>,
-    ) -> Result<Arc<Seat>, Fault> {
-        let (proof, directory) = (Proof::Password(Digest::of(&[password])), self.read());
+    ) -> Result<Arc<TenantLogin>, Fault> {
+        let (verifier, directory) = (Verifier::Password(Digest::of(&[password])), self.read());
         let entry = std::str::from_utf8(name).ok().and_then(|name| directory.by_name.get(name));
-        entry.ok_or(Fault::LoginFailed)?.seat(proof, current)
+        entry.ok_or(Fault::LoginFailed)?.log_in(verifier, current)
     }
 
-    /// For a client that has shown that it holds the certificate's key.
-    pub fn log_in_by_certificate(&self, certificate: Digest) -> Result<Arc<Seat>, Fault> {
+    /// Logs in a client that has proved in its TLS handshake that it holds the certificate's key.
+    pub fn log_in_by_certificate(&self, certificate: Digest) -> Result<Arc<TenantLogin>, Fault> {
         let directory = self.read();
         let name = directory.names_by_certificate.get(&certificate).ok_or(Fault::LoginFailed)?;
-        directory.by_name[name].seat(Proof::Certificate(certificate), None)
+        directory.by_name[name].log_in(Verifier::Certificate(certificate), None)
     }
 
-    /// Puts a new or changed tenant in force.
+    /// Makes a new or changed tenant visible to the cores.
     fn publish(&self, space: windrow_engine::Tenant, quota_bytes: u64, profile: Profile) {
         let directory = &mut *self.directory.write().expect("a panic aborts");
         let old = self.withdraw(directory, &profile.name, &profile.credentials);

@@ -13,7 +13,7 @@ pub struct Profile {
     /// A Unix time.
     pub created_at: u64,
     pub limits: Limits,
-    /// No id of this tenant's credentials is given out twice.
+    /// Ids only rise, so that a revoked credential's id is never reused.
     pub last_credential_id: u32,
     pub credentials: Vec<Credential>,
 }
@@ -22,7 +22,7 @@ pub struct Profile {
 pub struct Limits {
     pub connections: Option<u64>,
     pub operations_per_second: Option<u64>,
-    /// In and out together.
+    /// Counts received and sent bytes together.
     pub bytes_per_second: Option<u64>,
 }
 
@@ -31,7 +31,7 @@ pub struct Credential {
     pub id: u32,
     pub created_at: u64,
     pub rights: Rights,
-    pub proof: Proof,
+    pub verifier: Verifier,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -46,9 +46,9 @@ pub enum Rights {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Proof {
+pub enum Verifier {
     Password(Digest),
-    /// Of a client's own certificate, in DER.
+    /// The digest of a client's own certificate, in DER.
     Certificate(Digest),
 }
 
@@ -78,7 +78,7 @@ mod tests {
                 id: 3,
                 created_at: 5,
                 rights: Rights::ReadOnly,
-                proof: Proof::Certificate(digest),
+                verifier: Verifier::Certificate(digest),
             }],
         };
         let bytes =

@@ -1,25 +1,26 @@
 //! A limit on a rate, which all cores share.
 //!
-//! Each use books the next stretch of time, and its connection waits until that has come. So
-//! connections take turns, nothing is refused, and no timer refills anything.
+//! This is the generic cell rate algorithm: each use reserves the next interval of time, and its
+//! connection waits until then. So connections take turns, nothing is refused, and no timer is
+//! needed.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// How far ahead of its rate a tenant may be. It is short, as a burst is what neighbours feel.
+/// How far ahead of its rate a tenant may run. It is short, because bursts delay other tenants.
 const BURST_NS: u64 = 5_000_000;
 
 #[derive(Default)]
 pub struct Throttle {
     /// 0 for no limit.
     per_second: AtomicU64,
-    booked_until_ns: AtomicU64,
+    reserved_until_ns: AtomicU64,
 }
 
 impl Throttle {
     pub fn set_rate(&self, per_second: Option<u64>) {
         if self.per_second.swap(per_second.unwrap_or(0), Relaxed) != per_second.unwrap_or(0) {
-            self.booked_until_ns.store(0, Relaxed);
+            self.reserved_until_ns.store(0, Relaxed);
         }
     }
 
@@ -28,14 +29,14 @@ impl Throttle {
         self.per_second.load(Relaxed)
     }
 
-    /// Books `amount`, and returns when its user may go on.
-    pub fn book(&self, amount: u64, now_us: u64) -> u64 {
+    /// Reserves time for `amount` units, and returns when the caller may continue, in microseconds.
+    pub fn reserve(&self, amount: u64, now_us: u64) -> u64 {
         let Some(cost_ns) = (amount * 1_000_000_000).checked_div(self.rate()) else {
             return 0;
         };
-        let end = |booked_ns: u64| booked_ns.max(now_us * 1000) + cost_ns;
+        let end = |reserved_ns: u64| reserved_ns.max(now_us * 1000) + cost_ns;
         let before =
-            self.booked_until_ns.fetch_update(Relaxed, Relaxed, |booked| Some(end(booked)));
+            self.reserved_until_ns.fetch_update(Relaxed, Relaxed, |reserved| Some(end(reserved)));
         end(before.unwrap_or_default()).saturating_sub(BURST_NS) / 1000
     }
 }
@@ -51,7 +52,7 @@ mod tests {
         for now_us in (1_000_000..3_000_000).step_by(1000) {
             for (resume_at_us, count) in &mut users {
                 while *resume_at_us <= now_us {
-                    (*resume_at_us, *count) = (throttle.book(1, now_us), *count + 1);
+                    (*resume_at_us, *count) = (throttle.reserve(1, now_us), *count + 1);
                 }
             }
         }

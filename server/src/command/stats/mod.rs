@@ -41,7 +41,7 @@ pub(super) fn report(
     Reply::End
 }
 
-/// About how long a report is, if it is one that grows with the connections.
+/// Estimates the size of `stats conns`, which grows with the connections. Other reports count as 0.
 pub fn listing_bytes(instance: &Instance, arguments: &[u8]) -> usize {
     const CONNECTION_BYTES: usize = 160;
     if group(arguments) == b"conns" { instance.cores.connections() * CONNECTION_BYTES } else { 0 }

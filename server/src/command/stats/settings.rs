@@ -30,8 +30,8 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("cas_enabled", limits.cas),
         ("flush_enabled", limits.may_flush),
         ("dump_enabled", limits.may_dump),
-        ("auth_enabled_ascii", instance.access.by_set),
-        ("auth_enabled_sasl", instance.access.by_sasl),
+        ("auth_enabled_ascii", instance.access.text_login),
+        ("auth_enabled_sasl", instance.access.sasl_login),
         ("ssl_enabled", instance.tls.is_some()),
         // These two cannot be turned off.
         ("maxconns_fast", true),

@@ -1,4 +1,4 @@
-//! `stats` for a tenant: its own figures, and none that tell of its neighbours.
+//! `stats` for a tenant, which shows its own figures and nothing about other tenants.
 
 use super::{Stat, general};
 use crate::access::tenants::Tenant;

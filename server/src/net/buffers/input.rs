@@ -39,7 +39,8 @@ impl Input {
         self.start += len;
     }
 
-    /// Takes `len` bytes out at `at`, which is cheap while `at` is small.
+    /// Removes `len` bytes at offset `at`. It moves the bytes before them, so it is cheap while
+    /// `at` is small.
     pub fn cut(&mut self, at: usize, len: usize) {
         self.buffer.copy_within(self.start..self.start + at, self.start + len);
         self.start += len;

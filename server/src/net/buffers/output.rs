@@ -4,7 +4,9 @@
 //! filling ──► held, until its barrier is reached ──► with the network
 //! ```
 //!
-//! With two stages, a client that never pauses cannot keep pushing its own barrier back.
+//! A barrier is the set of writes that must be durable before a reply may be sent. New replies
+//! gather apart from the held ones, so a client that never pauses cannot keep extending the barrier
+//! that it waits for.
 
 use std::mem::take;
 use std::task::Poll;
@@ -18,21 +20,22 @@ const USUAL_BYTES_MAX: usize = 80 << 10;
 #[derive(Default)]
 pub struct Output {
     pub filling: Vec<u8>,
-    /// What must be durable before `filling` goes. A `noreply` change holds up the next reply.
+    /// The writes that must be durable before `filling` is sent. A `noreply` change delays the next
+    /// reply.
     pub barrier: Barrier,
     /// Where a reply starts in `filling` that may still be retracted. Nothing of `filling` is sent
     /// meanwhile, which keeps the offset valid.
     withheld_from: Option<usize>,
     held: Vec<u8>,
     held_barrier: Barrier,
-    /// The capacity of the buffer that the network has.
+    /// The capacity of the buffer that is being sent, or 0 if there is none.
     sending_bytes: usize,
-    /// How much that buffer held, and so the next is likely to.
+    /// The length of the last buffer sent, which predicts the length of the next.
     usual_bytes: usize,
 }
 
 impl Output {
-    /// How much waits that the network has not taken.
+    /// How many bytes of replies have not been handed to the network.
     pub fn backlog_bytes(&self) -> usize {
         self.filling.len() + self.held.len()
     }

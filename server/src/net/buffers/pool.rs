@@ -1,9 +1,10 @@
-//! One core's memory for connections: who holds how much, and spare buffers.
+//! One core's memory for connections: it counts what they hold, and keeps spare buffers for reuse.
 
 /// A request or a reply of this size never waits for memory.
 const SMALL_BYTES_MAX: usize = 16 << 10;
-/// A connection that holds no more than this has finished with anything larger.
-const ALLOWANCE_BYTES: usize = 3 * SMALL_BYTES_MAX;
+/// A connection that holds no more than this has finished its large request, and loses its
+/// privilege.
+const SMALL_CONNECTION_BYTES_MAX: usize = 3 * SMALL_BYTES_MAX;
 /// Spare buffers are kept by size. The last holds a full backlog and one more value; larger ones
 /// go back to the allocator.
 const CLASS_BYTES: [usize; 7] = [512, 2 << 10, 8 << 10, 20 << 10, 40 << 10, 80 << 10, 132 << 10];
@@ -12,9 +13,9 @@ pub struct BufferPool {
     limit_bytes: usize,
     /// What connections hold, as each last reported.
     held_bytes: usize,
-    /// The one connection that may go on growing while memory is exhausted. It finishes or stalls,
-    /// and either frees what it holds, so those that wait cannot all wait for each other.
-    favoured: Option<u64>,
+    /// The one connection that may keep growing while memory is exhausted. It either finishes or is
+    /// closed as stalled, and both free its memory, so the waiting connections cannot deadlock.
+    privileged: Option<u64>,
     spare: [Vec<Vec<u8>>; CLASS_BYTES.len()],
     spare_bytes: usize,
 }
@@ -24,7 +25,7 @@ impl BufferPool {
         Self {
             limit_bytes,
             held_bytes: 0,
-            favoured: None,
+            privileged: None,
             spare: Default::default(),
             spare_bytes: 0,
         }
@@ -52,12 +53,13 @@ impl BufferPool {
 
     fn enlarge(&mut self, buffer: &mut Vec<u8>, bytes: usize) {
         let Some(class) = CLASS_BYTES.iter().position(|&size| size >= bytes) else {
-            // By a quarter at least, as doubling would spend much of the memory limit on nothing.
+            // Grow by at least a quarter. Doubling would waste too much of the memory limit.
             return buffer.reserve_exact(bytes.max(buffer.capacity() / 4 * 5) - buffer.len());
         };
         let spare = self.spare[class].pop().inspect(|spare| self.spare_bytes -= spare.capacity());
         let mut larger = spare.unwrap_or_else(|| {
-            // Sizes that are out of use make way for those that are in use.
+            // Free a spare buffer of another size, so that the pool follows the sizes that are in
+            // use.
             if self.spare_bytes + CLASS_BYTES[class] > self.limit_bytes / 4 {
                 let unused = self.spare.iter_mut().rev().find_map(Vec::pop);
                 self.spare_bytes -= unused.map_or(0, |unused| unused.capacity());
@@ -71,7 +73,8 @@ impl BufferPool {
     /// Notes that a connection holds `now` bytes in place of `before`.
     pub fn report(&mut self, token: u64, before: usize, now: usize) {
         self.held_bytes = self.held_bytes + now - before;
-        self.favoured.take_if(|favoured| *favoured == token && now <= ALLOWANCE_BYTES);
+        self.privileged
+            .take_if(|privileged| *privileged == token && now <= SMALL_CONNECTION_BYTES_MAX);
     }
 
     /// What connections hold, and the spare buffers.
@@ -93,10 +96,10 @@ impl BufferPool {
     pub fn grants(&mut self, token: u64, bytes: usize) -> bool {
         bytes <= SMALL_BYTES_MAX
             || !self.is_exhausted()
-            || *self.favoured.get_or_insert(token) == token
+            || *self.privileged.get_or_insert(token) == token
     }
 
-    /// Whether there is room for `bytes` that would only be nice to have.
+    /// Whether there is room for `bytes` that the caller can do without.
     pub fn can_spare(&self, bytes: usize) -> bool {
         self.held_bytes + bytes <= self.limit_bytes / 2
     }

@@ -21,7 +21,7 @@ struct Header {
     data_type: u8,
     /// Unused in a request.
     status: U16,
-    /// Of the extras, the key and the value.
+    /// The total length of the extras, the key and the value.
     body_bytes: U32,
     opaque: U32,
     cas: U64,

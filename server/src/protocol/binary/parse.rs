@@ -18,7 +18,7 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
         return Parsed::Partial { len: HEADER_BYTES };
     };
     if header.magic != REQUEST_MAGIC {
-        return Parsed::Hopeless;
+        return Parsed::Unrecoverable;
     }
     let extras_bytes = usize::from(header.extras_bytes);
     let key =
@@ -109,7 +109,7 @@ impl Packet<'_> {
                     delta: self.number(0..8),
                     increment: operation == Operation::Increment,
                     cas: self.cas,
-                    // An expiry of all ones asks that a miss stay one.
+                    // An expiry of all ones means that a miss must not create the item.
                     vivify: Some((self.number(8..16), self.exptime(16)))
                         .filter(|(_, exptime)| exptime.0 != i64::from(u32::MAX)),
                     ..Arithmetic::default()

@@ -39,10 +39,10 @@ pub(in crate::protocol) fn write_reply(
         |(status, words): Status| Packet { status, value: words.as_bytes(), ..Packet::default() };
     let (flags, digits);
     let packet = match reply {
-        Reply::Hit { facts, value_follows } => {
-            flags = facts.flags.to_be_bytes();
-            let following_bytes = if value_follows { facts.value_bytes } else { 0 };
-            Packet { cas: facts.cas, extras: &flags, key, following_bytes, ..Packet::default() }
+        Reply::Hit { metadata, value_follows } => {
+            flags = metadata.flags.to_be_bytes();
+            let following_bytes = if value_follows { metadata.value_bytes } else { 0 };
+            Packet { cas: metadata.cas, extras: &flags, key, following_bytes, ..Packet::default() }
         }
         Reply::NotFound => failure(NOT_FOUND),
         Reply::Exists => failure(EXISTS),
@@ -55,10 +55,10 @@ pub(in crate::protocol) fn write_reply(
         _ if quiet => return,
         Reply::Miss if key.is_empty() => failure(NOT_FOUND),
         Reply::Miss => Packet { status: NOT_FOUND.0, key, ..Packet::default() },
-        Reply::Stored(facts) => Packet { cas: facts.cas, ..Packet::default() },
-        Reply::Number { number, facts } => {
+        Reply::Stored(metadata) => Packet { cas: metadata.cas, ..Packet::default() },
+        Reply::Number { number, metadata } => {
             digits = number.to_be_bytes();
-            Packet { cas: facts.cas, value: &digits, ..Packet::default() }
+            Packet { cas: metadata.cas, value: &digits, ..Packet::default() }
         }
         Reply::Version => Packet { value: MEMCACHED_VERSION.as_bytes(), ..Packet::default() },
         Reply::LoggedIn => Packet { value: b"Authenticated", ..Packet::default() },

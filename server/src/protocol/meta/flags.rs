@@ -1,10 +1,11 @@
-//! The flags of a meta command. Every command takes every flag, and heeds those that it knows.
+//! The flags of a meta command. Every command accepts every flag, and ignores those that it has no
+//! use for.
 
 use super::decode_key;
 use crate::protocol::text::words::{exptime, next_word, unsigned};
 use crate::protocol::{Exptime, Fault, Span};
 
-/// With its letter.
+/// The longest opaque token, including its flag letter.
 const OPAQUE_BYTES_MAX: usize = 32;
 const BAD_TOKEN: Fault = Fault::Client("bad token in command line format");
 
@@ -17,7 +18,7 @@ pub(super) struct Flags {
     pub touch: Option<Exptime>,
     /// The expiry of an item that the command makes: `N`'s, or that of a `T` after it.
     pub vivify: Option<Exptime>,
-    /// `N`'s alone.
+    /// The expiry that `N` itself gave, whatever `T` says.
     pub vivify_as_given: Option<Exptime>,
     pub recache: Option<Exptime>,
     pub recache_after_touch: bool,

@@ -1,11 +1,11 @@
-//! From a reply to a meta command's line: a code, and the facts that its flags asked for.
+//! From a reply to a meta command's line: a code, and the metadata that its flags asked for.
 
 use std::io::Write;
 
 use super::encode_key;
 use crate::protocol::text::words::next_word;
 use crate::protocol::text::{self, LINE_END, push_number};
-use crate::protocol::{CLASS, Command, Facts, Reply, Span, item_bytes};
+use crate::protocol::{CLASS, Command, Metadata, Reply, Span, item_bytes};
 
 /// The parts of a request that shape its reply.
 pub(in crate::protocol) struct Asked<'a> {
@@ -24,23 +24,23 @@ pub(in crate::protocol) fn write_reply(
 ) {
     let mut digits = itoa::Buffer::new();
     let mut number = None;
-    // Each reply's code, the facts that it can give besides the key and the opaque, and whether
+    // Each reply's code, the metadata that it can give besides the key and the opaque, and whether
     // quiet mode hides it.
-    let (code, gives, facts, routine): (_, &[u8], _, _) = match (reply, command) {
-        (Reply::Hit { facts, .. }, Command::Describe { .. }) => {
-            return describe(out, asked, &facts);
+    let (code, gives, metadata, routine): (_, &[u8], _, _) = match (reply, command) {
+        (Reply::Hit { metadata, .. }, Command::Describe { .. }) => {
+            return describe(out, asked, &metadata);
         }
         (Reply::Miss, Command::Describe { .. }) => return out.extend_from_slice(b"EN\r\n"),
-        (Reply::Hit { facts, value_follows }, _) => {
-            (if value_follows { "VA" } else { "HD" }, b"stcflh", facts, false)
+        (Reply::Hit { metadata, value_follows }, _) => {
+            (if value_follows { "VA" } else { "HD" }, b"stcflh", metadata, false)
         }
-        (Reply::Miss, _) => ("EN", b"", Facts::default(), true),
-        (Reply::Stored(facts), _) => ("HD", b"cs", facts, true),
-        (Reply::Deleted, _) => ("HD", b"", Facts::default(), true),
-        (Reply::Number { number: value, facts }, _) => {
+        (Reply::Miss, _) => ("EN", b"", Metadata::default(), true),
+        (Reply::Stored(metadata), _) => ("HD", b"cs", metadata, true),
+        (Reply::Deleted, _) => ("HD", b"", Metadata::default(), true),
+        (Reply::Number { number: value, metadata }, _) => {
             number = asked.words().any(|word| word[0] == b'v').then(|| digits.format(value));
-            let facts = Facts { value_bytes: number.map_or(0, str::len) as u64, ..facts };
-            (if number.is_some() { "VA" } else { "HD" }, b"ct", facts, true)
+            let metadata = Metadata { value_bytes: number.map_or(0, str::len) as u64, ..metadata };
+            (if number.is_some() { "VA" } else { "HD" }, b"ct", metadata, true)
         }
         (Reply::NotStored | Reply::Exists | Reply::NotFound, _) => {
             let code = [(Reply::NotStored, "NS"), (Reply::Exists, "EX")]
@@ -51,10 +51,10 @@ pub(in crate::protocol) fn write_reply(
                 Command::Store(storage) => (
                     code,
                     b"cs",
-                    Facts { value_bytes: storage.payload.size_bytes(), ..Facts::default() },
+                    Metadata { value_bytes: storage.payload.size_bytes(), ..Metadata::default() },
                     false,
                 ),
-                _ => (code, b"", Facts::default(), false),
+                _ => (code, b"", Metadata::default(), false),
             }
         }
         _ => return text::write_reply(out, command, asked.key, false, reply),
@@ -65,9 +65,9 @@ pub(in crate::protocol) fn write_reply(
     out.extend_from_slice(code.as_bytes());
     if code == "VA" {
         out.push(b' ');
-        push_number(out, facts.value_bytes);
+        push_number(out, metadata.value_bytes);
     }
-    write_facts(out, asked, gives, &facts);
+    write_facts(out, asked, gives, &metadata);
     out.extend_from_slice(LINE_END);
     if let Some(number) = number {
         out.extend_from_slice(number.as_bytes());
@@ -75,13 +75,13 @@ pub(in crate::protocol) fn write_reply(
     }
 }
 
-fn write_facts(out: &mut Vec<u8>, asked: &Asked<'_>, gives: &[u8], facts: &Facts) {
+fn write_facts(out: &mut Vec<u8>, asked: &Asked<'_>, gives: &[u8], metadata: &Metadata) {
     // Flags act in their order, so a `t` before a new expiry gives the old one.
-    let mut seconds_left = facts.seconds_left_before;
+    let mut seconds_left = metadata.seconds_left_before;
     for word in asked.words() {
         let letter = word[0];
-        if letter == b'T' || (letter == b'N' && facts.created) {
-            seconds_left = facts.seconds_left;
+        if letter == b'T' || (letter == b'N' && metadata.created) {
+            seconds_left = metadata.seconds_left;
         }
         if !gives.contains(&letter) && !matches!(letter, b'O' | b'k') {
             continue;
@@ -95,31 +95,31 @@ fn write_facts(out: &mut Vec<u8>, asked: &Asked<'_>, gives: &[u8], facts: &Facts
             }
             (b't', None) => out.extend_from_slice(b"-1"),
             (b't', Some(seconds)) => push_number(out, seconds.into()),
-            (b's', _) => push_number(out, facts.value_bytes),
-            (b'c', _) => push_number(out, facts.cas),
-            (b'f', _) => push_number(out, facts.flags.into()),
-            (b'l', _) => push_number(out, facts.age_seconds.into()),
-            _ => push_number(out, facts.was_read.into()),
+            (b's', _) => push_number(out, metadata.value_bytes),
+            (b'c', _) => push_number(out, metadata.cas),
+            (b'f', _) => push_number(out, metadata.flags.into()),
+            (b'l', _) => push_number(out, metadata.age_seconds.into()),
+            _ => push_number(out, metadata.was_read.into()),
         }
     }
     for (applies, mark) in
-        [(facts.lease.taken, b" Z"), (facts.lease.stale, b" X"), (facts.lease.won, b" W")]
+        [(metadata.lease.taken, b" Z"), (metadata.lease.stale, b" X"), (metadata.lease.won, b" W")]
     {
         out.extend_from_slice(if applies { mark } else { b"" });
     }
 }
 
-fn describe(out: &mut Vec<u8>, asked: &Asked<'_>, facts: &Facts) {
+fn describe(out: &mut Vec<u8>, asked: &Asked<'_>, metadata: &Metadata) {
     out.extend_from_slice(b"ME ");
     asked.write_key(out);
     write!(
         out,
         " exp={} la={} cas={} fetch={} cls={CLASS} size={}\r\n",
-        facts.seconds_left.map_or(-1, i64::from),
-        facts.age_seconds,
-        facts.cas,
-        if facts.was_read { "yes" } else { "no" },
-        item_bytes(asked.key.len(), facts.flags, facts.value_bytes)
+        metadata.seconds_left.map_or(-1, i64::from),
+        metadata.age_seconds,
+        metadata.cas,
+        if metadata.was_read { "yes" } else { "no" },
+        item_bytes(asked.key.len(), metadata.flags, metadata.value_bytes)
     )
     .expect("a vector takes every write");
 }

@@ -10,7 +10,7 @@ use crate::protocol::{CLASS, item_bytes, meta};
 
 /// memcached's slab classes are numbered below this.
 const CLASSES: u64 = 64;
-/// As in memcached, a key is percent-encoded except for the characters that a URI leaves unreserved.
+/// As in memcached, a key is percent-encoded except for a URI's unreserved characters.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,7 +14,7 @@ const BAD_EXPTIME: Fault = Fault::Client("invalid exptime argument");
 
 /// The longest line of a retrieval, which holds 8,000 of the longest keys.
 const KEYS_LINE_BYTES_MAX: usize = 2 << 20;
-/// The longest of any other line.
+/// The longest line of any other command.
 const LINE_BYTES_MAX: usize = 16 << 10;
 /// One more than any command but a retrieval takes.
 const ARGUMENTS_MAX: usize = 7;
@@ -28,7 +28,7 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
         let names_keys =
             [&b"get "[..], b"gets ", b"gat ", b"gats "].iter().any(|name| start.starts_with(name));
         if !names_keys || text.len() > KEYS_LINE_BYTES_MAX {
-            return Parsed::Hopeless;
+            return Parsed::Unrecoverable;
         }
     }
     let Some(end) = end else { return Parsed::Partial { len: input.len() + 1 } };
@@ -66,7 +66,7 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
         b"version" => Ok(Command::Version),
         b"quit" => Ok(Command::Quit),
         // A web page must not be able to reach the server through its visitor's browser.
-        _ if line.last_word().starts_with(b"HTTP/") => return Parsed::Hopeless,
+        _ if line.last_word().starts_with(b"HTTP/") => return Parsed::Unrecoverable,
         _ => Err(Fault::Unknown),
     };
     let dialect =
@@ -84,7 +84,7 @@ struct Line<'a> {
     rest: Span,
     arguments: ArrayVec<Span, ARGUMENTS_MAX>,
     noreply: bool,
-    /// With its line end.
+    /// The line's length, including its line end.
     len: usize,
 }
 
@@ -146,7 +146,7 @@ impl Line<'_> {
         }
     }
 
-    /// Every stop is a graceful one.
+    /// `shutdown graceful` means the same as `shutdown`, because every stop is graceful.
     fn shutdown(&mut self) -> Result<Command, Fault> {
         match self.last_word() {
             b"" | b"graceful" => Ok(Command::Shutdown),
@@ -242,9 +242,9 @@ mod tests {
         for (start, limit) in [("set ", LINE_BYTES_MAX), ("get ", KEYS_LINE_BYTES_MAX)] {
             let mut line = format!("{start}{}", "k ".repeat(limit)).into_bytes();
             assert_eq!(parse(&line[..limit], ITEM_BYTES_MAX), Parsed::Partial { len: limit + 1 });
-            assert_eq!(parse(&line[..=limit], ITEM_BYTES_MAX), Parsed::Hopeless);
+            assert_eq!(parse(&line[..=limit], ITEM_BYTES_MAX), Parsed::Unrecoverable);
             line.push(b'\n');
-            assert_eq!(parse(&line, ITEM_BYTES_MAX), Parsed::Hopeless);
+            assert_eq!(parse(&line, ITEM_BYTES_MAX), Parsed::Unrecoverable);
         }
     }
 
@@ -277,7 +277,7 @@ mod tests {
             match parse(&input, ITEM_BYTES_MAX) {
                 Parsed::Request { len, .. } => assert!((1..=input.len()).contains(&len)),
                 Parsed::Partial { len } => assert!(len > input.len()),
-                Parsed::Hopeless => panic!("gave up on {input:?}"),
+                Parsed::Unrecoverable => panic!("gave up on {input:?}"),
             }
         }
     }

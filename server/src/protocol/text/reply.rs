@@ -10,12 +10,12 @@ pub const LINE_END: &[u8] = b"\r\n";
 pub fn write_reply(out: &mut Vec<u8>, command: &Command, key: &[u8], with_cas: bool, reply: Reply) {
     let mut put = |text: &str| out.extend_from_slice(text.as_bytes());
     match reply {
-        Reply::Hit { facts, value_follows: true } => {
+        Reply::Hit { metadata, value_follows: true } => {
             put("VALUE ");
             out.extend_from_slice(key);
-            for number in [facts.flags.into(), facts.value_bytes]
+            for number in [metadata.flags.into(), metadata.value_bytes]
                 .into_iter()
-                .chain(with_cas.then_some(facts.cas))
+                .chain(with_cas.then_some(metadata.cas))
             {
                 out.push(b' ');
                 push_number(out, number);

@@ -30,9 +30,9 @@ pub fn examine(
     let locked_bytes =
         pinned_bytes.next_multiple_of(pool.as_ref().map_or(1, |pool| pool.page_bytes));
     let is_demanded = serve.net == NetKind::Uring || config.backend == KernelBackend::Uring;
-    let denial = Uring::probe().err();
-    let uses_aio = denial.is_some() || config.backend == KernelBackend::Aio;
-    let mut findings = vec![io_uring(denial, is_demanded)];
+    let error = Uring::probe().err();
+    let uses_aio = error.is_some() || config.backend == KernelBackend::Aio;
+    let mut findings = vec![io_uring(error, is_demanded)];
     findings.extend(uses_aio.then(|| aio(config)));
     findings.extend([
         transparent_huge_pages(read("/sys/kernel/mm/transparent_hugepage/enabled")),
@@ -47,8 +47,8 @@ pub fn examine(
     findings
 }
 
-fn io_uring(denial: Option<std::io::Error>, is_demanded: bool) -> Finding {
-    let Some(cause) = denial else { return Finding::ok("io_uring", "it is available") };
+fn io_uring(error: Option<std::io::Error>, is_demanded: bool) -> Finding {
+    let Some(cause) = error else { return Finding::ok("io_uring", "it is available") };
     let advice = match number("/proc/sys/kernel/io_uring_disabled") {
         Some(1..) => "set the sysctl kernel.io_uring_disabled to 0",
         _ if cause.raw_os_error() == Some(libc::EINVAL) => "upgrade to Linux 5.19 or later",

@@ -10,13 +10,13 @@ const KEY_BYTES: usize = 16 << 10;
 const VALUE_BYTES: usize = 4 << 20;
 
 /// What a batch can still take. Its last item may go over.
-pub struct Room {
+pub struct Capacity {
     items: usize,
     key_bytes: usize,
     value_bytes: usize,
 }
 
-impl Room {
+impl Capacity {
     pub fn new(items: usize) -> Self {
         Self { items: items.min(ITEMS_MAX), key_bytes: KEY_BYTES, value_bytes: VALUE_BYTES }
     }

@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::address::Address;
-use super::files::Draft;
+use super::files::PartialFile;
 use super::flags::{LOCAL, SourceFlags, TlsFlags};
 use super::format::Writer;
-use super::pace::{Pace, Rate};
+use super::rate_limit::{Rate, RateLimit};
 use super::source::Source;
 use super::summary::Summary;
 use crate::tools::progress::counter;
@@ -41,28 +41,29 @@ impl Options {
     pub fn run(&self, summary: &mut Summary) -> Result<()> {
         let path = self.output.as_deref().filter(|path| path.as_os_str() != "-");
         match path {
-            // A wrong path is found before the listing, during which a signal would leave a draft.
-            Some(path) => drop(Draft::create(path)?),
+            // Try the path now, to fail before the listing. The file is not kept, as a signal
+            // during the listing would leave it behind.
+            Some(path) => drop(PartialFile::create(path)?),
             None => ensure!(
                 !io::stdout().is_terminal(),
                 "a dump is not for a terminal; give --output FILE, or redirect it"
             ),
         }
         let source = Source::list(self.source.connect(&self.address, &self.tls)?, summary)?;
-        let pace = Pace::new(&self.rate);
+        let rate_limit = RateLimit::new(&self.rate);
         let Some(path) = path else {
-            return write(source, pace, io::stdout().lock(), "standard output", summary);
+            return write(source, rate_limit, io::stdout().lock(), "standard output", summary);
         };
-        pace.defer_signals()?;
-        let draft = Draft::create(path)?;
-        write(source, pace, &draft.file, &path.display().to_string(), summary)?;
-        draft.publish()
+        rate_limit.defer_signals()?;
+        let partial = PartialFile::create(path)?;
+        write(source, rate_limit, &partial.file, &path.display().to_string(), summary)?;
+        partial.publish()
     }
 }
 
 fn write(
     mut source: Source,
-    mut pace: Pace,
+    mut rate_limit: RateLimit,
     out: impl Write,
     name: &str,
     summary: &mut Summary,
@@ -72,12 +73,12 @@ fn write(
     let mut writer = Writer::start(out).with_context(fault)?;
     let bar = counter("dumping", Some(source.keys_left()));
     while let keys @ 1.. = source.keys_left() {
-        for read in source.read(pace.room(), summary)? {
+        for read in source.read(rate_limit.capacity(), summary)? {
             writer.item(&read.item).with_context(fault)?;
             summary.copied += 1;
         }
         bar.inc(keys - source.keys_left());
-        pace.finish_batch((keys - source.keys_left()) as usize)?;
+        rate_limit.finish_batch((keys - source.keys_left()) as usize)?;
     }
     writer.finish().with_context(fault)
 }

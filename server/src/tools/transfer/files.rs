@@ -15,13 +15,13 @@ pub fn scratch() -> io::Result<File> {
 }
 
 /// A file that gets its name once it is complete, and is removed if it is dropped before.
-pub struct Draft {
+pub struct PartialFile {
     pub file: File,
     path: PathBuf,
     final_path: PathBuf,
 }
 
-impl Draft {
+impl PartialFile {
     pub fn create(final_path: &Path) -> Result<Self> {
         let name = final_path.display();
         ensure!(
@@ -43,7 +43,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for PartialFile {
     fn drop(&mut self) {
         // Once it is published, nothing has this name.
         let _ = fs::remove_file(&self.path);

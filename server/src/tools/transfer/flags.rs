@@ -11,7 +11,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::address::Address;
-use super::link::{Link, Login};
+use super::client::{Client, Login};
 use crate::access::split_login;
 use crate::text_file::{read_bytes, read_text, trim};
 use crate::tools::admin_client::Trust;
@@ -26,10 +26,10 @@ pub struct SourceFlags {
 }
 
 impl SourceFlags {
-    pub fn connect(&self, address: &Address, tls: &TlsFlags) -> Result<Link> {
+    pub fn connect(&self, address: &Address, tls: &TlsFlags) -> Result<Client> {
         let login = login(self.from_login.as_deref(), "WINDROW_FROM_LOGIN")?;
         let advice = "give NAME:PASSWORD in WINDROW_FROM_LOGIN, or in a file with --from-login";
-        Link::open(address, || tls.config(), login, advice)
+        Client::open(address, || tls.config(), login, advice)
             .with_context(|| format!("cannot use the source, {address}"))
     }
 }
@@ -46,10 +46,10 @@ pub struct TargetFlags {
 }
 
 impl TargetFlags {
-    pub fn connect(&self, tls: &TlsFlags) -> Result<Link> {
+    pub fn connect(&self, tls: &TlsFlags) -> Result<Client> {
         let login = login(self.to_login.as_deref(), "WINDROW_TO_LOGIN")?;
         let advice = "give NAME:PASSWORD in WINDROW_TO_LOGIN, or in a file with --to-login";
-        Link::open(&self.to, || tls.config(), login, advice)
+        Client::open(&self.to, || tls.config(), login, advice)
             .with_context(|| format!("cannot use the target, {}", self.to))
     }
 }

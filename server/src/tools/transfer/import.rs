@@ -5,7 +5,7 @@ use clap::Args;
 
 use super::address::Address;
 use super::flags::{SourceFlags, TargetFlags, TlsFlags};
-use super::pace::{Pace, Rate};
+use super::rate_limit::{Rate, RateLimit};
 use super::source::{Read, Source};
 use super::summary::Summary;
 use super::target::Target;
@@ -35,19 +35,20 @@ pub struct Options {
 
 impl Options {
     pub fn run(&self, summary: &mut Summary) -> Result<()> {
-        // A wrong target is found before the listing, which a connection might not idle through.
+        // Try the target now, to fail before the listing. The connection is not kept, as it could
+        // time out meanwhile.
         drop(self.target.connect(&self.tls)?);
         let mut source = Source::list(self.source.connect(&self.address, &self.tls)?, summary)?;
         let mut target = Target::new(self.target.connect(&self.tls)?)?;
 
-        let mut pace = Pace::new(&self.rate);
-        pace.defer_signals()?;
+        let mut rate_limit = RateLimit::new(&self.rate);
+        rate_limit.defer_signals()?;
         let bar = counter("copying", Some(source.keys_left()));
         while let keys @ 1.. = source.keys_left() {
-            let batch = source.read(pace.room(), summary)?;
+            let batch = source.read(rate_limit.capacity(), summary)?;
             copy(&batch, &mut source, &mut target, summary)?;
             bar.inc(keys - source.keys_left());
-            pace.finish_batch((keys - source.keys_left()) as usize)?;
+            rate_limit.finish_batch((keys - source.keys_left()) as usize)?;
         }
         Ok(())
     }

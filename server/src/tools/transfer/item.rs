@@ -1,4 +1,4 @@
-//! An item on its way, and how its parts are spelt.
+//! An item that is being transferred, and how its key and numbers are written in requests.
 
 use std::borrow::Cow;
 use std::fmt;

@@ -12,14 +12,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use percent_encoding::percent_decode;
 
+use super::client::Client;
 use super::files;
 use super::item::{Key, excerpt, number};
-use super::link::Link;
 use super::summary::Summary;
 use crate::tools::progress::counter;
 
 /// memcached has one crawler, which it also uses to free expired items.
-const BUSY_PATIENCE: Duration = Duration::from_secs(600);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(600);
 const BUSY_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Listed {
@@ -35,13 +35,13 @@ pub struct Listing {
 }
 
 impl Listing {
-    pub fn take(link: &mut Link, summary: &mut Summary) -> Result<Self> {
+    pub fn take(client: &mut Client, summary: &mut Summary) -> Result<Self> {
         let mut file = BufWriter::new(files::scratch().with_context(scratch_fault)?);
-        let (mut line, mut keys) = (start(link)?, 0);
+        let (mut line, mut keys) = (start(client)?, 0);
         let bar = counter("listing keys", None);
         while line != b"END" {
             let Some((key, size_bytes)) = parse(&line) else {
-                bail!("the listing of {} broke off with {}", link.address(), excerpt(&line));
+                bail!("the listing of {} broke off with {}", client.address(), excerpt(&line));
             };
             if Key::new(&key).is_some() {
                 let record = [&[key.len() as u8][..], &size_bytes.to_le_bytes(), &key].concat();
@@ -51,7 +51,7 @@ impl Listing {
                 summary.refuse(&key, "only the binary protocol can spell this key");
             }
             bar.inc(1);
-            line = link.line().with_context(|| {
+            line = client.line().with_context(|| {
                 format!("the listing was cut short after {keys} keys; run it again")
             })?;
         }
@@ -83,17 +83,17 @@ impl Listing {
 }
 
 /// Asks until the server is free to list, and returns the listing's first line.
-fn start(link: &mut Link) -> Result<Vec<u8>> {
+fn start(client: &mut Client) -> Result<Vec<u8>> {
     let mut busy_since = None;
     loop {
-        let mut line = link.ask("lru_crawler metadump hash")?;
+        let mut line = client.ask("lru_crawler metadump hash")?;
         if line == b"OK" {
-            line = link.line()?;
+            line = client.line()?;
         }
         if line == b"END" || line.starts_with(b"key=") {
             return Ok(line);
         }
-        let address = link.address();
+        let address = client.address();
         // The second is what newer servers say while their hash table grows.
         ensure!(
             line.starts_with(b"BUSY") || line.starts_with(b"ERROR locked"),
@@ -106,9 +106,9 @@ fn start(link: &mut Link) -> Result<Vec<u8>> {
             Instant::now()
         });
         ensure!(
-            since.elapsed() < BUSY_PATIENCE,
+            since.elapsed() < BUSY_TIMEOUT,
             "the crawler of {address} stayed busy for {} s; stop any other listing, and try again",
-            BUSY_PATIENCE.as_secs()
+            BUSY_TIMEOUT.as_secs()
         );
         std::thread::sleep(BUSY_PAUSE);
     }

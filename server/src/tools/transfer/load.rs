@@ -8,11 +8,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use super::batch::Room;
+use super::batch::Capacity;
 use super::flags::{TargetFlags, TlsFlags};
 use super::format::Reader;
 use super::item::Item;
-use super::pace::{Pace, Rate};
+use super::rate_limit::{Rate, RateLimit};
 use super::summary::Summary;
 use super::target::Target;
 use crate::tools::progress::counter;
@@ -49,27 +49,31 @@ impl Options {
         let mut reader = Reader::start(BufReader::with_capacity(BUFFER_BYTES, file), name)?;
         let mut target = Target::new(self.target.connect(&self.tls)?)?;
 
-        let mut pace = Pace::new(&self.rate);
+        let mut rate_limit = RateLimit::new(&self.rate);
         let bar = counter("loading bytes", size_bytes);
         loop {
             let mut batch = Vec::new();
-            let has_more = fill(&mut batch, pace.room(), &mut reader);
-            // The items before a fault are sound.
+            let has_more = fill(&mut batch, rate_limit.capacity(), &mut reader);
+            // The items before a damaged one passed their checks, so they are stored.
             target.add(&batch.iter().collect::<Vec<_>>(), summary)?;
             if !has_more? {
                 return Ok(());
             }
             bar.set_position(reader.offset());
-            pace.finish_batch(batch.len())?;
+            rate_limit.finish_batch(batch.len())?;
         }
     }
 }
 
 /// Returns false at the dump's end.
-fn fill(batch: &mut Vec<Item>, mut room: Room, reader: &mut Reader<impl BufRead>) -> Result<bool> {
-    while room.is_left() {
+fn fill(
+    batch: &mut Vec<Item>,
+    mut capacity: Capacity,
+    reader: &mut Reader<impl BufRead>,
+) -> Result<bool> {
+    while capacity.is_left() {
         let Some(item) = reader.item()? else { return Ok(false) };
-        room.take(&item.key, item.value.len());
+        capacity.take(&item.key, item.value.len());
         batch.push(item);
     }
     Ok(true)

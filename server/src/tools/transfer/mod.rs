@@ -8,17 +8,17 @@
 
 mod address;
 mod batch;
+mod client;
 mod dump;
 mod files;
 mod flags;
 mod format;
 mod import;
 mod item;
-mod link;
 mod listing;
 mod load;
-mod pace;
 mod peek;
+mod rate_limit;
 mod source;
 mod summary;
 mod target;
@@ -47,6 +47,6 @@ impl Tool {
             Self::Dump(options) => options.run(&mut summary),
             Self::Load(options) => options.run(&mut summary),
         };
-        summary.conclude(outcome)
+        summary.report(outcome)
     }
 }

@@ -2,15 +2,15 @@
 
 use anyhow::Result;
 
+use super::client::Client;
 use super::item::{Key, number};
-use super::link::Link;
 
 /// memcached subtracts without a sign, so an item that has just expired can have this long left.
 const WRAPPED_SECONDS_MIN: u32 = u32::MAX - 3600;
 
 /// What a hit says of its item.
 #[derive(Clone, Copy)]
-pub struct Facts {
+pub struct Metadata {
     pub value_bytes: usize,
     pub flags: u32,
     /// Zero on a server that keeps none.
@@ -21,59 +21,64 @@ pub struct Facts {
     won_lease: bool,
 }
 
-/// Is given each piece of each value, with its item's place among the keys and its facts.
-type Take<'a> = &'a mut dyn FnMut(usize, &Facts, &[u8]);
+/// A callback for each piece of each value, with the item's index among the keys and its metadata.
+type Take<'a> = &'a mut dyn FnMut(usize, &Metadata, &[u8]);
 
-/// Returns the facts of each key that is there. Values are read only if there is a `take`.
+/// Returns the metadata of each key that is there. Values are read only if there is a `take`.
 ///
-/// Nothing may be believed unless this succeeds: only the last reply shows that all were in step.
+/// Use what `take` was given only if this succeeds, because only the last reply proves that each
+/// reply belonged to its request.
 pub fn peek(
-    link: &mut Link,
+    client: &mut Client,
     keys: &[&Key],
     mut take: Option<Take<'_>>,
-) -> Result<Vec<Option<Facts>>> {
+) -> Result<Vec<Option<Metadata>>> {
     let (value_flag, hit) = if take.is_some() { (" v", b"VA ") } else { ("", b"HD ") };
     for (place, key) in keys.iter().enumerate() {
         // `u` leaves the item where it is in the LRU, and does not mark it as fetched.
         let flags = format!("{} u s f c t O{place}{value_flag}\r\n", key.flag());
-        link.send(&[b"mg ", &key.word(), flags.as_bytes()])?;
+        client.send(&[b"mg ", &key.word(), flags.as_bytes()])?;
     }
-    link.send(&[b"mn\r\n"])?;
+    client.send(&[b"mn\r\n"])?;
     let mut found = Vec::with_capacity(keys.len());
     for place in 0..keys.len() {
-        let line = link.line()?;
+        let line = client.line()?;
         // A value that extstore has lost is a miss with no opaque.
         if line == b"EN" || line.starts_with(b"EN ") {
             found.push(None);
             continue;
         }
-        let facts = line.strip_prefix(hit).and_then(|words| parse(words, place));
-        let facts = facts.ok_or_else(|| link.unexpected(&line))?;
+        let metadata = line.strip_prefix(hit).and_then(|words| parse(words, place));
+        let metadata = metadata.ok_or_else(|| client.unexpected(&line))?;
         if let Some(take) = &mut take {
-            link.value(facts.value_bytes, |piece| take(place, &facts, piece))?;
+            client.value(metadata.value_bytes, |piece| take(place, &metadata, piece))?;
         }
-        found.push(Some(facts));
+        found.push(Some(metadata));
     }
-    link.expect(b"MN")?;
-    return_leases(link, keys, &found)?;
+    client.expect(b"MN")?;
+    return_leases(client, keys, &found)?;
     Ok(found)
 }
 
-/// The first reader of a stale item is told to refresh it, and later ones that this is in hand. So
-/// the item is marked stale anew, or no client would ever refresh it.
-fn return_leases(link: &mut Link, keys: &[&Key], found: &[Option<Facts>]) -> Result<()> {
+/// Reading a stale item wins its lease, and later readers are told that a refresh is under way. So
+/// the item is marked stale again, or no client would ever refresh it.
+fn return_leases(client: &mut Client, keys: &[&Key], found: &[Option<Metadata>]) -> Result<()> {
     let mut leases = 0;
-    for (key, facts) in keys.iter().zip(found) {
-        if let Some(Facts { won_lease: true, cas, .. }) = facts {
-            link.send(&[b"md ", &key.word(), format!("{} I C{cas}\r\n", key.flag()).as_bytes()])?;
+    for (key, metadata) in keys.iter().zip(found) {
+        if let Some(Metadata { won_lease: true, cas, .. }) = metadata {
+            client.send(&[
+                b"md ",
+                &key.word(),
+                format!("{} I C{cas}\r\n", key.flag()).as_bytes(),
+            ])?;
             leases += 1;
         }
     }
     // An item that has changed or gone since has no such lease.
-    (0..leases).try_for_each(|_| link.line().map(drop))
+    (0..leases).try_for_each(|_| client.line().map(drop))
 }
 
-fn parse(words: &[u8], place: usize) -> Option<Facts> {
+fn parse(words: &[u8], place: usize) -> Option<Metadata> {
     let flag = |letter: u8| {
         words.split(|&byte| byte == b' ').find_map(|word| word.strip_prefix(&[letter]))
     };
@@ -83,7 +88,7 @@ fn parse(words: &[u8], place: usize) -> Option<Facts> {
         b"-1" => None,
         digits => Some(number(digits).map(|n| if n < WRAPPED_SECONDS_MIN { n } else { 0 })?),
     };
-    Some(Facts {
+    Some(Metadata {
         value_bytes,
         flags: number(flag(b'f')?)?,
         cas: number(flag(b'c')?)?,

@@ -1,4 +1,4 @@
-//! What became of the items.
+//! Counts what happened to the items, for the summary at the end of a transfer.
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -17,7 +17,7 @@ pub struct Summary {
     pub gone: u64,
     /// Marked as stale, or the placeholder of a lease.
     pub stale: u64,
-    /// Copied, and then deleted because the source could not vouch for it.
+    /// Copied, and then deleted because the source no longer had the same item.
     pub taken_back: u64,
     refused: u64,
     refusals: Vec<String>,
@@ -32,7 +32,7 @@ impl Summary {
     }
 
     /// Logs the counts, which matter also when the work has stopped halfway.
-    pub fn conclude(self, outcome: Result<()>) -> Result<ExitCode> {
+    pub fn report(self, outcome: Result<()>) -> Result<ExitCode> {
         let Self { copied, present, gone, stale, taken_back, refused, refusals } = self;
         refusals.iter().for_each(|refusal| tracing::warn!("{refusal}"));
         if outcome.is_ok() || copied + present + gone + stale + taken_back + refused > 0 {

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
+use super::client::Client;
 use super::item::{Item, Key, UNIX_TIMES, excerpt, now_ms, number};
-use super::link::Link;
 use super::summary::Summary;
 use crate::protocol::item_bytes;
 
@@ -21,7 +21,7 @@ pub struct Receipt {
 }
 
 pub struct Target {
-    link: Link,
+    client: Client,
     item_bytes_max: u64,
     /// The server's Unix time, and this host's at that moment.
     clock_seconds: i64,
@@ -29,15 +29,15 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(mut link: Link) -> Result<Self> {
-        let settings = link.stats("stats settings")?;
+    pub fn new(mut client: Client) -> Result<Self> {
+        let settings = client.stats("stats settings")?;
         let item_bytes_max = settings.get("item_size_max").copied().unwrap_or(u64::MAX);
-        let mut target = Self { link, item_bytes_max, clock_seconds: 0, clock_read_at_ms: 0 };
+        let mut target = Self { client, item_bytes_max, clock_seconds: 0, clock_read_at_ms: 0 };
         target.read_clock()?;
         Ok(target)
     }
 
-    /// Stores the items whose keys the server lacks, and tallies them all.
+    /// Stores the items whose keys the server lacks, and counts every item in the `summary`.
     pub fn add(&mut self, items: &[&Item], summary: &mut Summary) -> Result<Vec<Receipt>> {
         if now_ms().abs_diff(self.clock_read_at_ms) > CLOCK_AGE_MS_MAX {
             self.read_clock()?;
@@ -55,7 +55,7 @@ impl Target {
                 Some(exptime) => {
                     let rest =
                         format!(" {}{} ME c F{flags} T{exptime}\r\n", value.len(), key.flag());
-                    self.link.send(&[b"ms ", &key.word(), rest.as_bytes(), value, b"\r\n"])?;
+                    self.client.send(&[b"ms ", &key.word(), rest.as_bytes(), value, b"\r\n"])?;
                     unanswered.push((place, key));
                 }
             }
@@ -72,22 +72,22 @@ impl Target {
     pub fn take_back(&mut self, copies: &[(&Key, Receipt)], summary: &mut Summary) -> Result<()> {
         for (key, Receipt { cas, .. }) in copies {
             let flags = format!("{} C{cas}\r\n", key.flag());
-            self.link.send(&[b"md ", &key.word(), flags.as_bytes()])?;
+            self.client.send(&[b"md ", &key.word(), flags.as_bytes()])?;
         }
         for _ in copies {
-            match &self.link.line()?[..] {
+            match &self.client.line()?[..] {
                 b"HD" | b"NF" => summary.taken_back += 1,
                 b"EX" => summary.present += 1,
-                line => return Err(self.link.unexpected(line)),
+                line => return Err(self.client.unexpected(line)),
             }
             summary.copied -= 1;
         }
         Ok(())
     }
 
-    /// Tallies the reply to an add, and returns the item's CAS if it was stored.
+    /// Counts the reply to an add, and returns the item's CAS if it was stored.
     fn outcome(&mut self, key: &Key, summary: &mut Summary) -> Result<Option<u64>> {
-        let line = self.link.line()?;
+        let line = self.client.line()?;
         let cas = line.strip_prefix(b"HD c").and_then(number);
         if cas.is_some() {
             summary.copied += 1;
@@ -96,7 +96,7 @@ impl Target {
         } else if line.starts_with(b"SERVER_ERROR ") {
             summary.refuse(key.bytes(), format_args!("the target answered {}", excerpt(&line)));
         } else {
-            return Err(self.link.unexpected(&line));
+            return Err(self.client.unexpected(&line));
         }
         Ok(cas)
     }
@@ -105,17 +105,17 @@ impl Target {
     /// add, so it is not sent for those that are. `me` takes no lease and counts no miss.
     fn has(&mut self, items: &[&Item]) -> Result<Vec<bool>> {
         for Item { key, .. } in items {
-            self.link.send(&[b"me ", &key.word(), key.flag().as_bytes(), b"\r\n"])?;
+            self.client.send(&[b"me ", &key.word(), key.flag().as_bytes(), b"\r\n"])?;
         }
         let answer = |Item { key, .. }: &&Item| {
-            let line = self.link.line()?;
+            let line = self.client.line()?;
             let Some(echo) = line.strip_prefix(b"ME ") else {
-                return if line == b"EN" { Ok(false) } else { Err(self.link.unexpected(&line)) };
+                return if line == b"EN" { Ok(false) } else { Err(self.client.unexpected(&line)) };
             };
             // memcached echoes a key that the binary protocol stored as it is, line ends and all.
             if !echo.starts_with(&key.word()) {
                 for _ in memchr::memchr_iter(b'\n', key.bytes()) {
-                    self.link.line()?;
+                    self.client.line()?;
                 }
             }
             Ok(true)
@@ -132,10 +132,10 @@ impl Target {
     }
 
     fn read_clock(&mut self) -> Result<()> {
-        let time = self.link.stats("stats")?.get("time").map(|&seconds| seconds as i64);
+        let time = self.client.stats("stats")?.get("time").map(|&seconds| seconds as i64);
         self.clock_read_at_ms = now_ms();
         self.clock_seconds = time.filter(|time| UNIX_TIMES.contains(time)).with_context(|| {
-            format!("{} gives no usable time in its stats; set its clock", self.link.address())
+            format!("{} gives no usable time in its stats; set its clock", self.client.address())
         })?;
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! What the server learns from a drive, with either driver: its NUMA node and its health.
 
-use windrow_testkit::{Drive, Slot};
+use windrow_testkit::{Drive, PciSlot};
 
 use super::machine::{Host, Machine, blank};
 use crate::support::Setup;
@@ -14,8 +14,12 @@ fn the_server_stays_on_its_drives_node_and_reports_its_health() {
     let setup = Setup::new();
     let Some(mut machine) = Machine::with_spdk(&setup) else { return };
     let file = blank(&setup, "a");
-    let drive =
-        Drive { serial: Some("a"), slot: Slot::SecondNode, multipath: true, ..Drive::new(&file) };
+    let drive = Drive {
+        serial: Some("a"),
+        slot: PciSlot::SecondNode,
+        multipath: true,
+        ..Drive::new(&file)
+    };
     let mut host = machine.install(&[drive]);
 
     // The kernel gives a drive's health only to root.

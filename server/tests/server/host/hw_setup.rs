@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use windrow_testkit::{Drive, Slot};
+use windrow_testkit::{Drive, PciSlot};
 
 use super::machine::{Machine, blank};
 use crate::support::{Setup, output_of};
@@ -22,7 +22,7 @@ fn drives_are_set_up_serve_through_a_power_cut_and_are_given_back() {
         Drive { serial: Some("a"), ..Drive::new(&files[0]) },
         Drive {
             serial: Some("b"),
-            slot: Slot::SecondNode,
+            slot: PciSlot::SecondNode,
             multipath: true,
             ..Drive::new(&files[1])
         },
@@ -97,7 +97,7 @@ fn a_drive_that_is_in_use_or_holds_data_is_refused() {
     let mut host = machine.install(&[
         Drive { serial: Some("a"), ..Drive::new(&files[0]) },
         Drive { serial: Some("b"), multipath: true, ..Drive::new(&files[1]) },
-        Drive { serial: Some("c"), slot: Slot::Chipset, ..Drive::new(&files[2]) },
+        Drive { serial: Some("c"), slot: PciSlot::Chipset, ..Drive::new(&files[2]) },
     ]);
     host.ok("systemctl stop windrow");
     host.ok(r"[[ $(echo /sys/class/block/nvme*c*n1) != *\** ]]");
@@ -147,9 +147,9 @@ fn what_the_kernel_cannot_part_is_taken_together_or_not_at_all() {
     let Some(mut machine) = Machine::with_spdk(&setup) else { return };
     let files = ["a", "b", "c"].map(|name| blank(&setup, name));
     let mut host = machine.install(&[
-        Drive { multipath: true, second_port: Some(Slot::SecondNode), ..Drive::new(&files[0]) },
-        Drive { slot: Slot::Card(0), ..Drive::new(&files[1]) },
-        Drive { slot: Slot::Card(1), ..Drive::new(&files[2]) },
+        Drive { multipath: true, second_port: Some(PciSlot::SecondNode), ..Drive::new(&files[0]) },
+        Drive { slot: PciSlot::Card(0), ..Drive::new(&files[1]) },
+        Drive { slot: PciSlot::Card(1), ..Drive::new(&files[2]) },
     ]);
     host.ok("systemctl stop windrow");
     let before = host.state();
@@ -185,7 +185,7 @@ fn a_boot_takes_no_drive_that_has_changed() {
     // `a` gets a file system, `b` is replaced, `c` moves to another slot, and `d` stays.
     output_of(Command::new("/sbin/mkfs.ext4").arg("-q").arg(a.file));
     let spare = blank(&setup, "f");
-    let c = Drive { slot: Slot::SecondNode, ..c };
+    let c = Drive { slot: PciSlot::SecondNode, ..c };
     let mut host = machine.boot(&[a, e, Drive::new(&spare), d, c]);
     assert_eq!(host.ok(&format!("drivers {all} {FAR}")), "nvme nvme nvme vfio-pci nvme");
     assert_eq!(host.ok("huge_pages"), "5 0");

@@ -3,23 +3,23 @@
 use super::Router;
 
 /// It must be the only writer of its keys.
-pub struct Ledger {
+pub struct Model {
     keys: Vec<String>,
     /// For each key, the last change that was acknowledged, and those that have failed since.
     possible: Vec<Vec<Option<String>>>,
     random: fastrand::Rng,
 }
 
-impl Ledger {
+impl Model {
     /// Stores `count` keys of its own, which `seed` names.
     pub fn fill(router: &mut dyn Router, seed: u64, count: usize) -> Self {
-        let mut ledger = Self {
+        let mut model = Self {
             keys: (0..count).map(|index| format!("{seed}:{index}:key")).collect(),
             possible: vec![Vec::new(); count],
             random: fastrand::Rng::with_seed(seed),
         };
-        (0..count).for_each(|index| assert!(ledger.set(router, index)));
-        ledger
+        (0..count).for_each(|index| assert!(model.set(router, index)));
+        model
     }
 
     pub fn keys(&self) -> &[String] {

@@ -29,13 +29,13 @@ pub struct Login {
 trait Stream: Read + Write {}
 impl<T: Read + Write> Stream for T {}
 
-pub struct Link {
+pub struct Client {
     address: Address,
     stream: BufReader<Box<dyn Stream>>,
     unsent: Vec<u8>,
 }
 
-impl Link {
+impl Client {
     /// Returns once the server has shown that it can be used. `login_advice` says how to give a
     /// login for this server.
     pub fn open(
@@ -45,20 +45,24 @@ impl Link {
         login_advice: &str,
     ) -> Result<Self> {
         let stream = BufReader::with_capacity(BUFFER_BYTES, connect(address, tls_config)?);
-        let mut link = Self { address: address.clone(), stream, unsent: Vec::new() };
+        let mut client = Self { address: address.clone(), stream, unsent: Vec::new() };
         let greeting = "no greeting (check whether it needs tls://, --client-cert or SASL)";
-        let mut reply = link.ask("version").context(greeting)?;
+        let mut reply = client.ask("version").context(greeting)?;
         // A server that wants no login would store it as an item, so it is sent only on demand.
         if reply == b"CLIENT_ERROR unauthenticated" {
             let Login { name, password } =
                 login.with_context(|| format!("it wants a login; {login_advice}"))?;
             let value = [name, password].join(&b' ');
-            link.send(&[format!("set auth 0 0 {}\r\n", value.len()).as_bytes(), &value, b"\r\n"])?;
-            let answer = link.line()?;
+            client.send(&[
+                format!("set auth 0 0 {}\r\n", value.len()).as_bytes(),
+                &value,
+                b"\r\n",
+            ])?;
+            let answer = client.line()?;
             ensure!(answer == b"STORED", "it refused the login: {}", excerpt(&answer));
-            reply = link.ask("version")?;
+            reply = client.ask("version")?;
         }
-        let version = reply.strip_prefix(b"VERSION ").ok_or_else(|| link.unexpected(&reply))?;
+        let version = reply.strip_prefix(b"VERSION ").ok_or_else(|| client.unexpected(&reply))?;
         let version = String::from_utf8_lossy(version);
         let numbers =
             version.split(|c: char| !c.is_ascii_digit()).map_while(|n| n.parse::<u32>().ok());
@@ -68,7 +72,7 @@ impl Link {
              `memcached-tool HOST:PORT dump`, and fill it with nc",
             version.escape_debug()
         );
-        Ok(link)
+        Ok(client)
     }
 
     pub fn address(&self) -> &Address {

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::batch::{ITEMS_MAX, Room};
+use super::batch::{Capacity, ITEMS_MAX};
 
 /// A low rate is spread over this many batches a second.
 const BATCHES_PER_SECOND: u32 = 20;
@@ -20,13 +20,13 @@ pub struct Rate {
     rate: Option<u32>,
 }
 
-pub struct Pace {
+pub struct RateLimit {
     rate: Option<u32>,
     last_start: Instant,
     must_stop: Arc<AtomicBool>,
 }
 
-impl Pace {
+impl RateLimit {
     pub fn new(&Rate { rate }: &Rate) -> Self {
         Self { rate, last_start: Instant::now(), must_stop: Arc::default() }
     }
@@ -40,11 +40,14 @@ impl Pace {
         Ok(())
     }
 
-    pub fn room(&self) -> Room {
-        Room::new(self.rate.map_or(ITEMS_MAX, |rate| rate.div_ceil(BATCHES_PER_SECOND) as usize))
+    pub fn capacity(&self) -> Capacity {
+        Capacity::new(
+            self.rate.map_or(ITEMS_MAX, |rate| rate.div_ceil(BATCHES_PER_SECOND) as usize),
+        )
     }
 
-    /// Waits out the time that a batch of `items` is due. A slow batch earns no burst.
+    /// Sleeps until a batch of `items` fits the rate. Time lost to a slow batch is not made up with
+    /// a burst.
     pub fn finish_batch(&mut self, items: usize) -> Result<()> {
         if let Some(rate) = self.rate {
             let due = Duration::from_secs(items as u64) / rate;
