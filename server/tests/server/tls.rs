@@ -43,7 +43,7 @@ fn the_options_decide_who_may_connect() {
     }
     for (options, advice) in [
         ("ssl_key=alice.key", "does not match"),
-        ("ssl_key=ca.pem", "no private key"),
+        ("ssl_key=ca.pem", "no unencrypted private key"),
         ("ssl_chain_cert=ca.key", "no certificate"),
         ("ssl_verify_mode=2", "ssl_ca_cert"),
         ("ssl_ciphers=RC4-MD5", "choose among"),
