@@ -1,6 +1,7 @@
 //! A key-value log on flash, with a compact index in RAM.
 //!
-//! [`Db::open`] opens or makes a store, and each thread works on it through a [`Handle`].
+//! [`Db::open`] opens or makes a store, and each thread works on it through a [`Handle`], whose
+//! calls block. A program with event loops of its own uses the [`nonblocking`] interface instead.
 //!
 //! ```
 //! use windrow_engine::{Config, Db, DeviceSpec};
@@ -16,95 +17,117 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod allowance;
-mod barrier;
-mod budget;
-mod clock;
-mod commit;
-mod config;
-mod contents;
+// `tests/layers.rs` lists these from the lowest up, and checks that each imports only lower ones.
+mod api;
+mod background;
+mod base;
+mod cache;
 mod device;
-mod doorbell;
-mod drive;
-mod embed;
-mod error;
-#[doc(hidden)]
-pub mod examine;
 mod format;
-mod fullness;
-mod hash;
-mod host;
-mod hot;
-mod ids;
 mod index;
-mod io;
-mod item;
-mod lane;
-mod large;
-mod ledger;
 mod log;
-mod lookup;
-mod memory;
-mod muster;
-mod ownership;
-mod partition;
-mod placement;
-mod planted;
-mod provision;
-mod reclaim;
-mod record_reader;
-mod recovery;
-mod refusal;
-mod resize;
-mod roll_call;
-mod root_file;
-mod rounds;
-mod scan;
-mod service;
-mod shared;
+mod open;
+mod ops;
 #[cfg(test)]
 mod sim;
-mod sizes;
-mod space;
-mod spot;
-mod stats;
-mod store;
-mod summary_reader;
-mod task;
-mod tenant;
-mod trimmer;
-mod walk;
-mod worker;
-mod writer;
+mod state;
+pub mod tools;
 
-pub use config::{Config, Durability};
-pub use device::{DeviceSpec, KernelBackend};
-pub use embed::{Db, Handle};
-pub use error::{Error, Result};
+pub use api::db::{Db, Handle, Keys, Swap};
+pub use base::config::{Config, Durability};
+pub use base::device_spec::{DeviceSpec, KernelBackend, parse_size};
+pub use base::error::{Error, Result};
+pub use base::limits::KEY_BYTES_MAX;
+pub use base::stats::Stats;
 #[cfg(fuzzing)]
 pub use format::fuzzing;
-pub use format::record::{KEY_BYTES_MAX, VALUE_BYTES_MAX};
-pub use stats::Stats;
+pub use format::record::VALUE_BYTES_MAX;
 
-// The server's interface, which may change in any release. `Store::open` gives a `Core` for each
-// thread, and each thread drives its `Worker` in a loop of its own that never blocks.
-#[doc(hidden)]
-pub use {
-    barrier::Barrier,
-    clock::{Expiry, Now},
-    commit::{Attributes, Body, Change},
-    device::{Health, limits, parse_size, sysfs},
-    doorbell::Doorbell,
-    format::record::INLINE_BYTES_MAX,
-    item::{Item, Value, Want},
-    large::{Large, LargeReader, Lost, Upload},
-    lookup::Lookup,
-    refusal::Refusal,
-    resize::Resize,
-    sizes::Sizes,
-    stats::{Counter, Latencies},
-    store::{Status, Store},
-    tenant::{Listing, TENANTS_MAX, Tenant, TenantError, Usage},
-    walk::{Listed, Walk, Walked},
-    worker::{Core, Events, Worker},
-};
+/// The interface for programs that run their own event loops, as the windrow server does.
+///
+/// [`Store::open`](nonblocking::Store::open) gives a worker for each thread. That thread calls
+/// [`Worker::poll`](nonblocking::Worker::poll) in a loop, which does the worker's I/O and background
+/// work. Every operation returns at once, and one that has to wait is called again after a poll.
+///
+/// A change takes three steps. Look the key up. Decide from what was found, and commit; if the key
+/// has changed meanwhile, the commit is refused and the lookup is resolved again. Then wait for the
+/// barrier, which says when the change is durable enough to acknowledge.
+///
+/// ```
+/// use windrow_engine::nonblocking::*;
+/// use windrow_engine::{Config, DeviceSpec};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("store");
+/// let (_store, mut workers) = Store::open(&Config::new(vec![DeviceSpec::path(path, Some(16 << 20))]))?;
+/// let mut worker = workers.remove(0).start();
+/// let turn = |worker: &mut Worker| worker.poll(Now::read(), &mut Events::default());
+/// while !worker.is_ready() {
+///     turn(&mut worker);
+/// }
+///
+/// let mut lookup = worker.lookup(KeySpace::DEFAULT, b"key", Want::Value, 0);
+/// let change = Change::Store(Attributes::new(0, Expiry::NEVER), Body::Bytes(b"value"));
+/// let mut barrier = Barrier::default();
+/// loop {
+///     if worker.resolve(&mut lookup, b"key") {
+///         match worker.commit(&lookup, b"key", change, &mut barrier) {
+///             Ok(_cas) => break,
+///             Err(Refusal::Stale | Refusal::Busy) => {}
+///             Err(refusal) => panic!("the store is full or has failed: {refusal:?}"),
+///         }
+///     }
+///     turn(&mut worker);
+/// }
+/// while worker.reached(&mut barrier).is_pending() {
+///     turn(&mut worker);
+/// }
+///
+/// while !worker.resolve(&mut lookup, b"key") {
+///     turn(&mut worker);
+/// }
+/// assert!(matches!(lookup.item().map(|item| item.value), Some(Value::Bytes(b"value"))));
+/// drop(lookup);
+/// worker.close()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub mod nonblocking {
+    pub use crate::api::store::{Status, Store};
+    pub use crate::api::worker::{Events, UnstartedWorker, Worker};
+    pub use crate::base::clock::{Expiry, Now};
+    pub use crate::base::doorbell::Doorbell;
+    pub use crate::base::ids::KeySpace;
+    pub use crate::format::record::INLINE_BYTES_MAX;
+    pub use crate::log::contents::Want;
+    pub use crate::ops::barrier::Barrier;
+    pub use crate::ops::commit::{Attributes, Body, Change};
+    pub use crate::ops::item::{Item, Value};
+    pub use crate::ops::key_scan::{KeyScan, ScanStep, ScannedItem};
+    pub use crate::ops::large::{Large, LargeReader, Lost, Upload};
+    pub use crate::ops::lookup::Lookup;
+    pub use crate::ops::refusal::Refusal;
+}
+
+/// Key spaces with quotas, for a store that is shared among tenants. They are managed through
+/// [`Store::tenants`](nonblocking::Store::tenants).
+pub mod tenants {
+    pub use crate::base::limits::TENANTS_MAX;
+    pub use crate::ops::tenants::{SavedTenant, TenantAdmin, TenantError};
+    pub use crate::state::tenant::Usage;
+}
+
+/// Counters that one thread raises without a locked instruction, and any thread may read.
+pub mod metrics {
+    pub use crate::base::stats::{Counter, Latencies};
+}
+
+/// What the engine finds out about its host and its drives, for programs that check a host before
+/// they open a store.
+pub mod host {
+    pub use crate::device::Health;
+    pub use crate::device::resources::{
+        HugePagePool, is_under_dev, locked_bytes_max, use_direct_io,
+    };
+    pub use crate::device::sysfs::{Disk, PciDevice, numa_node_of, read as read_sysfs};
+    pub use crate::open::memory_plan::pinned_bytes_per_drive;
+}

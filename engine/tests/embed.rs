@@ -1,5 +1,6 @@
 //! The blocking interface, as a program that embeds the engine meets it.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -7,7 +8,9 @@ use std::thread::{scope, sleep};
 use std::time::Duration;
 
 use tempfile::TempDir;
-use windrow_engine::{Config, Db, DeviceSpec, Durability, Error, KEY_BYTES_MAX, KernelBackend};
+use windrow_engine::{
+    Config, Db, DeviceSpec, Durability, Error, KEY_BYTES_MAX, KernelBackend, Swap,
+};
 
 /// On the build's file system, as the temporary one may be RAM.
 fn folder() -> TempDir {
@@ -231,4 +234,108 @@ fn a_kill_keeps_a_put_that_was_flushed_or_is_old_enough() {
             assert_eq!(db.handle().get(&[key]).unwrap(), Some(how.into()), "{how}");
         }
     }
+}
+
+#[test]
+fn add_stores_only_where_there_is_no_value() {
+    let folder = folder();
+    let db = Db::open(&config(folder.path(), 1)).unwrap();
+    let handle = db.handle();
+    for (key, len) in [(b"small", 10), (b"large", 200_000)] {
+        assert!(handle.add(key, &noise(1, len), None).unwrap());
+        assert!(!handle.add(key, &noise(2, len), None).unwrap());
+        assert!(handle.get(key).unwrap() == Some(noise(1, len)));
+        handle.put(key, b"expired", Some(Duration::ZERO)).unwrap();
+        assert!(handle.add(key, &noise(3, len), None).unwrap());
+        assert!(handle.get(key).unwrap() == Some(noise(3, len)));
+    }
+}
+
+#[test]
+fn compare_and_swap_stores_only_over_the_value_that_was_read() {
+    let folder = folder();
+    let db = Db::open(&config(folder.path(), 1)).unwrap();
+    let handle = db.handle();
+    assert_eq!(handle.get_with_cas(b"k").unwrap(), None);
+    handle.put(b"k", &noise(1, 200_000), None).unwrap();
+    let (value, first) = handle.get_with_cas(b"k").unwrap().unwrap();
+    assert!(value == noise(1, 200_000));
+    assert_eq!(handle.compare_and_swap(b"k", first, b"b", None).unwrap(), Swap::Stored);
+    assert_eq!(handle.compare_and_swap(b"k", first, b"c", None).unwrap(), Swap::Changed);
+    let (value, second) = handle.get_with_cas(b"k").unwrap().unwrap();
+    assert_eq!(value, b"b");
+    handle.delete(b"k").unwrap();
+    assert_eq!(handle.compare_and_swap(b"k", second, b"d", None).unwrap(), Swap::NotFound);
+    assert_eq!(handle.get(b"k").unwrap(), None);
+}
+
+#[test]
+fn threads_that_count_with_compare_and_swap_lose_no_step() {
+    let folder = folder();
+    let mut config = config(folder.path(), 1);
+    config.cores = 4;
+    let db = Db::open(&config).unwrap();
+    db.handle().put(b"count", &0u32.to_le_bytes(), None).unwrap();
+    let raise = |handle: &windrow_engine::Handle| {
+        let (value, cas) = handle.get_with_cas(b"count").unwrap().unwrap();
+        let next = u32::from_le_bytes(value.try_into().unwrap()) + 1;
+        handle.compare_and_swap(b"count", cas, &next.to_le_bytes(), None).unwrap() == Swap::Stored
+    };
+    scope(|threads| {
+        for handle in (0..4).map(|_| db.handle()) {
+            threads.spawn(move || (0..2000).for_each(|_| while !raise(&handle) {}));
+        }
+    });
+    assert_eq!(db.handle().get(b"count").unwrap().unwrap(), 8000u32.to_le_bytes());
+}
+
+#[test]
+fn touch_changes_the_time_to_live_and_nothing_else() {
+    let folder = folder();
+    let db = Db::open(&config(folder.path(), 1)).unwrap();
+    let (handle, second) = (db.handle(), Some(Duration::from_secs(1)));
+    assert!(!handle.touch(b"absent", None).unwrap());
+    handle.put(b"kept", &noise(1, 200_000), second).unwrap();
+    let before = handle.get_with_cas(b"kept").unwrap();
+    assert!(handle.touch(b"kept", None).unwrap());
+    handle.put(b"shortened", b"v", None).unwrap();
+    assert!(handle.touch(b"shortened", second).unwrap());
+    sleep(Duration::from_millis(2100));
+    assert!(before.is_some() && handle.get_with_cas(b"kept").unwrap() == before);
+    assert_eq!(handle.get_many(&["shortened", "absent"]).unwrap(), [None, None]);
+}
+
+#[test]
+fn keys_lists_the_items_of_every_drive_while_the_same_thread_changes_them() {
+    let folder = folder();
+    // With one worker, a scan that kept it would stop the deletes for ever.
+    let mut config = config(folder.path(), 2);
+    (config.cores, config.durability) = (1, Durability::Shutdown);
+    let db = Db::open(&config).unwrap();
+    let handle = db.handle();
+    let mut expected: BTreeSet<_> = (0..10_000u32).map(|key| key.to_le_bytes().to_vec()).collect();
+    expected.iter().for_each(|key| handle.put(key, b"value", None).unwrap());
+    handle.put(b"expired", b"value", Some(Duration::ZERO)).unwrap();
+    handle.delete(&expected.pop_first().unwrap()).unwrap();
+    handle.put(b"large", &noise(1, 200_000), None).unwrap();
+    expected.insert(b"large".to_vec());
+
+    let listed = handle.keys().map(Result::unwrap).filter(|key| handle.delete(key).unwrap());
+    assert!(listed.collect::<BTreeSet<_>>() == expected);
+    assert_eq!(handle.keys().count(), 0);
+}
+
+#[test]
+fn clear_removes_every_item_for_good() {
+    let folder = folder();
+    let keys: Vec<_> = (0..1000u32).map(u32::to_le_bytes).collect();
+    let db = Db::open(&config(folder.path(), 2)).unwrap();
+    keys.iter().for_each(|key| db.handle().put(key, b"old", None).unwrap());
+    db.handle().clear().unwrap();
+    assert!(db.handle().get_many(&keys).unwrap().iter().all(Option::is_none));
+    db.handle().put(b"after", b"new", None).unwrap();
+    db.close().unwrap();
+
+    let db = Db::open(&config(folder.path(), 2)).unwrap();
+    assert_eq!(db.handle().keys().collect::<Result<Vec<_>, _>>().unwrap(), [b"after"]);
 }

@@ -10,7 +10,7 @@ use slab::Slab;
 
 use super::transfer::{OpenFile, Transfer};
 use super::{Completion, Operation, Queue, QueueSetup, Request};
-use crate::doorbell::Doorbell;
+use crate::base::doorbell::Doorbell;
 
 // From linux/aio_abi.h.
 const IOCB_CMD_PREAD: u16 = 0;

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use crate::memory::{Array, Pages};
+use crate::base::memory::{Array, Pages};
 
 pub(crate) const PAGE_BYTES: usize = 4096;
 /// A buffer's pages lie within one word of its pool's bitmap.

@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 
 use super::transfer::OpenFile;
 use super::{Completion, Operation, Queue, Request};
-use crate::doorbell::Doorbell;
+use crate::base::doorbell::Doorbell;
 
 const BLKDISCARD: u32 = 0x1277;
 const WAITING_MAX: usize = 16;

@@ -17,14 +17,14 @@ use rustix::process::{Resource, getrlimit};
 
 use super::aio::AioQueue;
 use super::discard::WithDiscard;
-use super::limits::{is_under_dev, use_direct_io};
+use super::resources::{is_under_dev, use_direct_io};
 use super::transfer::OpenFile;
 use super::uring::UringQueue;
 use super::{
-    Access, Device, DeviceInfo, Disk, Health, KernelBackend, OpenOptions, PAGE_BYTES, Queue,
-    QueueSetup, Region,
+    Access, Device, DeviceInfo, Disk, Health, OpenOptions, PAGE_BYTES, Queue, QueueSetup, Region,
 };
-use crate::error::{Doing, Error, Result};
+use crate::base::device_spec::KernelBackend;
+use crate::base::error::{Doing, Error, Result};
 
 /// Locked through a descriptor that no ring ever sees, so the lock ends with its process.
 const OWNER_LOCK_BYTE: i64 = 0;

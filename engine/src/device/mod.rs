@@ -14,27 +14,26 @@ mod buffer;
 mod discard;
 mod file;
 mod health;
-pub mod limits;
+pub mod host;
+pub mod io;
+pub mod resources;
 #[cfg(feature = "spdk")]
 mod spdk;
-mod spec;
 pub mod sysfs;
 #[cfg(test)]
 mod tests;
 mod transfer;
 mod uring;
 
-use std::io;
 use std::sync::Arc;
 
 pub(crate) use buffer::{BUFFER_BYTES_MAX, Buffer, PAGE_BYTES, Pool, Region};
 pub use health::Health;
-pub use spec::{DeviceSpec, KernelBackend, parse_size};
 use sysfs::Disk;
 
-use crate::doorbell::Doorbell;
-use crate::error::Result;
-use spec::Place;
+use crate::base::device_spec::{DeviceSpec, KernelBackend, Place};
+use crate::base::doorbell::Doorbell;
+use crate::base::error::Result;
 
 /// What does not change about an open device.
 #[derive(Clone, Debug)]
@@ -81,12 +80,12 @@ pub(crate) trait Device: Send + Sync {
     }
 
     /// Reports a failure that requests may not show, such as a file that has been deleted.
-    fn check(&self) -> io::Result<()> {
+    fn check(&self) -> std::io::Result<()> {
         Ok(())
     }
 
     /// Whether the connection to it is being made again. Meanwhile reads end with
-    /// [`io::ErrorKind::NotConnected`], and all else waits. A change rings every queue's doorbell.
+    /// [`std::io::ErrorKind::NotConnected`], and all else waits. A change rings every queue's doorbell.
     fn is_disconnected(&self) -> bool {
         false
     }
@@ -131,9 +130,9 @@ pub(crate) trait Queue: Send {
 
 /// Whether the drive itself says that it cannot recover the data, as opposed to an error on the
 /// way to it.
-pub(crate) fn is_media_error(cause: &io::Error) -> bool {
+pub(crate) fn is_media_error(cause: &std::io::Error) -> bool {
     // Linux's block layer gives the first two for medium errors and failed integrity checks.
-    cause.kind() == io::ErrorKind::InvalidData
+    cause.kind() == std::io::ErrorKind::InvalidData
         || matches!(cause.raw_os_error(), Some(libc::ENODATA | libc::EILSEQ | libc::EBADMSG))
 }
 
@@ -157,7 +156,7 @@ pub(crate) struct Request {
 
 pub(crate) struct Completion {
     pub request: Request,
-    pub result: io::Result<()>,
+    pub result: std::io::Result<()>,
 }
 
 /// What will be done to a device.
@@ -192,14 +191,14 @@ pub(crate) fn pinned_bytes(options: OpenOptions) -> Option<usize> {
     }
 }
 
-/// Opens and locks a device. Only [`crate::Error::Unavailable`] means that it may have died.
+/// Opens and locks a device. Only [`crate::base::error::Error::Unavailable`] means that it may have died.
 pub(crate) fn open(spec: &DeviceSpec, options: OpenOptions) -> Result<Arc<dyn Device>> {
     match &spec.place {
         Place::Path(path) => Ok(Arc::new(file::FileDevice::open(path, options)?)),
         #[cfg(feature = "spdk")]
         Place::Spdk(target) => spdk::open(target, options),
         #[cfg(not(feature = "spdk"))]
-        Place::Spdk(target) => Err(crate::Error::Invalid(format!(
+        Place::Spdk(target) => Err(crate::base::error::Error::Invalid(format!(
             "{target} needs SPDK, which this build lacks; install SPDK 26.05 \
                  (https://spdk.io/doc/getting_started.html), then build with \
                  `cargo build --release --features spdk`"

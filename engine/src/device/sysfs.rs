@@ -4,9 +4,19 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use crate::base::device_spec::DeviceSpec;
+
 /// A small file's text, without its line end.
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
     std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+/// The NUMA node that a device's drive is attached to, if the kernel knows.
+pub fn numa_node_of(spec: &DeviceSpec) -> Option<usize> {
+    match spec.as_path() {
+        Some(path) => Disk::under(path)?.numa_node(),
+        None => PciDevice::at(spec.pci_address()?).numa_node(),
+    }
 }
 
 /// A whole block device, by its folder.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use windrow_testkit::LoopDevice;
 
 use super::*;
-use crate::Error;
+use crate::base::error::Error;
 
 pub(super) const DEVICE_BYTES: u64 = 32 << 20;
 pub(super) const OPTIONS: OpenOptions = OpenOptions {
@@ -196,7 +196,7 @@ fn a_read_that_a_truncated_file_cuts_short_is_an_error_and_not_zeros() {
 
         file.as_file().set_len(8 << 10).unwrap();
         let done = rig.run(vec![rig.read(0, 16 << 10)]);
-        assert_eq!(done[0].result.as_ref().unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+        assert_eq!(done[0].result.as_ref().unwrap_err().kind(), std::io::ErrorKind::UnexpectedEof);
         rig.expect_pattern(&[(0, 8 << 10)]);
         assert!(device.check().unwrap_err().to_string().contains("truncated"));
     }

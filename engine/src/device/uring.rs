@@ -12,7 +12,7 @@ use io_uring::types::{Fixed, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
 use slab::Slab;
 
-use super::limits::locked_bytes_max;
+use super::resources::locked_bytes_max;
 use super::transfer::{OpenFile, Transfer};
 use super::{Buffer, Completion, Operation, Pool, Queue, QueueSetup, Request};
 

@@ -1,4 +1,4 @@
-//! The list of a store's tenants. Each drive has two copies, in what the roots leave of segment 0.
+//! The list of a store's tenants. Each drive has two copies, in what the superblocks leave of segment 0.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,9 +6,10 @@ use std::sync::Arc;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::root::ROOT_BYTES;
+use super::superblock::SUPERBLOCK_BYTES;
 use super::{Address, BLOCK_BYTES, Generation, Geometry, Salt};
-use crate::tenant::{TENANTS_MAX, TenantId};
+use crate::base::ids::TenantId;
+use crate::base::limits::TENANTS_MAX;
 
 const MAGIC: [u8; 8] = *b"tenants\0";
 const BYTES_MAX: usize = 1 << 20;
@@ -42,12 +43,12 @@ pub(crate) type Entries = BTreeMap<TenantId, Entry>;
 
 /// The room that each copy has.
 pub(crate) fn capacity_bytes(geometry: &Geometry) -> usize {
-    ((geometry.segment_bytes as usize - 2 * ROOT_BYTES) / 2 / BLOCK_BYTES * BLOCK_BYTES)
+    ((geometry.segment_bytes as usize - 2 * SUPERBLOCK_BYTES) / 2 / BLOCK_BYTES * BLOCK_BYTES)
         .min(BYTES_MAX)
 }
 
 pub(crate) fn address(geometry: &Geometry, copy: usize) -> Address {
-    Address((2 * ROOT_BYTES + copy * capacity_bytes(geometry)) as u64)
+    Address((2 * SUPERBLOCK_BYTES + copy * capacity_bytes(geometry)) as u64)
 }
 
 pub(crate) fn size_bytes(entries: &Entries) -> usize {

@@ -1,7 +1,7 @@
 //! Checksums that hold in one place only.
 
 use super::{Address, Generation};
-use crate::hash::mix;
+use crate::base::hash::mix;
 
 pub(super) fn crc(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)

@@ -9,12 +9,12 @@ use super::block::{self, Header, Identity, Role};
 use super::checksum::crc;
 use super::membership::{Membership, SHARES, Share};
 use super::record::{self, CHUNK_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX, Kind};
-use super::root::{CHECKED_FROM, Found, MAGIC, ROOT_BYTES, Root};
 use super::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
+use super::superblock::{CHECKED_FROM, Found, MAGIC, SUPERBLOCK_BYTES, Superblock};
 use super::{Address, BLOCK_BYTES, Generation, Geometry, Position, Salt, Sequence};
 use super::{catalog, compression};
-use crate::clock::Now;
-use crate::hash::KeyHash;
+use crate::base::clock::Now;
+use crate::base::hash::KeyHash;
 
 const SALT: Salt = Salt(0x5a17);
 const GENERATION: Generation = Generation(7);
@@ -26,7 +26,7 @@ pub fn check(input: &[u8]) {
     let Some((&[choice, low, high], bytes)) = input.split_first_chunk() else { return };
     let place = usize::from(u16::from_le_bytes([low, high]));
     match choice % 6 {
-        0 => roots(bytes, place),
+        0 => superblocks(bytes, place),
         1 => header(bytes, place),
         2 => record(bytes, place),
         3 => chunks(bytes),
@@ -35,45 +35,46 @@ pub fn check(input: &[u8]) {
     }
 }
 
-fn roots(bytes: &[u8], place: usize) {
-    let mut both = vec![0; 2 * ROOT_BYTES];
-    both.chunks_mut(ROOT_BYTES).for_each(|copy| sound_root().encode(copy));
-    let (edited, start) = (place / ROOT_BYTES % 2, place % ROOT_BYTES);
-    let copy = edited * ROOT_BYTES..(edited + 1) * ROOT_BYTES;
+fn superblocks(bytes: &[u8], place: usize) {
+    let mut both = vec![0; 2 * SUPERBLOCK_BYTES];
+    both.chunks_mut(SUPERBLOCK_BYTES).for_each(|copy| sound_superblock().encode(copy));
+    let (edited, start) = (place / SUPERBLOCK_BYTES % 2, place % SUPERBLOCK_BYTES);
+    let copy = edited * SUPERBLOCK_BYTES..(edited + 1) * SUPERBLOCK_BYTES;
     let before = both[copy.clone()].to_vec();
     overwrite(&mut both[copy.clone()][start..], bytes);
 
     // A checksum catches every change this short, and the other copy is then used.
     if bytes.len() <= 4 && start >= CHECKED_FROM && both[copy.clone()] != before {
-        let other = Found::Root { root: Box::new(sound_root()), copy: 1 - edited };
-        assert_eq!(Root::find(&both), other);
+        let other =
+            Found::Superblock { superblock: Box::new(sound_superblock()), copy: 1 - edited };
+        assert_eq!(Superblock::find(&both), other);
     }
 
     let copy = &mut both[copy];
     let checksum = crc(&copy[CHECKED_FROM..]);
     copy[MAGIC.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
-    let root = match Root::find(&both) {
-        Found::Root { root, .. } => root,
+    let superblock = match Superblock::find(&both) {
+        Found::Superblock { superblock, .. } => superblock,
         Found::Newer { .. } => return,
         lost => panic!("{lost:?}, although one copy is sound"),
     };
     // The engine indexes by these without another look.
-    assert!(root.geometry.is_valid());
-    assert_eq!(root.logs.len(), root.geometry.partitions as usize);
-    let Membership { members, shares, .. } = &root.membership;
+    assert!(superblock.geometry.is_valid());
+    assert_eq!(superblock.logs.len(), superblock.geometry.partitions as usize);
+    let Membership { members, shares, .. } = &superblock.membership;
     assert_eq!(shares.len(), SHARES);
     assert!(shares.iter().all(|share| usize::from(share.home.max(share.holder)) < members.len()));
 
-    both.chunks_mut(ROOT_BYTES).for_each(|copy| root.encode(copy));
-    assert_eq!(Root::find(&both), Found::Root { root, copy: 0 });
+    both.chunks_mut(SUPERBLOCK_BYTES).for_each(|copy| superblock.encode(copy));
+    assert_eq!(Superblock::find(&both), Found::Superblock { superblock, copy: 0 });
 }
 
-fn sound_root() -> Root {
+fn sound_superblock() -> Superblock {
     let shares = vec![Share { home: 0, holder: 0, since: GENERATION }; SHARES];
     let members = vec![SALT];
     let membership = Membership { era: 1, epoch: 1, promised: 1, members, voters: 1, shares };
     let geometry = Geometry::for_size(1 << 30).expect("a usual size");
-    Root::new(SALT, [1; 16], geometry, membership, Now::default())
+    Superblock::new(SALT, [1; 16], geometry, membership, Now::default())
 }
 
 fn header(bytes: &[u8], place: usize) {

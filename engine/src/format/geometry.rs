@@ -46,7 +46,7 @@ impl Geometry {
             && self.segments() >= 64 * self.partitions as usize
     }
 
-    /// Counts segment 0, which holds the roots.
+    /// Counts segment 0, which holds the superblocks.
     pub fn segments(&self) -> usize {
         (self.size_bytes / u64::from(self.segment_bytes)) as usize
     }

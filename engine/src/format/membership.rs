@@ -1,12 +1,12 @@
-//! Which drives make up a store, and which of them holds which keys. Every root has a copy.
+//! Which drives make up a store, and which of them holds which keys. Every superblock has a copy.
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Generation, Salt};
 
-/// The most drives that a store can have.
-pub const DRIVES_MAX: usize = 16;
+use crate::base::limits::DRIVES_MAX;
+
 /// The keys are cut into this many shares.
 pub(crate) const SHARES: usize = 256;
 
@@ -51,6 +51,15 @@ pub(super) struct Raw {
 }
 
 impl Membership {
+    pub fn number_of(&self, salt: Salt) -> Option<usize> {
+        self.members.iter().position(|&member| member == salt)
+    }
+
+    /// The drive that holds a share.
+    pub fn holder(&self, share: usize) -> Salt {
+        self.members[usize::from(self.shares[share].holder)]
+    }
+
     pub(super) fn encode(&self) -> Raw {
         Raw {
             voters: self.voters.into(),

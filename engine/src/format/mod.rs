@@ -1,7 +1,7 @@
 //! The bytes on a device, as `docs/format.md` describes them. Nothing here does I/O.
 //!
 //! ```text
-//! device   │ roots │ segment 1 │ segment 2 │ …
+//! device   │ superblocks │ segment 1 │ segment 2 │ …
 //! segment  │ batch │ batch │ … →        ← … │ summary 1 │ summary 0 │ seal │
 //! batch    │ header │ record │ record │ … │ zeros up to a multiple of 4 KiB │
 //! ```
@@ -15,8 +15,8 @@ pub mod fuzzing;
 mod geometry;
 pub(crate) mod membership;
 pub(crate) mod record;
-pub(crate) mod root;
 pub(crate) mod summary;
+pub(crate) mod superblock;
 pub(crate) mod watermark;
 
 pub(crate) use checksum::{Binding, Salt};
@@ -44,6 +44,13 @@ pub(crate) struct SegmentId(pub u32);
 /// One use of one segment. Later uses have higher numbers, and none comes twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Generation(pub u64);
+
+/// A record's address in one use of its segment. No other record ever has the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct RecordId {
+    pub address: Address,
+    pub generation: Generation,
+}
 
 /// A segment's place in its partition's log, counted from 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

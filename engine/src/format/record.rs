@@ -5,11 +5,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Binding;
 use super::checksum::crc;
-use crate::clock::Expiry;
-use crate::tenant::TenantId;
+use crate::base::clock::Expiry;
+use crate::base::ids::TenantId;
+use crate::base::limits::KEY_BYTES_MAX;
 
-/// The longest key.
-pub const KEY_BYTES_MAX: usize = 250;
 /// The longest value that one record holds, and so one read fetches. Longer ones are cut into
 /// chunks.
 pub const INLINE_BYTES_MAX: usize = 64 << 10;

@@ -9,9 +9,9 @@ use super::checksum::Binding;
 use super::checksum::crc;
 use super::record::{ALIGN_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX, Kind};
 use super::{Address, BLOCK_BYTES, Position, Salt};
-use crate::clock::Expiry;
-use crate::hash::KeyHash;
-use crate::tenant::TenantId;
+use crate::base::clock::Expiry;
+use crate::base::hash::KeyHash;
+use crate::base::ids::TenantId;
 
 pub(crate) const ENTRY_BYTES: usize = size_of::<Raw>();
 pub(crate) const ENTRIES_PER_BLOCK: usize = (BLOCK_BYTES - HEADER_BYTES) / ENTRY_BYTES;

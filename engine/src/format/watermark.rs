@@ -5,8 +5,8 @@
 
 use super::record::Kind;
 use super::summary::Entry;
-use crate::clock::Expiry;
-use crate::hash::KeyHash;
+use crate::base::clock::Expiry;
+use crate::base::hash::KeyHash;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Watermark {

@@ -4,9 +4,9 @@
 //! │ tag: what is left, up to 32 bits │ address / 8: as the device needs │ sectors: 8 │ reads: 2 │
 //! ```
 
+use crate::base::hash::KeyHash;
 use crate::format::Address;
 use crate::format::record::ALIGN_BYTES;
-use crate::hash::KeyHash;
 
 pub(super) const READS_MAX: u64 = Pointer::READS_MAX as u64;
 const SECTORS_SHIFT: u32 = 2;

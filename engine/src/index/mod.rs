@@ -22,9 +22,9 @@ use probe::Probe;
 pub(crate) use rebuild::{Note, Rebuild};
 use shape::Shape;
 
+use crate::base::hash::KeyHash;
+use crate::base::memory::{Array, Pages, Prefetches};
 use crate::format::Address;
-use crate::hash::KeyHash;
-use crate::memory::{Array, Pages, Prefetches};
 
 const BUCKET_SLOTS: usize = 8;
 pub(crate) const BUCKET_BYTES: usize = BUCKET_SLOTS * size_of::<u64>();
@@ -239,7 +239,7 @@ mod tests {
     use std::sync::atomic::AtomicBool;
 
     use super::*;
-    use crate::hash::mix;
+    use crate::base::hash::mix;
 
     fn key(number: u64) -> (KeyHash, Pointer) {
         let hash = KeyHash { place: mix(number), tag: mix(!number) as u32 };

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use super::{BUCKET_SLOTS, Index, Pointer, Slot};
-use crate::hash::KeyHash;
-use crate::memory::{Array, Pages, Prefetches};
-use crate::tenant::TenantId;
+use crate::base::hash::KeyHash;
+use crate::base::ids::TenantId;
+use crate::base::memory::{Array, Pages, Prefetches};
 
 /// A word of the caller's, and the entry's tenant.
 pub(crate) type Note = (u64, TenantId);
@@ -133,8 +133,8 @@ impl<'a> Rebuild<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::hash::mix;
     use crate::format::Address;
-    use crate::hash::mix;
     use crate::index::Footprint;
 
     #[test]

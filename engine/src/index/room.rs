@@ -9,8 +9,8 @@ use arrayvec::ArrayVec;
 
 use super::shape::{Home, Shape};
 use super::{BUCKET_SLOTS, Index, Slot};
-use crate::hash::KeyHash;
-use crate::memory::prefetch;
+use crate::base::hash::KeyHash;
+use crate::base::memory::prefetch;
 
 /// How many buckets a search for room may queue. It is ample up to 99% full.
 const SEARCH_BUCKETS_MAX: usize = 256;

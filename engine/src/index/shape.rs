@@ -9,7 +9,7 @@
 //! ```
 
 use super::entry::Packing;
-use crate::hash::KeyHash;
+use crate::base::hash::KeyHash;
 
 /// A row's number must fit a byte.
 const ROUNDS_MAX: u32 = 8;

@@ -4,12 +4,18 @@ use std::task::Poll;
 
 use super::model::{Content, Version};
 use super::oracle::Oracle;
-use crate::clock::Expiry;
-use crate::config::Durability;
-use crate::{
-    Attributes, Barrier, Body, Change, INLINE_BYTES_MAX, LargeReader, Lookup, Lost, Refusal,
-    Tenant, Upload, Value, Want, Worker,
-};
+use crate::api::worker::Worker;
+use crate::base::clock::Expiry;
+use crate::base::config::Durability;
+use crate::base::ids::KeySpace;
+use crate::format::record::INLINE_BYTES_MAX;
+use crate::log::contents::Want;
+use crate::ops::barrier::Barrier;
+use crate::ops::commit::{Attributes, Body, Change};
+use crate::ops::item::{Item, Value};
+use crate::ops::large::{LargeReader, Lost, Upload};
+use crate::ops::lookup::Lookup;
+use crate::ops::refusal::Refusal;
 
 pub(super) enum Intent {
     Get,
@@ -56,7 +62,7 @@ pub(super) struct Client {
     token: u64,
     key: usize,
     name: Vec<u8>,
-    space: Tenant,
+    space: KeySpace,
     intent: Intent,
     lookup: Lookup,
     upload: Option<Upload>,
@@ -73,7 +79,7 @@ impl Client {
         let mut lookup = worker.lookup(space, &name, want, token);
         worker.start(&mut lookup, token % 3 == 2);
         Self {
-            core: worker.turn.core,
+            core: worker.core().number(),
             wait: Wait::Nothing,
             started_at_us: oracle.now_us,
             space,
@@ -191,7 +197,7 @@ impl Client {
             None => {}
         }
         self.stage = match (&self.intent, item) {
-            (Intent::Get, Some(crate::Item { value: Value::Large(large), .. })) => {
+            (Intent::Get, Some(Item { value: Value::Large(large), .. })) => {
                 let version = oracle.model.current(self.key).expect("the hit was checked").clone();
                 Stage::Stream { reader: LargeReader::new(large, self.token), version, read: 0 }
             }

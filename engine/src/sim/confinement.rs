@@ -9,12 +9,12 @@ use super::model::{Content, Model};
 use super::process::Process;
 use super::scenario::{Load, Scenario, Trouble};
 use super::world::{End, SETTLE_US, World};
-use crate::clock::Expiry;
-use crate::config::{Config, Durability};
+use crate::api::store::{Status, Store};
+use crate::base::clock::Expiry;
+use crate::base::config::{Config, Durability};
 use crate::format::BLOCK_BYTES;
 use crate::format::block::HEADER_BYTES;
-use crate::item::Want;
-use crate::store::{Status, Store};
+use crate::log::contents::Want;
 
 const SEGMENT_BYTES: usize = 256 << 10;
 const KEYS: usize = 400;
@@ -96,7 +96,7 @@ fn tombstone(disk: &[u8]) -> usize {
 }
 
 #[test]
-fn a_root_a_summary_or_a_sealed_batch_header_costs_nothing() {
+fn a_superblock_a_summary_or_a_sealed_batch_header_costs_nothing() {
     let seal = 2 * SEGMENT_BYTES - BLOCK_BYTES;
     let block = seal - BLOCK_BYTES;
     for offset in [
@@ -142,7 +142,7 @@ fn a_store_that_may_not_evict_refuses_that_loss_until_it_is_accepted() {
         process.run_until(&mut world.oracle, usize::MAX, |_| {
             !matches!(store.status(), Status::Recovering { .. })
         });
-        let refusal = process.worker().verdict().err().map(|error| error.to_string());
+        let refusal = process.worker().outcome().err().map(|error| error.to_string());
         assert_eq!(refusal.is_some_and(|text| text.contains("--accept-damage")), !accept_damage);
         assert_eq!(world.oracle.machine.state().disks[0].bytes == before, !accept_damage);
     }

@@ -6,7 +6,7 @@ use std::io;
 use fastrand::Rng;
 
 use crate::format::BLOCK_BYTES;
-use crate::format::root::ROOT_BYTES;
+use crate::format::superblock::SUPERBLOCK_BYTES;
 
 /// What goes wrong with a coming request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +43,8 @@ pub(super) struct Disk {
     pub mishap: Option<Mishap>,
     /// It has failed a write or a flush, or hung, since the last start.
     pub failed: bool,
-    /// A power cut has left noise in a root.
-    pub garbled_root: bool,
+    /// A power cut has left noise in a superblock.
+    pub garbled_superblock: bool,
     cached: VecDeque<Undo>,
     pub writes: u64,
 }
@@ -62,7 +62,7 @@ impl Disk {
             unreadable: BTreeSet::new(),
             mishap: None,
             failed: false,
-            garbled_root: false,
+            garbled_superblock: false,
             cached: VecDeque::new(),
             writes: 0,
         }
@@ -159,7 +159,7 @@ impl Disk {
                 sector.copy_from_slice(old);
             } else if roll < lose_percent + garble_percent {
                 random.fill(sector);
-                self.garbled_root |= undo.offset < 2 * ROOT_BYTES;
+                self.garbled_superblock |= undo.offset < 2 * SUPERBLOCK_BYTES;
             }
         }
     }

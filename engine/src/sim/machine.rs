@@ -11,15 +11,15 @@ use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::disk::Disk;
-use crate::clock::Now;
+use crate::base::clock::Now;
+use crate::base::device_spec::DeviceSpec;
+use crate::base::doorbell::Doorbell;
+use crate::base::error::{Error, Result};
+use crate::base::memory::{Array, Pages};
+use crate::device::host::Host;
 use crate::device::{
-    Completion, Device, DeviceInfo, DeviceSpec, OpenOptions, Operation, Queue, QueueSetup, Region,
-    Request,
+    Completion, Device, DeviceInfo, OpenOptions, Operation, Queue, QueueSetup, Region, Request,
 };
-use crate::doorbell::Doorbell;
-use crate::error::{Error, Result};
-use crate::host::Host;
-use crate::memory::{Array, Pages};
 
 const LATENCY_US: std::ops::Range<u64> = 10..600;
 
@@ -237,7 +237,7 @@ impl Device for Drive {
     fn next_data(&self, offset: u64) -> Option<u64> {
         let state = self.machine.state();
         let disk = &state.disks[self.number];
-        // Before a format has finished, only the roots can have been written.
+        // Before a format has finished, only the superblocks can have been written.
         (!disk.blank && offset == 0).then_some(0)
     }
 }

@@ -26,7 +26,7 @@ use fastrand::Rng;
 use scenario::Scenario;
 use world::{Tally, World};
 
-use crate::planted::{Fault, PLANTED};
+use crate::base::failpoint::{ENABLED, Failpoint};
 
 const CUTS_PER_WORLD: u64 = 100;
 
@@ -98,29 +98,40 @@ fn every_promise_holds() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    (0..3).for_each(|seed| assert_eq!(run(seed), run(seed)));
+    let [first, again, other] = [0, 0, 1].map(|seed| run(seed).unwrap());
+    assert_eq!(first, again);
+    assert_ne!(first, other);
+    assert_eq!(other, run(1).unwrap());
 }
 
+/// Each failpoint, with the words of the check that must catch it. Any other panic does not count.
+const CAUGHT_BY: [(Failpoint, &str); 11] = [
+    (Failpoint::DroppedFlush, LOST),
+    (Failpoint::SegmentFreedEarly, REFUSED_AS_DAMAGED),
+    (Failpoint::MissWritesNoTombstone, RESURRECTED),
+    (Failpoint::DamageTakenForTornTail, "was lost to damage that was never counted"),
+    (Failpoint::SuperblocksWrittenTogether, "both copies of the store's superblock"),
+    (Failpoint::KeyNotCompared, NOT_THE_LATEST),
+    (Failpoint::FailedFlushRetried, RESURRECTED),
+    (Failpoint::StaleDriveTrusted, RESURRECTED),
+    (Failpoint::UnadmittedKeepsOld, NOT_THE_LATEST),
+    (Failpoint::ClearingWritesNoWatermark, RESURRECTED),
+    (Failpoint::ReadErrorTakenForDamage, REFUSED_AS_DAMAGED),
+];
+const LOST: &str = "was lost from a sound drive";
+const RESURRECTED: &str = "with the older value";
+const NOT_THE_LATEST: &str = "and not the last of";
+const REFUSED_AS_DAMAGED: &str = "--accept-damage";
+
 #[test]
-fn every_planted_fault_is_caught() {
-    for fault in [
-        Fault::DroppedFlush,
-        Fault::SegmentFreedEarly,
-        Fault::MissWritesNoTombstone,
-        Fault::DamageTakenForTornTail,
-        Fault::RootsWrittenTogether,
-        Fault::KeyNotCompared,
-        Fault::FailedFlushRetried,
-        Fault::StaleDriveTrusted,
-        Fault::UnadmittedKeepsOld,
-        Fault::ClearingWritesNoWatermark,
-        Fault::ReadErrorTakenForDamage,
-    ] {
-        PLANTED.set(Some(fault));
-        let caught = (0..400).find_map(|seed| Some((seed, run(seed).err()?)));
-        PLANTED.set(None);
-        let (seed, failure) = caught.unwrap_or_else(|| panic!("{fault:?} went unnoticed"));
-        println!("{fault:?}: {failure}");
-        assert!(run(seed).is_ok(), "seed {seed} fails without {fault:?} too");
+fn every_failpoint_is_caught_by_its_own_check() {
+    for (failpoint, words) in CAUGHT_BY {
+        ENABLED.set(Some(failpoint));
+        let is_caught = |&seed: &u64| run(seed).is_err_and(|failure| failure.contains(words));
+        let seed = (0..400).find(is_caught);
+        ENABLED.set(None);
+        let seed = seed.unwrap_or_else(|| panic!("{failpoint:?} never gave \"{words}\""));
+        println!("{failpoint:?} is caught with seed {seed}");
+        assert!(run(seed).is_ok(), "seed {seed} fails without {failpoint:?} too");
     }
 }

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::clock::Expiry;
-use crate::item::{Item, Value};
+use crate::base::clock::Expiry;
+use crate::ops::item::{Item, Value};
 
 /// Part of a shared buffer, so that making and keeping values costs nothing.
 #[derive(Clone)]

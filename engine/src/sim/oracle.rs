@@ -3,8 +3,8 @@
 use super::machine::Machine;
 use super::model::{Model, Version};
 use super::scenario::Scenario;
-use crate::refusal::Refusal;
-use crate::store::Store;
+use crate::api::store::Store;
+use crate::ops::refusal::Refusal;
 
 pub(super) struct Oracle {
     pub scenario: Scenario,
@@ -52,7 +52,7 @@ impl Oracle {
         if self.may_evict(key) || self.machine.state().disks[self.disk_of[key]].failed {
             return;
         }
-        assert!(self.harmed, "key {key} was lost");
+        assert!(self.harmed, "key {key} was lost from a sound drive");
         let counted = self.store.as_ref().map_or(0, |store| store.stats().damaged);
         assert!(
             self.damage_counted + counted > 0,

@@ -5,10 +5,11 @@
 
 use super::client::{Client, Intent, Wait};
 use super::oracle::Oracle;
-use crate::clock::Expiry;
-use crate::item::{Item, Want};
-use crate::store::Status;
-use crate::worker::{Core, Events, Worker};
+use crate::api::store::Status;
+use crate::api::worker::{Events, UnstartedWorker, Worker};
+use crate::base::clock::Expiry;
+use crate::log::contents::Want;
+use crate::ops::item::Item;
 
 /// No request takes this long, whatever stalls.
 const PATIENCE_US: u64 = 120_000_000;
@@ -26,7 +27,7 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn new(cores: Vec<Core>, clients: usize) -> Self {
+    pub fn new(cores: Vec<UnstartedWorker>, clients: usize) -> Self {
         Self {
             clients: (0..clients).map(|_| None).collect(),
             threads: cores
@@ -67,7 +68,7 @@ impl Process {
         state.now_us += state.random.u64(..20);
         let next_alarm_us = state.ring_alarms();
         for thread in &mut self.threads {
-            if thread.worker.turn.store.cores[thread.worker.turn.core].doorbell.take_ring() {
+            if thread.worker.core().doorbell().take_ring() {
                 thread.asleep_until_us = 0;
             }
         }
@@ -133,11 +134,9 @@ impl Process {
 
     /// Returns whether the store became ready within `steps`.
     pub fn recover(&mut self, oracle: &mut Oracle, steps: usize) -> bool {
-        self.run_until(oracle, steps, |process| {
-            match process.worker().turn.store.recovery.status() {
-                Status::Failed => panic!("recovery failed: {:?}", process.worker().verdict()),
-                status => matches!(status, Status::Ready),
-            }
+        self.run_until(oracle, steps, |process| match process.worker().store().status() {
+            Status::Failed => panic!("recovery failed: {:?}", process.worker().outcome()),
+            status => matches!(status, Status::Ready),
         })
     }
 
@@ -175,9 +174,9 @@ impl Process {
             let mut lookup = worker.lookup(space, &name, want, 0);
             while !worker.resolve(&mut lookup, &name) {
                 // Only the queues are polled, so that reclaim changes nothing under the audit.
-                for lane in &worker.lanes {
-                    lane.io().skip_pauses();
-                    lane.io().poll(now.monotonic_us, lane.counters(), &mut self.events.tokens);
+                for cx in worker.drives() {
+                    cx.io().skip_pauses();
+                    cx.io().poll(now.monotonic_us, cx.counters(), &mut self.events.tokens);
                 }
             }
             look(oracle, key, lookup.item().as_ref(), want);
@@ -212,10 +211,10 @@ impl Process {
     }
 
     fn follow_clock(&self, oracle: &mut Oracle) {
-        if !self.worker().is_ready() || self.worker().turn.stopping.get() {
+        if !self.worker().is_ready() || self.worker().core().is_stopping() {
             return;
         }
-        let (model, seconds) = (&mut oracle.model, self.worker().turn.store.clock.seconds());
+        let (model, seconds) = (&mut oracle.model, self.worker().state().clock().seconds());
         assert!(seconds >= model.seconds, "the store's clock went back");
         model.seconds = seconds;
         if model.clear_at.has_passed(seconds) {

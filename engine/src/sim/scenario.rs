@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::config::Durability;
+use crate::base::config::Durability;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Load {

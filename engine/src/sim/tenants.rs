@@ -3,9 +3,11 @@
 use super::oracle::Oracle;
 use super::process::Process;
 use super::world::World;
-use crate::barrier::Barrier;
-use crate::refusal::Refusal;
-use crate::tenant::{Listing, Tenant, TenantId};
+use crate::api::store::Store;
+use crate::base::ids::{KeySpace, TenantId};
+use crate::ops::barrier::Barrier;
+use crate::ops::refusal::Refusal;
+use crate::ops::tenants::{SavedTenant, TenantAdmin};
 
 pub(super) const TENANTS: usize = 3;
 /// The first is less than its keys come to, and still holds the largest value. The others hold
@@ -31,8 +33,9 @@ impl Oracle {
     }
 
     /// None if its tenant does not exist just now.
-    pub fn space_of(&self, key: usize) -> Option<Tenant> {
-        self.tenant_of(key).map_or(Some(Tenant::NONE), |number| Some(self.listing(number)?.tenant))
+    pub fn space_of(&self, key: usize) -> Option<KeySpace> {
+        self.tenant_of(key)
+            .map_or(Some(KeySpace::DEFAULT), |number| Some(self.listing(number)?.space))
     }
 
     /// The keys that are cleared with this one.
@@ -41,21 +44,25 @@ impl Oracle {
         (key % step..self.model.len()).step_by(step)
     }
 
-    fn listing(&self, number: usize) -> Option<Listing> {
-        let listings = self.store.as_ref().expect("a store runs").tenants();
-        listings.into_iter().find(|listing| listing.tenant.id == self.id_of(number))
+    fn listing(&self, number: usize) -> Option<SavedTenant> {
+        let listings = self.store.as_ref().expect("a store runs").tenants()?.list();
+        listings.into_iter().find(|listing| listing.space.id == self.id_of(number))
     }
+}
+
+fn admin(store: &Store) -> TenantAdmin<'_> {
+    store.tenants().expect("the scenario has tenants")
 }
 
 impl World {
     /// Checks the list that a start has found.
     pub fn audit_tenants(&mut self, process: &mut Process) {
-        // The audit takes each miss as final, and an eviction by quota is that only after a root.
+        // The audit takes each miss as final, and an eviction by quota is that only after a superblock.
         if self.oracle.scenario.tenants {
             let (store, mut barrier) = (self.running(), Barrier::default());
-            for (number, drive) in store.0.drives.iter().enumerate() {
-                barrier.add(number, drive.rounds.ask_for_root());
-                drive.writer_bell.ring();
+            for (number, drive) in store.state().drives().iter().enumerate() {
+                barrier.add(number, drive.commits().ask_for_superblock());
+                drive.commits().wake_writer();
             }
             self.reach(process, barrier, usize::MAX);
         }
@@ -67,13 +74,14 @@ impl World {
                 "tenant {number} is {found:?}, and not one of {stamps:?}"
             );
             // A drive that is away may have a change that was never acknowledged.
-            if self.running().0.drives_missing > 0 {
+            if self.running().state().missing_drives() > 0 {
                 self.stamps[number].splice(..0, stamps.into_iter().filter(|&stamp| stamp != found));
             }
             if found.is_none() || self.forked {
                 self.oracle.neighbours(number).for_each(|key| self.forfeit[key] = true);
             }
-            let usage = self.oracle.space_of(number).map(|space| self.running().usage(space));
+            let usage =
+                self.oracle.space_of(number).map(|space| admin(&self.running()).usage(space));
             assert!(usage.is_none_or(|usage| usage.charged_bytes <= QUOTA_BYTES[number]));
         }
     }
@@ -86,9 +94,9 @@ impl World {
             }
             let (store, mut barrier) = (self.running(), Barrier::default());
             let (space, mut cleared) =
-                (store.vacant_tenant().expect("there are few"), Err(Refusal::Busy));
+                (admin(&store).unused_key_space().expect("there are few"), Err(Refusal::Busy));
             process.run_until(&mut self.oracle, usize::MAX, |_| {
-                cleared = store.clear_tenant(space, &mut barrier);
+                cleared = admin(&store).clear(space, &mut barrier);
                 cleared != Err(Refusal::Busy)
             });
             if cleared.is_err() || !self.reach(process, barrier, usize::MAX) {
@@ -114,7 +122,7 @@ impl World {
             return;
         };
         let (kept, steps) =
-            (self.random.bool().then_some(listing.tenant), 1 << self.random.u32(..10));
+            (self.random.bool().then_some(listing.space), 1 << self.random.u32(..10));
         if kept.is_none() {
             process.run_until(&mut self.oracle, usize::MAX, |process| process.is_idle());
             // If a crash undoes the deletion, its items may be there or not.
@@ -130,16 +138,16 @@ impl World {
         &mut self,
         process: &mut Process,
         number: usize,
-        space: Option<Tenant>,
+        space: Option<KeySpace>,
         steps: usize,
     ) -> bool {
         let (store, mut barrier, stamp) = (self.running(), Barrier::default(), self.random.u8(..));
         // A note of several blocks can be torn.
         let note = vec![stamp; self.random.usize(1..6000)];
         let outcome = match space {
-            Some(space) => store.save_tenant(space, QUOTA_BYTES[number], &note, &mut barrier),
+            Some(space) => admin(&store).save(space, QUOTA_BYTES[number], &note, &mut barrier),
             None => {
-                store.remove_tenant(self.oracle.space_of(number).expect("it exists"), &mut barrier)
+                admin(&store).remove(self.oracle.space_of(number).expect("it exists"), &mut barrier)
             }
         };
         if outcome.is_err() {
@@ -157,13 +165,13 @@ impl World {
     fn reach(&mut self, process: &mut Process, mut barrier: Barrier, steps: usize) -> bool {
         let (store, mut outcome) = (self.running(), std::task::Poll::Pending);
         process.run_until(&mut self.oracle, steps, |_| {
-            outcome = store.reached(&mut barrier);
+            outcome = admin(&store).reached(&mut barrier);
             outcome.is_ready()
         });
         outcome == std::task::Poll::Ready(Ok(()))
     }
 
-    fn running(&self) -> crate::Store {
+    fn running(&self) -> Store {
         self.oracle.store.clone().expect("a store runs")
     }
 }

@@ -4,10 +4,10 @@ use super::disk::Mishap;
 use super::machine::{HANG_US, Machine, Outage};
 use super::scenario::Trouble;
 use super::world::World;
-use crate::config::Config;
-use crate::examine::{Damage, check_on};
+use crate::base::config::Config;
 use crate::format::BLOCK_BYTES;
-use crate::resize::Resize;
+use crate::tools::Resize;
+use crate::tools::{Damage, check_on};
 
 impl World {
     /// Returns whether it has done harm that the device does not report.
@@ -95,14 +95,14 @@ impl World {
         }
     }
 
-    /// Whatever a crash tore, `windrow check` must not take it for damage. A torn root is rewritten.
+    /// Whatever a crash tore, `windrow check` must not take it for damage. A torn superblock is rewritten.
     fn check_finds_nothing(&mut self) {
         self.oracle.machine.state().instant = true;
         // It must hold every key that the log has, and a crowded index has just evicted some.
         let config = Config { index_buckets_max: 192, ..self.config() };
         let verdict = check_on(&config, &self.oracle.machine, &mut |_| {}).unwrap();
         assert!(
-            verdict.findings.iter().all(|finding| finding.damage == Damage::RootCopy),
+            verdict.findings.iter().all(|finding| finding.damage == Damage::SuperblockCopy),
             "{verdict:?}"
         );
     }
@@ -152,7 +152,7 @@ impl World {
             match outcome {
                 Ok(()) if had_power => return machine.state().halt(false),
                 Err(error) if had_power => {
-                    // A drive that joins starts with a root of several sectors.
+                    // A drive that joins starts with a superblock of several sectors.
                     self.wipe_torn_format(&error, |disk, _| !old.contains(&disk));
                 }
                 _ => {

@@ -12,16 +12,16 @@ use super::oracle::Oracle;
 use super::process::Process;
 use super::scenario::{Load, Scenario, Trouble};
 use super::tenants::{Stamps, TENANTS};
-use crate::clock::Expiry;
-use crate::config::{Config, Durability};
-use crate::error::Error;
-use crate::item::Want;
-use crate::store::Store;
-use crate::worker::Worker;
+use crate::api::store::Store;
+use crate::api::worker::Worker;
+use crate::base::clock::Expiry;
+use crate::base::config::{Config, Durability};
+use crate::base::error::Error;
+use crate::log::contents::Want;
 
 /// `periodic` promises a write after 100 ms and the flush that follows, which here is quick.
 const PERIODIC_PROMISE_US: u64 = 115_000;
-/// After this long at rest, the root covers all that has been written.
+/// After this long at rest, the superblock covers all that has been written.
 pub(super) const SETTLE_US: u64 = 2_200_000;
 
 /// How a run ends.
@@ -158,7 +158,7 @@ impl World {
         let (store, cores) = match opened {
             Ok(opened) if had_power => opened,
             Err(error) if had_power => {
-                self.wipe_torn_format(&error, |_, disk| first && disk.garbled_root);
+                self.wipe_torn_format(&error, |_, disk| first && disk.garbled_superblock);
                 return None;
             }
             opened => {
@@ -187,7 +187,7 @@ impl World {
         }
         // Nor have they heard of the other side's delayed clearing.
         if self.forked {
-            let drives = &process.worker().turn.store.drives;
+            let drives = &process.worker().state().drives();
             let at = drives[0].clear_at();
             assert!(drives.iter().all(|drive| drive.clear_at() == at), "only some will be cleared");
             (self.oracle.model.clear_at, self.has_delayed) = (at, at != Expiry::NEVER);
@@ -197,7 +197,7 @@ impl World {
         Some(process)
     }
 
-    /// A power cut in a drive's first root can leave what could be anyone's data.
+    /// A power cut in a drive's first superblock can leave what could be anyone's data.
     pub fn wipe_torn_format(&mut self, error: &Error, may_be_torn: impl Fn(usize, &Disk) -> bool) {
         // A resize adds its own advice to this error.
         let is_damaged = |number: &usize| {
@@ -215,11 +215,11 @@ impl World {
     }
 
     fn audit(&mut self, process: &mut Process) {
-        let store = &process.worker().turn.store;
-        let hash = |key| store.hasher.hash(self.oracle.id_of(key), &self.oracle.name_of(key));
-        let disk = |key| store.drives[store.drive_of(hash(key))].name().parse().expect("a disk");
+        let store = &process.worker().state();
+        let hash = |key| store.hasher().hash(self.oracle.id_of(key), &self.oracle.name_of(key));
+        let disk = |key| store.drives()[store.drive_of(hash(key))].name().parse().expect("a disk");
         let disks: Vec<usize> = (0..self.oracle.model.len()).map(disk).collect();
-        self.tally.missing_drives += store.drives_missing as u64;
+        self.tally.missing_drives += store.missing_drives() as u64;
         // A damaged value misses, and its head does not.
         let want = |oracle: &Oracle, key| {
             if oracle.model.is_in_doubt(key) && !oracle.harmed { Want::Value } else { Want::Head }
@@ -314,7 +314,7 @@ impl World {
 
     pub fn end(&mut self, mut process: Process, end: End) {
         let (oracle, store) =
-            (&mut self.oracle, std::sync::Arc::clone(&process.worker().turn.store));
+            (&mut self.oracle, std::sync::Arc::clone(process.worker().store().state()));
         // The model follows one delayed clearing, so it must be known whether that is pending.
         if self.has_delayed {
             process.run_until(oracle, usize::MAX, |process| {
@@ -322,22 +322,23 @@ impl World {
             });
         }
         self.has_delayed = oracle.model.clear_at != Expiry::NEVER;
-        let reclaiming = |drive: &crate::drive::Drive| {
+        let reclaiming = |drive: &crate::state::drive::Drive| {
             drive
-                .partitions
+                .partitions()
                 .iter()
                 .map(|partition| partition.lock())
-                .any(|books| books.reclaiming || books.log.retired() > 0)
+                .any(|guard| guard.is_claimed() || guard.log().retired() > 0)
         };
         self.tally.cuts_in_reclaim +=
-            u64::from(end == End::PowerCut && store.drives.iter().any(reclaiming));
+            u64::from(end == End::PowerCut && store.drives().iter().any(reclaiming));
         let steps = if self.random.bool() { usize::MAX } else { self.random.usize(..60) };
         let stopped = end == End::Stop && process.stop(oracle, steps);
 
         let mut state = oracle.machine.state();
         // A stop gives up a drive that is disconnected.
         if let Some(outage) = state.outage.filter(|one| one.is_disconnected && end == End::Stop) {
-            state.disks[outage.disk].failed |= store.drives.iter().any(|drive| drive.has_failed());
+            state.disks[outage.disk].failed |=
+                store.drives().iter().any(|drive| drive.has_failed());
         }
         let flushed_before_us = match oracle.scenario.durability {
             _ if stopped => u64::MAX,

@@ -23,8 +23,8 @@ impl Session {
         if let Self::Tenant(login) = self { Some(&login.tenant) } else { None }
     }
 
-    pub fn key_space(&self) -> windrow_engine::Tenant {
-        self.tenant().map_or(windrow_engine::Tenant::NONE, |tenant| tenant.space)
+    pub fn key_space(&self) -> windrow_engine::nonblocking::KeySpace {
+        self.tenant().map_or(windrow_engine::nonblocking::KeySpace::DEFAULT, |tenant| tenant.space)
     }
 
     pub fn is_revoked(&self) -> bool {

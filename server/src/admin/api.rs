@@ -2,7 +2,7 @@
 
 use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
-use windrow_engine::TenantError;
+use windrow_engine::tenants::TenantError;
 
 use super::fields::{Fields, LIMITS};
 use super::routes::Problem;
@@ -62,7 +62,7 @@ impl Api<'_> {
         let entries = self.registry.read().entries();
         json!({
             "quotas_bytes": entries.iter().map(|entry| entry.quota_bytes).sum::<u64>(),
-            "quotas_bytes_max": self.instance.store.quotas_bytes_max(),
+            "quotas_bytes_max": self.registry.admin().quotas_bytes_max(),
             "tenants": entries.iter().map(|entry| self.describe(entry)).collect::<Vec<_>>(),
         })
     }
@@ -107,7 +107,7 @@ impl Api<'_> {
     }
 
     fn describe(&self, Entry { tenant, quota_bytes, profile, .. }: &Entry) -> Value {
-        let usage = self.instance.store.usage(tenant.space);
+        let usage = tenant.usage(&self.instance.store);
         let counts = tenant.totals(&usage);
         json!({
             "name": profile.name,

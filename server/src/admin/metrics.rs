@@ -7,7 +7,11 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-use windrow_engine::{Health, Latencies, Stats, Status, Usage};
+use windrow_engine::Stats;
+use windrow_engine::host::Health;
+use windrow_engine::metrics::Latencies;
+use windrow_engine::nonblocking::Status;
+use windrow_engine::tenants::Usage;
 
 use crate::access::tenants::Entry;
 use crate::instance::Instance;
@@ -237,7 +241,7 @@ fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resul
 
 fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::Result {
     let with_figures = |entry: &Entry| {
-        let usage = instance.store.usage(entry.tenant.space);
+        let usage = entry.tenant.usage(&instance.store);
         (usage, entry.tenant.totals(&usage))
     };
     let figures: Vec<_> = entries.iter().map(with_figures).collect();

@@ -7,7 +7,7 @@ use hyper::body::{Bytes, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
-use windrow_engine::Status;
+use windrow_engine::nonblocking::Status;
 
 use super::{api, metrics};
 use crate::access::Digest;

@@ -317,7 +317,7 @@ impl ServeOptions {
         (self.conn_limit + 16 * cores + 160) as u64
     }
 
-    pub fn ext_paths(&self) -> impl Iterator<Item = &ExtPath> + Clone {
+    fn ext_paths(&self) -> impl Iterator<Item = &ExtPath> + Clone {
         self.extended.iter().filter_map(|option| match option {
             Extended::Path(path) => Some(path),
             _ => None,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use windrow_engine::Store;
+use windrow_engine::nonblocking::Store;
 
 use super::tls_option::TlsOption;
 use crate::access::tenants::Registry;

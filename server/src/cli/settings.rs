@@ -2,7 +2,8 @@
 //! between the two.
 
 use anyhow::{Result, ensure};
-use windrow_engine::{Config, TENANTS_MAX};
+use windrow_engine::Config;
+use windrow_engine::tenants::TENANTS_MAX;
 
 use super::ServeOptions;
 use crate::admin::Admin;

@@ -1,6 +1,6 @@
 //! The changes that carry no value: arithmetic, deletion and `flush_all`.
 
-use windrow_engine::{Attributes, Body, Change, Expiry, Refusal, Value};
+use windrow_engine::nonblocking::{Attributes, Body, Change, Expiry, Refusal, Value};
 
 use super::item::STALE;
 use super::{Call, Step, Stop};

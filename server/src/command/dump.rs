@@ -1,7 +1,7 @@
 //! `lru_crawler metadump`, `lru_crawler mgdump` and `stats cachedump`: a walk through the log that
 //! goes only as fast as its client reads.
 
-use windrow_engine::{Listed, Walk, Walked};
+use windrow_engine::nonblocking::{KeyScan, ScanStep, ScannedItem};
 
 use super::{Call, Halt};
 use crate::protocol::text::{Dump, DumpFault, Listing};
@@ -13,7 +13,7 @@ const MEMORY_BYTES: usize = 128 << 10;
 
 /// A listing that is being sent.
 pub(super) struct Dumping {
-    walk: Walk,
+    walk: KeyScan,
     items_left: u64,
     bytes_left: u64,
 }
@@ -46,13 +46,17 @@ impl Call<'_, '_> {
         }
         let dumping = self.transfer.get_or_insert_default().dumping.get_or_insert_with(|| {
             let bytes_left = if listing == Listing::Cache { CACHEDUMP_BYTES_MAX } else { u64::MAX };
-            Box::new(Dumping { walk: Walk::new(space, token), items_left: items_max, bytes_left })
+            Box::new(Dumping {
+                walk: KeyScan::new(space, token),
+                items_left: items_max,
+                bytes_left,
+            })
         });
         let Dumping { walk, items_left, bytes_left } = &mut **dumping;
         let (out, has_cas) = (&mut self.output.filling, self.cx.instance.limits.cas);
-        let walked = self.cx.worker.walk(walk, |item| {
+        let walked = self.cx.worker.scan(walk, |item| {
             let (start, item) =
-                (out.len(), Listed { cas: if has_cas { item.cas } else { 0 }, ..item });
+                (out.len(), ScannedItem { cas: if has_cas { item.cas } else { 0 }, ..item });
             if *items_left > 0 && listing.write_item(out, &item) {
                 *bytes_left = bytes_left.saturating_sub((out.len() - start) as u64);
                 *items_left = if *bytes_left == 0 { 0 } else { *items_left - 1 };
@@ -60,10 +64,10 @@ impl Call<'_, '_> {
         });
         match walked {
             _ if *items_left == 0 => Ok(true),
-            Walked::Paused => Err(Halt::Turn),
-            Walked::Reading => Err(Halt::Read),
-            Walked::Busy => Err(Halt::Engine),
-            Walked::Ended { whole } => Ok(whole),
+            ScanStep::Paused => Err(Halt::Turn),
+            ScanStep::Reading => Err(Halt::Read),
+            ScanStep::Busy => Err(Halt::Engine),
+            ScanStep::Ended { whole } => Ok(whole),
         }
     }
 }

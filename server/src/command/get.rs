@@ -2,7 +2,7 @@
 
 use std::task::Poll;
 
-use windrow_engine::{
+use windrow_engine::nonblocking::{
     Attributes, Body, Change, INLINE_BYTES_MAX, Item, Large, LargeReader, Lookup, Refusal, Value,
 };
 

@@ -1,6 +1,6 @@
 //! Converts expiry times, CAS values and metadata between the engine's form and the protocols'.
 
-use windrow_engine::{Attributes, Expiry, Item};
+use windrow_engine::nonblocking::{Attributes, Expiry, Item};
 
 use super::Call;
 use crate::protocol::{Exptime, Metadata};

@@ -2,7 +2,9 @@
 
 use std::task::Poll;
 
-use windrow_engine::{INLINE_BYTES_MAX, Large, LargeReader, Lost, Refusal, Upload, Value, Worker};
+use windrow_engine::nonblocking::{
+    INLINE_BYTES_MAX, Large, LargeReader, Lost, Refusal, Upload, Value, Worker,
+};
 
 use super::{Halt, Stop};
 

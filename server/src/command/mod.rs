@@ -12,7 +12,7 @@ mod login;
 mod stats;
 mod store;
 
-use windrow_engine::{Change, Large, Lookup, Refusal, Tenant, Upload, Want, Worker};
+use windrow_engine::nonblocking::{Change, KeySpace, Large, Lookup, Refusal, Upload, Want, Worker};
 
 use crate::access::Session;
 use crate::instance::Instance;
@@ -121,7 +121,7 @@ impl Step {
     }
 
     /// Begins the request's lookup, if it has one. `bytes` start with the request.
-    pub fn look_up(&mut self, bytes: &mut [u8], worker: &Worker, space: Tenant, token: u64) {
+    pub fn look_up(&mut self, bytes: &mut [u8], worker: &Worker, space: KeySpace, token: u64) {
         self.request.decode_key(bytes);
         if let Some((key, want)) = target(&self.request.command) {
             self.lookup = Some(worker.lookup(space, key.of(bytes), want, token));

@@ -1,6 +1,8 @@
 //! The commands that store a value: `set`, `add`, `append`, `cas`, `ms` and their variants.
 
-use windrow_engine::{Attributes, Body, Change, INLINE_BYTES_MAX, Item, Lookup, Refusal, Value};
+use windrow_engine::nonblocking::{
+    Attributes, Body, Change, INLINE_BYTES_MAX, Item, Lookup, Refusal, Value,
+};
 
 use super::item::{LEASED, STALE};
 use super::join::Join;

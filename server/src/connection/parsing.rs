@@ -1,6 +1,6 @@
 //! Parses a connection's input into steps, ahead of the step that is being carried out.
 
-use windrow_engine::Worker;
+use windrow_engine::nonblocking::Worker;
 
 use super::state::Phase;
 use super::{Connection, STEPS_MAX};

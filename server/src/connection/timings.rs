@@ -1,6 +1,6 @@
 //! The requests whose replies have yet to go, for the histograms of latency.
 
-use windrow_engine::Now;
+use windrow_engine::nonblocking::Now;
 
 use crate::metrics::Latency;
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use connection_set::ConnectionSet;
 use core_affinity::CoreId;
-use windrow_engine::{Events, Now, Worker};
+use windrow_engine::nonblocking::{Events, Now, Worker};
 
 use crate::command::Context;
 use crate::connection::Connection;
@@ -39,7 +39,7 @@ pub fn run(
     instance: &Instance,
     number: usize,
     cpu: CoreId,
-    engine: windrow_engine::Core,
+    engine: windrow_engine::nonblocking::UnstartedWorker,
     net: NetKind,
 ) -> Result<()> {
     if !core_affinity::set_for_current(cpu) {

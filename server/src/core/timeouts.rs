@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use windrow_engine::Worker;
+use windrow_engine::nonblocking::Worker;
 
 use super::{Core, IDLE_PERIOD_US, STALL_PERIOD_US};
 use crate::connection::Connection;

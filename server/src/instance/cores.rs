@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::ArrayQueue;
-use windrow_engine::{Counter, Doorbell};
+use windrow_engine::metrics::Counter;
+use windrow_engine::nonblocking::Doorbell;
 
 use crate::access::Session;
 use crate::metrics::{ConnectionTable, Counters, Latency};

@@ -11,7 +11,7 @@ use std::time::Instant;
 pub use cluster::Cluster;
 pub use cores::{CoreHandle, Cores, NewConnection};
 pub use settings::{Limits, Listening};
-use windrow_engine::Store;
+use windrow_engine::nonblocking::Store;
 
 use crate::access::Access;
 use crate::metrics::Baseline;

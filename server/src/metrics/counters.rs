@@ -1,6 +1,6 @@
 //! What one core has served, under memcached's names.
 
-use windrow_engine::{Counter, Latencies};
+use windrow_engine::metrics::{Counter, Latencies};
 
 use crate::protocol::Command;
 

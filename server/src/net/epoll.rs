@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use slab::Slab;
-use windrow_engine::Doorbell;
+use windrow_engine::nonblocking::Doorbell;
 
 use super::{Event, Net, RECEIVE_BYTES, send_final_bytes};
 

@@ -11,7 +11,7 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use rustix::net::Shutdown;
 use slab::Slab;
-use windrow_engine::Doorbell;
+use windrow_engine::nonblocking::Doorbell;
 
 use super::receive_ring::{GROUP, ReceiveRing};
 use super::{Event, Net, RECEIVE_BYTES, send_final_bytes};

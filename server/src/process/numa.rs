@@ -5,7 +5,8 @@
 use std::collections::BTreeSet;
 
 use core_affinity::CoreId;
-use windrow_engine::{DeviceSpec, sysfs};
+use windrow_engine::DeviceSpec;
+use windrow_engine::host::{numa_node_of, read_sysfs};
 
 use crate::process::cpus::CpuList;
 
@@ -19,13 +20,13 @@ pub struct Nodes(Vec<(usize, Vec<usize>)>);
 impl Nodes {
     pub fn of(devices: &[DeviceSpec]) -> Self {
         let list = |name: &str| {
-            let text = sysfs::read(format!("/sys/devices/system/node/{name}"));
+            let text = read_sysfs(format!("/sys/devices/system/node/{name}"));
             text.and_then(|text| text.parse::<CpuList>().ok()).map_or(Vec::new(), |list| list.0)
         };
         if list("online").len() < 2 {
             return Self::default();
         }
-        let nodes: BTreeSet<_> = devices.iter().filter_map(DeviceSpec::numa_node).collect();
+        let nodes: BTreeSet<_> = devices.iter().filter_map(numa_node_of).collect();
         Self(nodes.into_iter().map(|node| (node, list(&format!("node{node}/cpulist")))).collect())
     }
 

@@ -1,6 +1,6 @@
 //! What a client can ask for.
 
-use windrow_engine::INLINE_BYTES_MAX;
+use windrow_engine::nonblocking::INLINE_BYTES_MAX;
 
 use super::{Fault, item_bytes};
 

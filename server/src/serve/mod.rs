@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use windrow_engine::DeviceSpec;
+use windrow_engine::nonblocking::Store;
 
 use crate::admin::Admin;
 use crate::cli::ServeOptions;
@@ -24,7 +25,7 @@ use crate::process::numa::Nodes;
 use crate::process::pid_file::PidFile;
 use crate::process::signals::Signals;
 use crate::process::{cpus, file_limit, systemd, user};
-use crate::storage::{default_path, extstore};
+use crate::storage::default_path;
 
 pub fn run(options: &ServeOptions) -> Result<()> {
     options.check()?;
@@ -61,7 +62,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     if config.devices.is_empty() {
         config.devices.push(DeviceSpec::path(default_store(options, port)?, None));
     }
-    let (store, cores) = extstore::open_taking_over(&config, options.ext_paths())?;
+    let (store, cores) = Store::open(&config)?;
     ensure!(
         options.max_item_size <= store.value_bytes_max(),
         "this store takes values of up to {} bytes; lower -I, or use a larger device",

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
-use windrow_engine::Status;
+use windrow_engine::nonblocking::Status;
 
 use super::accept::accept;
 use crate::instance::Instance;

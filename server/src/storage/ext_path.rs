@@ -12,13 +12,16 @@ const BUCKETS: [&str; 6] = ["default", "compact", "lowttl", "chunked", "coldcomp
 /// A device in extstore's syntax: `PATH:SIZE[:BUCKET]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExtPath {
-    pub path: PathBuf,
+    path: PathBuf,
     size_bytes: Option<u64>,
 }
 
 impl ExtPath {
+    /// A regular file that holds no store may be erased: memcached empties it at every start, so
+    /// nothing in it was meant to last. The file of a running memcached is refused for its lock.
     pub fn device(&self) -> DeviceSpec {
-        DeviceSpec::path(&self.path, self.size_bytes)
+        let spec = DeviceSpec::path(&self.path, self.size_bytes);
+        if self.path.is_file() { spec.disposable() } else { spec }
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use windrow_engine::{Health, Store};
+use windrow_engine::host::Health;
+use windrow_engine::nonblocking::Store;
 
 const PERIOD: Duration = Duration::from_secs(60);
 

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use windrow_engine::examine::{Cost, Damage, FINDINGS_MAX, Finding, Verdict, check};
+use windrow_engine::tools::{Cost, Damage, FINDINGS_MAX, Finding, Verdict, check};
 
 use super::progress::with_bar;
 use super::report::Options;
@@ -71,7 +71,7 @@ fn damage_names(damage: Damage) -> (&'static str, &'static str) {
         Damage::ForkedDrive => {
             ("forked_drive", "the drives were used separately and have diverged")
         }
-        Damage::RootCopy => ("root_copy", "one copy of the superblock is damaged"),
+        Damage::SuperblockCopy => ("root_copy", "one copy of the superblock is damaged"),
         Damage::Chain => ("chain", "part of the log is missing"),
         Damage::BatchHeader => ("batch_header", "a batch's header is damaged"),
         Damage::RecordHeader => ("record_header", "a record's header or key is damaged"),

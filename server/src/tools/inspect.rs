@@ -6,7 +6,7 @@ use anyhow::Result;
 use humantime::{format_duration, format_rfc3339_seconds};
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
-use windrow_engine::examine::{Bucket, DriveReport, Inspection, Left, inspect};
+use windrow_engine::tools::{Bucket, DriveReport, Inspection, Left, inspect};
 
 use super::progress::with_bar;
 use super::report::Options;

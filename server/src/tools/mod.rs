@@ -16,7 +16,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use windrow_engine::Store;
 
 use crate::cli::StorageOptions;
 
@@ -74,7 +73,7 @@ pub struct Format {
 
 impl Format {
     fn run(&self) -> Result<()> {
-        Store::format(&self.storage.config(), self.force)?;
+        windrow_engine::tools::format(&self.storage.config(), self.force)?;
         tracing::info!("formatted an empty store");
         Ok(())
     }

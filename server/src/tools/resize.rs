@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use clap::Args;
-use windrow_engine::{DeviceSpec, Resize};
+use windrow_engine::DeviceSpec;
+use windrow_engine::tools::Resize;
 
 use super::progress::with_bar;
 use crate::cli::{StorageOptions, mebibytes};

@@ -283,7 +283,7 @@ fn what_cannot_be_examined_is_refused_and_left_alone() {
 
     let file = File::options().write(true).open(setup.path("store")).unwrap();
     [100, 4196].into_iter().try_for_each(|offset| file.write_all_at(b"damage", offset)).unwrap();
-    refuse("--device store", "both copies of the store's root on store are damaged");
+    refuse("--device store", "both copies of the store's superblock on store are damaged");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use windrow_engine::{Config, Db, Handle, Stats, Store};
+use windrow_engine::{Config, Db, Handle, Stats};
 
 use crate::comparison::{Cost, Sample};
 use crate::host::{Pinned, Usage};
@@ -29,7 +29,7 @@ impl Embedded {
 
     /// Erases the device, and stores every key.
     pub fn create(config: &Config, dataset: Dataset, cores: &[usize]) -> Result<Self> {
-        Store::format(config, true)?;
+        windrow_engine::tools::format(config, true)?;
         let store = Self::open(config, dataset, cores)?;
         let (handle, progress) = (store.db.handle(), Progress::new("loading the engine"));
         let (mut name, mut value) = (Vec::new(), Vec::new());

@@ -1,6 +1,6 @@
 //! What this process last wrote to a namespace's first pages.
 //!
-//! Those hold the root, which names the store and changes each second. If a new connection finds
+//! Those hold the superblock, which names the store and changes each second. If a new connection finds
 //! them as they were, it has reached the same volume, nobody has used that meanwhile, and it has not
 //! been rolled back.
 

@@ -24,8 +24,8 @@ use super::pair::Pair;
 use super::reservation::{Reservation, Takeover};
 use super::session::Session;
 use super::status::Loss;
+use crate::base::doorbell::Doorbell;
 use crate::device::Health;
-use crate::doorbell::Doorbell;
 
 pub(super) struct Port {
     /// Once a pair is gone from here, its commands' buffers are free.

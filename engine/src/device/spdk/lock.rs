@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use siphasher::sip128::SipHasher13;
 
-use crate::error::{Doing, Error, Result};
+use crate::base::error::{Doing, Error, Result};
 
 /// Long enough for a process that was just killed to be gone.
 const OWNER_WAIT: Duration = Duration::from_secs(1);

@@ -35,10 +35,10 @@ use std::time::Duration;
 
 use spdk_sys::Namespace;
 
-use super::spec::SpdkTarget;
 use super::{Device, DeviceInfo, Health, OpenOptions, PAGE_BYTES, Queue, QueueSetup, Region};
-use crate::error::{Doing, Error, Result};
-use crate::host::{Host, System};
+use crate::base::device_spec::SpdkTarget;
+use crate::base::error::{Doing, Error, Result};
+use crate::device::host::{Host, System};
 use arena::Arena;
 use controller::Controller;
 use link::Link;

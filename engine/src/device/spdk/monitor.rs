@@ -12,7 +12,7 @@ use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use super::controller::Controller;
 use super::link::Link;
 use super::status::Loss;
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// How often the admin queue is served.
 const PERIOD: Duration = Duration::from_millis(100);

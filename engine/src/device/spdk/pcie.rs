@@ -13,9 +13,9 @@ use super::controller::{Address, Controller, Refusal};
 use super::env::{Env, Heap};
 use super::lock::{Lock, wait_for_owner};
 use super::pinned::Pinned;
+use crate::base::error::{Doing, Error, Result};
 use crate::device::OpenOptions;
 use crate::device::sysfs::PciDevice;
-use crate::error::{Doing, Error, Result};
 
 /// The smallest huge page that is used.
 const HUGE_PAGE_BYTES: usize = 2 << 20;

@@ -5,9 +5,9 @@
 
 use parking_lot::Mutex;
 
-use crate::device::limits::{HugePagePool, locked_bytes_max};
+use crate::base::error::{Error, Result};
+use crate::device::resources::{HugePagePool, locked_bytes_max};
 use crate::device::sysfs::read;
-use crate::error::{Error, Result};
 
 static PROMISED_BYTES: Mutex<usize> = Mutex::new(0);
 

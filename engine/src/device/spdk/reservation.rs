@@ -1,6 +1,6 @@
 //! An NVMe reservation, which makes a target refuse every other host's writes.
 //!
-//! It is of the type Write Exclusive, so others can still read the root, and see that its owner
+//! It is of the type Write Exclusive, so others can still read the superblock, and see that its owner
 //! lives. A reservation outlasts its holder. So a key says that it is windrow's, and one of those
 //! is taken over, but never another program's.
 

@@ -8,8 +8,8 @@ use super::Attached;
 use super::controller::{Address, Controller, Refusal};
 use super::env::{Env, Heap};
 use super::lock::Lock;
+use crate::base::error::{Doing, Error, Result};
 use crate::device::OpenOptions;
-use crate::error::{Doing, Error, Result};
 
 /// The admin queue and the transport's code.
 const CONTROLLER_BYTES: usize = 768 << 10;

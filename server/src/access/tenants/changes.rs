@@ -5,7 +5,8 @@ use std::sync::MutexGuard;
 use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
-use windrow_engine::{Barrier, Refusal, TenantError};
+use windrow_engine::nonblocking::{Barrier, KeySpace, Refusal};
+use windrow_engine::tenants::TenantError;
 
 use super::{Credential, Entry, Limits, Profile, Registry, Rights, Verifier};
 use crate::access::Digest;
@@ -59,7 +60,7 @@ impl Changes<'_> {
         if self.entry(name).is_ok() {
             return Err(ChangeError::NameTaken);
         }
-        let space = self.registry.store.vacant_tenant()?;
+        let space = self.registry.admin().unused_key_space()?;
         self.clear(space)?;
         let mut profile = Profile {
             name: name.to_owned(),
@@ -83,7 +84,7 @@ impl Changes<'_> {
 
     pub fn delete(&self, name: &str) -> Result<(), ChangeError> {
         let (Entry { tenant, .. }, mut barrier) = (self.entry(name)?, Barrier::default());
-        self.registry.store.remove_tenant(tenant.space, &mut barrier)?;
+        self.registry.admin().remove(tenant.space, &mut barrier)?;
         let mut directory = self.registry.directory.write().expect("a panic aborts");
         self.registry.withdraw(&mut directory, name, &[]);
         tenant.counters.iter().for_each(|counters| directory.retired.add_all(counters));
@@ -119,22 +120,17 @@ impl Changes<'_> {
         self.save(tenant.space, quota_bytes, profile)
     }
 
-    fn save(
-        &self,
-        space: windrow_engine::Tenant,
-        quota_bytes: u64,
-        profile: Profile,
-    ) -> Result<(), ChangeError> {
+    fn save(&self, space: KeySpace, quota_bytes: u64, profile: Profile) -> Result<(), ChangeError> {
         let mut barrier = Barrier::default();
-        self.registry.store.save_tenant(space, quota_bytes, &profile.encode(), &mut barrier)?;
+        self.registry.admin().save(space, quota_bytes, &profile.encode(), &mut barrier)?;
         self.registry.publish(space, quota_bytes, profile);
         self.reach(barrier)
     }
 
-    fn clear(&self, space: windrow_engine::Tenant) -> Result<(), ChangeError> {
+    fn clear(&self, space: KeySpace) -> Result<(), ChangeError> {
         let mut barrier = Barrier::default();
         loop {
-            match self.registry.store.clear_tenant(space, &mut barrier) {
+            match self.registry.admin().clear(space, &mut barrier) {
                 Ok(()) => return self.reach(barrier),
                 Err(Refusal::Busy) => std::thread::sleep(PAUSE),
                 Err(_) => return Err(TenantError::Failed.into()),
@@ -144,7 +140,7 @@ impl Changes<'_> {
 
     fn reach(&self, mut barrier: Barrier) -> Result<(), ChangeError> {
         loop {
-            match self.registry.store.reached(&mut barrier) {
+            match self.registry.admin().reached(&mut barrier) {
                 Poll::Ready(outcome) => return outcome.map_err(|_| TenantError::Failed.into()),
                 Poll::Pending => std::thread::sleep(PAUSE),
             }

@@ -16,7 +16,8 @@ use anyhow::{Context, Result};
 pub use changes::ChangeError;
 pub use profile::{Credential, Limits, Profile, Rights, Verifier};
 pub use throttle::Throttle;
-use windrow_engine::{Store, Usage};
+use windrow_engine::nonblocking::{KeySpace, Store};
+use windrow_engine::tenants::{TenantAdmin, Usage};
 
 use crate::access::Digest;
 use crate::metrics::{Baseline, Counters, Counts};
@@ -24,7 +25,7 @@ use crate::protocol::Fault;
 
 /// A tenant's live state, which is kept when its profile or its quota changes.
 pub struct Tenant {
-    pub space: windrow_engine::Tenant,
+    pub space: KeySpace,
     /// One set of counters for each core.
     pub counters: Box<[Counters]>,
     pub baseline: Baseline,
@@ -35,6 +36,10 @@ pub struct Tenant {
 }
 
 impl Tenant {
+    pub fn usage(&self, store: &Store) -> Usage {
+        admin_of(store).usage(self.space)
+    }
+
     pub fn connections(&self) -> usize {
         self.connections.load(Relaxed)
     }
@@ -137,6 +142,10 @@ impl Directory {
     }
 }
 
+fn admin_of(store: &Store) -> TenantAdmin<'_> {
+    store.tenants().expect("only a store with tenants has a registry")
+}
+
 pub struct Registry {
     store: Store,
     cores: usize,
@@ -155,12 +164,16 @@ impl Registry {
             revocations: AtomicU64::new(0),
             changing: Mutex::default(),
         };
-        for listing in store.tenants() {
-            let profile = Profile::decode(&listing.note)
+        for saved in registry.admin().list() {
+            let profile = Profile::decode(&saved.note)
                 .context("a tenant was saved by a newer release; upgrade")?;
-            registry.publish(listing.tenant, listing.quota_bytes, profile);
+            registry.publish(saved.space, saved.quota_bytes, profile);
         }
         Ok(registry)
+    }
+
+    pub fn admin(&self) -> TenantAdmin<'_> {
+        admin_of(&self.store)
     }
 
     pub fn read(&self) -> RwLockReadGuard<'_, Directory> {
@@ -190,7 +203,7 @@ impl Registry {
     }
 
     /// Makes a new or changed tenant visible to the cores.
-    fn publish(&self, space: windrow_engine::Tenant, quota_bytes: u64, profile: Profile) {
+    fn publish(&self, space: KeySpace, quota_bytes: u64, profile: Profile) {
         let directory = &mut *self.directory.write().expect("a panic aborts");
         let old = self.withdraw(directory, &profile.name, &profile.credentials);
         let flag_of = |credential: &Credential| {

@@ -62,7 +62,7 @@ pub(super) fn slabs(instance: &Instance, stat: Stat<'_>) {
 }
 
 pub(super) fn sizes(instance: &Instance, stat: Stat<'_>) {
-    for (size_bytes, count) in instance.store.sizes().counts() {
+    for (size_bytes, count) in instance.store.item_sizes() {
         stat(&size_bytes.to_string(), &count);
     }
 }

@@ -52,7 +52,7 @@ fn group(arguments: &[u8]) -> &[u8] {
 }
 
 fn connections(instance: &Instance, stat: Stat<'_>) {
-    let now_us = windrow_engine::Now::read().monotonic_us();
+    let now_us = windrow_engine::nonblocking::Now::read().monotonic_us();
     for peer in instance.cores.iter().flat_map(|core| core.connection_table.list()) {
         let mut field =
             |name, value: &dyn Display| stat(&format!("{}:{name}", peer.descriptor), value);

@@ -6,7 +6,7 @@ use crate::instance::Instance;
 use crate::protocol::{CLASS, Fault, Reply};
 
 pub(super) fn report(instance: &Instance, tenant: &Tenant, group: &[u8], stat: Stat<'_>) -> Reply {
-    let usage = instance.store.usage(tenant.space);
+    let usage = tenant.usage(&instance.store);
     let counts = || tenant.baseline.since(tenant.totals(&usage));
     let connections_max = tenant.connections_max().min(instance.limits.connections);
     match group {

@@ -11,7 +11,7 @@
 use std::mem::take;
 use std::task::Poll;
 
-use windrow_engine::{Barrier, Refusal, Worker};
+use windrow_engine::nonblocking::{Barrier, Refusal, Worker};
 
 use super::BufferPool;
 

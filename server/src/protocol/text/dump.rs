@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
-use windrow_engine::Listed;
+use windrow_engine::nonblocking::ScannedItem;
 
 use super::words::unsigned;
 use crate::protocol::{CLASS, item_bytes, meta};
@@ -84,8 +84,8 @@ impl Dump {
 
 impl Listing {
     /// Returns false if the listing has no way to spell the item's key.
-    pub fn write_item(self, out: &mut Vec<u8>, item: &Listed<'_>) -> bool {
-        let Listed { key, flags, cas, value_bytes, expires_at, written_at, was_read } = *item;
+    pub fn write_item(self, out: &mut Vec<u8>, item: &ScannedItem<'_>) -> bool {
+        let ScannedItem { key, flags, cas, value_bytes, expires_at, written_at, was_read } = *item;
         let is_word = !key.iter().any(|byte| b" \r\n\0".contains(byte));
         match self {
             Self::Metadata => {

@@ -5,9 +5,10 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use rustix::fs::{Access, Mode, OFlags};
-use windrow_engine::limits::{is_under_dev, use_direct_io};
-use windrow_engine::sysfs::{Disk, PciDevice};
-use windrow_engine::{Config, DeviceSpec, Health};
+use windrow_engine::host::Health;
+use windrow_engine::host::{Disk, PciDevice};
+use windrow_engine::host::{is_under_dev, use_direct_io};
+use windrow_engine::{Config, DeviceSpec};
 
 use super::Finding;
 use crate::storage::health::describe;
@@ -16,7 +17,7 @@ use crate::storage::health::describe;
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 
 pub fn examine(spec: &DeviceSpec, config: &Config) -> Vec<Finding> {
-    match (spec.as_path(), spec.as_pci()) {
+    match (spec.as_path(), spec.pci_address().map(PciDevice::at)) {
         (Some(path), _) => {
             through_kernel(path, spec.size_bytes().unwrap_or(config.default_file_bytes))
         }

@@ -4,8 +4,7 @@ use std::path::Path;
 
 use core_affinity::CoreId;
 use rustix::process::{Resource, getrlimit};
-use windrow_engine::limits::{HugePagePool, locked_bytes_max};
-use windrow_engine::sysfs::read;
+use windrow_engine::host::{HugePagePool, locked_bytes_max, pinned_bytes_per_drive, read_sysfs};
 use windrow_engine::{Config, KernelBackend};
 
 use super::Finding;
@@ -23,9 +22,9 @@ pub fn examine(
     nodes: &Nodes,
     cpus: &[CoreId],
 ) -> Vec<Finding> {
-    let pci_drives = config.devices.iter().filter(|spec| spec.as_pci().is_some()).count();
+    let pci_drives = config.devices.iter().filter(|spec| spec.pci_address().is_some()).count();
     let pinned_bytes =
-        if pci_drives == 0 { 0 } else { pci_drives * config.pinned_bytes_each().unwrap_or(0) };
+        if pci_drives == 0 { 0 } else { pci_drives * pinned_bytes_per_drive(config).unwrap_or(0) };
     let pool = HugePagePool::for_bytes(pinned_bytes);
     let locked_bytes =
         pinned_bytes.next_multiple_of(pool.as_ref().map_or(1, |pool| pool.page_bytes));
@@ -35,7 +34,7 @@ pub fn examine(
     let mut findings = vec![io_uring(error, is_demanded)];
     findings.extend(uses_aio.then(|| aio(config)));
     findings.extend([
-        transparent_huge_pages(read("/sys/kernel/mm/transparent_hugepage/enabled")),
+        transparent_huge_pages(read_sysfs("/sys/kernel/mm/transparent_hugepage/enabled")),
         reserved_huge_pages(pool, pinned_bytes),
         iommu(pci_drives > 0),
         open_files(serve.descriptors(cpus.len())),
@@ -170,7 +169,7 @@ fn memory(memory_bytes: u64) -> Finding {
     let system = rustix::system::sysinfo();
     let host_bytes = system.totalram as u64 * u64::from(system.mem_unit);
     // Any group above this process's may have the lowest limit.
-    let groups = read("/proc/self/cgroup").unwrap_or_default();
+    let groups = read_sysfs("/proc/self/cgroup").unwrap_or_default();
     let own = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
     let limits = Path::new(own)
         .ancestors()
@@ -188,7 +187,7 @@ fn memory(memory_bytes: u64) -> Finding {
 
 fn governor(folder: &Path, cpus: &[CoreId]) -> Finding {
     let of = |cpu: &CoreId| {
-        Some((cpu.id, read(folder.join(format!("cpu{}/cpufreq/scaling_governor", cpu.id)))?))
+        Some((cpu.id, read_sysfs(folder.join(format!("cpu{}/cpufreq/scaling_governor", cpu.id)))?))
     };
     let governors: Vec<_> = cpus.iter().filter_map(of).collect();
     match governors.iter().find(|(_, governor)| governor != "performance") {
@@ -219,7 +218,7 @@ fn placement(nodes: &Nodes, cpus: &[CoreId]) -> Finding {
 }
 
 fn number(path: impl AsRef<Path>) -> Option<u64> {
-    read(path)?.parse().ok()
+    read_sysfs(path)?.parse().ok()
 }
 
 #[cfg(test)]

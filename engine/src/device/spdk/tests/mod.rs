@@ -10,11 +10,10 @@ use std::path::Path;
 
 use super::queue::DEPTH_MAX;
 use super::*;
-use crate::device::spec::Place;
+use crate::base::device_spec::{DeviceSpec, KernelBackend, Place};
+use crate::base::doorbell::Doorbell;
 use crate::device::tests::{DEVICE_BYTES, OPTIONS, Rig, conforms};
-use crate::device::{BUFFER_BYTES_MAX, Completion, DeviceSpec, KernelBackend, Operation};
-use crate::device::{Pool, Request};
-use crate::doorbell::Doorbell;
+use crate::device::{BUFFER_BYTES_MAX, Completion, Operation, Pool, Request};
 
 const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Set in a copy of the test program that a test has started, to what that copy needs to know.

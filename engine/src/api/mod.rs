@@ -1,0 +1,6 @@
+//! The engine's two public interfaces: the non-blocking [`store::Store`] and [`worker::Worker`], and
+//! the blocking [`db::Db`] on top of those.
+
+pub mod db;
+pub mod store;
+pub mod worker;

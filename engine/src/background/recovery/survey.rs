@@ -1,0 +1,57 @@
+//! Asks every segment which log it belongs to.
+
+use std::collections::VecDeque;
+
+use crate::background::recovery::Recovery;
+use crate::device::io::Class;
+use crate::format::block::{HEADER_BYTES, Header, Identity, Role};
+use crate::format::{BLOCK_BYTES, Position, SegmentId};
+use crate::state::context::DriveContext;
+
+const SEGMENTS_IN_FLIGHT: usize = 48;
+
+/// What a segment's first block and its seal say of its latest use.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct FoundSegment {
+    pub id: SegmentId,
+    pub identity: Identity,
+    pub flushed: Position,
+    /// Where its data ends, if it has a seal.
+    pub sealed_end: Option<u32>,
+    /// How many records the seal counts.
+    pub records: u32,
+}
+
+pub(super) async fn survey(cx: &DriveContext, recovery: &Recovery) -> Vec<FoundSegment> {
+    let (drive, io) = (cx.drive(), cx.io());
+    let mut segments = drive.geometry().log_segments();
+    let mut reads = VecDeque::new();
+    let mut found = Vec::new();
+    loop {
+        for id in segments.by_ref().take(SEGMENTS_IN_FLIGHT - reads.len()) {
+            let start = drive.geometry().start(id);
+            let ends = [start, start.plus(drive.geometry().segment_bytes as usize - BLOCK_BYTES)];
+            reads.push_back((
+                id,
+                ends.map(|address| (address, io.read(address, HEADER_BYTES, Class::Background))),
+            ));
+        }
+        let Some((id, ends)) = reads.pop_front() else { return found };
+        let mut latest: Option<Header> = None;
+        for (address, ticket) in ends {
+            let bytes = ticket.wait().await;
+            let header = bytes.ok().and_then(|bytes| Header::decode(&bytes, drive.salt(), address));
+            // In a tie the seal wins, as it says more.
+            latest =
+                latest.into_iter().chain(header).max_by_key(|header| header.identity.generation);
+        }
+        found.extend(latest.map(|Header { identity, flushed, role }| {
+            let (sealed_end, records) = match role {
+                Role::Seal { data_end, count, .. } => (Some(data_end), count),
+                _ => (None, 0),
+            };
+            FoundSegment { id, identity, flushed, sealed_end, records }
+        }));
+        recovery.advance(1);
+    }
+}

@@ -1,0 +1,128 @@
+//! The settings of a store.
+
+use std::time::Duration;
+
+use crate::base::device_spec::{DeviceSpec, KernelBackend};
+use crate::base::error::{Error, Result};
+
+/// A drive that takes no changes still writes 0.66 GiB of superblocks a day.
+const WRITE_BUDGET_BYTES_MIN: u64 = 1 << 30;
+
+/// What survives a crash or a power cut.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Durability {
+    /// Every acknowledged change.
+    Always,
+    /// Every acknowledged invalidation, and every write but those of the last 100 ms and the flush
+    /// that follows.
+    #[default]
+    Periodic,
+    /// Nothing. A clean stop keeps everything.
+    Shutdown,
+}
+
+/// How to open a store. All of it may change from one start to the next.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where the store lives: up to 16 devices, in any order.
+    pub devices: Vec<DeviceSpec>,
+    /// The size of a new file that is given none.
+    pub default_file_bytes: u64,
+    /// The kernel's path to files and block devices.
+    pub backend: KernelBackend,
+    /// The most RAM that the store uses.
+    pub memory_bytes: u64,
+    /// The most of that which caches values, where 0 is none. By default they have what the index
+    /// has not taken yet.
+    pub hot_cache_bytes: Option<u64>,
+    /// Whether new values are stored with LZ4 where that saves an eighth.
+    pub compress: bool,
+    /// A cap on the bytes that a cache writes to its devices in a day: at least 1 GiB for each.
+    /// Past it, a new value is evicted at once, and the one that it replaces is gone too.
+    pub write_budget_bytes: Option<u64>,
+    /// How many threads will work on the store at once. A [`Db`](crate::Db) adds its own to these.
+    pub cores: usize,
+    /// What survives a crash.
+    pub durability: Durability,
+    /// Whether old items make way for new ones. If not, a full store refuses them.
+    pub evict: bool,
+    /// Lets a store that does not evict start although damage has cost it keys.
+    pub accept_damage: bool,
+    /// Makes a store on devices that hold none, whatever else they hold, without reading them
+    /// through to see that they are blank.
+    pub auto_format: bool,
+    /// Empties the store. It may then start without a majority of its drives.
+    pub start_empty: bool,
+    /// Empties the store if it has been down for longer than this.
+    pub discard_after: Option<Duration>,
+    /// Whether the store is shared out among [tenants](crate::tenants). A [`Db`](crate::Db) has
+    /// none.
+    pub tenants: bool,
+    /// It is opened with tenants if it has any, and none of their items is evicted.
+    pub(crate) is_tool: bool,
+    /// A tool's superblocks keep the time at which the store last served, so that its outage goes on.
+    pub(crate) served_until_ms: Option<u64>,
+    /// Leaves the index fewer bits of each tag, so that collisions are common.
+    pub(crate) tag_mask: u32,
+    /// Caps each partition's index, so that a small test can fill it.
+    pub(crate) index_buckets_max: usize,
+}
+
+impl Config {
+    /// The most threads that can work on one store.
+    pub const CORES_MAX: usize = 1024;
+
+    /// A cache with one core, 64 MiB of RAM and `periodic` durability.
+    pub fn new(devices: Vec<DeviceSpec>) -> Self {
+        Self {
+            devices,
+            default_file_bytes: 1 << 30,
+            backend: KernelBackend::default(),
+            memory_bytes: 64 << 20,
+            hot_cache_bytes: None,
+            compress: false,
+            write_budget_bytes: None,
+            cores: 1,
+            durability: Durability::default(),
+            evict: true,
+            accept_damage: false,
+            auto_format: false,
+            start_empty: false,
+            discard_after: None,
+            tenants: false,
+            is_tool: false,
+            served_until_ms: None,
+            tag_mask: u32::MAX,
+            index_buckets_max: usize::MAX,
+        }
+    }
+
+    /// For a tool, which must lose nothing: an index that is too small is an error.
+    pub(crate) fn for_tool(&self) -> Self {
+        Self {
+            cores: 1,
+            evict: false,
+            start_empty: false,
+            discard_after: None,
+            hot_cache_bytes: Some(0),
+            write_budget_bytes: None,
+            is_tool: true,
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn check_write_budget(&self) -> Result<()> {
+        let least = WRITE_BUDGET_BYTES_MIN * self.devices.len() as u64;
+        match self.write_budget_bytes {
+            Some(_) if !self.evict => Err(Error::Invalid(
+                "a write budget drops items, which a store that evicts nothing may not; give up one of the two".to_owned(),
+            )),
+            Some(bytes) if bytes < least => Err(Error::Invalid(format!(
+                "a write budget of {bytes} bytes a day is too low, as an idle drive writes 0.66 GiB; give {} GiB or more",
+                least >> 30
+            ))),
+            _ => Ok(()),
+        }
+    }
+}

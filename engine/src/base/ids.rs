@@ -1,0 +1,57 @@
+//! The ids of tenants, and the counter that all other ids come from.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crossbeam_utils::CachePadded;
+
+use crate::base::limits::DRIVES_MAX;
+
+/// Ids are cut into regions of this many bits, which one run does not use up.
+const REGION_BITS: u32 = 42;
+
+/// The number that a record carries to name its tenant. A deleted tenant's is given out again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct TenantId(pub u16);
+
+impl TenantId {
+    /// The id of every record in a store without tenants.
+    pub const NONE: Self = Self(0);
+}
+
+/// The keys of one tenant. Once that tenant is deleted, its key space holds nothing and takes
+/// nothing, even if a new tenant gets the same id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KeySpace {
+    pub(crate) id: TenantId,
+    /// Tells this tenant from others that have had the id.
+    pub(crate) incarnation: u32,
+}
+
+impl KeySpace {
+    /// The only key space of a store without tenants.
+    pub const DEFAULT: Self = Self { id: TenantId::NONE, incarnation: 0 };
+}
+
+/// Gives out numbers that never repeat: CAS values, segment generations and the ids of chunks.
+/// They start at 1 and are spent sparingly, because some clients hold a CAS in 32 bits.
+pub(crate) struct Ids(CachePadded<AtomicU64>);
+
+impl Ids {
+    /// Goes on from the highest ceiling of the drives that are present. Those that are not may
+    /// have given out more, or may yet. So then `side`, the number of the first present drive, picks
+    /// a new region: two runs with the same side share a drive, and know of each other.
+    pub fn resume(ceiling: u64, side: Option<usize>) -> Self {
+        let ceiling = ceiling.clamp(1, 1 << 62);
+        let next = side.map_or(ceiling, |side| {
+            let region =
+                ((ceiling >> REGION_BITS) + 1).next_multiple_of(DRIVES_MAX as u64) + side as u64;
+            // The low bits go on counting, as the low half of a chunk's id should not repeat soon.
+            (region << REGION_BITS) | (ceiling % (1 << 32))
+        });
+        Self(AtomicU64::new(next).into())
+    }
+
+    pub fn take(&self, count: u64) -> u64 {
+        self.0.fetch_add(count, Ordering::Relaxed)
+    }
+}

@@ -1,0 +1,14 @@
+//! What every other layer uses: ids, time, hashes, memory, errors, settings and counters.
+
+pub mod clock;
+pub mod config;
+pub mod device_spec;
+pub mod doorbell;
+pub mod error;
+pub mod failpoint;
+pub mod hash;
+pub mod ids;
+pub mod limits;
+pub mod memory;
+pub mod stats;
+pub mod task;

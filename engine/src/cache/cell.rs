@@ -1,0 +1,251 @@
+//! A small cache that is whole in itself, with the S3-FIFO policy.
+//!
+//! ```text
+//! new ──► small queue ── was hit ──► main queue ── was hit ──┐
+//!              └─► ghost ── read again ──▲  ▲────────────────┘
+//! ```
+//!
+//! What is read once, as in a scan, passes through the small queue alone. An item's slot changes
+//! before its words do, so a reader whose slot is the same after its copy has a whole item.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::Occasion;
+use super::entry::TableEntry;
+use super::item::{self, Original};
+use crate::base::memory::{Prefetches, prefetch};
+use crate::device::io::Fetched;
+use crate::format::RecordId;
+use crate::log::contents::{Contents, Want};
+
+const LINE_WORDS: usize = 8;
+/// The table is this fraction of a cell, which is enough for items of 100 bytes.
+const TABLE_DIVISOR: usize = 16;
+/// The small queue is this fraction of the rest. A ghost lasts until as much has passed through
+/// that queue as the main one holds.
+const SMALL_DIVISOR: usize = 10;
+/// How many items one insertion may give another lap, which bounds its time.
+const MOVES_MAX: usize = 32;
+/// The processor's own prefetcher takes over from there.
+const PREFETCH_LINES: usize = 3;
+
+/// A queue of items in a ring of words. None straddles the ring's end.
+struct Ring {
+    bounds: Range<usize>,
+    /// This lap's items end here.
+    head: usize,
+    /// What is left of the last lap's.
+    old: Range<usize>,
+    lap: u32,
+    /// How many of its words have ever been written.
+    used: usize,
+}
+
+impl Ring {
+    fn new(bounds: Range<usize>) -> Self {
+        Self { head: bounds.start, bounds, old: 0..0, lap: 0, used: 0 }
+    }
+
+    fn free_words(&self) -> usize {
+        (if self.old.is_empty() { self.bounds.end } else { self.old.start }) - self.head
+    }
+
+    /// Where the oldest item is, unless there is room for `words` already.
+    fn in_the_way_of(&mut self, words: usize) -> Option<usize> {
+        if self.free_words() < words && self.old.is_empty() {
+            self.old = self.bounds.start..self.head;
+            (self.head, self.lap) = (self.bounds.start, self.lap.wrapping_add(1));
+        }
+        (self.free_words() < words).then_some(self.old.start)
+    }
+
+    fn take(&mut self, words: usize) -> usize {
+        self.head += words;
+        self.used = self.used.max(self.head - self.bounds.start);
+        self.head - words
+    }
+}
+
+/// What a cell's lock guards, besides writes to its words.
+pub(super) struct Queues {
+    small: Ring,
+    main: Ring,
+    moves_left: usize,
+}
+
+impl Queues {
+    pub fn new(cell_words: usize) -> Self {
+        let table = cell_words / TABLE_DIVISOR;
+        let small = table + (cell_words - table) / SMALL_DIVISOR;
+        Self { small: Ring::new(table..small), main: Ring::new(small..cell_words), moves_left: 0 }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.small.used > self.small.bounds.len() / 2
+    }
+
+    pub fn used_words(&self) -> usize {
+        match self.small.used + self.main.used {
+            0 => 0,
+            items => items + self.small.bounds.start,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Cell<'a>(pub &'a [AtomicU64]);
+
+impl<'a> Cell<'a> {
+    pub fn expect(self, print: u32, record_id: RecordId, prefetches: &Prefetches) -> bool {
+        let Some((_, slot)) = self.find(print, record_id) else { return false };
+        let lines = self.0[slot.offset()..].iter().step_by(LINE_WORDS).take(PREFETCH_LINES);
+        lines.for_each(|word| prefetches.add(word));
+        true
+    }
+
+    pub fn read(
+        self,
+        print: u32,
+        record_id: RecordId,
+        want: Want,
+        hold: impl FnOnce(usize) -> Fetched,
+    ) -> Option<Contents> {
+        let (word, slot) = self.find(print, record_id)?;
+
+        let contents = item::read(&self.0[slot.offset()..], record_id, want, hold)?;
+        fence(Acquire);
+        let now = TableEntry(word.load(Relaxed));
+        if let Some(counted) = now.with_hit().filter(|_| want != Want::Head && now == slot) {
+            let _ = word.compare_exchange(now.0, counted.0, Relaxed, Relaxed);
+        }
+        now.is_same_but_for_hits(slot).then_some(contents)
+    }
+
+    pub fn insert(self, queues: &mut Queues, print: u32, new: &Original<'_>, occasion: Occasion) {
+        let (fresh, words) = (TableEntry::new(print, new.record_id), new.words());
+        let (word, before) = self.slot_for(print, fresh, queues.small.lap);
+        if words > queues.small.bounds.len() {
+            return;
+        }
+        let proven = before.has_key_of(fresh)
+            && match before.offset() {
+                0 => {
+                    occasion == Occasion::Read
+                        && before.laps_before(queues.small.lap) < SMALL_DIVISOR as u64
+                }
+                // The key has been given a new record. Its old copy was in use, or is the same.
+                _ if before.has_record_of(fresh) && occasion == Occasion::Read => return,
+                _ => before.hits() > 0,
+            };
+        vacate(word, TableEntry::EMPTY);
+        queues.moves_left = MOVES_MAX;
+        // Until the main queue is full, nothing is gained by keeping items out of it.
+        let is_filling =
+            queues.main.used + words <= queues.main.bounds.len() && queues.small.used == 0;
+        let ring = if (proven || is_filling) && self.make_room_in_main(queues, words) {
+            &mut queues.main
+        } else {
+            self.make_room_in_small(queues, words);
+            &mut queues.small
+        };
+        let offset = ring.take(words);
+        new.write(print, &self.0[offset..][..words]);
+        // A copy that is replaced keeps some credit, so that a key which is read now and then
+        // survives a run of writes.
+        let hits = if proven { before.hits().saturating_sub(1) } else { 0 };
+        word.store(fresh.placed(offset, ring.lap, hits).0, Release);
+    }
+
+    /// Forgets every item.
+    pub fn empty(self, queues: &mut Queues) {
+        self.0[..queues.small.bounds.start].iter().for_each(|word| vacate(word, TableEntry::EMPTY));
+        for ring in [&mut queues.small, &mut queues.main] {
+            *ring = Ring { lap: ring.lap.wrapping_add(1), ..Ring::new(ring.bounds.clone()) };
+        }
+    }
+
+    fn make_room_in_small(self, queues: &mut Queues, words: usize) {
+        while let Some(from) = queues.small.in_the_way_of(words) {
+            let (len, owner) = self.owner_of(from);
+            queues.small.old.start += len;
+            let Some((word, slot)) = owner else { continue };
+            if slot.hits() > 0 && self.make_room_in_main(queues, len) {
+                self.move_to(&mut queues.main, word, slot, len, 0);
+            } else {
+                vacate(word, slot.placed(0, queues.small.lap, 0));
+            }
+        }
+    }
+
+    /// Returns false if it has met only items that are in use.
+    fn make_room_in_main(self, Queues { main, moves_left, .. }: &mut Queues, words: usize) -> bool {
+        while let Some(from) = main.in_the_way_of(words) {
+            let (len, owner) = self.owner_of(from);
+            let stays = owner.filter(|(_, slot)| slot.hits() > 0);
+            if stays.is_some() && *moves_left == 0 {
+                return false;
+            }
+            main.old.start += len;
+            match (stays, owner) {
+                (Some((word, slot)), _) => {
+                    *moves_left -= 1;
+                    self.move_to(main, word, slot, len, slot.hits() - 1);
+                }
+                (None, Some((word, _))) => vacate(word, TableEntry::EMPTY),
+                (None, None) => {}
+            }
+        }
+        true
+    }
+
+    /// Within a ring the head is never past the item, so a copy from the front overlaps safely.
+    fn move_to(self, ring: &mut Ring, word: &AtomicU64, slot: TableEntry, len: usize, hits: u8) {
+        let (from, to) = (slot.offset(), ring.take(len));
+        if from != to {
+            vacate(word, TableEntry::EMPTY);
+            let pairs = self.0[to..][..len].iter().zip(&self.0[from..]);
+            pairs.for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
+        }
+        word.store(slot.placed(to, ring.lap, hits).0, Release);
+    }
+
+    /// The length of the item at `offset`, and its slot if it still has one.
+    fn owner_of(self, offset: usize) -> (usize, Option<(&'a AtomicU64, TableEntry)>) {
+        let (print, len) = item::outline(&self.0[offset..]);
+        self.0.get(offset + len).inspect(|&next| prefetch(next));
+        (len, self.slots(print).find(|(_, slot)| slot.offset() == offset))
+    }
+
+    /// The key's own slot, or else the one that is missed least.
+    fn slot_for(self, print: u32, fresh: TableEntry, lap: u32) -> (&'a AtomicU64, TableEntry) {
+        let worth = |slot: TableEntry| match slot {
+            _ if slot.has_key_of(fresh) => (0, 0),
+            TableEntry::EMPTY => (1, 0),
+            _ if slot.offset() == 0 => (2, !slot.laps_before(lap)),
+            _ => (3, slot.hits().into()),
+        };
+        self.slots(print).min_by_key(|&(_, slot)| worth(slot)).expect("a bucket has slots")
+    }
+
+    fn find(self, print: u32, record_id: RecordId) -> Option<(&'a AtomicU64, TableEntry)> {
+        let wanted = TableEntry::new(print, record_id);
+        self.slots(print).find(|(_, slot)| slot.has_record_of(wanted))
+    }
+
+    fn slots(self, print: u32) -> impl Iterator<Item = (&'a AtomicU64, TableEntry)> {
+        self.bucket(print).iter().map(|word| (word, TableEntry(word.load(Acquire))))
+    }
+
+    pub fn bucket(self, print: u32) -> &'a [AtomicU64] {
+        let buckets = self.0.len() / TABLE_DIVISOR / LINE_WORDS;
+        &self.0[((u64::from(print) * buckets as u64) >> 32) as usize * LINE_WORDS..][..LINE_WORDS]
+    }
+}
+
+/// Takes an item's slot away, before any later write to the item's words can be seen.
+fn vacate(word: &AtomicU64, remains: TableEntry) {
+    word.store(remains.0, Relaxed);
+    fence(Release);
+}

@@ -1,0 +1,67 @@
+//! An entry of a cell's table, in one word.
+//!
+//! ```text
+//! │ lap: 20 bits │ tag of the record's spot: 10 │ tag of the key: 14 │ offset: 18 │ hits: 2 │
+//! ```
+//!
+//! No item is at offset 0. Such a slot is empty, or a ghost: the trace of an item that left the
+//! small queue unread.
+
+use crate::base::hash::mix;
+use crate::format::RecordId;
+
+const HITS_MAX: u64 = 3;
+const OFFSET_SHIFT: u32 = 2;
+const KEY_SHIFT: u32 = 20;
+const RECORD_SHIFT: u32 = 34;
+const LAP_SHIFT: u32 = 44;
+const KEY_MASK: u64 = (1 << RECORD_SHIFT) - (1 << KEY_SHIFT);
+const RECORD_MASK: u64 = (1 << LAP_SHIFT) - (1 << RECORD_SHIFT);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct TableEntry(pub u64);
+
+impl TableEntry {
+    pub const EMPTY: Self = Self(0);
+
+    /// For an item that has no place yet.
+    pub fn new(print: u32, record_id: RecordId) -> Self {
+        let record_tag =
+            mix(record_id.address.0 ^ record_id.generation.0.rotate_left(48)) & RECORD_MASK;
+        Self(u64::from(print) << KEY_SHIFT & KEY_MASK | record_tag)
+    }
+
+    /// The lap makes it differ from each slot that named this offset before.
+    pub fn placed(self, offset: usize, lap: u32, hits: u8) -> Self {
+        let tags = self.0 & (KEY_MASK | RECORD_MASK);
+        Self(u64::from(lap) << LAP_SHIFT | tags | (offset as u64) << OFFSET_SHIFT | u64::from(hits))
+    }
+
+    pub fn offset(self) -> usize {
+        (self.0 % (1 << KEY_SHIFT)) as usize >> OFFSET_SHIFT
+    }
+
+    pub fn hits(self) -> u8 {
+        (self.0 & HITS_MAX) as u8
+    }
+
+    pub fn with_hit(self) -> Option<Self> {
+        (self.0 & HITS_MAX < HITS_MAX).then(|| Self(self.0 + 1))
+    }
+
+    pub fn laps_before(self, lap: u32) -> u64 {
+        (u64::from(lap) << LAP_SHIFT).wrapping_sub(self.0 >> LAP_SHIFT << LAP_SHIFT) >> LAP_SHIFT
+    }
+
+    pub fn has_key_of(self, other: Self) -> bool {
+        (self.0 ^ other.0) & KEY_MASK == 0 && self != Self::EMPTY
+    }
+
+    pub fn has_record_of(self, other: Self) -> bool {
+        (self.0 ^ other.0) & (KEY_MASK | RECORD_MASK) == 0 && self.offset() != 0
+    }
+
+    pub fn is_same_but_for_hits(self, other: Self) -> bool {
+        self.0 ^ other.0 <= HITS_MAX
+    }
+}

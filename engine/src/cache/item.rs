@@ -1,0 +1,111 @@
+//! A record as the cache holds it, in whole words.
+//!
+//! ```text
+//! │ print, length, tenant │ checksum, shape │ address │ generation │ CAS │ flags, expiry │ key… │ value… │
+//! ```
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::base::clock::Expiry;
+use crate::base::ids::TenantId;
+use crate::device::io::Fetched;
+use crate::format::RecordId;
+use crate::format::record::Head;
+use crate::log::contents::{Contents, Want};
+
+const HEADER_WORDS: usize = 6;
+const TENANT_SHIFT: u32 = 17;
+const WORD_BYTES: usize = size_of::<u64>();
+
+/// A sound record, whose value is as it was before any compression.
+pub(crate) struct Original<'a> {
+    pub record_id: RecordId,
+    pub head: &'a Head,
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+}
+
+impl Original<'_> {
+    pub(super) fn words(&self) -> usize {
+        words(self.key.len(), self.value.len())
+    }
+
+    pub(super) fn write(&self, print: u32, out: &[AtomicU64]) {
+        let header = [
+            join(print, self.value.len() as u32 | u32::from(self.head.tenant.0) << TENANT_SHIFT),
+            join(self.head.value_crc, self.head.shape()),
+            self.record_id.address.0,
+            self.record_id.generation.0,
+            self.head.cas,
+            join(self.head.flags, self.head.expiry.0),
+        ];
+        out.iter().zip(header).for_each(|(word, bits)| word.store(bits, Relaxed));
+        let (key, value) = out[HEADER_WORDS..].split_at(self.key.len().div_ceil(WORD_BYTES));
+        store(self.key, key);
+        store(self.value, value);
+    }
+}
+
+/// The fingerprint and the length of the item that starts `words`.
+pub(super) fn outline(item: &[AtomicU64]) -> (u32, usize) {
+    let ((print, value_bytes), (_, shape)) = (split(&item[0]), split(&item[1]));
+    (
+        print,
+        words(Head::of_shape(shape).key_bytes.into(), (value_bytes % (1 << TENANT_SHIFT)) as usize),
+    )
+}
+
+/// Copies an item out, if it is the record at `record_id`. A writer may be at work on these words, so
+/// the result can be nonsense until the caller has checked that none was.
+pub(super) fn read(
+    item: &[AtomicU64],
+    record_id: RecordId,
+    want: Want,
+    hold: impl FnOnce(usize) -> Fetched,
+) -> Option<Contents> {
+    let (header, body) = item.split_first_chunk::<HEADER_WORDS>()?;
+    if (header[2].load(Relaxed), header[3].load(Relaxed))
+        != (record_id.address.0, record_id.generation.0)
+    {
+        return None;
+    }
+    let ((value_crc, shape), (flags, expiry)) = (split(&header[1]), split(&header[5]));
+    let (cas, (_, length)) = (header[4].load(Relaxed), split(&header[0]));
+    let (tenant, value_bytes) =
+        (TenantId((length >> TENANT_SHIFT) as u16), length % (1 << TENANT_SHIFT));
+    let head =
+        Head { tenant, cas, flags, expiry: Expiry(expiry), value_crc, ..Head::of_shape(shape) };
+    let key_bytes = usize::from(head.key_bytes);
+    let start = key_bytes.next_multiple_of(WORD_BYTES);
+    let value = start..start + if want.includes_value_of(&head) { value_bytes as usize } else { 0 };
+    let body = body.get(..value.end.div_ceil(WORD_BYTES))?;
+    let mut bytes = hold(body.len() * WORD_BYTES);
+    for (out, word) in bytes.as_chunks_mut().0.iter_mut().zip(body) {
+        *out = word.load(Relaxed).to_ne_bytes();
+    }
+    Some(Contents { head, bytes, key: 0..key_bytes, value: Some(value) })
+}
+
+fn words(key_bytes: usize, value_bytes: usize) -> usize {
+    HEADER_WORDS + key_bytes.div_ceil(WORD_BYTES) + value_bytes.div_ceil(WORD_BYTES)
+}
+
+fn store(bytes: &[u8], out: &[AtomicU64]) {
+    let (whole, rest) = bytes.as_chunks();
+    out.iter().zip(whole).for_each(|(word, bits)| word.store(u64::from_ne_bytes(*bits), Relaxed));
+    if !rest.is_empty() {
+        let mut last = [0; WORD_BYTES];
+        last[..rest.len()].copy_from_slice(rest);
+        out[whole.len()].store(u64::from_ne_bytes(last), Relaxed);
+    }
+}
+
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+fn split(word: &AtomicU64) -> (u32, u32) {
+    let bits = word.load(Relaxed);
+    (bits as u32, (bits >> 32) as u32)
+}

@@ -1,0 +1,137 @@
+use std::sync::atomic::AtomicBool;
+
+use super::*;
+use crate::format::record::{Head, Kind};
+use crate::format::{Address, Generation};
+
+const MIB: usize = 1 << 20;
+
+fn cache(bytes: usize) -> HotCache {
+    let cache = HotCache::new(bytes, bytes).unwrap();
+    cache.fit(0);
+    cache
+}
+
+/// One version of one key. Its value follows from both.
+#[derive(Clone, Copy)]
+struct Version(u64, u64);
+
+impl Version {
+    fn hash(self) -> KeyHash {
+        KeyHash { place: mix(self.0), tag: 0 }
+    }
+
+    fn record_id(self) -> RecordId {
+        RecordId { address: Address(self.0 * 8), generation: Generation(self.1) }
+    }
+
+    fn value(self) -> Vec<u8> {
+        let bits = mix(self.0 ^ self.1 << 32);
+        vec![bits as u8; (bits >> 32) as usize % 2000]
+    }
+
+    fn offer(self, cache: &HotCache, occasion: Occasion) {
+        let (key, value) = (&self.0.to_le_bytes()[..5], &self.value());
+        let head = &Head { cas: self.1, ..Head::new(Kind::Value, key, value) };
+        cache.offer(
+            self.hash(),
+            &Original { record_id: self.record_id(), head, key, value },
+            occasion,
+        );
+    }
+
+    /// Whether it is a hit, which must be exact.
+    fn read(self, cache: &HotCache) -> bool {
+        let hold = |bytes| Fetched::Copied(vec![0; bytes].into());
+        let Some(copy) = cache.read(self.hash(), self.record_id(), Want::Hit, hold) else {
+            return false;
+        };
+        assert_eq!((copy.head.cas, copy.key()), (self.1, &self.0.to_le_bytes()[..5]));
+        assert_eq!(copy.value(), Some(&self.value()[..]));
+        true
+    }
+
+    fn fetch(self, cache: &HotCache) -> bool {
+        let hit = self.read(cache);
+        if !hit {
+            self.offer(cache, Occasion::Read);
+        }
+        hit
+    }
+}
+
+fn hits(cache: &HotCache, keys: std::ops::Range<u64>) -> usize {
+    keys.filter(|&key| Version(key, 1).fetch(cache)).count()
+}
+
+#[test]
+fn it_holds_what_fits_and_only_for_the_record_that_is_asked_for() {
+    let cache = cache(4 * MIB);
+    (0..2500).for_each(|key| Version(key, 1).offer(&cache, Occasion::Write));
+    assert!((0..2500).all(|key| !Version(key, 2).read(&cache)));
+    assert_eq!(hits(&cache, 0..2500), 2500);
+}
+
+#[test]
+fn a_scan_or_a_load_leaves_the_hot_items_where_they_are() {
+    let cache = cache(4 * MIB);
+    hits(&cache, 100_000..110_000);
+    (0..3).for_each(|_| _ = hits(&cache, 0..1500));
+    hits(&cache, 200_000..250_000);
+    (300_000..350_000).for_each(|key| Version(key, 1).offer(&cache, Occasion::Write));
+    assert!(hits(&cache, 0..1500) > 1480);
+}
+
+#[test]
+fn it_beats_an_exact_lru_of_its_size_on_skewed_reads() {
+    let (cache, mut random) = (cache(2 * MIB), fastrand::Rng::with_seed(1));
+    let mut lru = std::collections::VecDeque::new();
+    let (mut ours, mut theirs) = (0, 0);
+    for _ in 0..60_000 {
+        // Each key is asked for in inverse proportion to its number.
+        let key = 100_000f64.powf(random.f64()) as u64;
+        ours += usize::from(Version(key, 1).fetch(&cache));
+        let place = lru.iter().position(|&other| other == key);
+        theirs += usize::from(place.and_then(|place| lru.remove(place)).is_some());
+        lru.push_front(key);
+        lru.truncate(2 * MIB / 1000);
+    }
+    assert!(ours > theirs, "{ours} hits against {theirs}");
+}
+
+#[test]
+fn it_gives_way_to_the_index_and_keeps_the_rest() {
+    let cache = cache(16 * MIB);
+    hits(&cache, 0..4000);
+    assert!((4 * MIB..6 * MIB).contains(&cache.resident_bytes()));
+    cache.fit(7 * MIB);
+    assert!(cache.resident_bytes() < 3 * MIB);
+    assert!((1800..2200).contains(&hits(&cache, 0..4000)));
+    assert!(hits(&cache, 0..4000) > 3990);
+    hits(&cache, 0..20_000);
+    assert!((7 * MIB..=8 * MIB).contains(&cache.resident_bytes()));
+    cache.fit(15 * MIB);
+    assert_eq!((hits(&cache, 0..4000), cache.resident_bytes()), (0, 0));
+}
+
+#[test]
+fn a_reader_never_gets_part_of_an_item_that_is_being_overwritten() {
+    let (cache, stop) = (cache(32 << 10), AtomicBool::new(false));
+    let draw = |random: &mut fastrand::Rng| Version(random.u64(..30), random.u64(..2));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut random = fastrand::Rng::with_seed(1);
+            while !stop.load(Ordering::Relaxed) {
+                draw(&mut random).offer(&cache, Occasion::Write);
+                cache.fit(usize::from(random.u16(..2000) == 0));
+            }
+        });
+        let reader = scope.spawn(|| {
+            let mut random = fastrand::Rng::with_seed(2);
+            (0..400_000).filter(|_| draw(&mut random).fetch(&cache)).count()
+        });
+        let hits = reader.join();
+        stop.store(true, Ordering::Relaxed);
+        assert!(hits.unwrap() > 1000);
+    });
+}

@@ -1,0 +1,69 @@
+//! A record's key and value in RAM, checked and as its client gave them.
+
+use std::ops::Range;
+
+use crate::device::io::{Fetched, Io};
+use crate::format::record::{Head, Kind};
+use crate::format::{Binding, compression};
+
+/// How much of an item a lookup reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// Enough to replace or delete it.
+    Head,
+    /// The value too.
+    Value,
+    /// The value, for a reader: this counts towards keeping the item.
+    Hit,
+}
+
+impl Want {
+    /// The value of a large item's head is a few bytes, which even a delete needs.
+    pub(crate) fn includes_value_of(self, head: &Head) -> bool {
+        self != Self::Head || head.kind == Kind::Large
+    }
+}
+
+pub(crate) struct Contents {
+    pub head: Head,
+    pub bytes: Fetched,
+    pub key: Range<usize>,
+    /// None if it is damaged, and empty if it was not wanted.
+    pub value: Option<Range<usize>>,
+}
+
+impl Contents {
+    /// Checks the record that starts `bytes`. Returns none if its header or key is damaged.
+    pub fn decode(io: &Io, binding: Binding, bytes: Fetched, want: Want) -> Option<Self> {
+        let head = Head::decode(&bytes, binding)?;
+        let value = match want.includes_value_of(&head) {
+            true => head.checked_value(&bytes).map(|_| head.value_range()),
+            false => Some(0..0),
+        };
+        let mut contents = Self { head, bytes, key: head.key_range(), value };
+        if head.compressed && want.includes_value_of(&head) {
+            match contents.decompressed(io) {
+                Some(original) => return Some(original),
+                None => contents.value = None,
+            }
+        }
+        Some(contents)
+    }
+
+    pub fn key(&self) -> &[u8] {
+        &self.bytes[self.key.clone()]
+    }
+
+    pub fn value(&self) -> Option<&[u8]> {
+        Some(&self.bytes[self.value.clone()?])
+    }
+
+    fn decompressed(&self, io: &Io) -> Option<Self> {
+        let (key, stored) = (0..self.key.len(), self.value()?);
+        let value = key.end..key.end + compression::original_bytes(stored)?;
+        let mut bytes = io.hold(value.end);
+        bytes[key.clone()].copy_from_slice(self.key());
+        compression::decompress(stored, &mut bytes[value.clone()])?;
+        Some(Self { head: self.head, bytes, key, value: Some(value) })
+    }
+}

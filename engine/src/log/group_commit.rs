@@ -1,0 +1,121 @@
+//! Group commit. A drive's writer works in numbered rounds, each of which makes some partitions
+//! durable with one flush. Whoever needs that asks for the next round, and waits for its number.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crate::base::doorbell::Doorbell;
+
+/// Sets of partitions are bits of a word.
+#[repr(align(128))]
+pub(crate) struct GroupCommit {
+    started: AtomicU64,
+    wanted: AtomicU64,
+    finished: AtomicU64,
+    /// Partitions that someone is waiting for.
+    urgent: AtomicU64,
+    /// Partitions with changes that the timer must flush.
+    dirty: AtomicU64,
+    superblock_wanted: AtomicBool,
+    superblock_awaited: AtomicBool,
+    /// Wakes the core that runs the drive's writer.
+    writer: Arc<Doorbell>,
+}
+
+/// What one round must do.
+pub(crate) struct Round {
+    number: u64,
+    pub partitions: u64,
+    pub superblock: bool,
+    /// The round does not count as finished until the superblock is durable.
+    pub superblock_awaited: bool,
+}
+
+impl GroupCommit {
+    pub fn new(writer: Arc<Doorbell>) -> Self {
+        Self {
+            started: AtomicU64::new(0),
+            wanted: AtomicU64::new(0),
+            finished: AtomicU64::new(0),
+            urgent: AtomicU64::new(0),
+            dirty: AtomicU64::new(0),
+            superblock_wanted: AtomicBool::new(false),
+            superblock_awaited: AtomicBool::new(false),
+            writer,
+        }
+    }
+
+    pub fn wake_writer(&self) {
+        self.writer.ring();
+    }
+
+    /// Has a partition flushed within the period of `periodic` durability.
+    pub fn mark_dirty(&self, partition: usize) {
+        // The first change starts the writer's timer.
+        if self.dirty.load(SeqCst) & 1 << partition == 0
+            && self.dirty.fetch_or(1 << partition, SeqCst) == 0
+        {
+            self.wake_writer();
+        }
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        self.dirty.load(SeqCst) != 0
+    }
+
+    /// Returns the round after which all that is now in these partitions is durable.
+    pub fn ask_for_flush(&self, partitions: u64) -> u64 {
+        self.urgent.fetch_or(partitions, SeqCst);
+        self.ask()
+    }
+
+    /// Returns the round after which the superblock as it is now is durable.
+    pub fn ask_for_superblock(&self) -> u64 {
+        self.superblock_awaited.store(true, SeqCst);
+        self.ask()
+    }
+
+    /// Asks for the superblock to be written, with nobody waiting for the round.
+    pub fn suggest_superblock(&self) {
+        self.superblock_wanted.store(true, SeqCst);
+        self.ask();
+    }
+
+    /// A round raises `started` before it looks at what is asked. So either the round that is
+    /// running saw the request, or the next one will; and the next one finishes after both.
+    fn ask(&self) -> u64 {
+        let number = self.started.load(SeqCst) + 1;
+        self.wanted.fetch_max(number, SeqCst);
+        self.wake_writer();
+        number
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.wanted.load(SeqCst) > self.started.load(SeqCst)
+    }
+
+    /// Starts a round that does what was asked, and whatever else its arguments add.
+    pub fn start(&self, all_dirty: bool, superblock: bool) -> Round {
+        let number = self.started.fetch_add(1, SeqCst) + 1;
+        let superblock_awaited = self.superblock_awaited.swap(false, SeqCst);
+        let superblock =
+            self.superblock_wanted.swap(false, SeqCst) || superblock_awaited || superblock;
+        let mut partitions = self.urgent.swap(0, SeqCst);
+        if superblock {
+            partitions = u64::MAX;
+        } else if all_dirty {
+            partitions |= self.dirty.load(SeqCst);
+        }
+        self.dirty.fetch_and(!partitions, SeqCst);
+        Round { number, partitions, superblock, superblock_awaited }
+    }
+
+    pub fn finish(&self, round: &Round) {
+        self.finished.store(round.number, SeqCst);
+    }
+
+    pub fn has_finished(&self, number: u64) -> bool {
+        self.finished.load(SeqCst) >= number
+    }
+}

@@ -1,0 +1,189 @@
+//! Reads a segment's batches, for when it has no summary that can be trusted.
+//!
+//! Only the first batch's place is known; each header gives the next. Nothing is searched for, so
+//! no bytes inside a value are ever taken for a record.
+
+use crate::base::clock::Expiry;
+use crate::base::hash::{Hasher, KeyHash};
+use crate::device::io::Io;
+use crate::format::block::{HEADER_BYTES, Header, Role};
+use crate::format::record::{Chunks, Head, Kind};
+use crate::format::summary::{Codec, Entry};
+use crate::format::{BATCH_BYTES_MAX, BLOCK_BYTES, Position};
+
+/// A batch whose headers and keys are all sound.
+pub(crate) struct Batch {
+    pub entries: Vec<Entry>,
+    /// How many of its values are not.
+    pub damaged_values: u64,
+    /// Where the next batch starts.
+    pub end: u32,
+    pub flushed: Position,
+    pub only_copies: bool,
+}
+
+/// A record whose header and key are sound.
+pub(crate) struct Scanned {
+    pub entry: Entry,
+    size_bytes: usize,
+    pub value_is_sound: bool,
+}
+
+/// Why there is no batch at an offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flaw {
+    /// What is there fails a checksum. It may never have been written.
+    Unsound,
+    /// The device cannot say what is there.
+    Unreadable,
+}
+
+/// A segment's data, read ahead in pieces.
+pub(crate) struct SegmentScanner<'a> {
+    io: &'a Io,
+    hasher: &'a Hasher,
+    codec: Codec,
+    /// A copy of the segment from `window_start` on. Unreadable blocks are zeros in it.
+    window: Vec<u8>,
+    window_start: usize,
+    unreadable: Vec<usize>,
+    reached: u32,
+}
+
+impl<'a> SegmentScanner<'a> {
+    pub fn new(io: &'a Io, hasher: &'a Hasher, codec: Codec) -> Self {
+        Self {
+            io,
+            hasher,
+            codec,
+            window: Vec::new(),
+            window_start: 0,
+            unreadable: Vec::new(),
+            reached: 0,
+        }
+    }
+
+    pub async fn batch(&mut self, offset: u32) -> Result<Batch, Flaw> {
+        self.reached = offset;
+        let start = offset as usize;
+        let header = self.header(start).await?;
+        let Role::Batch { bytes, only_copies } = header.role else { return Err(Flaw::Unsound) };
+        let bytes = bytes as usize;
+        if !(HEADER_BYTES..=BATCH_BYTES_MAX).contains(&bytes) {
+            return Err(Flaw::Unsound);
+        }
+        self.load(start, bytes).await?;
+        let flaw = self.flaw_in(start, bytes);
+        let data = &self.window[start - self.window_start..][..bytes];
+        let end = (start + bytes.next_multiple_of(BLOCK_BYTES)) as u32;
+        let mut batch = Batch {
+            entries: Vec::new(),
+            damaged_values: 0,
+            end,
+            flushed: header.flushed,
+            only_copies,
+        };
+        let mut at = HEADER_BYTES;
+        while at < bytes {
+            self.reached = (start + at) as u32;
+            let record = self.decode(&data[at..], self.reached).ok_or(flaw)?;
+            batch.damaged_values += u64::from(!record.value_is_sound);
+            batch.entries.push(record.entry);
+            at += record.size_bytes;
+        }
+        Ok(batch)
+    }
+
+    /// The offset of the last header, a batch's or a record's, that [`Self::batch`] looked at.
+    pub fn reached(&self) -> u32 {
+        self.reached
+    }
+
+    /// The record that `entry` names, whatever the state of its batch.
+    pub async fn record(&mut self, entry: &Entry) -> Option<Scanned> {
+        let offset = entry.offset as usize;
+        let start = offset - offset % BLOCK_BYTES;
+        let end = (offset + entry.read_bytes()).min(self.data_bytes_max());
+        self.load(start, end.checked_sub(start)?).await.ok()?;
+        self.decode(self.window.get(offset - self.window_start..)?, entry.offset)
+    }
+
+    /// The record that starts `record`, if its header and key are sound.
+    fn decode(&self, record: &[u8], offset: u32) -> Option<Scanned> {
+        let address = self.codec.start.plus(offset as usize);
+        let binding = self.codec.salt.at(self.codec.identity.generation, address);
+        let head =
+            Head::decode(record, binding).filter(|head| head.size_bytes() <= record.len())?;
+        let hash = match head.kind {
+            Kind::Value | Kind::Large => self.hasher.hash(head.tenant, head.key(record)),
+            Kind::Tombstone if head.expiry == Expiry::NEVER => {
+                self.hasher.hash(head.tenant, head.key(record))
+            }
+            Kind::Chunk | Kind::Tombstone => KeyHash::from_bytes(head.key(record).try_into().ok()?),
+        };
+        let value = head.checked_value(record);
+        let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
+        Some(Scanned {
+            entry: Entry::new(hash, &head, chunks, offset),
+            size_bytes: head.size_bytes(),
+            value_is_sound: value.is_some(),
+        })
+    }
+
+    /// The furthest that any block from `offset` on says the log was flushed.
+    pub async fn flushed_after(&mut self, offset: u32) -> Position {
+        let mut flushed = Position::default();
+        for start in (offset as usize..self.data_bytes_max()).step_by(BLOCK_BYTES) {
+            if let Ok(header) = self.header(start).await {
+                flushed = flushed.max(header.flushed);
+            }
+        }
+        flushed
+    }
+
+    /// Whether any block from `start` on, for `bytes`, could not be read.
+    pub fn flaw_in(&self, start: usize, bytes: usize) -> Flaw {
+        let any = self.unreadable.iter().any(|block| (start..start + bytes).contains(block));
+        if any { Flaw::Unreadable } else { Flaw::Unsound }
+    }
+
+    async fn header(&mut self, start: usize) -> Result<Header, Flaw> {
+        self.load(start, BLOCK_BYTES).await?;
+        let block = &self.window[start - self.window_start..];
+        let header = Header::decode(block, self.codec.salt, self.codec.start.plus(start));
+        header.filter(|header| header.identity == self.codec.identity).ok_or(self.flaw_in(start, 1))
+    }
+
+    fn data_bytes_max(&self) -> usize {
+        self.codec.segment_bytes as usize - BLOCK_BYTES
+    }
+
+    /// Makes the window hold `bytes` from `start`.
+    async fn load(&mut self, start: usize, bytes: usize) -> Result<(), Flaw> {
+        if start + bytes > self.data_bytes_max() {
+            return Err(Flaw::Unsound);
+        }
+        if start >= self.window_start && start + bytes <= self.window_start + self.window.len() {
+            return Ok(());
+        }
+        let kept = start.checked_sub(self.window_start).unwrap_or(usize::MAX);
+        self.window.drain(..kept.min(self.window.len()));
+        self.window_start = start;
+        let from = start + self.window.len();
+        let length = BATCH_BYTES_MAX.min(self.data_bytes_max() - from);
+        if let Ok(fetched) = self.io.fetch(self.codec.start.plus(from), length).await {
+            self.window.extend_from_slice(&fetched);
+            return Ok(());
+        }
+        for block in (from..from + length).step_by(BLOCK_BYTES) {
+            match self.io.fetch(self.codec.start.plus(block), BLOCK_BYTES).await {
+                Ok(fetched) => self.window.extend_from_slice(&fetched),
+                Err(_) => {
+                    self.window.resize(self.window.len() + BLOCK_BYTES, 0);
+                    self.unreadable.push(block);
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! Builds a store's state in RAM, and each core's queues, for drives that may serve.
+
+use std::sync::Arc;
+
+use super::discovery::StoreDevice;
+use super::memory_plan::{MemoryPlan, write_pool_bytes};
+use super::provision::Provisioner;
+use super::quorum::Quorum;
+use crate::background::Background;
+use crate::background::catalog_file::CatalogFile;
+use crate::background::recovery::Recovery;
+use crate::base::clock::{Clock, Now};
+use crate::base::config::Config;
+use crate::base::error::Error;
+use crate::base::error::{Doing, Result};
+use crate::base::hash::Hasher;
+use crate::cache::HotCache;
+use crate::device::Pool;
+use crate::device::host::Host;
+use crate::device::io::{Scheduler, Tolerance};
+use crate::format::superblock::{State, Superblock};
+use crate::format::{Geometry, catalog};
+use crate::index::{Footprint, Index};
+use crate::log::ownership::HEARTBEAT_US;
+use crate::log::write_budget::WriteBudget;
+use crate::state::cores::Cores;
+use crate::state::drive::{Drive, StoreWide};
+use crate::state::store::{Routing, StoreState};
+use crate::state::tenant::{Catalog, Tenants};
+
+/// A store that has yet to recover.
+pub(crate) struct Assembled {
+    /// By core, and then by drive. Declared first, so that they are dropped before the devices.
+    pub queues: Vec<Vec<Scheduler>>,
+    pub state: StoreState,
+    pub background: Background,
+    pub plan: MemoryPlan,
+}
+
+pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Result<Assembled> {
+    let Quorum { drives: devices, missing, ids } = quorum;
+    let superblocks: Vec<_> = devices.iter().map(|drive| &drive.file.superblock).collect();
+    let geometries: Vec<_> = superblocks.iter().map(|superblock| superblock.geometry).collect();
+    let (catalog, catalog_files) = newest_catalog(config, &devices, host)?;
+    let has_tenants = config.tenants || !catalog.entries.is_empty();
+    if has_tenants && !config.tenants && !config.is_tool {
+        return Err(Error::Invalid(
+            "this store has tenants; serve it with --tenants, or erase it with `windrow format --force`".to_owned(),
+        ));
+    }
+    let partitions = geometries.iter().map(|drive| drive.partitions as usize).sum();
+    let overhead_bytes =
+        devices.iter().map(|drive| drive.device.info().overhead_bytes).sum::<usize>()
+            + if has_tenants { Tenants::memory_bytes(partitions) } else { 0 };
+    let plan = MemoryPlan::new(config, &geometries, overhead_bytes)?;
+
+    let footprint = Footprint::default();
+    let indexes = new_indexes(&geometries, &plan, &footprint)?;
+    let flash_bytes = geometries.iter().map(|drive| drive.size_bytes).sum();
+    let tenants = has_tenants.then(|| {
+        let capacity = indexes.iter().map(|index| index.capacity() as u64).sum();
+        Arc::new(Tenants::new(catalog, partitions, flash_bytes, capacity, !config.is_tool))
+    });
+    let clock = Arc::new(resume_clock(&superblocks, host.now()));
+    let store_wide = StoreWide { ids: Arc::new(ids), clock, tenants };
+    let cores = Cores::new(config.cores).doing(|| "make an event descriptor".to_owned())?;
+
+    let (mut drives, mut indexes) = (Vec::new(), indexes.into_iter().enumerate());
+    for (number, StoreDevice { device, file, .. }) in devices.iter().enumerate() {
+        let Geometry { partitions, size_bytes, .. } = file.superblock.geometry;
+        let pool = Pool::new(device.allocate(write_pool_bytes(config, partitions as usize))?);
+        let share =
+            |all: u64| (u128::from(all) * u128::from(size_bytes) / u128::from(flash_bytes)) as u64;
+        drives.push(Drive::new(
+            Arc::clone(device),
+            &file.superblock,
+            indexes.by_ref().take(partitions as usize),
+            (pool, WriteBudget::new(config.write_budget_bytes.map(share))),
+            cores.doorbell(cores.writer_of(number)),
+            &store_wide,
+        ));
+    }
+    let queues = (0..config.cores).map(|core| new_queues(config, &plan, &drives, &cores, core));
+    let queues = queues.collect::<Result<_>>()?;
+    let routing = routing(config, &superblocks, missing);
+    let hot_cache = HotCache::new(plan.hot_bytes_max, plan.shared_bytes)
+        .doing(|| "allocate the hot cache (lower the memory limit)".to_owned())?;
+    let files = devices.into_iter().map(|drive| drive.file).collect();
+    let background =
+        Background::new(Recovery::new(files, &drives, plan.recovery_bytes), catalog_files);
+    let state = StoreState::new(
+        config.clone(),
+        routing,
+        drives.into(),
+        store_wide,
+        hot_cache,
+        footprint,
+        cores,
+    );
+    Ok(Assembled { queues, state, background, plan })
+}
+
+/// One for each partition of each drive.
+fn new_indexes(
+    drives: &[Geometry],
+    plan: &MemoryPlan,
+    footprint: &Footprint,
+) -> Result<Vec<Index>> {
+    let indexes = drives.iter().zip(&plan.index_buckets).flat_map(|(drive, &buckets)| {
+        (0..drive.partitions).map(move |_| Index::new(buckets, drive.size_bytes, footprint))
+    });
+    indexes
+        .collect::<std::io::Result<_>>()
+        .doing(|| "allocate the index (lower the memory limit)".to_owned())
+}
+
+/// One core's queue to each drive.
+fn new_queues(
+    config: &Config,
+    plan: &MemoryPlan,
+    drives: &[Drive],
+    cores: &Cores,
+    core: usize,
+) -> Result<Vec<Scheduler>> {
+    let queue = |(number, drive): (usize, &Drive)| {
+        let write_pool = (cores.writer_of(number) == core).then(|| drive.writes().pool());
+        Scheduler::new(
+            drive.device(),
+            plan.core_pools,
+            write_pool,
+            cores.doorbell(core),
+            Tolerance::of(config),
+        )
+    };
+    drives.iter().enumerate().map(queue).collect()
+}
+
+fn resume_clock(superblocks: &[&Superblock], now: Now) -> Clock {
+    // After a crash the clock may have run a heartbeat past the superblock, and items expired by it.
+    let unrecorded_ms = |state| if state == State::Stopped { 0 } else { HEARTBEAT_US / 900 };
+    let resumed =
+        superblocks.iter().map(|one| one.written_at.resumed_ms(unrecorded_ms(one.state), now));
+    Clock::new(resumed.max().unwrap_or(0), now)
+}
+
+fn routing(config: &Config, superblocks: &[&Superblock], missing_drives: usize) -> Routing {
+    let Superblock { secret, membership, .. } = superblocks[0];
+    let holder = |share| superblocks.iter().position(|one| one.salt == membership.holder(share));
+    Routing {
+        hasher: Hasher::new(secret, config.tag_mask),
+        holders: std::array::from_fn(|share| holder(share).expect("holders are present") as u8),
+        missing_drives,
+    }
+}
+
+/// The newest list of tenants that any of the drives has, and how each drive's copies stand.
+fn newest_catalog(
+    config: &Config,
+    drives: &[StoreDevice],
+    host: &dyn Host,
+) -> Result<(Catalog, Vec<CatalogFile>)> {
+    let (mut newest, mut files, mut damaged) = (Catalog::default(), Vec::new(), None);
+    for StoreDevice { device, file, spec } in drives {
+        let (catalog_file, copies) = Provisioner::new(&**device, host)?
+            .read_with(async |io| CatalogFile::read(io, &file.superblock).await);
+        // The second copy is not touched until the first is durable, so no crash explains this.
+        damaged = damaged.or(copies.iter().all(Option::is_none).then_some(spec));
+        files.push(catalog_file);
+        newest = copies
+            .into_iter()
+            .flatten()
+            .fold(newest, |a, b| if b.version > a.version { b } else { a });
+    }
+    if let Some(spec) = damaged.filter(|_| newest.version == 0 && !config.accept_damage) {
+        return Err(Error::Invalid(format!(
+            "the list of tenants on {spec} is damaged or unreadable; restore it, or give up the \
+             tenants with --accept-damage"
+        )));
+    }
+    let is_small = |drive: &&StoreDevice| {
+        catalog::capacity_bytes(&drive.file.superblock.geometry)
+            < catalog::size_bytes(&newest.entries)
+    };
+    if let Some(StoreDevice { spec, .. }) = drives.iter().find(is_small) {
+        return Err(Error::Invalid(format!(
+            "{spec} has no room for the list of tenants; use a larger drive"
+        )));
+    }
+    Ok((newest, files))
+}

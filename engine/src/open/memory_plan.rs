@@ -1,0 +1,128 @@
+//! Shares the memory limit out. Everything has its most set here, once, before it is used.
+
+use crate::base::config::Config;
+use crate::base::error::{Error, Result};
+use crate::device::io::PoolSizes;
+use crate::device::{Access, BUFFER_BYTES_MAX, OpenOptions};
+use crate::format::Geometry;
+use crate::index::{BUCKET_BYTES, Rebuild};
+
+const MIB: usize = 1 << 20;
+/// A segment's place in the free list or a log, and what readers check it by.
+const BYTES_PER_SEGMENT: usize = 56;
+/// A partition's pending summary entries and its ledger.
+const BYTES_PER_PARTITION: usize = 32 << 10;
+/// Each core's queue, its compressor, and its lists of entries while it reclaims or recovers.
+const BYTES_PER_QUEUE: usize = 320 << 10;
+/// No device holds enough records to fill a larger index.
+const DEVICE_BYTES_PER_INDEX_BYTE: u64 = 6;
+const INDEX_BYTES_MIN: usize = MIB;
+const SPARE_BYTES_MIN: usize = 2 * MIB;
+/// The caller has no use for more, and the hot cache has.
+const SPARE_BYTES_PER_CORE_MAX: usize = 32 * MIB;
+/// More could not be filled with live values, unless they compress very well.
+const HOT_BYTES_PER_DEVICE_BYTE: f64 = 4.0;
+
+/// The cores share a sixteenth of the memory, so more cores do not shrink the index.
+fn pool_sizes(config: &Config) -> PoolSizes {
+    let each = config.memory_bytes as usize / 16 / config.cores / config.devices.len();
+    let each = each.clamp(MIB, 9 * MIB) / BUFFER_BYTES_MAX * BUFFER_BYTES_MAX;
+    let background_bytes = if each >= 3 * MIB { MIB } else { MIB / 2 };
+    PoolSizes { reads_bytes: each - background_bytes, background_bytes }
+}
+
+/// Every partition can hold a batch open, wherever in the pool those lie, and leave room to write.
+/// Where memory is plentiful there is more, so that writers go on while a flush holds the drive up.
+pub(crate) fn write_pool_bytes(config: &Config, partitions: usize) -> usize {
+    let plenty = (config.memory_bytes as usize).saturating_sub(128 * MIB) / 16;
+    let more = (plenty / config.devices.len()).min(16 * MIB);
+    (partitions + 4 + more / BUFFER_BYTES_MAX) * BUFFER_BYTES_MAX
+}
+
+/// What a back end must be ready for, whatever the geometry of the drive turns out to be.
+pub(crate) fn open_options(config: &Config, access: Access) -> OpenOptions {
+    let dma_bytes = write_pool_bytes(config, Geometry::PARTITIONS_MAX)
+        + (config.cores + 1) * pool_sizes(config).total_bytes();
+    OpenOptions { access, backend: config.backend, dma_bytes, queues: config.cores }
+}
+
+/// The most bytes of huge pages that each PCIe drive takes, or none in a build without SPDK.
+pub fn pinned_bytes_per_drive(config: &Config) -> Option<usize> {
+    crate::device::pinned_bytes(open_options(config, Access::Write))
+}
+
+#[derive(Debug)]
+pub(crate) struct MemoryPlan {
+    pub core_pools: PoolSizes,
+    /// Buffers and tables whose size never changes.
+    pub fixed_bytes: usize,
+    /// Of each partition's index, by drive.
+    pub index_buckets: Vec<usize>,
+    /// What recovery may use besides the index. Nothing else needs it until then.
+    pub recovery_bytes: usize,
+    /// What the index and the hot cache have between them, and the most that the cache may take.
+    pub shared_bytes: usize,
+    pub hot_bytes_max: usize,
+    /// The caller's.
+    pub spare_bytes: usize,
+}
+
+impl MemoryPlan {
+    /// `overhead_bytes` is what the back ends and the tenants use for themselves.
+    pub fn new(config: &Config, drives: &[Geometry], overhead_bytes: usize) -> Result<Self> {
+        let core_pools = pool_sizes(config);
+        let fixed_of = |drive: &Geometry| {
+            write_pool_bytes(config, drive.partitions as usize)
+                + drive.partitions as usize * BYTES_PER_PARTITION
+                + drive.segments() * BYTES_PER_SEGMENT
+                + config.cores * (core_pools.total_bytes() + BYTES_PER_QUEUE)
+        };
+        let fixed = overhead_bytes + drives.iter().map(fixed_of).sum::<usize>();
+        let memory = config.memory_bytes as usize;
+        let least = fixed + drives.len() * INDEX_BYTES_MIN + SPARE_BYTES_MIN;
+        if memory < least {
+            return Err(Error::Invalid(format!(
+                "the memory limit is too low for these devices and {} cores; raise it by {} MiB or \
+                 more, or use fewer cores",
+                config.cores,
+                (least - memory).div_ceil(MIB) * 9 / 8 + 1
+            )));
+        }
+
+        // A drive's share of the index is its share of the flash. What it leaves must hold the
+        // side notes of the largest partition.
+        let flash: f64 = drives.iter().map(|drive| drive.size_bytes as f64).sum();
+        let share =
+            |drive: &Geometry| drive.size_bytes as f64 / flash / f64::from(drive.partitions);
+        let notes = drives.iter().map(share).fold(0.0, f64::max) * Rebuild::SIZE_FACTOR as f64;
+        let rest = memory - fixed;
+        let index = (rest as f64 / (1.0 + notes.max(0.125))).min((rest - SPARE_BYTES_MIN) as f64);
+        let buckets_of = |drive: &Geometry| {
+            let useful =
+                drive.size_bytes / DEVICE_BYTES_PER_INDEX_BYTE / u64::from(drive.partitions);
+            let bytes = ((index * share(drive)) as usize).min(useful as usize);
+            (bytes / BUCKET_BYTES).clamp(2, config.index_buckets_max)
+        };
+        let index_buckets: Vec<_> = drives.iter().map(buckets_of).collect();
+        let used =
+            drives.iter().zip(&index_buckets).map(|(drive, n)| drive.partitions as usize * n);
+        let recovery_bytes = rest - used.sum::<usize>() * BUCKET_BYTES;
+
+        let useful = (flash * HOT_BYTES_PER_DEVICE_BYTE) as u64;
+        let hot_bytes_max = config.hot_cache_bytes.unwrap_or(u64::MAX).min(useful) as usize;
+        let spare_bytes = (rest / 9)
+            .clamp(SPARE_BYTES_MIN, config.cores * SPARE_BYTES_PER_CORE_MAX)
+            .max(recovery_bytes.saturating_sub(hot_bytes_max));
+        let shared_bytes = rest - spare_bytes;
+        let hot_bytes_max = hot_bytes_max.min(shared_bytes);
+        Ok(Self {
+            core_pools,
+            fixed_bytes: fixed,
+            index_buckets,
+            recovery_bytes,
+            shared_bytes,
+            hot_bytes_max,
+            spare_bytes,
+        })
+    }
+}

@@ -1,0 +1,188 @@
+//! Reads and writes one device outside any running store.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::base::device_spec::DeviceSpec;
+use crate::base::doorbell::Doorbell;
+use crate::base::error::{Doing, Error, Result};
+use crate::device::host::Host;
+use crate::device::io::{Class, Io, PoolSizes, Scheduler, Tolerance};
+use crate::device::{BUFFER_BYTES_MAX, Device, Operation};
+use crate::format::superblock::{Found, SUPERBLOCK_BYTES, Superblock, VERSION};
+use crate::format::{Address, BLOCK_BYTES, Geometry};
+use crate::log::superblock::{SuperblockFile, flush};
+
+const DISCARD_BYTES_MAX: u64 = 1 << 30;
+const SCAN_READS: usize = 2;
+
+/// The geometry of a new drive.
+pub(crate) fn plan(spec: &DeviceSpec, size_bytes: u64) -> Result<Geometry> {
+    Geometry::for_size(Geometry::whole_blocks(size_bytes)).ok_or_else(|| {
+        Error::Invalid(format!(
+            "{spec} cannot be {size_bytes} bytes; give it a size from {} MiB to {} TiB, as in PATH:1G",
+            Geometry::SIZE_BYTES_MIN >> 20,
+            Geometry::SIZE_BYTES_MAX >> 40
+        ))
+    })
+}
+
+/// A device with a queue of its own, for the work that comes before the cores start.
+pub(crate) struct Provisioner<'a> {
+    io: Io,
+    doorbell: Arc<Doorbell>,
+    device: &'a dyn Device,
+    host: &'a dyn Host,
+}
+
+impl<'a> Provisioner<'a> {
+    /// For a device that is about to be written to.
+    pub fn claim(device: &'a dyn Device, host: &'a dyn Host) -> Result<Self> {
+        device.claim()?;
+        Self::new(device, host)
+    }
+
+    /// For a device that is only read.
+    pub fn new(device: &'a dyn Device, host: &'a dyn Host) -> Result<Self> {
+        let doorbell = Arc::new(Doorbell::new().doing(|| "make an event descriptor".to_owned())?);
+        let sizes = PoolSizes {
+            reads_bytes: BUFFER_BYTES_MAX,
+            background_bytes: SCAN_READS * BUFFER_BYTES_MAX,
+        };
+        let io = Io::new(Scheduler::new(device, sizes, None, &doorbell, Tolerance::Lenient)?);
+        Ok(Self { io, doorbell, device, host })
+    }
+
+    /// The device's superblock, if it has one.
+    pub fn examine(&self) -> Result<Option<SuperblockFile>> {
+        let (device, device_bytes) = (self.name(), self.device.info().size_bytes);
+        match self.run("read", SuperblockFile::read(&self.io))? {
+            Found::Superblock { superblock, copy } => {
+                let stored_bytes = superblock.geometry.size_bytes;
+                if device_bytes < stored_bytes {
+                    return Err(Error::Truncated { device, stored_bytes, device_bytes });
+                }
+                Ok(Some(SuperblockFile::found(superblock, copy)))
+            }
+            Found::Newer { version } => {
+                Err(Error::NewerFormat { device, found: version, known: VERSION })
+            }
+            Found::Damaged => Err(Error::DamagedRoot(device)),
+            Found::Nothing => Ok(None),
+        }
+    }
+
+    /// Reads the superblock of a device that has been checked to hold one.
+    pub fn reread(&self) -> Result<SuperblockFile> {
+        match self.run("read", SuperblockFile::read(&self.io))? {
+            Found::Superblock { superblock, copy } => Ok(SuperblockFile::found(superblock, copy)),
+            _ => Err(Error::DamagedRoot(self.name())),
+        }
+    }
+
+    /// Refuses a device whose superblock has been written since `file` was read.
+    pub fn check_unchanged(&self, file: &SuperblockFile) -> Result<()> {
+        let confirmed = self.read_with(async |io| file.last.confirm(io).await);
+        confirmed.map_err(|_| Error::InUse(self.name()))
+    }
+
+    /// Runs a task that only reads.
+    pub fn read_with<T>(&self, task: impl AsyncFnOnce(&Io) -> T) -> T {
+        self.io.block_on(self.host, &self.doorbell, task(&self.io))
+    }
+
+    pub fn check_blank(&self) -> Result<()> {
+        let offset = self.run("read", self.first_data())?;
+        // That can take hours, in which another host may have made a store here.
+        if self.examine()?.is_some() {
+            return Err(Error::InUse(self.name()));
+        }
+        offset.map_or(Ok(()), |offset| Err(Error::Foreign { device: self.name(), offset }))
+    }
+
+    /// Makes the device an empty drive. What it held cannot pass the new drive's checksums, so
+    /// none of it need be erased.
+    pub fn format(&self, superblock: Superblock) -> Result<SuperblockFile> {
+        let geometry = superblock.geometry;
+        let mut file = SuperblockFile::fresh(superblock);
+        self.enlarge(&mut file, geometry.size_bytes)?;
+        self.io.block_on(self.host, &self.doorbell, self.discard_log(geometry));
+        Ok(file)
+    }
+
+    pub fn enlarge(&self, file: &mut SuperblockFile, size_bytes: u64) -> Result<()> {
+        let device_bytes = self.device.reserve(size_bytes)?;
+        if device_bytes < size_bytes {
+            return Err(Error::Invalid(format!(
+                "{} is only {device_bytes} bytes long; give a smaller size, or none",
+                self.name()
+            )));
+        }
+        file.superblock.geometry.size_bytes = size_bytes;
+        self.write_superblock(file)
+    }
+
+    pub fn write_superblock(&self, file: &mut SuperblockFile) -> Result<()> {
+        let mut buffer = Arc::new(self.io.scratch(SUPERBLOCK_BYTES).expect("no read is in flight"));
+        // After a kill, the copy that was read may be only in the device's cache.
+        self.run("flush", flush(&self.io, self.device))?;
+        self.run("write to", file.write(&self.io, self.device, &mut buffer))
+    }
+
+    /// A discard is only advice, so its failure is none of the format's.
+    async fn discard_log(&self, geometry: Geometry) {
+        let mut offset = u64::from(geometry.segment_bytes);
+        while self.device.info().discards && offset < geometry.size_bytes {
+            let bytes = DISCARD_BYTES_MAX.min(geometry.size_bytes - offset);
+            if let Err(cause) = self.io.perform(Operation::Discard { offset, bytes }).await {
+                return tracing::debug!("cannot discard {}: {cause}", self.name());
+            }
+            offset += bytes;
+        }
+    }
+
+    /// The offset of the first byte that is not blank. Erased flash reads as zeros or as ones.
+    async fn first_data(&self) -> std::io::Result<Option<u64>> {
+        let size_bytes = self.device.info().size_bytes;
+        let start = |from: u64| {
+            let offset = self.device.next_data(from).map(Geometry::whole_blocks)?.max(from);
+            let bytes = size_bytes.checked_sub(offset)?.min(BUFFER_BYTES_MAX as u64);
+            (bytes > 0)
+                .then(|| (offset, self.io.read(Address(offset), bytes as usize, Class::Background)))
+        };
+        let mut reported = Instant::now();
+        let mut next = start(0);
+        while let Some((offset, ticket)) = next {
+            next = start(offset + BUFFER_BYTES_MAX as u64);
+            let bytes = ticket.wait().await?;
+            for (block, start) in bytes.chunks(BLOCK_BYTES).zip((offset..).step_by(BLOCK_BYTES)) {
+                let blank = if block[0] == u8::MAX { u8::MAX } else { 0 };
+                if block.iter().fold(0, |any, byte| any | (byte ^ blank)) != 0 {
+                    return Ok(block
+                        .iter()
+                        .position(|&byte| byte != 0)
+                        .map(|at| start + at as u64));
+                }
+            }
+            if reported.elapsed() > Duration::from_secs(2) {
+                reported = Instant::now();
+                tracing::info!(
+                    "checking that {} is blank: {}% (--auto-format skips this)",
+                    self.name(),
+                    offset * 100 / size_bytes
+                );
+            }
+        }
+        Ok(None)
+    }
+
+    fn run<T>(&self, verb: &str, task: impl Future<Output = std::io::Result<T>>) -> Result<T> {
+        self.io
+            .block_on(self.host, &self.doorbell, task)
+            .doing(|| format!("{verb} {}", self.name()))
+    }
+
+    fn name(&self) -> String {
+        self.device.info().name.clone()
+    }
+}

@@ -1,0 +1,49 @@
+//! Waiting until changes are durable.
+
+use std::task::Poll;
+
+use crate::ops::refusal::Refusal;
+use crate::state::store::StoreState;
+
+/// What must be durable before some changes may be acknowledged.
+#[derive(Debug, Default)]
+pub struct Barrier {
+    /// The round to wait for, by drive.
+    rounds: Vec<u64>,
+}
+
+impl Barrier {
+    /// Whether there is nothing to wait for.
+    pub fn is_empty(&self) -> bool {
+        self.rounds.is_empty()
+    }
+
+    pub(crate) fn add(&mut self, drive: usize, round: u64) {
+        if self.rounds.len() <= drive {
+            self.rounds.resize(drive + 1, 0);
+        }
+        self.rounds[drive] = round;
+    }
+
+    /// Adds every change that any core has made so far.
+    pub(crate) fn add_all(&mut self, store: &StoreState) {
+        for (number, drive) in store.drives().iter().enumerate() {
+            self.add(number, drive.commits().ask_for_flush(u64::MAX));
+        }
+    }
+
+    pub(crate) fn poll(&mut self, store: &StoreState) -> Poll<Result<(), Refusal>> {
+        let mut behind = store
+            .drives()
+            .iter()
+            .zip(&self.rounds)
+            .filter(|(drive, round)| !drive.commits().has_finished(**round));
+        let outcome = match behind.next() {
+            None => Ok(()),
+            Some((drive, _)) if !drive.service().is_up() => Err(Refusal::Failed),
+            Some(_) => return Poll::Pending,
+        };
+        self.rounds.clear();
+        Poll::Ready(outcome)
+    }
+}

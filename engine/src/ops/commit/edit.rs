@@ -1,0 +1,145 @@
+//! The part of a commit that holds its partition's lock.
+
+use super::Body;
+use crate::format::RecordId;
+use crate::format::summary::Entry;
+use crate::index::Pointer;
+use crate::log::allocator::Purpose;
+use crate::log::{Busy, Record};
+use crate::ops::lookup::{Lookup, Other};
+use crate::ops::refusal::{Refusal, admit, busy, no_room};
+use crate::state::context::DriveContext;
+use crate::state::live_data::Charge;
+use crate::state::partition::{OldEntry, Partition, PartitionGuard};
+use crate::state::removals::Removal;
+
+/// One change, under its partition's lock.
+pub(super) struct Edit<'a> {
+    pub cx: &'a DriveContext,
+    pub lookup: &'a Lookup,
+    pub partition: &'a Partition,
+    pub guard: PartitionGuard<'a>,
+    /// Where the key's new record is.
+    pub written: Option<RecordId>,
+}
+
+impl Edit<'_> {
+    pub fn store(
+        &mut self,
+        record: &mut Record<'_>,
+        body: Body<'_>,
+        value: &[u8],
+    ) -> Result<(), Refusal> {
+        let old = self.entry()?;
+        if let Body::Upload(upload) = body
+            && upload.was_evicted(&self.guard)
+        {
+            return Err(Refusal::Full);
+        }
+        // A new value has yet to be read.
+        self.replace(old.map(|(old, _)| old), 0, record)?;
+        let value_bytes = record.chunks.map_or(value.len() as u64, |all| all.value_bytes());
+        self.cx.counters().stores.add(1);
+        self.cx.counters().stored_bytes.add(record.key.len() as u64 + value_bytes);
+        Ok(())
+    }
+
+    pub fn amend(&mut self, record: &mut Record<'_>) -> Result<(), Refusal> {
+        let old = self.entry()?;
+        self.replace(old.map(|(old, _)| old), old.map_or(0, |(_, reads)| reads), record)
+    }
+
+    /// Returns whether the partition must be flushed for the key to stay gone.
+    pub fn delete(&mut self, tombstone: &Record<'_>) -> Result<bool, Refusal> {
+        let old = self.entry()?.map(|(old, _)| old);
+        self.guard.delete(tombstone, old).map_err(|Busy| busy(self.cx))
+    }
+
+    fn replace(
+        &mut self,
+        old: Option<OldEntry>,
+        reads: u8,
+        record: &mut Record<'_>,
+    ) -> Result<(), Refusal> {
+        if !self.cx.store().config().evict {
+            // An upload's chunks were admitted as they came.
+            let new = Charge::of(&Entry::new(record.hash, &record.head, None, 0)).totals().bytes;
+            let old = old.map_or(0, |old| old.charge.totals().bytes);
+            let growth_bytes = if record.chunks.is_some() { 0 } else { new.saturating_sub(old) };
+            admit(self.cx, growth_bytes)?;
+        }
+
+        // Floors move under this lock, and tenants are deleted under it.
+        let account = self.partition.lock_account(record.head.tenant);
+        if let Some(account) = &account {
+            self.check_tenant()?;
+            if !account.could_hold(Charge::of(&Entry::new(
+                record.hash,
+                &record.head,
+                record.chunks,
+                0,
+            ))) {
+                return Err(Refusal::Full);
+            }
+        }
+        let put = self.guard.put(record, old, reads, Purpose::Store, account);
+        let address = put.map_err(|Busy| no_room(self.cx, &mut self.guard))?;
+        self.written = Some(self.cx.drive().allocator().record_at(address));
+        Ok(())
+    }
+
+    /// Refuses a change whose tenant has been deleted, or has given up the item that was seen.
+    fn check_tenant(&self) -> Result<(), Refusal> {
+        let tenant = self.lookup.tenant();
+        let Some(tenants) = self.cx.store().tenants() else { return Ok(()) };
+        let seen = self.lookup.found().filter(|_| self.lookup.item().is_some());
+        if !tenants.is_current(tenant) {
+            Err(Refusal::Full)
+        } else if seen.is_some_and(|seen| self.partition.hides(tenant.id, seen.record_id.address)) {
+            Err(Refusal::Stale)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The key's entry and its count of reads, if the index is as the lookup saw it.
+    pub fn entry(&mut self) -> Result<Option<(OldEntry, u8)>, Refusal> {
+        self.check_tenant()?;
+        let candidates = self.partition.index().candidates(self.lookup.hash);
+        let record_id = |pointer: &Pointer| self.cx.drive().allocator().record_at(pointer.address);
+        if let Some(found) = self.lookup.found() {
+            let entry =
+                candidates.into_iter().find(|(_, pointer)| record_id(pointer) == found.record_id);
+            let (slot, Pointer { address, reads, .. }) = entry.ok_or(Refusal::Stale)?;
+            return Ok(Some((
+                OldEntry { slot, address, charge: found.charge(self.lookup.hash) },
+                reads,
+            )));
+        }
+        if candidates
+            .iter()
+            .any(|(_, pointer)| self.lookup.verdict_on(record_id(pointer)).is_none())
+        {
+            self.lookup.skips_hidden.set(false);
+            return Err(Refusal::Stale);
+        }
+        // An entry that cannot be read may be this key's, and a key must never have two.
+        let verdict = |pointer: &Pointer| self.lookup.verdict_on(record_id(pointer));
+        if candidates
+            .iter()
+            .any(|(_, one)| verdict(one) == Some(Other::Unreadable { may_go: false }))
+        {
+            return Err(Refusal::Failed);
+        }
+        for (slot, pointer) in candidates {
+            let verdict = verdict(&pointer);
+            if verdict != Some(Other::AnotherKey) {
+                self.cx.counters().damaged.add((verdict != Some(Other::Damaged)).into());
+                let old =
+                    OldEntry { slot, address: pointer.address, charge: Charge::guess(pointer) };
+                self.guard.remove(old, Removal::OfUnknownKey);
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,175 @@
+//! Changing a key.
+//!
+//! Changes are optimistic. The caller resolves a lookup, decides from what it found, and commits;
+//! the commit goes through only if the index still says what the lookup saw. So no lock is held
+//! across a read, and nothing is logged before it is decided.
+
+mod edit;
+
+use edit::Edit;
+use zerocopy::IntoBytes;
+
+use crate::base::clock::Expiry;
+use crate::base::config::Durability;
+use crate::base::failpoint::{Failpoint, is_enabled};
+use crate::cache::{Occasion, Original};
+use crate::format::compression::Compressor;
+use crate::format::record::{Head, INLINE_BYTES_MAX, Kind};
+use crate::log::Record;
+use crate::log::contents::Want;
+use crate::ops::barrier::Barrier;
+use crate::ops::large::Upload;
+use crate::ops::lookup::Lookup;
+use crate::ops::refusal::{Refusal, busy};
+use crate::state::context::DriveContext;
+
+/// The value of a [`Change::Store`].
+#[derive(Clone, Copy, Debug)]
+pub enum Body<'a> {
+    /// At most [`INLINE_BYTES_MAX`].
+    Bytes(&'a [u8]),
+    /// A finished upload for the same key.
+    Upload(&'a Upload),
+}
+
+/// All of an item but its key and its value.
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes {
+    /// The client's own bits.
+    pub flags: u32,
+    /// When the item goes.
+    pub expiry: Expiry,
+    /// Two bits of the caller's.
+    pub marks: u8,
+    /// None for one that has never been given out.
+    pub cas: Option<u64>,
+    /// The change must be as durable as a delete. This is not stored.
+    pub invalidates: bool,
+}
+
+impl Attributes {
+    /// With no marks, and a new CAS.
+    pub fn new(flags: u32, expiry: Expiry) -> Self {
+        Self { flags, expiry, marks: 0, cas: None, invalidates: false }
+    }
+
+    fn on(self, head: Head) -> Head {
+        Head {
+            flags: self.flags,
+            expiry: self.expiry,
+            marks: self.marks,
+            cas: self.cas.unwrap_or(0),
+            ..head
+        }
+    }
+}
+
+/// What to do to a key.
+#[derive(Clone, Copy, Debug)]
+pub enum Change<'a> {
+    /// Gives it a value.
+    Store(Attributes, Body<'a>),
+    /// Keeps the item's value, which the lookup must have found.
+    Amend(Attributes),
+    /// Makes sure that it has no value.
+    Delete,
+}
+
+/// Makes a change, if the key still is as `lookup` last resolved it. Returns the item's CAS, or 0
+/// for a delete.
+pub(crate) fn commit(
+    cx: &DriveContext,
+    lookup: &Lookup,
+    key: &[u8],
+    change: Change<'_>,
+    barrier: &mut Barrier,
+) -> Result<u64, Refusal> {
+    let drive = cx.drive();
+    if !drive.service().is_up() {
+        return Err(Refusal::Failed);
+    }
+    // Compression and the value's checksum are the slow parts, so they come before the lock.
+    let mut compressor = cx.core().compressor();
+    let (mut record, value) = record_for(lookup, key, change, compressor.as_deref_mut());
+    let attributes = match change {
+        Change::Store(new, _) | Change::Amend(new) => Some(new),
+        Change::Delete => None,
+    };
+    let number = drive.partition_of(lookup.hash);
+    let partition = &drive.partitions()[number];
+    let mut edit = Edit { cx, lookup, partition, guard: partition.lock(), written: None };
+    if attributes.is_some_and(|new| new.cas.is_none()) {
+        // Under the lock, so that a key's CAS values rise.
+        record.head.cas = drive.ids().take(1).ok_or_else(|| busy(cx))?;
+    }
+    let admitted = match change {
+        Change::Store(_, Body::Upload(upload)) => upload.admitted,
+        Change::Delete => true,
+        _ => drive.writes().budget().admits(lookup.item().is_some_and(|old| old.reads > 0)),
+    };
+    let needs_flush = match change {
+        Change::Amend(_) if lookup.found().is_some_and(|old| old.head == record.head) => {
+            edit.entry().map(|_| true)?
+        }
+        Change::Store(_, body) if admitted => {
+            edit.store(&mut record, body, value).map(|()| true)?
+        }
+        Change::Amend(_) if admitted => edit.amend(&mut record).map(|()| true)?,
+        _ if !admitted && is_enabled(Failpoint::UnadmittedKeepsOld) => false,
+        // A value that the write budget keeps out is as if stored, and evicted at once.
+        _ => edit.delete(&record_for(lookup, key, Change::Delete, None).0)?,
+    };
+    let written = edit.written;
+    drop(edit);
+    match written {
+        Some(record_id) => {
+            let original = Original { record_id, head: &record.head, key, value };
+            cx.store().hot_cache().offer(lookup.hash, &original, Occasion::Write);
+        }
+        None => cx.counters().unadmitted.add((!admitted).into()),
+    }
+    cx.core().stay_awake();
+
+    let durability = cx.store().config().durability;
+    if needs_flush && durability != Durability::Shutdown {
+        if durability == Durability::Always || attributes.is_none_or(|new| new.invalidates) {
+            barrier.add(cx.number(), drive.commits().ask_for_flush(1 << number));
+        } else {
+            drive.commits().mark_dirty(number);
+        }
+    }
+    Ok(record.head.cas)
+}
+
+/// The record that a change would append, but for a new CAS, and its value before compression.
+fn record_for<'a>(
+    lookup: &'a Lookup,
+    key: &'a [u8],
+    change: Change<'a>,
+    compressor: Option<&'a mut Compressor>,
+) -> (Record<'a>, &'a [u8]) {
+    let (new, value, chunks) = match change {
+        Change::Store(new, Body::Bytes(value)) => {
+            assert!(value.len() <= INLINE_BYTES_MAX, "a longer value must be uploaded");
+            (new, value, None)
+        }
+        Change::Store(new, Body::Upload(upload)) => {
+            let chunks = upload.finished_for(lookup.hash);
+            (new, chunks.as_bytes(), Some(*chunks))
+        }
+        Change::Amend(new) => {
+            assert!(lookup.want() != Want::Head && lookup.item().is_some(), "the value is needed");
+            let found = lookup.found().expect("there is an item");
+            (new, found.value(), found.chunks)
+        }
+        Change::Delete => (Attributes::new(0, Expiry::NEVER), &[][..], None),
+    };
+    let kind = match (change, chunks) {
+        (Change::Delete, _) => Kind::Tombstone,
+        (_, Some(_)) => Kind::Large,
+        (_, None) => Kind::Value,
+    };
+    let record = Record::new(lookup.hash, kind, key, value, compressor);
+    let head = Head { tenant: lookup.tenant().id, ..new.on(record.head) };
+    (Record { head, chunks, ..record }, value)
+}

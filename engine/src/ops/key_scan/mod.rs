@@ -1,0 +1,234 @@
+//! Lists a store's items while it serves: each partition's log in turn, from its tail to its head.
+//!
+//! ```text
+//! a block of a summary ──► the entries that the index names ──► their heads and keys, in rounds
+//! ```
+//!
+//! A record only ever moves to the head of its log, so a walk that reaches the head has met every
+//! item that was there throughout, and those that moved meanwhile perhaps twice. It holds nothing
+//! back for that: if reclaim or a clearing takes its segment, it goes on from the new tail.
+
+mod round;
+mod summary;
+
+use std::mem::take;
+use std::ops::Range;
+
+use crate::base::ids::KeySpace;
+use crate::device::io::{Class, Ticket};
+use crate::format::Sequence;
+use crate::format::record::Head;
+use crate::format::summary::{Codec, Entry};
+use crate::state::context::DriveContext;
+use crate::state::partition::Partition;
+
+/// A lap ends where the head was when it began. Clients that write faster than the walk goes would
+/// keep it from the head for ever, so after this many it settles for the items that stayed as they
+/// were.
+const PASSES_MAX: u32 = 8;
+
+/// An item, as it was at some moment of the walk.
+#[derive(Clone, Copy, Debug)]
+pub struct ScannedItem<'a> {
+    /// Its key.
+    pub key: &'a [u8],
+    /// The client's own bits.
+    pub flags: u32,
+    /// Differs for each value that the key has had.
+    pub cas: u64,
+    /// The value's length.
+    pub value_bytes: u64,
+    /// The Unix time at which it goes, if it does.
+    pub expires_at: Option<u64>,
+    /// A Unix time that its record is no older than.
+    pub written_at: u64,
+    /// Whether the index remembers a read of it.
+    pub was_read: bool,
+}
+
+/// Where a call has left a walk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScanStep {
+    /// It can go on at any time, and holds no read buffer until then.
+    Paused,
+    /// It can go on when its token is reported.
+    Reading,
+    /// It can go on when [`Events::retry`](crate::Events::retry) says so.
+    Busy,
+    /// It is over.
+    Ended {
+        /// False if a damaged summary, or a device that gave no answer, may have hidden items.
+        whole: bool,
+    },
+}
+
+/// A walk through all items of a key space. Dropping it gives up its reads.
+pub struct KeyScan {
+    client: Client,
+    drive: usize,
+    partition: usize,
+    cursor: PartitionCursor,
+    whole: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Client {
+    tenant: KeySpace,
+    class: Class,
+}
+
+/// The walk through one partition.
+#[derive(Default)]
+struct PartitionCursor {
+    segment_cursor: SegmentCursor,
+    passes: u32,
+    pass_end: Sequence,
+    /// This lap has been in the oldest segment, from where reclaim moves records past its end.
+    met_reclaim: bool,
+    met_damage: bool,
+}
+
+/// The walk through one segment.
+#[derive(Default)]
+struct SegmentCursor {
+    sequence: Sequence,
+    /// The next full block of the summary.
+    block: usize,
+    /// How many there are, once the seal has been read.
+    blocks: Option<usize>,
+    /// The read of the seal, or of the full block with that number.
+    summary: Option<(Option<usize>, Ticket)>,
+    /// The live entries of one piece of the summary, with their read counts.
+    live: Vec<(Entry, u8)>,
+    /// How many of them have been in a round.
+    started: usize,
+    /// They reach the head of the log.
+    at_head: bool,
+    /// A record could not be read.
+    met_error: bool,
+    reads: Vec<(Range<usize>, Ticket)>,
+    /// What the round has found, and the keys of that end to end.
+    found: Vec<Found>,
+    keys: Vec<u8>,
+}
+
+struct Found {
+    head: Head,
+    value_bytes: u64,
+    reads: u8,
+}
+
+/// What a visit works with.
+struct SegmentContext<'a> {
+    cx: &'a DriveContext,
+    partition: &'a Partition,
+    client: Client,
+    codec: Codec,
+    end: u32,
+}
+
+impl KeyScan {
+    /// [`Worker::poll`] reports `token` each time that a read of this walk finishes.
+    pub fn new(tenant: KeySpace, token: u64) -> Self {
+        let client = Client { tenant, class: Class::Bulk { token } };
+        Self { client, drive: 0, partition: 0, cursor: PartitionCursor::default(), whole: true }
+    }
+
+    /// The memory that it holds, which one piece of a summary and one round bound.
+    pub fn memory_bytes(&self) -> usize {
+        let SegmentCursor { live, reads, found, keys, .. } = &self.cursor.segment_cursor;
+        live.capacity() * size_of::<(Entry, u8)>()
+            + reads.capacity() * size_of::<(Range<usize>, Ticket)>()
+            + found.capacity() * size_of::<Found>()
+            + keys.capacity()
+    }
+}
+
+impl KeyScan {
+    /// Goes a short way on, and gives `each` the items that it finds there.
+    pub(crate) fn step(
+        &mut self,
+        drives: &[DriveContext],
+        mut each: impl FnMut(ScannedItem<'_>),
+    ) -> ScanStep {
+        let Some(cx) = drives.get(self.drive) else {
+            return ScanStep::Ended { whole: self.whole };
+        };
+        let partitions = cx.drive().partitions();
+        // The keys of a drive that is out of service miss, so they are not listed.
+        self.whole &= !cx.drive().service().is_disconnected();
+        if cx.drive().service().is_up() {
+            let partition = &partitions[self.partition];
+            let step = self.cursor.step(cx, partition, self.client, &mut each);
+            let ScanStep::Ended { whole } = step else { return step };
+            self.whole &= whole;
+        }
+        self.cursor = PartitionCursor::default();
+        self.partition = (self.partition + 1) % partitions.len();
+        self.drive += usize::from(self.partition == 0);
+        ScanStep::Paused
+    }
+}
+
+impl PartitionCursor {
+    fn step(
+        &mut self,
+        cx: &DriveContext,
+        partition: &Partition,
+        client: Client,
+        each: &mut impl FnMut(ScannedItem<'_>),
+    ) -> ScanStep {
+        let guard = partition.lock();
+        if self.segment_cursor.sequence < guard.log().tail() {
+            self.segment_cursor =
+                SegmentCursor { sequence: guard.log().tail(), ..SegmentCursor::default() };
+        }
+        self.met_reclaim |= self.segment_cursor.sequence == guard.log().tail();
+        let segment = guard.log().codec(self.segment_cursor.sequence);
+        drop(guard);
+        let ended = ScanStep::Ended { whole: !self.met_damage };
+        let Some((codec, end)) = segment else { return ended };
+        // Only a poll finishes a read, so whatever has been read was read while the segment lived.
+        let at = SegmentContext { cx, partition, client, codec, end };
+
+        let segment_cursor = &mut self.segment_cursor;
+        if let Some((block, ticket)) = &segment_cursor.summary {
+            let (block, Some(fetched)) = (*block, ticket.fetched()) else {
+                return ScanStep::Reading;
+            };
+            segment_cursor.summary = None;
+            let sound = segment_cursor.take_summary(&at, block, fetched.as_deref().ok());
+            self.met_damage |= !sound;
+            // Reclaim may have moved some of the entries before they were judged.
+            self.met_reclaim |= segment_cursor.sequence <= partition.lock().log().tail();
+            ScanStep::Paused
+        } else if segment_cursor.started < segment_cursor.live.len()
+            || !segment_cursor.reads.is_empty()
+        {
+            let step = segment_cursor.list(&at, each);
+            self.met_damage |= segment_cursor.met_error;
+            step
+        } else if segment_cursor.at_head {
+            ended
+        } else if segment_cursor.blocks.is_none_or(|blocks| segment_cursor.block < blocks) {
+            segment_cursor.ask_for_summary(&at)
+        } else if self.leave_segment(partition) {
+            ScanStep::Paused
+        } else {
+            ended
+        }
+    }
+
+    /// Returns whether the walk goes on to the next segment.
+    fn leave_segment(&mut self, partition: &Partition) -> bool {
+        let sequence = self.segment_cursor.sequence;
+        self.segment_cursor =
+            SegmentCursor { sequence: sequence.next(), ..SegmentCursor::default() };
+        if sequence < self.pass_end {
+            return true;
+        }
+        self.passes = self.passes.saturating_add(1);
+        self.pass_end = partition.lock().log().head().sequence;
+        take(&mut self.met_reclaim) || self.passes <= PASSES_MAX
+    }
+}

@@ -1,0 +1,140 @@
+//! Reads the heads and keys of live entries, a few at a time.
+
+use std::mem::take;
+use std::ops::Range;
+
+use super::{Found, ScanStep, ScannedItem, SegmentContext, SegmentCursor};
+use crate::base::clock::Expiry;
+use crate::format::compression;
+use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, Kind};
+use crate::format::summary::Entry;
+
+/// A round is small, as it shares the core's time and read buffers with gets.
+const ROUND_ITEMS_MAX: usize = 64;
+const ROUND_READS_MAX: usize = 16;
+const ROUND_BYTES_MAX: usize = 64 << 10;
+/// Heads this close together are fetched with one read.
+const GAP_BYTES_MAX: usize = 4 << 10;
+impl SegmentCursor {
+    /// Runs a round. Its items are given out only when all its reads are over, so that a caller
+    /// which then waits for its client leaves none behind.
+    pub(super) fn list(
+        &mut self,
+        at: &SegmentContext<'_>,
+        each: &mut impl FnMut(ScannedItem<'_>),
+    ) -> ScanStep {
+        if self.reads.is_empty() {
+            self.start_round(at);
+        }
+        for (run, ticket) in take(&mut self.reads) {
+            match ticket.fetched() {
+                None => self.reads.push((run, ticket)),
+                Some(Ok(bytes)) => {
+                    let start = self.live[run.start].0.offset;
+                    for number in run {
+                        let skip = (self.live[number].0.offset - start) as usize;
+                        self.examine(at, number, &bytes[skip..]);
+                    }
+                }
+                // One bad sector should cost only the records on it.
+                Some(Err(_)) if run.len() > 1 => run.for_each(|one| self.read(at, one..one + 1)),
+                Some(Err(_)) => self.met_error = true,
+            }
+        }
+        if !self.reads.is_empty() {
+            return ScanStep::Reading;
+        }
+
+        let (now, wall) = (at.cx.seconds(), at.cx.now().wall_ms / 1000);
+        let unix_time = |second: u32| (wall + u64::from(second)).saturating_sub(now.into());
+        let mut keys = &self.keys[..];
+        for Found { head, value_bytes, reads } in self.found.drain(..) {
+            let key = keys.split_off(..usize::from(head.key_bytes)).expect("each has its key");
+            if !head.expiry.has_passed(now) {
+                each(ScannedItem {
+                    key,
+                    flags: head.flags,
+                    cas: head.cas,
+                    value_bytes,
+                    expires_at: (head.expiry != Expiry::NEVER).then(|| unix_time(head.expiry.0)),
+                    written_at: unix_time(at.codec.identity.opened_at),
+                    was_read: reads > 0,
+                });
+            }
+        }
+        self.keys.clear();
+        ScanStep::Paused
+    }
+
+    fn start_round(&mut self, at: &SegmentContext<'_>) {
+        let (id, _) = at.cx.drive().geometry().locate(at.codec.start);
+        let segment = at.cx.drive().allocator().segment(id);
+        let last = self.live.len().min(self.started + ROUND_ITEMS_MAX);
+        let mut round_bytes = 0;
+        while self.started < last
+            && self.reads.len() < ROUND_READS_MAX
+            && round_bytes < ROUND_BYTES_MAX
+        {
+            let first = self.started;
+            self.started += 1;
+            let entry = self.live[first].0;
+            if !segment.is_written(entry.offset) {
+                let guard = at.partition.lock();
+                // A segment that died since this step began may hold another's batch by now.
+                if guard.log().tail() > self.sequence {
+                    return;
+                }
+                if let Some(bytes) = guard.log().unwritten_from(at.codec.address_of(&entry)) {
+                    self.examine(at, first, bytes);
+                    continue;
+                }
+            }
+            let (start, mut end) = (entry.offset as usize, head_end(&entry));
+            for (next, _) in &self.live[self.started..last] {
+                let near = (self.live[self.started - 1].0.offset as usize..end + GAP_BYTES_MAX)
+                    .contains(&(next.offset as usize));
+                let fits = round_bytes + end - start < ROUND_BYTES_MAX;
+                if !(near && fits && segment.is_written(next.offset)) {
+                    break;
+                }
+                (self.started, end) = (self.started + 1, end.max(head_end(next)));
+            }
+            round_bytes += end - start;
+            self.read(at, first..self.started);
+        }
+    }
+
+    fn read(&mut self, at: &SegmentContext<'_>, run: Range<usize>) {
+        let first = &self.live[run.start].0;
+        let end = self.live[run.clone()].iter().fold(0, |end, (entry, _)| head_end(entry).max(end));
+        let bytes = end - first.offset as usize;
+        self.reads.push((run, at.cx.io().read(at.codec.address_of(first), bytes, at.client.class)));
+    }
+
+    /// Notes the item whose record starts `bytes`, unless a get would miss it.
+    fn examine(&mut self, at: &SegmentContext<'_>, number: usize, bytes: &[u8]) {
+        let ((entry, reads), codec) = (self.live[number], &at.codec);
+
+        let Some(head) = Head::decode(bytes, codec.binding_of(&entry)) else {
+            return at.cx.counters().damaged.add(1);
+        };
+        let mut value_bytes = head.value_bytes.into();
+        if head.kind == Kind::Large {
+            let chunks = head.checked_value(bytes).and_then(Chunks::decode);
+            let whole = chunks.filter(|chunks| at.partition.has_chunks(entry.hash, chunks));
+            let Some(chunks) = whole else { return };
+            value_bytes = chunks.value_bytes();
+        } else if head.compressed {
+            let stored = bytes.get(head.value_range().start..);
+            let Some(original) = stored.and_then(compression::original_bytes) else { return };
+            value_bytes = original as u64;
+        }
+        self.keys.extend_from_slice(head.key(bytes));
+        self.found.push(Found { head, value_bytes, reads });
+    }
+}
+
+/// An offset that the record's header and key end before.
+fn head_end(entry: &Entry) -> usize {
+    entry.offset as usize + entry.read_bytes().min(HEAD_BYTES_MAX)
+}

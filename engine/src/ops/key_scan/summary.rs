@@ -1,0 +1,79 @@
+//! Finds a segment's live entries, a piece of its summary at a time.
+
+use super::{ScanStep, SegmentContext, SegmentCursor};
+use crate::format::BLOCK_BYTES;
+use crate::format::record::Kind;
+use crate::format::summary::Entry;
+
+impl SegmentCursor {
+    /// Starts on the next piece of the summary: in RAM, a full block, or the seal.
+    pub(super) fn ask_for_summary(&mut self, at: &SegmentContext<'_>) -> ScanStep {
+        let guard = at.partition.lock();
+        let (block, readable) = match guard.log().open_summary(self.sequence) {
+            Some((blocks, entries)) if blocks == self.block => {
+                // Under the lock nothing moves, so this is the whole of what was left to see.
+                self.judge(at, entries);
+                self.at_head = true;
+                return ScanStep::Paused;
+            }
+            Some(_) => (Some(self.block), !guard.log().is_writing_summary()),
+            None => (self.blocks.map(|_| self.block), guard.log().is_written(self.sequence)),
+        };
+        drop(guard);
+        if !readable {
+            at.cx.core().expect_progress();
+            return ScanStep::Busy;
+        }
+        let address = block.map_or(at.codec.seal_address(), |block| at.codec.block_address(block));
+        self.summary = Some((block, at.cx.io().read(address, BLOCK_BYTES, at.client.class)));
+        ScanStep::Reading
+    }
+
+    /// Takes in a full block, or the seal. Returns whether it was readable and sound.
+    pub(super) fn take_summary(
+        &mut self,
+        at: &SegmentContext<'_>,
+        block: Option<usize>,
+        bytes: Option<&[u8]>,
+    ) -> bool {
+        let mut entries = Vec::new();
+        let sound = if let Some(number) = block {
+            self.block += 1;
+            // In an open segment, entries reach the device before their batch is closed.
+            let end = at.codec.segment_bytes;
+            bytes
+                .and_then(|bytes| at.codec.decode_block(number, bytes, end, &mut entries))
+                .is_some()
+        } else {
+            let blocks = bytes.and_then(|bytes| at.codec.decode_seal(bytes, at.end, &mut entries));
+            self.blocks = Some(blocks.unwrap_or(0));
+            blocks.is_some()
+        };
+        at.cx.counters().damaged.add((!sound && bytes.is_some()).into());
+        self.judge(at, &entries);
+        sound
+    }
+
+    /// Keeps the entries of the items that are there now.
+    fn judge(&mut self, at: &SegmentContext<'_>, entries: &[Entry]) {
+        let (index, now) = (at.partition.index(), at.cx.seconds());
+        let tenant = at.client.tenant;
+        let items = entries.iter().filter(|entry| {
+            matches!(entry.kind, Kind::Value | Kind::Large)
+                && !entry.expiry().has_passed(now)
+                && entry.tenant == tenant.id
+                && !at.partition.hides(tenant.id, at.codec.address_of(entry))
+        });
+        index.prefetch(items.clone().map(|entry| entry.hash));
+        self.started = 0;
+        self.live.clear();
+        self.live.extend(items.filter_map(|entry| {
+            let (_, pointer) = index.find(entry.hash, at.codec.address_of(entry))?;
+            Some((*entry, pointer.reads))
+        }));
+        // They may be those of a later tenant with the same id.
+        if at.cx.store().tenants().is_some_and(|tenants| !tenants.is_current(tenant)) {
+            self.live.clear();
+        }
+    }
+}

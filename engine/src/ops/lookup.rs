@@ -1,0 +1,479 @@
+//! Finding a key: from the index to the hot cache or the device, and back.
+//!
+//! A lookup starts its read early, so that many can be in flight. It is only resolved when its
+//! caller needs the answer, and then looks at the index again: the answer is that of the moment of
+//! resolving, whatever has happened to the key or the segment since the start.
+
+use std::cell::Cell;
+use std::fmt;
+use std::io;
+use std::ops::Range;
+
+use zerocopy::IntoBytes;
+
+use crate::base::failpoint::{Failpoint, is_enabled};
+use crate::base::hash::KeyHash;
+use crate::base::ids::KeySpace;
+use crate::cache::{Occasion, Original};
+use crate::device::io::{Class, Fetched, Ticket, Tolerance};
+use crate::device::is_media_error;
+use crate::format::RecordId;
+use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, Kind};
+use crate::format::summary::Entry;
+use crate::index::{Pointer, Slot};
+use crate::log::contents::{Contents, Want};
+use crate::ops::item::{Item, Value};
+use crate::ops::large::Large;
+use crate::state::context::{CoreContext, DriveContext};
+use crate::state::live_data::Charge;
+use crate::state::partition::{OldEntry, Partition};
+use crate::state::removals::Removal;
+
+/// Which record a lookup is after.
+#[derive(Clone, Copy)]
+pub(crate) enum Target {
+    /// That of the key which is passed when resolving.
+    Key {
+        tenant: KeySpace,
+    },
+    /// That of whichever key has the lookup's hash.
+    Hash,
+    Chunk {
+        id: u64,
+    },
+}
+
+/// The record that a lookup is after.
+pub(crate) struct Found {
+    pub record_id: RecordId,
+    pub head: Head,
+    pub chunks: Option<Chunks>,
+    /// Kept only if the value was wanted.
+    bytes: Option<Fetched>,
+    /// Where in those the value is.
+    value: Range<u32>,
+    /// It has not expired, and what was wanted of it is sound.
+    serves: bool,
+    /// Its tenant has evicted or cleared it.
+    hidden: bool,
+    reads: u8,
+    age_seconds: u32,
+}
+
+impl Found {
+    pub fn charge(&self, hash: KeyHash) -> Charge {
+        Charge::of(&Entry::new(hash, &self.head, self.chunks, 0))
+    }
+
+    pub fn value(&self) -> &[u8] {
+        match (&self.chunks, &self.bytes) {
+            (Some(chunks), _) => chunks.as_bytes(),
+            (None, Some(bytes)) => &bytes[self.value.start as usize..self.value.end as usize],
+            (None, None) => &[],
+        }
+    }
+}
+
+/// What a record with the same tag turned out to be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Other {
+    AnotherKey,
+    /// Its header is lost, so it may or may not be this key's.
+    Damaged,
+    /// The same, but it may be read another time. A change of the key drops it if `may_go`.
+    Unreadable {
+        may_go: bool,
+    },
+}
+
+enum Progress {
+    Nothing,
+    Reading { record_id: RecordId, ticket: Ticket },
+    Found(Found),
+}
+
+/// The search for one key. Dropping it gives up its read.
+pub struct Lookup {
+    /// Of the item's key, for a chunk too.
+    pub(crate) hash: KeyHash,
+    target: Target,
+    want: Want,
+    class: Class,
+    progress: Progress,
+    pub(crate) others: Vec<(RecordId, Other)>,
+    /// The drive was out of service when the lookup was last resolved.
+    is_cut_off: bool,
+    /// A reader passes over records that their tenant has given up, but a change must find them.
+    pub(crate) skips_hidden: Cell<bool>,
+}
+
+impl Lookup {
+    /// The item, as of the last time that [`Worker::resolve`] returned true.
+    #[inline]
+    pub fn item(&self) -> Option<Item<'_>> {
+        let found = self.found().filter(|found| found.serves && !found.hidden)?;
+        let value = match found.chunks {
+            Some(chunks) => Value::Large(Large { hash: self.hash, chunks }),
+            None => Value::Bytes(found.value()),
+        };
+        Some(Item {
+            flags: found.head.flags,
+            cas: found.head.cas,
+            expiry: found.head.expiry,
+            marks: found.head.marks,
+
+            reads: found.reads,
+            age_seconds: found.age_seconds,
+            value,
+        })
+    }
+
+    /// Whether the lookup has found no item only because the device gave no answer. That is a miss
+    /// to a reader, but nothing may be decided on it.
+    pub fn is_inconclusive(&self) -> bool {
+        let is_unread = |(_, other): &(RecordId, Other)| matches!(other, Other::Unreadable { .. });
+        self.found().is_none() && (self.is_cut_off || self.others.iter().any(is_unread))
+    }
+
+    /// Moves the value out of the core's read buffers. Whoever keeps a resolved lookup while
+    /// waiting for another read must call this, or that read may never get a buffer.
+    pub fn detach(&mut self) {
+        if let Progress::Found(Found { bytes: Some(bytes @ Fetched::Pooled { .. }), .. }) =
+            &mut self.progress
+        {
+            *bytes = Fetched::Copied(bytes[..].into());
+        }
+    }
+
+    pub(crate) fn new(hash: KeyHash, target: Target, want: Want, class: Class) -> Self {
+        let skips_hidden = Cell::new(want == Want::Hit);
+        Self {
+            hash,
+            target,
+            want,
+            class,
+            progress: Progress::Nothing,
+            others: Vec::new(),
+            is_cut_off: false,
+            skips_hidden,
+        }
+    }
+
+    /// The lookup of a client's key. The cache lines that it will search are prefetched, together
+    /// with those of other lookups, when the first of them is started.
+    #[inline]
+    pub(crate) fn of_key(
+        core: &CoreContext,
+        tenant: KeySpace,
+        key: &[u8],
+        want: Want,
+        token: u64,
+    ) -> Self {
+        let store = core.store();
+        let hash = store.hasher().hash(tenant.id, key);
+        let buckets = store.drives()[store.drive_of(hash)].partition(hash).index().lines_of(hash);
+        let lines = buckets.into_iter().chain(store.hot_cache().line_of(hash));
+        lines.for_each(|word| core.bucket_prefetches().add(word));
+        Self::new(hash, Target::Key { tenant }, want, Class::Client { token })
+    }
+
+    /// Makes its reads give way to those of clients that have asked for less.
+    pub(crate) fn lower_priority(&mut self) {
+        if let Class::Client { token } = self.class {
+            self.class = Class::Bulk { token };
+        }
+    }
+
+    /// Asks for the record early, be that from the device or from RAM.
+    pub(crate) fn start(&mut self, cx: &DriveContext) {
+        let (drive, hash) = (cx.drive(), self.index_hash());
+        // The spot is taken first, so that what is said to be written is not of an earlier use.
+        if let Some((_, pointer, record_id)) = self.next_candidate(cx, drive.partition(hash))
+            && !cx.store().hot_cache().expect(hash, record_id, cx.core().cache_prefetches())
+            && drive.allocator().is_written(pointer.address)
+        {
+            self.read(cx, record_id, pointer);
+        }
+    }
+
+    pub(crate) fn is_reading(&self) -> bool {
+        matches!(self.progress, Progress::Reading { .. })
+    }
+
+    /// Brings the lookup up to date with the index. False means that it waits for a read.
+    pub(crate) fn resolve(&mut self, cx: &DriveContext, key: &[u8]) -> bool {
+        let drive = cx.drive();
+        let partition = drive.partition(self.hash);
+        // The store's own reads wait for a drive that is disconnected.
+        self.is_cut_off =
+            !drive.service().is_up() && (self.class != Class::Background || drive.has_failed());
+        loop {
+            let Some((slot, pointer, record_id)) = self.next_candidate(cx, partition) else {
+                self.progress = Progress::Nothing;
+                return true;
+            };
+            let entry = (slot, pointer.reads);
+            match &self.progress {
+                Progress::Found(found) if found.record_id == record_id => {}
+                Progress::Reading { record_id: reading, ticket } if *reading == record_id => {
+                    let Some(result) = ticket.fetched() else { return false };
+                    match result {
+                        Ok(bytes) => self.examine_stored(cx, record_id, entry, bytes, key),
+                        Err(cause) => self.note_error(cx, record_id, &cause),
+                    }
+                }
+                _ => {
+                    let hold = |bytes| cx.io().hold(bytes);
+                    if let Some(copy) =
+                        cx.store().hot_cache().read(self.index_hash(), record_id, self.want, hold)
+                    {
+                        cx.counters().hot_cache_hits.add((self.want == Want::Hit).into());
+                        self.examine(cx, record_id, entry, copy, key);
+                    } else if let Some(bytes) = self.copy_unwritten(cx, record_id, pointer) {
+                        self.examine_stored(cx, record_id, entry, bytes, key);
+                    } else {
+                        self.read(cx, record_id, pointer);
+                        return false;
+                    }
+                }
+            }
+            if let Progress::Found(found) = &mut self.progress {
+                if found.head.expiry.has_passed(cx.seconds()) {
+                    // Later misses then cost no read. The record itself covers the older ones.
+                    let (mut guard, address) = (partition.lock(), found.record_id.address);
+                    if let Some((slot, _)) = partition.index().find(self.hash, address)
+                        && drive.allocator().record_at(address) == found.record_id
+                    {
+                        guard.remove(
+                            OldEntry { slot, address, charge: found.charge(self.hash) },
+                            Removal::Logged,
+                        );
+                    }
+                    continue;
+                }
+                if let Some(tenants) = cx.store().tenants()
+                    && found.head.kind != Kind::Chunk
+                {
+                    found.hidden = partition.hides(found.head.tenant, found.record_id.address)
+                        || matches!(self.target, Target::Key { tenant } if !tenants.is_current(tenant));
+                    // A segment that has just been reused gives a position that is not the record's.
+                    if cx.drive().allocator().record_at(found.record_id.address) != found.record_id
+                    {
+                        continue;
+                    }
+                }
+                return true;
+            }
+        }
+    }
+
+    /// Forgets what was read.
+    pub(crate) fn restart(&mut self) {
+        self.progress = Progress::Nothing;
+        self.others.clear();
+    }
+
+    /// Takes a chunk that was found damaged out of the index. A record whose header is lost
+    /// is taken for the chunk only if it has the chunk's tag and no other record has.
+    pub(crate) fn drop_damaged_chunk(&self, cx: &DriveContext) {
+        let drive = cx.drive();
+        let partition = drive.partition(self.hash);
+        let mut guard = partition.lock();
+        if let [(slot, Pointer { address, .. })] =
+            partition.index().candidates(self.index_hash())[..]
+        {
+            let record_id = drive.allocator().record_at(address);
+            let removal = if self.verdict_on(record_id) == Some(Other::Damaged) {
+                Removal::OfUnknownKey
+            } else if self.record_id() == Some(record_id) {
+                Removal::OfDamagedChunk
+            } else {
+                return;
+            };
+            guard.remove(OldEntry { slot, address, charge: Charge::NONE }, removal);
+        }
+    }
+
+    pub(crate) fn found(&self) -> Option<&Found> {
+        if let Progress::Found(found) = &self.progress { Some(found) } else { None }
+    }
+
+    pub(crate) fn tenant(&self) -> KeySpace {
+        if let Target::Key { tenant } = self.target { tenant } else { KeySpace::DEFAULT }
+    }
+
+    pub(crate) fn want(&self) -> Want {
+        self.want
+    }
+
+    pub(crate) fn verdict_on(&self, record_id: RecordId) -> Option<Other> {
+        self.others.iter().find(|(other, _)| *other == record_id).map(|&(_, verdict)| verdict)
+    }
+
+    /// The entry that the lookup is at, or else the first that it has not ruled out.
+    fn next_candidate(
+        &self,
+        cx: &DriveContext,
+        partition: &Partition,
+    ) -> Option<(Slot, Pointer, RecordId)> {
+        let mut first = None;
+        for &(slot, pointer) in &partition.index().candidates(self.index_hash()) {
+            let record_id = cx.drive().allocator().record_at(pointer.address);
+            if self.skips_hidden.get() && partition.hides(self.tenant().id, record_id.address) {
+                continue;
+            }
+            if self.record_id() == Some(record_id)
+                || (first.is_none() && self.verdict_on(record_id).is_none())
+            {
+                first = Some((slot, pointer, record_id));
+            }
+        }
+        first.filter(|_| !self.is_cut_off)
+    }
+
+    fn record_id(&self) -> Option<RecordId> {
+        match &self.progress {
+            Progress::Nothing => None,
+            Progress::Reading { record_id, .. } | Progress::Found(Found { record_id, .. }) => {
+                Some(*record_id)
+            }
+        }
+    }
+
+    fn index_hash(&self) -> KeyHash {
+        if let Target::Chunk { id } = self.target { self.hash.of_chunk(id) } else { self.hash }
+    }
+
+    fn bytes_wanted(&self, pointer: Pointer) -> usize {
+        pointer.size_bytes_max().min(if self.want == Want::Head {
+            HEAD_BYTES_MAX
+        } else {
+            usize::MAX
+        })
+    }
+
+    fn read(&mut self, cx: &DriveContext, record_id: RecordId, pointer: Pointer) {
+        let ticket = cx.io().read_record(
+            record_id.address,
+            Some(record_id.generation),
+            self.bytes_wanted(pointer),
+            self.class,
+        );
+        self.progress = Progress::Reading { record_id, ticket };
+    }
+
+    fn copy_unwritten(
+        &self,
+        cx: &DriveContext,
+        record_id: RecordId,
+        pointer: Pointer,
+    ) -> Option<Fetched> {
+        let drive = cx.drive();
+        if drive.allocator().is_written(record_id.address) {
+            return None;
+        }
+        let guard = drive.partition(self.hash).lock();
+        let bytes = guard.log().unwritten_from(record_id.address)?;
+        let bytes = &bytes[..bytes.len().min(self.bytes_wanted(pointer))];
+        let mut copy = cx.io().hold(bytes.len());
+        copy.copy_from_slice(bytes);
+        Some(copy)
+    }
+
+    fn note_error(&mut self, cx: &DriveContext, record_id: RecordId, cause: &io::Error) {
+        let tolerance = Tolerance::of(cx.store().config());
+        let verdict = match tolerance == Tolerance::Lenient && is_media_error(cause) {
+            true => Other::Damaged,
+            false => Other::Unreadable { may_go: tolerance.accepts(cause) },
+        };
+        self.rule_out(cx, record_id, verdict);
+    }
+
+    fn rule_out(&mut self, cx: &DriveContext, record_id: RecordId, verdict: Other) {
+        cx.counters().damaged.add((verdict == Other::Damaged).into());
+        self.progress = Progress::Nothing;
+        self.others.push((record_id, verdict));
+    }
+
+    /// Checks a record from the log, and offers it to the hot cache.
+    fn examine_stored(
+        &mut self,
+        cx: &DriveContext,
+        record_id: RecordId,
+        entry: (Slot, u8),
+        bytes: Fetched,
+        key: &[u8],
+    ) {
+        let binding = cx.drive().salt().at(record_id.generation, record_id.address);
+        let Some(contents) = Contents::decode(cx.io(), binding, bytes, self.want) else {
+            return self.rule_out(cx, record_id, Other::Damaged);
+        };
+        if let Some(value) = contents.value().filter(|_| self.want != Want::Head) {
+            let original = Original { record_id, head: &contents.head, key: contents.key(), value };
+            cx.store().hot_cache().offer(self.index_hash(), &original, Occasion::Read);
+        }
+        self.examine(cx, record_id, entry, contents, key);
+    }
+
+    /// Decides whether the record at `record_id` is the one that is sought.
+    fn examine(
+        &mut self,
+        cx: &DriveContext,
+        record_id: RecordId,
+        (slot, reads): (Slot, u8),
+        contents: Contents,
+        key: &[u8],
+    ) {
+        let (drive, head) = (cx.drive(), contents.head);
+        let is_target = match (self.target, head.kind) {
+            (Target::Key { tenant }, Kind::Value | Kind::Large) => {
+                (head.tenant, contents.key()) == (tenant.id, key)
+                    || is_enabled(Failpoint::KeyNotCompared)
+            }
+            (Target::Hash, Kind::Value | Kind::Large) => {
+                cx.store().hasher().hash(head.tenant, contents.key()) == self.hash
+            }
+            (Target::Chunk { id }, Kind::Chunk) => {
+                head.cas == id && contents.key() == self.hash.to_bytes()
+            }
+            _ => false,
+        };
+        if !is_target {
+            return self.rule_out(cx, record_id, Other::AnotherKey);
+        }
+
+        let partition = drive.partition(self.hash);
+        let value = contents.value();
+        let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
+        let mut serves = value.is_some() && (head.kind != Kind::Large || chunks.is_some());
+        if !serves {
+            cx.counters().damaged.add(1);
+        }
+        serves &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
+        if self.want == Want::Hit && reads < Pointer::READS_MAX {
+            partition.index().count_read(slot, record_id.address);
+        }
+        let bytes =
+            (serves && self.want != Want::Head && chunks.is_none()).then_some(contents.bytes);
+        let value = contents.value.map_or(0..0, |value| value.start as u32..value.end as u32);
+        let age_seconds =
+            cx.seconds().saturating_sub(drive.allocator().segment_at(record_id.address).since());
+        self.progress = Progress::Found(Found {
+            record_id,
+            head,
+            chunks,
+            bytes,
+            value,
+            serves,
+            hidden: false,
+            reads,
+            age_seconds,
+        });
+    }
+}
+
+impl fmt::Debug for Lookup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lookup").field("want", &self.want).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,49 @@
+//! Why a change is not made, and what is then done to make room for it.
+
+use crate::state::context::DriveContext;
+use crate::state::partition::PartitionGuard;
+
+/// Why a change was not made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The key has changed since the lookup was resolved. Resolve it, and decide again.
+    Stale,
+    /// There is no room yet. Try again when [`Events::retry`](crate::Events::retry) is set.
+    Busy,
+    /// There is no room, and none can be made.
+    Full,
+    /// The key's device has failed, is disconnected, or cannot read the key's record.
+    Failed,
+}
+
+/// Refuses what a drive that may not evict has no room for.
+pub(crate) fn admit(cx: &DriveContext, growth_bytes: u64) -> Result<(), Refusal> {
+    let has_room = cx.store().config().evict || cx.drive().has_room_for(growth_bytes);
+    if has_room { Ok(()) } else { Err(Refusal::Full) }
+}
+
+/// The refusal for a record that [`PartitionGuard::put`] did not take.
+pub(crate) fn no_room(cx: &DriveContext, guard: &mut PartitionGuard<'_>) -> Refusal {
+    let index_is_full = !cx.store().config().evict
+        && guard.pressure().has_refused_key()
+        && !guard.is_claimed()
+        && !guard.is_worth_sweeping(cx.seconds())
+        && !guard.has_dead_chunks(cx.seconds());
+    if index_is_full {
+        guard.pressure().set_refused_key(false);
+        return Refusal::Full;
+    }
+    busy(cx)
+}
+
+/// Refuses for now, and sees to it that room is made and the core is told.
+pub(crate) fn busy(cx: &DriveContext) -> Refusal {
+    let drive = cx.drive();
+    if drive.fullness().is_wedged() {
+        return Refusal::Full;
+    }
+    drive.fullness().starve();
+    drive.allocator().want_reclaim();
+    cx.core().expect_progress();
+    Refusal::Busy
+}

@@ -1,0 +1,201 @@
+//! One device and the partitions on it, as all cores share them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+
+use super::fullness::Fullness;
+use super::partition::Partition;
+use super::service::Service;
+use super::tenant::Tenants;
+
+use crate::base::clock::{Clock, Expiry};
+use crate::base::doorbell::Doorbell;
+use crate::base::hash::KeyHash;
+use crate::base::ids::Ids;
+use crate::device::{Device, Pool};
+use crate::format::superblock::Superblock;
+use crate::format::{Geometry, Salt};
+use crate::index::Index;
+use crate::log::Log;
+use crate::log::allocator::{Purpose, SegmentAllocator};
+use crate::log::group_commit::GroupCommit;
+use crate::log::id_lease::IdLease;
+use crate::log::write_budget::WriteBudget;
+use crate::log::write_queue::WriteQueue;
+
+pub(crate) struct Drive {
+    partitions: Box<[Partition]>,
+    allocator: Arc<SegmentAllocator>,
+    writes: Arc<WriteQueue>,
+    commits: Arc<GroupCommit>,
+    ids: Arc<IdLease>,
+    fullness: Fullness,
+    service: CachePadded<Service>,
+    /// When a delayed clearing is due. It changes only under `clearing`.
+    clear_at: AtomicU32,
+    clearing: Mutex<()>,
+    device: Arc<dyn Device>,
+}
+
+/// What the drives of a store have in common.
+pub(crate) struct StoreWide {
+    pub ids: Arc<Ids>,
+    pub clock: Arc<Clock>,
+    pub tenants: Option<Arc<Tenants>>,
+}
+
+impl Drive {
+    /// `indexes` are its partitions', each with its number among those of all drives. `writer`
+    /// wakes the core that writes to it.
+    pub fn new(
+        device: Arc<dyn Device>,
+        superblock: &Superblock,
+        indexes: impl Iterator<Item = (usize, Index)>,
+        (write_pool, budget): (Arc<Pool>, WriteBudget),
+        writer: &Arc<Doorbell>,
+        store_wide: &StoreWide,
+    ) -> Self {
+        let commits = Arc::new(GroupCommit::new(Arc::clone(writer)));
+        let writes = Arc::new(WriteQueue::new(write_pool, budget, Arc::clone(writer)));
+        let ids = Arc::new(IdLease::new(Arc::clone(&store_wide.ids), Arc::clone(&commits)));
+        let allocator = Arc::new(SegmentAllocator::new(
+            superblock.salt,
+            superblock.geometry,
+            Arc::clone(&ids),
+            Arc::clone(&store_wide.clock),
+        ));
+        let partition = |(on_drive, (number, index))| {
+            let log = Log::new(on_drive, Arc::clone(&allocator), Arc::clone(&writes));
+            Partition::new(number, index, log, Arc::clone(&allocator), store_wide.tenants.clone())
+        };
+        Self {
+            partitions: indexes.enumerate().map(partition).collect(),
+            allocator,
+            writes,
+            commits,
+            ids,
+            fullness: Fullness::default(),
+            service: CachePadded::default(),
+            clear_at: AtomicU32::new(superblock.clear_at.0),
+            clearing: Mutex::default(),
+            device,
+        }
+    }
+
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
+    }
+
+    pub fn name(&self) -> &str {
+        &self.device.info().name
+    }
+
+    pub fn salt(&self) -> Salt {
+        self.allocator.salt()
+    }
+
+    pub fn geometry(&self) -> &Geometry {
+        self.allocator.geometry()
+    }
+
+    pub fn partitions(&self) -> &[Partition] {
+        &self.partitions
+    }
+
+    /// The number, on this drive, of a key's partition.
+    pub fn partition_of(&self, hash: KeyHash) -> usize {
+        hash.partition(self.partitions.len())
+    }
+
+    pub fn partition(&self, hash: KeyHash) -> &Partition {
+        &self.partitions[self.partition_of(hash)]
+    }
+
+    pub fn allocator(&self) -> &SegmentAllocator {
+        &self.allocator
+    }
+
+    pub fn writes(&self) -> &WriteQueue {
+        &self.writes
+    }
+
+    pub fn commits(&self) -> &GroupCommit {
+        &self.commits
+    }
+
+    pub fn ids(&self) -> &IdLease {
+        &self.ids
+    }
+
+    pub fn fullness(&self) -> &Fullness {
+        &self.fullness
+    }
+
+    pub fn service(&self) -> &Service {
+        &self.service
+    }
+
+    /// How much the logs can fill: everything but the free segments that reclaim keeps, and the
+    /// unused part of the open ones.
+    pub fn log_bytes(&self) -> u64 {
+        let (allocator, geometry) = (&self.allocator, self.geometry());
+        let kept =
+            1 + allocator.floor(Purpose::Store) + allocator.margin() + self.partitions.len() / 2;
+        (geometry.segments() - kept) as u64 * u64::from(geometry.segment_bytes)
+    }
+
+    /// Takes no lock, so it may be a little out of date.
+    pub fn live_bytes(&self) -> u64 {
+        self.partitions.iter().map(Partition::live_bytes).sum()
+    }
+
+    /// Whether a drive that may not evict has room for `growth_bytes` more of live data.
+    pub fn has_room_for(&self, growth_bytes: u64) -> bool {
+        self.allocator.free() > self.geometry().segments() / 4
+            || self.fullness.admits(self.live_bytes(), growth_bytes, self.log_bytes())
+    }
+
+    pub fn clear_at(&self) -> Expiry {
+        Expiry(self.clear_at.load(Ordering::Acquire))
+    }
+
+    /// Empties the drive at `at`, in place of any clearing that is pending. Returns the commit round
+    /// that makes this durable.
+    pub fn clear(&self, at: Expiry, clock: &Clock) -> u64 {
+        let _one_at_a_time = self.clearing.lock();
+        self.clear_locked(at, clock.seconds())
+    }
+
+    /// Carries out a delayed clearing if `now` is its time.
+    pub fn clear_if_due(&self, now: u32) {
+        let _one_at_a_time = self.clearing.lock();
+        if self.clear_at().has_passed(now) {
+            self.clear_locked(self.clear_at(), now);
+        }
+    }
+
+    /// Forgets a delayed clearing that recovery has carried out.
+    pub fn cancel_clearing(&self) {
+        self.clear_at.store(Expiry::NEVER.0, Ordering::Release);
+    }
+
+    fn clear_locked(&self, mut at: Expiry, now: u32) -> u64 {
+        if at.has_passed(now) {
+            self.partitions.iter().for_each(|partition| partition.lock().clear());
+            at = Expiry::NEVER;
+        }
+        self.clear_at.store(at.0, Ordering::Release);
+        self.commits.ask_for_superblock()
+    }
+
+    pub fn fail(&self, cause: &std::io::Error) {
+        self.service.fail(self.name(), cause);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.service.has_failed()
+    }
+}

@@ -1,0 +1,125 @@
+//! The state of a store that all its cores share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::cores::Cores;
+use super::drive::{Drive, StoreWide};
+use super::tenant::Tenants;
+
+use crate::base::clock::{Clock, Now};
+use crate::base::config::Config;
+use crate::base::hash::{Hasher, KeyHash};
+use crate::cache::HotCache;
+use crate::format::membership::SHARES;
+use crate::index::Footprint;
+
+/// How a key finds its drive.
+pub(crate) struct Routing {
+    pub hasher: Hasher,
+    /// The number of the drive that holds each share of the keys.
+    pub holders: [u8; SHARES],
+    /// How many of the store's drives were not there at the start.
+    pub missing_drives: usize,
+}
+
+pub(crate) struct StoreState {
+    config: Config,
+    routing: Routing,
+    drives: Box<[Drive]>,
+    clock: Arc<Clock>,
+    tenants: Option<Arc<Tenants>>,
+    hot_cache: HotCache,
+    index_footprint: Footprint,
+    cores: Cores,
+    is_ready: AtomicBool,
+}
+
+impl StoreState {
+    pub fn new(
+        config: Config,
+        routing: Routing,
+        drives: Box<[Drive]>,
+        StoreWide { clock, tenants, .. }: StoreWide,
+        hot_cache: HotCache,
+        index_footprint: Footprint,
+        cores: Cores,
+    ) -> Self {
+        let is_ready = AtomicBool::new(false);
+        Self {
+            config,
+            routing,
+            drives,
+            clock,
+            tenants,
+            hot_cache,
+            index_footprint,
+            cores,
+            is_ready,
+        }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn hasher(&self) -> &Hasher {
+        &self.routing.hasher
+    }
+
+    pub fn drives(&self) -> &[Drive] {
+        &self.drives
+    }
+
+    /// The number of the drive that holds a key.
+    pub fn drive_of(&self, hash: KeyHash) -> usize {
+        self.routing.holders[hash.share()].into()
+    }
+
+    pub fn missing_drives(&self) -> usize {
+        self.routing.missing_drives
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    pub fn tenants(&self) -> Option<&Tenants> {
+        self.tenants.as_deref()
+    }
+
+    pub fn hot_cache(&self) -> &HotCache {
+        &self.hot_cache
+    }
+
+    /// The RAM that all indexes have taken so far.
+    pub fn index_bytes(&self) -> usize {
+        self.index_footprint.bytes()
+    }
+
+    pub fn cores(&self) -> &Cores {
+        &self.cores
+    }
+
+    /// Whether recovery is over.
+    pub fn is_ready(&self) -> bool {
+        self.is_ready.load(Ordering::Acquire)
+    }
+
+    /// Lets the cores serve, once every drive has recovered.
+    pub fn mark_ready(&self) {
+        self.tenants.iter().for_each(|tenants| tenants.enforce_quotas());
+        self.is_ready.store(true, Ordering::Release);
+        self.cores.wake_all();
+    }
+
+    /// Moves the clock on, carries out the clearings that have come due, and gives the hot cache
+    /// whatever memory the index has left.
+    pub fn advance(&self, now: Now) {
+        self.clock.advance(now, |second| {
+            self.drives.iter().for_each(|drive| drive.clear_if_due(second));
+            self.tenants.iter().for_each(|tenants| tenants.clear_due(second));
+        });
+        self.hot_cache.fit(self.index_bytes());
+    }
+}

@@ -1,0 +1,207 @@
+//! Copies the live records of the shares that change drives.
+
+use std::cell::Cell;
+
+use crate::api::worker::Worker;
+use crate::base::error::{Error, Result};
+use crate::base::task::until;
+use crate::device::host::Host;
+use crate::device::io::Class;
+use crate::format::compression::Compressor;
+use crate::format::membership::{Membership, SHARES};
+use crate::format::record::{Chunks, Kind};
+use crate::format::summary::{Codec, Entry};
+use crate::log::Record;
+use crate::log::allocator::Purpose;
+use crate::log::contents::Want;
+use crate::log::record_reader::read_records;
+use crate::log::summary_reader::SummaryReader;
+use crate::ops::lookup::{Lookup, Target};
+use crate::state::context::DriveContext;
+
+/// Recovers the store, copies, and stops it cleanly, which makes the copies durable.
+pub(super) fn move_keys(
+    mut worker: Worker,
+    old: &Membership,
+    new: &Membership,
+    host: &dyn Host,
+    progress: &mut dyn FnMut(f64),
+) -> Result<()> {
+    let contexts = worker.drives().to_vec();
+    let lane_of =
+        |salt| contexts.iter().find(|cx| cx.drive().salt() == salt).expect("holders are present");
+    let target =
+        |share| (old.holder(share) != new.holder(share)).then(|| lane_of(new.holder(share)));
+    let mover = Mover { targets: (0..SHARES).map(target).collect(), done: Cell::new(0.0) };
+    let gives = |cx: &&DriveContext| {
+        (0..SHARES)
+            .any(|share| old.holder(share) == cx.drive().salt() && mover.targets[share].is_some())
+    };
+    let sources: Vec<_> = contexts.iter().filter(gives).collect();
+    let work = async {
+        until(|| contexts[0].store().is_ready().then_some(())).await;
+        let partitions: usize = sources.iter().map(|cx| cx.drive().partitions().len()).sum();
+        for source in &sources {
+            for partition in 0..source.drive().partitions().len() {
+                mover.partition(source, partition, 1.0 / partitions as f64).await?;
+            }
+        }
+        Ok(())
+    };
+    let moved = worker.block_on(host, work, || progress(mover.done.get()));
+    worker.close_on(host)?;
+    moved.unwrap_or(Ok(()))
+}
+
+struct Mover<'a> {
+    /// Where each share goes, if it moves.
+    targets: Vec<Option<&'a DriveContext>>,
+    done: Cell<f64>,
+}
+
+impl Mover<'_> {
+    /// `weight` is the partition's part of all the work.
+    async fn partition(&self, source: &DriveContext, number: usize, weight: f64) -> Result<()> {
+        let partition = &source.drive().partitions()[number];
+        // Reclaim must not move records from behind the walk to ahead of it, or the reverse.
+        source.wait_until(|| partition.lock().try_claim().then_some(())).await;
+        let last = source.wait_until(|| {
+            let mut guard = partition.lock();
+            let log = guard.log_mut();
+            log.seal().ok()?;
+            Some(log.head().sequence).filter(|&last| log.is_written(last))
+        });
+        let (last, mut sequence) = (last.await, partition.lock().log().tail());
+        let step = weight / (last.0 + 2 - sequence.0) as f64;
+        while let Some((codec, end)) = {
+            let guard = partition.lock();
+            guard.log().codec(sequence)
+        } {
+            self.segment(source, codec, end).await?;
+            self.done.set(self.done.get() + step);
+            sequence = sequence.next();
+        }
+        self.done.set(self.done.get() + step);
+        partition.lock().release_claim();
+        Ok(())
+    }
+
+    async fn segment(&self, source: &DriveContext, codec: Codec, end: u32) -> Result<()> {
+        let partition = &source.drive().partitions()[usize::from(codec.identity.partition)];
+        let unsound = |_| {
+            Error::Invalid(format!(
+                "a summary on {} cannot be read; run this again",
+                source.drive().name()
+            ))
+        };
+        let mut reader = SummaryReader::open(source.io(), codec, end).await.map_err(unsound)?;
+        while let Some(entries) = reader.next().await.map_err(unsound)? {
+            let moves = |entry: &&Entry| {
+                matches!(entry.kind, Kind::Value | Kind::Large)
+                    && self.targets[entry.hash.share()]
+                        .is_some_and(|target| target.number() != source.number())
+                    && partition.index().find(entry.hash, codec.address_of(entry)).is_some()
+                    && !partition.hides(entry.tenant, codec.address_of(entry))
+            };
+            let entries: Vec<_> = entries.iter().filter(moves).copied().collect();
+            read_records(source.io(), &codec, &entries, async |entry, record| {
+                let target = self.targets[entry.hash.share()].expect("it moves");
+                match record {
+                    Some(record @ Record { chunks: Some(chunks), .. }) => {
+                        copy_large(source, target, record, chunks).await
+                    }
+                    Some(record) => put(target, &record).await,
+                    None => damaged(source),
+                }
+            })
+            .await?;
+        }
+        Ok(())
+    }
+}
+
+async fn copy_large(
+    source: &DriveContext,
+    target: &DriveContext,
+    head: Record<'_>,
+    chunks: Chunks,
+) -> Result<()> {
+    let hash = head.hash;
+    if !source.drive().partition(hash).has_chunks(hash, &chunks) {
+        return Ok(());
+    }
+    // As an upload, its chunks are safe from reclaim until the head has followed them.
+    let partition = target.drive().partition(hash);
+    partition.lock().begin_upload(chunks);
+    let copied = async {
+        for id in chunks.ids() {
+            let mut lookup =
+                Lookup::new(hash, Target::Chunk { id }, Want::Value, Class::Client { token: 0 });
+            until(|| lookup.resolve(source, &[]).then_some(())).await;
+            let Some(found) = lookup.found().filter(|_| lookup.item().is_some()) else {
+                return match lookup.is_inconclusive() {
+                    true => Err(Error::OutOfService(source.drive().name().to_owned())),
+                    false => damaged(source),
+                };
+            };
+            let (key, compressor) = (&hash.to_bytes(), &mut Compressor::default());
+            let compressor = found.head.compressed.then_some(compressor);
+            let mut record = Record::new(hash, Kind::Chunk, key, found.value(), compressor);
+            (record.head.tenant, record.head.cas) = (head.head.tenant, id);
+            put(target, &record).await?;
+        }
+        put(target, &head).await
+    };
+    let outcome = copied.await;
+    partition.lock().end_upload(&chunks);
+    outcome
+}
+
+async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
+    let drive = target.drive();
+    let partition = drive.partition(record.hash);
+    let refuse = |what| {
+        Some(Err(Error::Invalid(format!(
+            "{} {what}; the store keeps its old drives",
+            drive.name()
+        ))))
+    };
+    target
+        .wait_until(|| {
+            let mut guard = partition.lock();
+            // A delayed clearing that has come due since the record was read has taken it too.
+            if guard.clearings() > 0
+                || guard
+                    .put(
+                        &mut { *record },
+                        None,
+                        0,
+                        Purpose::Store,
+                        partition.lock_account(record.head.tenant),
+                    )
+                    .is_ok()
+            {
+                Some(Ok(()))
+            } else if guard.pressure().has_refused_key() {
+                refuse("would have more keys than its index holds, so raise the memory limit")
+            } else if drive.fullness().is_exhausted() {
+                refuse("is too small for its share of the data, so make it larger")
+            } else {
+                drive.allocator().want_reclaim();
+                None
+            }
+        })
+        .await
+}
+
+/// A record that cannot be read is a miss already. Leaving it behind makes that final.
+fn damaged(source: &DriveContext) -> Result<()> {
+    let name = source.drive().name();
+    if source.store().config().accept_damage {
+        tracing::warn!("an item on {name} is damaged, and was left behind");
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "an item on {name} is damaged; leave such items behind with --accept-damage"
+    )))
+}
