@@ -119,6 +119,22 @@ impl NvmfTarget {
         );
     }
 
+    /// Runs `meanwhile` while the subsystem has only another, empty namespace.
+    pub fn without_namespace(&self, meanwhile: impl FnOnce()) {
+        let add = |name: &str, id: u32| {
+            let namespace = format!(r#""bdev_name": "{name}", "nsid": {id}"#);
+            self.call(
+                "nvmf_subsystem_add_ns",
+                &format!(r#""nqn": "{NQN}", "namespace": {{{namespace}}}"#),
+            );
+        };
+        self.call("bdev_null_create", r#""name": "other", "num_blocks": 2048, "block_size": 512"#);
+        add("other", 2);
+        self.call("nvmf_subsystem_remove_ns", &format!(r#""nqn": "{NQN}", "nsid": 1"#));
+        meanwhile();
+        add("EE_disk", 1);
+    }
+
     /// The namespace, as `--device` names it.
     pub fn device(&self) -> String {
         format!("spdk:tcp://{}/{NQN}", self.socket)

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::io;
 use std::pin::pin;
 
 use super::catalog_file::CatalogFile;
@@ -13,11 +14,13 @@ use super::recovery::{self, Recovery};
 
 use crate::base::task::{alongside, unless, until};
 use crate::device::Operation;
-use crate::log::ownership::{HEARTBEAT_US, LEASE_US, LastSuperblock};
+use crate::log::ownership::{HEARTBEAT_US, LEASE_US, LastSuperblock, Probe};
 use crate::log::superblock::SuperblockFile;
 use crate::state::context::DriveContext;
 
 const LEASE_RENEWAL_US: u64 = 500_000;
+/// Writes wait for a lease, so a drive that gives none for this long has in effect hung.
+const LEASELESS_US_MAX: u64 = 45_000_000;
 
 pub(super) async fn run(cx: &DriveContext, recovery: &Recovery, catalog: CatalogFile) {
     let file = recovery.take_file(cx.number());
@@ -58,12 +61,26 @@ async fn recover(
 /// Lets writes reach the device only while it has lately been confirmed to be this host's.
 async fn renew_lease(cx: &DriveContext, last: &LastSuperblock) {
     cx.io().allow_changes(0);
+    let mut leaseless_us = 0;
     loop {
         let asked_at_us = cx.now().monotonic_us;
-        if let Err(cause) = last.confirm(cx.io()).await {
-            return cx.fail(&cause);
+        let is_confirmed = match last.confirm(cx.io()).await {
+            Ok(probe) => matches!(probe, Probe::Unchanged),
+            Err(cause) => return cx.fail(&cause),
+        };
+        let took_us = cx.now().monotonic_us - asked_at_us;
+        if is_confirmed && took_us < LEASE_US {
+            cx.io().allow_changes(asked_at_us + LEASE_US);
+            leaseless_us = 0;
+        } else if !cx.drive().service().is_disconnected() {
+            // One long wait may be the process's own pause, so it counts for little.
+            leaseless_us += took_us.clamp(LEASE_RENEWAL_US, 2 * LEASE_US);
         }
-        cx.io().allow_changes(asked_at_us + LEASE_US);
+        if leaseless_us >= LEASELESS_US_MAX {
+            let message =
+                "its superblock cannot be read in time, so another host may have taken it";
+            return cx.fail(&io::Error::new(io::ErrorKind::TimedOut, message));
+        }
         until(|| cx.has_come(asked_at_us + LEASE_RENEWAL_US).then_some(())).await;
     }
 }

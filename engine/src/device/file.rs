@@ -46,14 +46,18 @@ pub(super) struct FileDevice {
 impl FileDevice {
     pub fn open(path: &Path, OpenOptions { access, backend, .. }: OpenOptions) -> Result<Self> {
         let name = path.display().to_string();
-        let kind = std::fs::metadata(path).map(|metadata| metadata.file_type()).ok();
+        let metadata = std::fs::metadata(path);
+        let is_absent =
+            metadata.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::NotFound);
+        // Opening it gives any other error, with advice.
+        let kind = metadata.map(|metadata| metadata.file_type()).ok();
         let is_block = kind.is_some_and(|kind| kind.is_block_device());
         if kind.is_some_and(|kind| !is_block && !kind.is_file()) {
             return Err(Error::Invalid(format!(
                 "{name} is neither a regular file nor a block device; name one of those"
             )));
         }
-        if kind.is_none() && is_under_dev(path) {
+        if is_absent && is_under_dev(path) {
             return Err(Error::Unavailable(format!("there is no device {name}; check its name")));
         }
         let uring = choose_uring(backend)?;

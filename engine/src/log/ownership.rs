@@ -1,11 +1,12 @@
 //! Keeps two hosts from writing to one drive.
 //!
-//! Locks hold only within a host, and not every device has reservations. So the superblock is a heartbeat
-//! too. Its owner writes it each second, and first reads it to see that nobody else has.
+//! Locks hold only within a host, and not every device has reservations. So the superblock is a
+//! heartbeat too. Its owner writes it each second, and first reads it to see that nobody else has.
 //!
-//! On a device that other hosts can reach, a newcomer watches the superblock for [`QUIET`], and takes the
-//! drive only if nothing has changed. An owner that was paused meanwhile must not write until it has
-//! looked again, so it writes only under a lease that is shorter than that.
+//! On a device that other hosts can reach, the owner writes only under a lease, which each such read
+//! renews. A newcomer watches the superblock for [`QUIET`], and writes to it only if nothing has
+//! changed. An owner that was paused or slow sees that write at its next read. The newcomer waits
+//! until the owner's last lease is over, and looks once more, before it reads the log.
 
 use std::io;
 use std::sync::Arc;
@@ -24,6 +25,13 @@ pub(crate) const QUIET: Duration = Duration::from_secs(3);
 /// For how long a confirmation lets the owner write.
 pub(crate) const LEASE_US: u64 = 1_500_000;
 
+/// What a look at the superblock has shown, if it has not shown another writer.
+pub(crate) enum Probe {
+    Unchanged,
+    /// This proves nothing either way.
+    Unreadable(io::Error),
+}
+
 /// The superblock that this process last read from a drive or sent to it. Clones share it.
 #[derive(Clone, Default)]
 pub(crate) struct LastSuperblock(Arc<Mutex<Option<Box<Superblock>>>>);
@@ -37,19 +45,22 @@ impl LastSuperblock {
         *self.0.lock() = Some(superblock);
     }
 
-    /// Fails if someone else has written to the drive. Damage and read errors prove nothing, and
-    /// an older superblock of this drive's is a write that was lost.
-    pub async fn confirm(&self, io: &Io) -> io::Result<()> {
-        let read = io.read(Address(0), 2 * SUPERBLOCK_BYTES, Class::Probe).wait().await;
-        let (Ok(bytes), Some(own)) = (read, &*self.0.lock()) else { return Ok(()) };
+    /// Fails if someone else has written to the drive. Damage is no sign of that, and an older
+    /// superblock of this drive's is a write that was lost.
+    pub async fn confirm(&self, io: &Io) -> io::Result<Probe> {
+        let bytes = match io.read(Address(0), 2 * SUPERBLOCK_BYTES, Class::Probe).wait().await {
+            Ok(bytes) => bytes,
+            Err(cause) => return Ok(Probe::Unreadable(cause)),
+        };
+        let Some(own) = &*self.0.lock() else { return Ok(Probe::Unchanged) };
         let what_happened = match Superblock::find(&bytes) {
             Found::Superblock { superblock, .. }
                 if superblock == *own
                     || (superblock.salt == own.salt && superblock.counter < own.counter) =>
             {
-                return Ok(());
+                return Ok(Probe::Unchanged);
             }
-            Found::Damaged => return Ok(()),
+            Found::Damaged => return Ok(Probe::Unchanged),
             Found::Nothing => "something else has overwritten its superblock",
             Found::Superblock { .. } | Found::Newer { .. } => "another windrow has written to it",
         };

@@ -11,10 +11,13 @@ use crate::device::io::{Class, Io, PoolSizes, Scheduler, Tolerance};
 use crate::device::{BUFFER_BYTES_MAX, Device, Operation};
 use crate::format::superblock::{Found, SUPERBLOCK_BYTES, Superblock, VERSION};
 use crate::format::{Address, BLOCK_BYTES, Geometry};
+use crate::log::ownership::Probe;
 use crate::log::superblock::{SuperblockFile, flush};
 
 const DISCARD_BYTES_MAX: u64 = 1 << 30;
 const SCAN_READS: usize = 2;
+const PROBE_ATTEMPTS: u32 = 5;
+const PROBE_PAUSE: Duration = Duration::from_millis(100);
 
 /// The geometry of a new drive.
 pub(crate) fn plan(spec: &DeviceSpec, size_bytes: u64) -> Result<Geometry> {
@@ -82,8 +85,18 @@ impl<'a> Provisioner<'a> {
 
     /// Refuses a device whose superblock has been written since `file` was read.
     pub fn check_unchanged(&self, file: &SuperblockFile) -> Result<()> {
-        let confirmed = self.read_with(async |io| file.last.confirm(io).await);
-        confirmed.map_err(|_| Error::InUse(self.name()))
+        let mut attempts = 1;
+        loop {
+            match self.read_with(async |io| file.last.confirm(io).await) {
+                Ok(Probe::Unchanged) => return Ok(()),
+                Ok(Probe::Unreadable(_)) if attempts < PROBE_ATTEMPTS => attempts += 1,
+                Ok(Probe::Unreadable(cause)) => {
+                    return Err(cause).doing(|| format!("read the superblock of {}", self.name()));
+                }
+                Err(_) => return Err(Error::InUse(self.name())),
+            }
+            self.host.sleep(PROBE_PAUSE);
+        }
     }
 
     /// Runs a task that only reads.

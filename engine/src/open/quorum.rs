@@ -1,5 +1,7 @@
 //! Decides whether the drives that are present may serve, and agrees their membership.
 
+use std::time::Duration;
+
 use crate::base::config::Config;
 use crate::base::error::{Error, Result};
 use crate::base::ids::Ids;
@@ -8,6 +10,7 @@ use crate::device::host::Host;
 use crate::format::Generation;
 use crate::format::membership::Membership;
 use crate::format::superblock::{State, Superblock};
+use crate::log::ownership::LEASE_US;
 use crate::log::superblock::SuperblockFile;
 use crate::open::discovery::{Discovery, StoreDevice};
 use crate::open::placement::PresentDrives;
@@ -102,7 +105,16 @@ pub(crate) fn promise(
     drives.iter_mut().try_for_each(|StoreDevice { device, file, .. }| {
         file.superblock.membership.promised = next.epoch;
         Provisioner::claim(&**device, host)?.write_superblock(file)
-    })
+    })?;
+    // A slow owner on another host may still write until its lease is over.
+    let may_have_owner =
+        |drive: &&StoreDevice| drive.device.info().shared && drive.file.superblock.has_run();
+    let mut contested = drives.iter().filter(may_have_owner).peekable();
+    if contested.peek().is_some() {
+        host.sleep(Duration::from_micros(LEASE_US));
+    }
+    contested
+        .try_for_each(|drive| Provisioner::new(&*drive.device, host)?.check_unchanged(&drive.file))
 }
 
 /// Refuses to start where that would give up keys that may not be given up, and says which are.

@@ -58,7 +58,13 @@ fn clear_tenant(
     if is_enabled(Failpoint::ClearingWritesNoWatermark) {
         return Ok(());
     }
-    for (number, drive) in store.drives().iter().enumerate().filter(|(_, one)| !one.has_failed()) {
+    let mut outcome = Ok(());
+    for (number, drive) in store.drives().iter().enumerate() {
+        if !drive.service().is_up() {
+            // Its keys would be back after a restart.
+            outcome = Err(Refusal::Failed);
+            continue;
+        }
         if !append_watermarks(drive, space.id, Some(at)) {
             drive.allocator().want_reclaim();
             drive.commits().wake_writer();
@@ -68,8 +74,7 @@ fn clear_tenant(
             barrier.add(number, drive.commits().ask_for_flush(u64::MAX));
         }
     }
-    // A failed drive's keys would be back after a restart.
-    if store.drives().iter().any(Drive::has_failed) { Err(Refusal::Failed) } else { Ok(()) }
+    outcome
 }
 
 /// Appends the watermarks for evictions that a drive lacks, as far as there is room now.

@@ -3,7 +3,8 @@
 use std::task::Poll;
 
 use windrow_engine::nonblocking::{
-    Attributes, Body, Change, INLINE_BYTES_MAX, Item, Large, LargeReader, Lookup, Refusal, Value,
+    Attributes, Body, Change, INLINE_BYTES_MAX, Item, Large, LargeReader, Lookup, Lost, Refusal,
+    Value,
 };
 
 use super::item::{LEASED, STALE};
@@ -30,7 +31,7 @@ impl Call<'_, '_> {
     ) -> Result<Option<Reply>, Stop> {
         let hit = self.transfer.is_some() || self.start_reply(step, key, how)?;
         if self.transfer.is_some() {
-            self.stream_value(step)?;
+            self.stream_value(step, how)?;
         }
         let counters = self.cx.counters;
         let (asked, hits, misses) = match how.touch {
@@ -64,11 +65,10 @@ impl Call<'_, '_> {
 
         let (request, lookup) = (&step.request, step.lookup.as_ref().expect("it was resolved"));
         let changes = how.touch.is_some() || how.vivify.is_some();
-        // A text client cannot parse an error inside a list of values, so it gets a miss instead.
         let is_in_a_list = !how.without_value && matches!(request.dialect, Dialect::Text { .. });
         let (metadata, value) = match (lookup.item().filter(|_| found.is_some()), how.vivify) {
-            (None, _) if lookup.is_inconclusive() && changes && !is_in_a_list => {
-                return Err(Refusal::Failed.into());
+            (None, _) if lookup.is_inconclusive() && changes => {
+                return self.refuse_read(Refusal::Failed, how, is_in_a_list);
             }
             (None, None) => return Ok(false),
             (None, Some(exptime)) => (
@@ -76,7 +76,9 @@ impl Call<'_, '_> {
                 (!how.without_value).then_some(Value::Bytes(&[])),
             ),
             (Some(item), _) => match self.visit(lookup, key, &item, how) {
-                Err(Refusal::Full | Refusal::Failed) if is_in_a_list => return Ok(false),
+                Err(refusal @ (Refusal::Full | Refusal::Failed)) => {
+                    return self.refuse_read(refusal, how, is_in_a_list);
+                }
                 metadata => (metadata?, wanted(&item).then_some(item.value)),
             },
         };
@@ -108,6 +110,24 @@ impl Call<'_, '_> {
             }
         }
         Ok(true)
+    }
+
+    /// Answers a read whose side effect cannot be applied. A text client cannot parse an error
+    /// inside a list of values, so it gets a miss instead. But if the read was to expire the item, a
+    /// miss would say that the item is gone for good, so the connection is closed.
+    fn refuse_read(
+        &self,
+        refusal: Refusal,
+        how: Retrieval,
+        is_in_a_list: bool,
+    ) -> Result<bool, Stop> {
+        let seconds_left =
+            how.touch.and_then(|time| self.cx.worker.seconds_left(self.expiry(time)));
+        match (is_in_a_list, seconds_left) {
+            (false, _) => Err(refusal.into()),
+            (true, Some(0)) => Err(Halt::Broken.into()),
+            (true, _) => Ok(false),
+        }
     }
 
     /// Applies the read's side effects: a new expiry, or taking the lease. A plain read writes
@@ -162,7 +182,7 @@ impl Call<'_, '_> {
     }
 
     /// Copies a large value's chunks to the output, until it ends or the step must wait.
-    fn stream_value(&mut self, step: &mut Step) -> Result<(), Stop> {
+    fn stream_value(&mut self, step: &mut Step, how: Retrieval) -> Result<(), Stop> {
         let end = step.request.value_end();
         loop {
             let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
@@ -181,13 +201,15 @@ impl Call<'_, '_> {
                     self.await_output()?;
                 }
                 // A chunk is lost. Start over, which gives a miss unless the key has a newer value.
-                Poll::Ready(Err(_)) => {
+                Poll::Ready(Err(lost)) => {
                     if !self.output.retract() {
                         return Err(Halt::Broken.into());
                     }
                     step.lost = Some(*large);
                     *self.transfer = None;
-                    return Err(Stop::Stale);
+                    // A value that may be readable later must not be replaced by an empty one.
+                    let is_at_risk = lost == Lost::ForNow && how.vivify.is_some();
+                    return Err(if is_at_risk { Refusal::Failed.into() } else { Stop::Stale });
                 }
             }
         }

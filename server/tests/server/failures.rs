@@ -59,6 +59,10 @@ fn the_other_drives_serve_on_and_nothing_is_decided_on_a_failed_ones_keys() {
         let reply = client.converse(&format!("{}|", request.replace('K', &lost[0])));
         assert_eq!(reply, "SERVER_ERROR storage device failed|", "{request}");
     }
+    // A miss would say that the item has been expired, and a list of values cannot hold an error.
+    assert_eq!(client.ask(&format!("gat 100 {}", lost[0])), "END");
+    client.send(format!("gat -1 {}\r\n", lost[0]));
+    assert_eq!(client.rest(), b"");
 }
 
 #[test]

@@ -17,8 +17,7 @@ use super::status::Loss;
 use crate::device::Health;
 use crate::device::health::PAGE_BYTES;
 
-/// How long a target keeps a silent connection. It is under the time-out of a command, so that a
-/// target has dropped the commands of a connection by the time that they are sent on another.
+/// How long a target keeps a silent connection.
 pub(super) const KEEP_ALIVE_MS: u32 = 20_000;
 
 /// A stop waits for a query of the drive's health, so that is given up soon.
@@ -29,7 +28,12 @@ static ATTACHING: Mutex<()> = Mutex::new(());
 
 pub(super) enum Address<'a> {
     Pcie(&'a str),
-    Tcp { socket: SocketAddr, nqn: &'a str },
+    /// With no `namespace_id`, the first active namespace is taken.
+    Tcp {
+        socket: SocketAddr,
+        nqn: &'a str,
+        namespace_id: Option<u32>,
+    },
 }
 
 /// Why there is no connection.
@@ -56,10 +60,10 @@ impl Controller {
     pub fn connect(_: Env, to: Address<'_>, timeout: Duration) -> Result<Self, Refusal> {
         let text =
             |text: &str| CString::new(text).map_err(|cause| Refusal::Unreached(cause.into()));
-        let (address, nqn, port) = match to {
-            Address::Pcie(address) => (text(address)?, None, 0),
-            Address::Tcp { socket, nqn } => {
-                (text(&numeric_host(socket))?, Some(text(nqn)?), socket.port())
+        let (address, nqn, port, namespace_id) = match to {
+            Address::Pcie(address) => (text(address)?, None, 0, None),
+            Address::Tcp { socket, nqn, namespace_id } => {
+                (text(&numeric_host(socket))?, Some(text(nqn)?), socket.port(), namespace_id)
             }
         };
         let nqn = nqn.as_ref().map_or(ptr::null(), |nqn| nqn.as_ptr());
@@ -75,7 +79,13 @@ impl Controller {
         let raw = raw.map_err(if was_reached { Refusal::NotReady } else { Refusal::Unreached })?;
         let mut controller = Self { raw, namespace: Namespace::default(), timeout };
         // SAFETY: the controller is connected.
-        if !unsafe { spdk_sys::windrow_namespace(raw.as_ptr(), 0, &mut controller.namespace) } {
+        if !unsafe {
+            spdk_sys::windrow_namespace(
+                raw.as_ptr(),
+                namespace_id.unwrap_or(0),
+                &mut controller.namespace,
+            )
+        } {
             return Err(Refusal::NoNamespace);
         }
         if controller.namespace.retry_delays_ms != [0; 3] {

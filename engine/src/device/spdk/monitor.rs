@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-use super::controller::Controller;
+use super::controller::{Controller, KEEP_ALIVE_MS};
 use super::link::Link;
 use super::status::Loss;
 use crate::base::error::Result;
@@ -91,9 +91,10 @@ impl Watch {
         let dial = self.dial.as_ref().filter(|_| loss.may_pass);
         // A process that has written nothing could not tell what it comes back to.
         let Some((dial, _)) = dial.zip(link.label.snapshot()) else { return Err(loss) };
+        let mut pause = pause_after(&loss, link.namespace.reservable)?;
         link.disconnect(None);
         tracing::warn!("{name} is out of service: {}; connecting again", loss.what_happened);
-        let (since, mut pause) = (Instant::now(), Duration::ZERO);
+        let since = Instant::now();
         loop {
             self.pause(std::mem::replace(&mut pause, RECONNECT_PAUSE))?;
             let label = link.label.snapshot().ok_or_else(|| loss.clone())?;
@@ -126,5 +127,31 @@ impl Watch {
                 Err(RecvTimeoutError::Disconnected) => return Err(Loss::of_connection()),
             }
         }
+    }
+}
+
+/// How long to wait before connecting again, so that no command of the lost connection can land
+/// after a newer one. Taking the reservation over ends those commands, where there is one.
+fn pause_after(loss: &Loss, is_reservable: bool) -> std::result::Result<Duration, Loss> {
+    match (is_reservable, loss.kind) {
+        (true, _) => Ok(Duration::ZERO),
+        // The command may be stuck in the target's own storage, for any length of time.
+        (false, ErrorKind::TimedOut) => Err(Loss { may_pass: false, ..loss.clone() }),
+        (false, _) => Ok(Duration::from_millis(KEEP_ALIVE_MS.into())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_reservations_old_commands_are_outwaited_or_the_drive_fails() {
+        let (reset, stuck) = (Loss::of_connection(), Loss::of_patience(Duration::from_secs(30)));
+        let seconds = |loss, is_reservable| {
+            pause_after(loss, is_reservable).ok().map(|pause| pause.as_secs())
+        };
+        assert_eq!([seconds(&reset, true), seconds(&stuck, true)], [Some(0); 2]);
+        assert_eq!([seconds(&reset, false), seconds(&stuck, false)], [Some(20), None]);
     }
 }

@@ -63,8 +63,16 @@ impl Reservation {
         session.send((REGISTER, REGISTER_KEY, 0), &keys(0, self.key))?;
         // A target has room for few registrants, so those that hold nothing go too.
         for (key, _) in registrants.into_iter().filter(|&(key, _)| is_windrows(key)) {
-            session
-                .send((ACQUIRE, PREEMPT_AND_ABORT | WRITE_EXCLUSIVE, 0), &keys(self.key, key))?;
+            let preempt = (ACQUIRE, PREEMPT_AND_ABORT | WRITE_EXCLUSIVE, 0);
+            // The target may have removed the registrant and still be working on its commands. A
+            // second attempt would find no one to wait for, and they could land after newer writes.
+            session.send(preempt, &keys(self.key, key)).map_err(|loss| {
+                let cause = loss.what_happened;
+                Loss::lasting(
+                    loss.kind,
+                    format!("it cannot end an earlier connection's commands: {cause}"),
+                )
+            })?;
         }
         session.send((ACQUIRE, TAKE | WRITE_EXCLUSIVE, 0), &keys(self.key, 0))
     }

@@ -44,7 +44,8 @@ pub(super) fn connect(
         heap: Heap::Ordinary { size_mib: (heap_bytes >> 20).next_multiple_of(2) as u32 },
         timeout,
     };
-    let (controller, socket) = target.dial()?;
+    let (controller, socket) = target.dial(None)?;
+    let namespace_id = Some(controller.namespace().id);
     // A target may have several addresses, and two targets may use one NQN.
     let identity = match u128::from_be_bytes(controller.namespace().unique_id) {
         0 => format!("{nqn} {socket}"),
@@ -52,7 +53,7 @@ pub(super) fn connect(
     };
     Ok(Attached {
         controller,
-        dial: Some(Box::new(move || target.dial().map(|(controller, _)| controller))),
+        dial: Some(Box::new(move || target.dial(namespace_id).map(|(controller, _)| controller))),
         lock: Lock::take(name, &identity)?,
         memory: None,
         overhead_bytes: overhead_bytes(options),
@@ -69,10 +70,14 @@ struct Target {
 }
 
 impl Target {
-    fn dial(&self) -> Result<(Controller, SocketAddr)> {
+    fn dial(&self, namespace_id: Option<u32>) -> Result<(Controller, SocketAddr)> {
         let (name, socket) = (&self.name, self.find()?);
         let env = Env::start(self.heap).doing(|| format!("start SPDK for {name}"))?;
-        match Controller::connect(env, Address::Tcp { socket, nqn: &self.nqn }, self.timeout) {
+        match Controller::connect(
+            env,
+            Address::Tcp { socket, nqn: &self.nqn, namespace_id },
+            self.timeout,
+        ) {
             Ok(controller) => Ok((controller, socket)),
             Err(Refusal::NoNamespace) => Err(super::no_namespace(name)),
             // The target has answered, so it has not died.
@@ -123,7 +128,8 @@ fn greet(socket: SocketAddr) -> io::Result<()> {
     }
 }
 
-/// A host with no route or no descriptors has itself to blame.
+/// A host with no descriptors, or no route to the target's network, has itself to blame. "No route
+/// to host" is what a target gives that has lost power on the host's own network.
 fn is_the_targets_fault(cause: &io::Error) -> bool {
     use ErrorKind::{ConnectionRefused, ConnectionReset, HostUnreachable, TimedOut, UnexpectedEof};
     matches!(

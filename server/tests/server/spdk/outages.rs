@@ -121,3 +121,21 @@ fn reclaim_waits_out_read_errors_and_a_store_loses_nothing() {
     assert_eq!(client.get("cold").unwrap(), b"1");
     assert_eq!(client.stat("badcrc_from_extstore"), 0);
 }
+
+#[test]
+fn a_large_value_that_cannot_be_read_for_now_is_not_replaced_by_an_empty_one() {
+    let Some(target) = NvmfTarget::start(64 << 20, 512) else { return };
+    let setup = Setup::new();
+    let server = setup.start(&format!("-M --device {} -t 1", target.device()));
+    let (mut client, value) = (server.client(), noise(1, 200_000));
+    client.set("large", &value);
+    client.settle();
+    // This puts the item's head in the hot cache, and none of its chunks.
+    (0..3).for_each(|_| assert_eq!(client.ask("mg large s"), "HD s200000"));
+
+    target.inject("read", 1_000_000, (2, 0x81));
+    assert_eq!(client.ask("mg large s"), "HD s200000");
+    assert_eq!(client.ask("mg large v N30"), FAILED);
+    target.inject("read", 0, (2, 0x81));
+    assert!(client.get("large") == Some(value));
+}

@@ -84,3 +84,18 @@ fn a_volume_that_has_changed_meanwhile_is_not_written_to() {
     assert!(device.check().unwrap_err().to_string().contains("changed or replaced"));
     assert!(std::fs::read(server.path()).unwrap()[8192..].iter().all(|&byte| byte == 0));
 }
+
+#[test]
+fn another_namespace_is_not_taken_for_the_one_that_is_away() {
+    let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+    let (device, mut rig) = owned(&server, TIMEOUT);
+    write_ranges(&mut rig);
+    server.without_namespace(|| {
+        eventually(|| device.is_disconnected());
+        // That is time for several attempts to reconnect.
+        std::thread::sleep(Duration::from_secs(2));
+        device.check().unwrap();
+    });
+    eventually(|| !device.is_disconnected());
+    rig.expect_pattern(&RANGES);
+}
