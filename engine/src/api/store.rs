@@ -36,7 +36,7 @@ pub enum Status {
         /// From 0 to 100.
         percent: u8,
     },
-    /// It serves.
+    /// The store is serving.
     Ready,
     /// Recovery has failed, or every drive has. Close the workers, and one of them gives the cause.
     Failed,
@@ -112,8 +112,9 @@ impl Store {
         TenantAdmin::new(&self.state)
     }
 
-    /// A histogram of what the items take of the log: the largest size of each step that has any,
-    /// and their count, from small to large. Expired items count until a lookup or reclaim meets them.
+    /// A histogram of the log space that items take: the largest size of each step that has any,
+    /// and their count, from small to large. Expired items count until a lookup or reclaim finds
+    /// them.
     pub fn item_sizes(&self) -> Vec<(u64, u64)> {
         let mut sizes = Sizes::default();
         let drives = self.state.drives().iter().filter(|drive| !drive.has_failed());

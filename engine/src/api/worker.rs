@@ -66,7 +66,8 @@ impl UnstartedWorker {
 /// What a turn of [`Worker::poll`] has brought.
 #[derive(Debug, Default)]
 pub struct Events {
-    /// The tokens of the lookups, readers and scans whose reads have finished. The caller empties it.
+    /// The tokens of the lookups, readers and scans whose reads have finished. The caller must
+    /// empty this list.
     pub tokens: Vec<u64>,
     /// Whatever was [`Refusal::Busy`], or waited for a barrier, is worth trying again.
     pub retry: bool,
@@ -133,7 +134,7 @@ impl Worker {
     }
 
     /// Starts the read that a new lookup will need, so that it overlaps others. This is optional. A
-    /// `bulk` read gives way to those that are not.
+    /// `bulk` read has a lower priority than other reads.
     pub fn start(&self, lookup: &mut Lookup, bulk: bool) {
         if bulk {
             lookup.lower_priority();
@@ -155,7 +156,7 @@ impl Worker {
         reader.chunk(self.drive_of(reader.hash()))
     }
 
-    /// Takes a key scan a short way on, and gives `each` the items that it finds there.
+    /// Advances a key scan by one short step, and passes the items that it finds to `each`.
     pub fn scan(&self, scan: &mut KeyScan, each: impl FnMut(ScannedItem<'_>)) -> ScanStep {
         scan.step(&self.drives, each)
     }
@@ -205,8 +206,9 @@ impl Worker {
         barrier.add_all(self.state());
     }
 
-    /// Whether the changes behind `barrier` may be acknowledged. If so, or if they never may, it is
-    /// emptied. Otherwise ask again when [`Events::retry`] is set.
+    /// Whether the changes behind `barrier` may be acknowledged. The barrier is emptied once the
+    /// answer is ready, even if that is an error. Otherwise ask again when [`Events::retry`] is
+    /// set.
     pub fn reached(&self, barrier: &mut Barrier) -> Poll<Result<(), Refusal>> {
         let outcome = barrier.poll(self.state());
         if outcome.is_pending() {
@@ -316,7 +318,7 @@ impl Worker {
         have_ended && !self.drives.iter().any(|cx| cx.io().awaits_device())
     }
 
-    /// Why recovery has failed, or a drive that this worker writes to.
+    /// The error, if recovery has failed or a drive that this worker writes to has.
     pub(crate) fn outcome(&self) -> Result<()> {
         let failed = self.drives.iter().find(|cx| cx.is_writer() && cx.drive().has_failed());
         let failure = || failed.map(|cx| Error::Failed(cx.drive().name().to_owned()));

@@ -14,18 +14,19 @@ use crate::state::tenant::Catalog;
 
 const PIECE_BYTES: usize = 64 << 10;
 
-/// The versions of a drive's two copies, where 0 is none that is sound.
+/// The versions of a drive's two copies of the catalog. A missing or damaged copy has version 0.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct CatalogFile([u64; 2]);
 
 impl CatalogFile {
-    /// Reads a drive's two copies. One that is damaged or unreadable is none.
+    /// Reads a drive's two copies. A damaged or unreadable copy is returned as none.
     pub async fn read(io: &Io, superblock: &Superblock) -> (Self, [Option<Catalog>; 2]) {
         let copies = [read_copy(io, superblock, 0).await, read_copy(io, superblock, 1).await];
         (Self(copies.each_ref().map(|copy| copy.as_ref().map_or(0, |copy| copy.version))), copies)
     }
 
-    /// Makes the store's list durable in both copies, unless they have it. The older goes first.
+    /// Makes the current catalog durable in both copies, unless they already have it. The older
+    /// copy is written first.
     pub async fn update(&mut self, cx: &DriveContext) -> io::Result<()> {
         let (drive, Some(tenants)) = (cx.drive(), cx.store().tenants()) else { return Ok(()) };
         if self.0 == [tenants.catalog().version; 2] {

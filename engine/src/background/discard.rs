@@ -8,7 +8,7 @@ use crate::state::context::DriveContext;
 /// Neighbouring segments go in one request, up to this much.
 const RUN_BYTES_MAX: u64 = 64 << 20;
 
-/// A segment is not free until its discard has finished, which could otherwise overtake a write.
+/// A segment is not free until its discard has finished, as a late discard could erase a new write.
 pub(super) async fn run(cx: DriveContext) {
     let drive = cx.drive();
     let segment_bytes = u64::from(drive.geometry().segment_bytes);
@@ -16,7 +16,7 @@ pub(super) async fn run(cx: DriveContext) {
         let run =
             until(|| drive.allocator().next_discard((RUN_BYTES_MAX / segment_bytes) as usize))
                 .await;
-        // Writers that are out of room should not wait for advice to the device.
+        // A discard is only advice, so it is skipped when writers are short of free segments.
         if drive.allocator().free() > drive.allocator().floor(Purpose::Store) {
             let offset = drive.geometry().start(run[0]).0;
             let discard = Operation::Discard { offset, bytes: run.len() as u64 * segment_bytes };

@@ -25,7 +25,7 @@ pub(crate) struct Background {
     recovery: Recovery,
     /// By drive.
     reclaim_policies: Box<[Mutex<Policy>]>,
-    /// By drive: how its copies of the list of tenants stood at the start.
+    /// By drive: the versions of its catalog copies at the start.
     catalog_files: Vec<CatalogFile>,
 }
 

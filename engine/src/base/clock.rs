@@ -1,4 +1,4 @@
-//! Time, which a worker is told and never reads.
+//! Time. A worker is given the time by its caller, and never reads a clock itself.
 //!
 //! Expiry runs on the store's own clock. It starts as Unix time, runs at the monotonic clock's
 //! rate, and across a restart moves on by the wall clock's difference, but never back.
@@ -16,7 +16,7 @@ pub struct Now {
 }
 
 impl Now {
-    /// The present.
+    /// Reads the clocks.
     pub fn read() -> Self {
         let micros = |clock| {
             let time = clock_gettime(clock);
@@ -37,12 +37,12 @@ impl Now {
 pub struct Expiry(pub(crate) u32);
 
 impl Expiry {
-    /// Of an item that does not expire.
+    /// The expiry of an item that never expires.
     pub const NEVER: Self = Self(0);
-    /// It has passed on any clock.
+    /// An expiry that has passed whatever the clock reads.
     pub(crate) const PAST: Self = Self(1);
 
-    /// The expiry `seconds` after `now`. One that is not in the future has passed on any clock.
+    /// The expiry `seconds` after `now`, or [`Self::PAST`] if `seconds` is not positive.
     pub(crate) fn after(now: u32, seconds: i64) -> Self {
         if seconds <= 0 {
             Self::PAST
@@ -64,7 +64,7 @@ pub(crate) struct Reading {
 }
 
 impl Reading {
-    /// The store's time at `now`, which is `at_least_ms` or more after this.
+    /// The store's time at `now`. It is at least `at_least_ms` after this reading.
     pub fn resumed_ms(self, at_least_ms: u64, now: Now) -> u64 {
         self.store_ms.saturating_add(now.wall_ms.saturating_sub(self.wall_ms).max(at_least_ms))
     }
@@ -77,7 +77,7 @@ impl Reading {
         }
     }
 
-    /// How long before `now` this was, or none if the wall clock has gone back since.
+    /// How long before `now` this reading was taken, or none if the wall clock has gone back since.
     pub fn age(self, now: Now) -> Option<Duration> {
         now.wall_ms.checked_sub(self.wall_ms).map(Duration::from_millis)
     }

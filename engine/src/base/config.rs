@@ -29,17 +29,17 @@ pub struct Config {
     pub devices: Vec<DeviceSpec>,
     /// The size of a new file that is given none.
     pub default_file_bytes: u64,
-    /// The kernel's path to files and block devices.
+    /// The kernel I/O interface for files and block devices.
     pub backend: KernelBackend,
     /// The most RAM that the store uses.
     pub memory_bytes: u64,
-    /// The most of that which caches values, where 0 is none. By default they have what the index
-    /// has not taken yet.
+    /// The most of `memory_bytes` that the hot cache may use; 0 turns it off. By default it gets
+    /// what the index has not taken yet.
     pub hot_cache_bytes: Option<u64>,
     /// Whether new values are stored with LZ4 where that saves an eighth.
     pub compress: bool,
-    /// A cap on the bytes that a cache writes to its devices in a day: at least 1 GiB for each.
-    /// Past it, a new value is evicted at once, and the one that it replaces is gone too.
+    /// A cap on the bytes that a cache writes to its devices in a day: at least 1 GiB for each
+    /// device. Past it, a new value is evicted at once, and the one that it replaces is gone too.
     pub write_budget_bytes: Option<u64>,
     /// How many threads will work on the store at once. A [`Db`](crate::Db) adds its own to these.
     pub cores: usize,
@@ -49,8 +49,8 @@ pub struct Config {
     pub evict: bool,
     /// Lets a store that does not evict start although damage has cost it keys.
     pub accept_damage: bool,
-    /// Makes a store on devices that hold none, whatever else they hold, without reading them
-    /// through to see that they are blank.
+    /// Formats devices that hold no store, whatever else they hold, without first reading them to
+    /// check that they are blank.
     pub auto_format: bool,
     /// Empties the store. It may then start without a majority of its drives.
     pub start_empty: bool,
@@ -59,9 +59,11 @@ pub struct Config {
     /// Whether the store is shared out among [tenants](crate::tenants). A [`Db`](crate::Db) has
     /// none.
     pub tenants: bool,
-    /// It is opened with tenants if it has any, and none of their items is evicted.
+    /// Set for an offline tool. The store's tenants are loaded if it has any, and quotas evict
+    /// nothing.
     pub(crate) is_tool: bool,
-    /// A tool's superblocks keep the time at which the store last served, so that its outage goes on.
+    /// When the store last served. A tool writes this time into superblocks, so that running the
+    /// tool does not reset the downtime that `discard_after` measures.
     pub(crate) served_until_ms: Option<u64>,
     /// Leaves the index fewer bits of each tag, so that collisions are common.
     pub(crate) tag_mask: u32,
@@ -98,7 +100,8 @@ impl Config {
         }
     }
 
-    /// For a tool, which must lose nothing: an index that is too small is an error.
+    /// The settings for an offline tool, which must lose nothing: an index that is too small is an
+    /// error.
     pub(crate) fn for_tool(&self) -> Self {
         Self {
             cores: 1,

@@ -31,7 +31,7 @@ pub(crate) enum SpdkTarget {
     Tcp { host: String, port: u16, nqn: String },
 }
 
-/// The kernel's path to a file or block device.
+/// The kernel I/O interface for a file or block device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum KernelBackend {
     /// io_uring, or AIO where that is denied.
@@ -49,8 +49,8 @@ impl DeviceSpec {
         Self { place: Place::Path(path.into()), size_bytes, is_disposable: false }
     }
 
-    /// The same device, whose contents may be erased to make a new store. A device that holds a
-    /// store is never erased, even if that is damaged.
+    /// The same device, marked so that its contents may be erased to make a new store. A device
+    /// that holds a store is never erased, even if that store is damaged.
     pub fn disposable(self) -> Self {
         Self { is_disposable: true, ..self }
     }
@@ -88,8 +88,9 @@ impl FromStr for DeviceSpec {
             })?;
             return Ok(Self { place: Place::Spdk(target), size_bytes: None, is_disposable: false });
         }
-        // Paths under /dev/disk hold colons, so the tail is a size only if the whole names nothing
-        // that exists. If the drive has died, the rest of such a path names nothing either.
+        // Paths under /dev/disk hold colons, so the text after the last colon is a size only if the
+        // whole text is not an existing path. A dead drive's path does not exist, so under
+        // /dev/disk the part before the colon must exist too.
         let exists = |path| std::fs::symlink_metadata(path).is_ok();
         let (path, size_bytes) = match text.rsplit_once(':') {
             Some((path, _)) if text.starts_with("/dev/disk/") && !exists(path) => (text, None),
@@ -144,7 +145,7 @@ pub fn parse_size(text: &str) -> Result<u64> {
     })
 }
 
-/// Without the size.
+/// Prints the device without its size.
 impl fmt::Display for DeviceSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.place {

@@ -25,7 +25,7 @@ impl Doorbell {
         Ok(Self { event, state: AtomicU8::new(AWAKE) })
     }
 
-    /// Wakes the core, or keeps it from its next sleep.
+    /// Wakes the core, or makes it skip its next sleep.
     pub fn ring(&self) {
         if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
             // The only failure is a full counter, which is readable already.
@@ -52,7 +52,7 @@ impl Doorbell {
     /// Blocks until the descriptor is readable, for a core that has nothing else to wait on.
     pub(crate) fn wait(&self, timeout: Duration) {
         let timeout = Timespec::try_from(timeout).ok();
-        // An interrupted wait is only a short one.
+        // An interrupted wait just returns early, which is harmless.
         let _ = poll(&mut [PollFd::new(&self.event, PollFlags::IN)], timeout.as_ref());
     }
 }

@@ -17,7 +17,7 @@ pub enum Error {
     Io {
         /// What was tried, and on which device.
         action: String,
-        /// The refusal.
+        /// The operating system's error.
         cause: io::Error,
     },
 
@@ -25,7 +25,7 @@ pub enum Error {
     #[error("{0}")]
     Unavailable(String),
 
-    /// Something else has the device.
+    /// Another process or host is using the device, or it is mounted.
     #[error(
         "{0} is in use by another process or host, or is mounted; stop that user or name another device"
     )]
@@ -113,7 +113,7 @@ pub enum Error {
         limit_bytes: u64,
     },
 
-    /// A device or its index has no room, and none may be made.
+    /// A device or its index has no room, and the store may not evict.
     #[error(
         "{0} or its index is full; delete items, enlarge the store with `windrow resize`, or raise \
          the memory limit"
@@ -139,7 +139,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// The same message, for a failure that is the device's own and not the host's.
+    /// Turns this into [`Error::Unavailable`] with the same message, for a failure of the device
+    /// rather than of the host.
     pub(crate) fn unavailable(self) -> Self {
         Self::Unavailable(self.to_string())
     }

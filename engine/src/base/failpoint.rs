@@ -3,23 +3,23 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Failpoint {
-    /// A round is finished without a flush.
+    /// A group commit finishes without a flush.
     DroppedFlush,
     /// A segment is reused before the superblock that retires it is durable.
     SegmentFreedEarly,
-    /// A delete that misses does not cover an eviction.
+    /// A delete that misses writes no tombstone, even if the key's eviction is not durable yet.
     MissWritesNoTombstone,
-    /// Recovery takes damage for the torn tail.
+    /// Recovery mistakes damage for a torn tail.
     DamageTakenForTornTail,
     /// Both copies of the superblock are written before either is flushed.
     SuperblocksWrittenTogether,
-    /// A matching tag is taken for a matching key.
+    /// A matching tag is mistaken for a matching key.
     KeyNotCompared,
-    /// A failed flush is tried again, and believed.
+    /// A failed flush is retried, and the retry's success is trusted.
     FailedFlushRetried,
     /// A drive that was away is trusted with its old keys.
     StaleDriveTrusted,
-    /// A value that the write budget keeps out leaves the older one in place.
+    /// A value that the write budget rejects leaves the key's older value in place.
     UnadmittedKeepsOld,
     /// A tenant's clearing is acknowledged before its watermarks are durable.
     ClearingWritesNoWatermark,

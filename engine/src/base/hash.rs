@@ -1,4 +1,4 @@
-//! The keyed hash that stands for a key everywhere but in its record.
+//! The keyed hash that identifies a key in the index and in summaries.
 
 use siphasher::sip128::SipHasher13;
 
@@ -25,7 +25,7 @@ impl KeyHash {
     /// The bits of `place` that decide where on flash a key lives.
     const HOME_MASK: u64 = (1 << 24) - 1;
 
-    /// Which share of the keys this is in. That decides its drive.
+    /// The key's share: one of 256 groups of keys, each of which is placed on one drive.
     pub fn share(self) -> usize {
         usize::from((self.place >> 16) as u8)
     }
@@ -34,8 +34,8 @@ impl KeyHash {
         (usize::from(self.place as u16) * partitions) >> 16
     }
 
-    /// What a chunk of this key's value is filed under, in the same partition. Only the low half
-    /// of the id counts, as a summary has no room for more.
+    /// The index hash of chunk `id` of this key's value. It maps to the key's own drive and
+    /// partition. Only the low 32 bits of the id are used, as a summary entry has no room for more.
     pub fn of_chunk(self, id: u64) -> Self {
         let place = mix(self.place ^ mix(u64::from(id as u32) + 1));
         let tag = mix(place ^ u64::from(self.tag)) as u32;

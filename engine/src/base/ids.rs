@@ -6,10 +6,10 @@ use crossbeam_utils::CachePadded;
 
 use crate::base::limits::DRIVES_MAX;
 
-/// Ids are cut into regions of this many bits, which one run does not use up.
+/// The id range is split into regions of 2^42 ids, which is more than one run can use.
 const REGION_BITS: u32 = 42;
 
-/// The number that a record carries to name its tenant. A deleted tenant's is given out again.
+/// The number that a record carries to name its tenant. A deleted tenant's id is reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct TenantId(pub u16);
 
@@ -18,8 +18,8 @@ impl TenantId {
     pub const NONE: Self = Self(0);
 }
 
-/// The keys of one tenant. Once that tenant is deleted, its key space holds nothing and takes
-/// nothing, even if a new tenant gets the same id.
+/// The keys of one tenant. Once that tenant is deleted, its key space is empty and refuses writes,
+/// even if a new tenant gets the same id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct KeySpace {
     pub(crate) id: TenantId,
@@ -37,9 +37,10 @@ impl KeySpace {
 pub(crate) struct Ids(CachePadded<AtomicU64>);
 
 impl Ids {
-    /// Goes on from the highest ceiling of the drives that are present. Those that are not may
-    /// have given out more, or may yet. So then `side`, the number of the first present drive, picks
-    /// a new region: two runs with the same side share a drive, and know of each other.
+    /// Continues from the highest id ceiling of the drives that are present. Missing drives may
+    /// have issued higher ids, or may still do so elsewhere. In that case `side`, the number of the
+    /// first present drive, selects a fresh region. Two runs with the same `side` share a drive, so
+    /// the later run sees the earlier run's ceiling.
     pub fn resume(ceiling: u64, side: Option<usize>) -> Self {
         let ceiling = ceiling.clamp(1, 1 << 62);
         let next = side.map_or(ceiling, |side| {

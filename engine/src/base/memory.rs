@@ -80,7 +80,8 @@ pub(crate) enum Pages {
     Small,
     /// Transparent huge pages, if the kernel has them.
     Huge,
-    /// For an array that is used from its start on. Its first 2 MiB are on small pages.
+    /// For an array that fills from the front. Its first 2 MiB are on small pages, and the rest on
+    /// huge pages.
     Growing,
 }
 
@@ -126,18 +127,18 @@ impl<T: Atom> Array<T> {
         Ok(array)
     }
 
-    /// It is page-aligned.
+    /// The array's address, which is page-aligned.
     pub fn start(&self) -> NonNull<u8> {
         self.start
     }
 
-    /// The most RAM that it takes when only its first `len` items have been written.
+    /// The most RAM that the array takes when only its first `len` items have been written.
     pub fn resident_bytes(&self, len: usize) -> usize {
         let bytes = len * size_of::<T>();
         if self.huge.contains(&bytes) { bytes.next_multiple_of(HUGE_PAGE_BYTES) } else { bytes }
     }
 
-    /// Lets the kernel move these items to huge pages as it finds time, or keeps it from that.
+    /// Allows or forbids the kernel to move these items to huge pages in the background.
     pub fn allow_huge_pages(&self, items: Range<usize>, allowed: bool) {
         let allowed = allowed && *HUGE_PAGES_FIT;
         let advice = if allowed { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
@@ -183,7 +184,7 @@ impl<T: Atom> std::ops::Deref for Array<T> {
     }
 }
 
-/// Starts to bring `word`'s cache line in.
+/// Prefetches the cache line of `word`.
 #[inline]
 pub(crate) fn prefetch(word: *const AtomicU64) {
     #[cfg(target_arch = "x86_64")]
@@ -197,8 +198,8 @@ pub(crate) fn prefetch(word: *const AtomicU64) {
     let _ = word;
 }
 
-/// Prefetches that are kept back to be made in a row. One that misses the TLB holds the processor
-/// up, but page walks that start together overlap.
+/// Prefetches that are collected and then issued back to back. A prefetch that misses the TLB
+/// stalls the processor, but page-table walks that start together overlap.
 pub(crate) struct Prefetches {
     words: [Cell<*const AtomicU64>; 48],
     len: Cell<usize>,

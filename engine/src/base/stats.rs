@@ -10,17 +10,17 @@ pub struct Stats {
     pub backend: &'static str,
     /// Items that have not expired.
     pub items: u64,
-    /// What those take of the log, with their keys and headers.
+    /// The log space that those items take, including keys and headers.
     pub live_bytes: u64,
     /// The size of the devices.
     pub device_bytes: u64,
-    /// What is left of that when reclaim has its reserve and each log its open segment.
+    /// The space for records: `device_bytes` less reclaim's reserve and each log's open segment.
     pub log_bytes: u64,
-    /// The size of the segments that hold no log.
+    /// The total size of the free segments.
     pub free_bytes: u64,
-    /// Segments that hold no log.
+    /// Segments that are free.
     pub free_segments: u64,
-    /// Segments that do.
+    /// Segments that are not free.
     pub used_segments: u64,
     /// How long ago the oldest segment of any log was opened. No record is older.
     pub oldest_seconds: u64,
@@ -36,9 +36,9 @@ pub struct Stats {
     pub devices: u64,
     /// Devices of the store that were not there when it was opened.
     pub missing_devices: u64,
-    /// Devices that have been given up.
+    /// Devices that have failed and are no longer used.
     pub failed_devices: u64,
-    /// Devices whose connection is being made again.
+    /// Devices that are reconnecting.
     pub disconnected_devices: u64,
     /// Items stored.
     pub stores: u64,
@@ -46,13 +46,13 @@ pub struct Stats {
     pub stored_bytes: u64,
     /// Items dropped for room before they expired.
     pub evictions: u64,
-    /// Those of them that made room in the index.
+    /// The evictions that made room in the index.
     pub index_evictions: u64,
-    /// Those that made room in a tenant's quota.
+    /// The evictions that made room in a tenant's quota.
     pub quota_evictions: u64,
     /// Expired items dropped by reclaim.
     pub expirations: u64,
-    /// Records that reclaim gave another lap.
+    /// Records that reclaim copied to the head of a log.
     pub copies: u64,
     /// Segments reclaimed.
     pub reclaimed_segments: u64,
@@ -64,19 +64,19 @@ pub struct Stats {
     pub hot_cache_hits: u64,
     /// Reads that shared another's transfer from the device.
     pub joined_reads: u64,
-    /// Values that the write budget kept out.
+    /// Values that the write budget rejected.
     pub unadmitted: u64,
     /// Reads of the devices.
     pub reads: u64,
-    /// The bytes of those.
+    /// Bytes read from the devices.
     pub read_bytes: u64,
     /// Writes to the devices.
     pub writes: u64,
-    /// The bytes of those.
+    /// Bytes written to the devices.
     pub written_bytes: u64,
     /// Flushes of the devices.
     pub flushes: u64,
-    /// The bytes that the devices were told are unused.
+    /// Bytes discarded (TRIM) on the devices.
     pub discarded_bytes: u64,
 }
 
@@ -85,7 +85,7 @@ pub struct Stats {
 pub struct Counter(AtomicU64);
 
 impl Counter {
-    /// Only one thread may call this, which spares it a locked instruction.
+    /// Adds to the count. Only one thread may call this, so it needs no locked instruction.
     pub fn add(&self, amount: u64) {
         self.0.store(self.get().wrapping_add(amount), Ordering::Relaxed);
     }
@@ -104,18 +104,20 @@ pub struct Latencies {
 }
 
 impl Latencies {
-    /// Each but the last is twice as long as the one before.
+    /// The number of buckets. Each bucket's upper bound is twice the previous one's, and the last
+    /// bucket has none.
     pub const BUCKETS: usize = 21;
     const FIRST_END_US: u64 = 8;
 
-    /// Only one thread may call this.
+    /// Records one latency. Only one thread may call this.
     pub fn record(&self, latency_us: u64) {
         let bucket = latency_us.div_ceil(Self::FIRST_END_US).next_power_of_two().ilog2() as usize;
         self.counts[bucket.min(Self::BUCKETS - 1)].add(1);
         self.total_us.add(latency_us);
     }
 
-    /// The total time in some histograms, and each bucket's end and count. The last has no end.
+    /// Merges histograms. Returns the total time, and each bucket's upper bound and count. The last
+    /// bucket has no upper bound.
     pub fn sum<'a>(
         all: impl Iterator<Item = &'a Self> + Clone,
     ) -> (u64, [(Option<u64>, u64); Self::BUCKETS]) {

@@ -19,7 +19,8 @@ pub(crate) async fn until<T>(mut check: impl FnMut() -> Option<T>) -> T {
     poll_fn(|_| check().map_or(Poll::Pending, Poll::Ready)).await
 }
 
-/// Runs `task` to its end, unless `interrupts` holds first. The task does not run once it does.
+/// Runs `task` to its end, unless `interrupts` returns true first. The task is not polled after
+/// that.
 pub(crate) async fn unless<T>(
     mut interrupts: impl FnMut() -> bool,
     task: impl Future<Output = T>,
@@ -28,7 +29,7 @@ pub(crate) async fn unless<T>(
     poll_fn(|_| if interrupts() { Poll::Ready(None) } else { step(task.as_mut()).map(Some) }).await
 }
 
-/// Runs `task` to its end, and `helper` for as long as both last.
+/// Runs `task` to its end, and polls `helper` too until either of them ends.
 pub(crate) async fn alongside<T>(
     task: impl Future<Output = T>,
     helper: impl Future<Output = ()>,

@@ -1,12 +1,13 @@
-//! A small cache that is whole in itself, with the S3-FIFO policy.
+//! One cell of the hot cache: a small, self-contained cache with the S3-FIFO policy.
 //!
 //! ```text
 //! new ──► small queue ── was hit ──► main queue ── was hit ──┐
 //!              └─► ghost ── read again ──▲  ▲────────────────┘
 //! ```
 //!
-//! What is read once, as in a scan, passes through the small queue alone. An item's slot changes
-//! before its words do, so a reader whose slot is the same after its copy has a whole item.
+//! An item that is read once, as in a scan, passes through only the small queue. An item's slot
+//! changes before its words do, so a reader whose slot is unchanged after copying has an intact
+//! item.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -23,20 +24,20 @@ use crate::log::contents::{Contents, Want};
 const LINE_WORDS: usize = 8;
 /// The table is this fraction of a cell, which is enough for items of 100 bytes.
 const TABLE_DIVISOR: usize = 16;
-/// The small queue is this fraction of the rest. A ghost lasts until as much has passed through
-/// that queue as the main one holds.
+/// The small queue is this fraction of the space after the table. A ghost lasts until as much data
+/// has passed through the small queue as the main queue holds.
 const SMALL_DIVISOR: usize = 10;
-/// How many items one insertion may give another lap, which bounds its time.
+/// How many items one insertion may reinsert in the main queue, which bounds its time.
 const MOVES_MAX: usize = 32;
-/// The processor's own prefetcher takes over from there.
+/// How many cache lines of an item to prefetch. The hardware prefetcher fetches the rest.
 const PREFETCH_LINES: usize = 3;
 
 /// A queue of items in a ring of words. None straddles the ring's end.
 struct Ring {
     bounds: Range<usize>,
-    /// This lap's items end here.
+    /// Where the items of the current pass around the ring end.
     head: usize,
-    /// What is left of the last lap's.
+    /// The items that remain from the previous pass.
     old: Range<usize>,
     lap: u32,
     /// How many of its words have ever been written.
@@ -135,7 +136,8 @@ impl<'a> Cell<'a> {
                     occasion == Occasion::Read
                         && before.laps_before(queues.small.lap) < SMALL_DIVISOR as u64
                 }
-                // The key has been given a new record. Its old copy was in use, or is the same.
+                // The key is already cached. If it is the same record there is nothing to do.
+                // Otherwise the new record goes to the main queue if the old copy had hits.
                 _ if before.has_record_of(fresh) && occasion == Occasion::Read => return,
                 _ => before.hits() > 0,
             };
@@ -179,7 +181,7 @@ impl<'a> Cell<'a> {
         }
     }
 
-    /// Returns false if it has met only items that are in use.
+    /// Returns false if it used up its reinsertions without making enough room.
     fn make_room_in_main(self, Queues { main, moves_left, .. }: &mut Queues, words: usize) -> bool {
         while let Some(from) = main.in_the_way_of(words) {
             let (len, owner) = self.owner_of(from);
@@ -218,7 +220,7 @@ impl<'a> Cell<'a> {
         (len, self.slots(print).find(|(_, slot)| slot.offset() == offset))
     }
 
-    /// The key's own slot, or else the one that is missed least.
+    /// The key's own slot, or else the least valuable slot in its bucket.
     fn slot_for(self, print: u32, fresh: TableEntry, lap: u32) -> (&'a AtomicU64, TableEntry) {
         let worth = |slot: TableEntry| match slot {
             _ if slot.has_key_of(fresh) => (0, 0),

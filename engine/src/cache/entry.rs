@@ -1,7 +1,7 @@
 //! An entry of a cell's table, in one word.
 //!
 //! ```text
-//! │ lap: 20 bits │ tag of the record's spot: 10 │ tag of the key: 14 │ offset: 18 │ hits: 2 │
+//! │ pass: 20 bits │ tag of the record id: 10 │ tag of the key: 14 │ offset: 18 │ hits: 2 │
 //! ```
 //!
 //! No item is at offset 0. Such a slot is empty, or a ghost: the trace of an item that left the
@@ -24,14 +24,15 @@ pub(super) struct TableEntry(pub u64);
 impl TableEntry {
     pub const EMPTY: Self = Self(0);
 
-    /// For an item that has no place yet.
+    /// An entry for an item that has no offset yet.
     pub fn new(print: u32, record_id: RecordId) -> Self {
         let record_tag =
             mix(record_id.address.0 ^ record_id.generation.0.rotate_left(48)) & RECORD_MASK;
         Self(u64::from(print) << KEY_SHIFT & KEY_MASK | record_tag)
     }
 
-    /// The lap makes it differ from each slot that named this offset before.
+    /// The entry for an item at `offset`. The pass number distinguishes it from earlier entries
+    /// with the same offset.
     pub fn placed(self, offset: usize, lap: u32, hits: u8) -> Self {
         let tags = self.0 & (KEY_MASK | RECORD_MASK);
         Self(u64::from(lap) << LAP_SHIFT | tags | (offset as u64) << OFFSET_SHIFT | u64::from(hits))

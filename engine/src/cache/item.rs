@@ -1,7 +1,7 @@
 //! A record as the cache holds it, in whole words.
 //!
 //! ```text
-//! │ print, length, tenant │ checksum, shape │ address │ generation │ CAS │ flags, expiry │ key… │ value… │
+//! │ fingerprint, length, tenant │ checksum, shape │ address │ generation │ CAS │ flags, expiry │ key… │ value… │
 //! ```
 
 use std::sync::atomic::AtomicU64;
@@ -56,8 +56,8 @@ pub(super) fn outline(item: &[AtomicU64]) -> (u32, usize) {
     )
 }
 
-/// Copies an item out, if it is the record at `record_id`. A writer may be at work on these words, so
-/// the result can be nonsense until the caller has checked that none was.
+/// Copies an item out, if it is the record at `record_id`. A writer may be overwriting these words,
+/// so the caller must check that the item's slot is unchanged before it trusts the result.
 pub(super) fn read(
     item: &[AtomicU64],
     record_id: RecordId,

@@ -5,9 +5,9 @@
 //!     └─ a table, a small queue and a main queue of its own (`cell.rs`)
 //! ```
 //!
-//! A copy counts only for the very record that the index names, so a change to a key need not
-//! tell the cache, and no copy can be stale. Reads take no lock, and a write that would have to
-//! wait is left out.
+//! A copy is used only if its record id is the one that the index points to, so a change to a key
+//! needs no invalidation, and no copy can be stale. Reads take no lock, and a write that would have
+//! to wait is skipped.
 
 mod cell;
 mod entry;
@@ -27,7 +27,7 @@ use crate::format::RecordId;
 use crate::log::contents::{Contents, Want};
 
 const CELL_BYTES_MIN: usize = 4096;
-/// A slot has room for an offset in this much.
+/// The largest cell whose offsets fit in a table entry.
 const CELL_BYTES_MAX: usize = 2 << 20;
 
 /// Why a record is offered to the cache.
@@ -44,7 +44,7 @@ pub(crate) struct HotCache {
 
     /// How many cells are in use.
     live: AtomicUsize,
-    /// What it and the index may take together.
+    /// The RAM that the cache and the index may take together.
     shared_bytes: usize,
 }
 
@@ -64,13 +64,14 @@ impl HotCache {
         })
     }
 
-    /// The RAM that it takes now.
+    /// The RAM that the cache takes now.
     pub fn resident_bytes(&self) -> usize {
         self.queues.iter().map(|queues| queues.lock().used_words()).sum::<usize>()
             * size_of::<u64>()
     }
 
-    /// Takes, or gives back, cells until it has what an index of `index_bytes` leaves.
+    /// Adds or releases cells, so that the cache fits in the RAM that an index of `index_bytes`
+    /// leaves.
     pub fn fit(&self, index_bytes: usize) {
         let room = self.shared_bytes.saturating_sub(index_bytes) / self.cell_bytes();
         let cells = room.min(self.queues.len());
@@ -99,8 +100,8 @@ impl HotCache {
             .is_some_and(|(number, print)| self.cell(number).expect(print, record_id, prefetches))
     }
 
-    /// The record at `record_id`, whose entry in the index is under `hash`.
-    /// `hold` gives memory of a size.
+    /// The record at `record_id`, whose entry in the index is under `hash`. `hold` allocates a
+    /// buffer of the given size for the copy.
     pub fn read(
         &self,
         hash: KeyHash,
@@ -128,8 +129,8 @@ impl HotCache {
         }
     }
 
-    /// A key's cell, and its fingerprint there. A key whose cell is out of use draws again among
-    /// those before it, so giving up a cell moves no other cell's keys.
+    /// A key's cell, and its fingerprint there. A key whose cell is out of use is rehashed among
+    /// the cells before that one, so giving up a cell moves no other cell's keys.
     fn place_of(&self, hash: KeyHash) -> Option<(usize, u32)> {
         let live = Some(self.live.load(Ordering::Relaxed)).filter(|&live| live > 0)?;
         let (mut bits, mut number) = (mix(hash.place), self.queues.len());

@@ -12,7 +12,7 @@ fn cache(bytes: usize) -> HotCache {
     cache
 }
 
-/// One version of one key. Its value follows from both.
+/// One version of one key. Its value is derived from both numbers.
 #[derive(Clone, Copy)]
 struct Version(u64, u64);
 

@@ -1,4 +1,4 @@
-//! The header of every batch and summary block. Any one of them identifies its segment.
+//! The header of every batch and summary block. Any one header identifies its segment.
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -31,7 +31,8 @@ pub(crate) struct Identity {
     pub partition: u16,
     pub sequence: Sequence,
     pub generation: Generation,
-    /// Where the batches of the segment before end, which proves that none is missing.
+    /// Where the previous segment's batches end. Recovery uses it to check that no batch is
+    /// missing.
     pub previous_end: u32,
     /// The second, on the store's clock, in which the segment took its first record.
     pub opened_at: u32,
@@ -40,19 +41,19 @@ pub(crate) struct Identity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     /// `bytes` counts this header and the records, but not the padding. `only_copies` is set if
-    /// reclaim wrote all of them.
+    /// reclaim wrote all the records.
     Batch { bytes: u32, only_copies: bool },
     /// A full block of summary entries.
     Summary { body_crc: u32 },
-    /// The last block of a summary. `count` is of the whole segment's records.
+    /// The last block of a summary. `count` is the number of records in the whole segment.
     Seal { data_end: u32, count: u32, body_crc: u32 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     pub identity: Identity,
-    /// How far the log was durable when this was written. A flaw before there is damage, not a
-    /// torn tail.
+    /// How far the log was durable when this header was written. A bad block before that position
+    /// is damage, not a torn tail.
     pub flushed: Position,
     pub role: Role,
 }

@@ -1,4 +1,5 @@
-//! The list of a store's tenants. Each drive has two copies, in what the superblocks leave of segment 0.
+//! The catalog: the list of a store's tenants. Each drive has two copies, in segment 0 after the
+//! superblocks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ const BYTES_MAX: usize = 1 << 20;
 #[repr(C)]
 struct Header {
     checksum: U32,
-    /// Of the header and the entries.
+    /// The size of the header and the entries.
     bytes: U32,
     magic: [u8; 8],
     version: U64,
@@ -35,7 +36,7 @@ struct RawEntry {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
     pub quota_bytes: u64,
-    /// The caller's, of under 64 KiB.
+    /// Opaque bytes from the caller, under 64 KiB.
     pub note: Arc<[u8]>,
 }
 
@@ -70,8 +71,8 @@ pub(crate) fn encode(version: u64, entries: &Entries, salt: Salt, address: Addre
     out
 }
 
-/// The length of the copy that starts `bytes`, if it looks like one of this drive's. The magic is
-/// mixed with the salt, so that what a former store left does not.
+/// The length that the catalog copy at the start of `bytes` states, if its magic matches. The magic
+/// is mixed with the drive's salt, so that a catalog left by a former store does not match.
 pub(crate) fn stated_bytes(bytes: &[u8], salt: Salt) -> Option<usize> {
     let (header, _) = Header::ref_from_prefix(bytes).ok()?;
     (header.magic == magic(salt)).then(|| (header.bytes.get() as usize).max(size_of::<Header>()))

@@ -1,4 +1,4 @@
-//! Checksums that hold in one place only.
+//! Checksums that are valid only at the place where they were written.
 
 use super::{Address, Generation};
 use crate::base::hash::mix;
@@ -7,7 +7,7 @@ pub(super) fn crc(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
-/// A drive's random id. No client learns it, so none can store a value that passes for a record.
+/// A drive's random id. No client learns it, so no client can forge a record inside a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Salt(pub u64);
 
@@ -17,7 +17,7 @@ impl Salt {
     }
 }
 
-/// Ties a checksum to a drive, a use of a segment and an address, so that former contents and
+/// Ties a checksum to a drive, a segment's generation and an address, so that former contents and
 /// misdirected writes fail it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Binding(u32);

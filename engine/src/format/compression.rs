@@ -16,7 +16,8 @@ pub(crate) struct Compressor {
 }
 
 impl Compressor {
-    /// None unless it saves an eighth, as each read from the device must undo it.
+    /// Returns none unless compression saves an eighth, as every read from the device pays for
+    /// decompression.
     pub fn compress(&mut self, value: &[u8]) -> Option<&[u8]> {
         if value.len() < VALUE_BYTES_MIN {
             return None;
@@ -31,7 +32,7 @@ impl Compressor {
     }
 }
 
-/// The original length of the compressed value that `stored` is the start of.
+/// The original length of a compressed value, read from its first bytes.
 pub(crate) fn original_bytes(stored: &[u8]) -> Option<usize> {
     Some(u32::from_le_bytes(*stored.first_chunk()?) as usize).filter(|&len| len <= INLINE_BYTES_MAX)
 }

@@ -58,7 +58,7 @@ fn superblocks(bytes: &[u8], place: usize) {
         Found::Newer { .. } => return,
         lost => panic!("{lost:?}, although one copy is sound"),
     };
-    // The engine indexes by these without another look.
+    // The engine uses these as indices without checking them again.
     assert!(superblock.geometry.is_valid());
     assert_eq!(superblock.logs.len(), superblock.geometry.partitions as usize);
     let Membership { members, shares, .. } = &superblock.membership;
@@ -78,7 +78,7 @@ fn sound_superblock() -> Superblock {
 }
 
 fn header(bytes: &[u8], place: usize) {
-    // As it is, at any length.
+    // The raw input, of any length, must not cause a panic.
     Header::decode(bytes, SALT, ADDRESS);
 
     let mut block = [0; block::HEADER_BYTES];
@@ -90,7 +90,8 @@ fn header(bytes: &[u8], place: usize) {
     header.encode(SALT, ADDRESS, &mut block);
     assert_eq!(Header::decode(&block, SALT, ADDRESS), Some(header));
     assert_eq!(Header::decode(&block[..place % block.len()], SALT, ADDRESS), None);
-    // The generation is spared: it also moves the binding, which one time in 2^32 makes up for it.
+    // No bit of the generation is flipped: that would also change the binding, which cancels the
+    // flip one time in 2^32.
     flip(&mut block[24..], place);
     assert_eq!(Header::decode(&block, SALT, ADDRESS), None);
 }
@@ -125,7 +126,7 @@ fn record(bytes: &[u8], place: usize) {
         compression::decompress(value, &mut vec![0; bytes]);
     }
 
-    // Its summary entry must fetch all of it.
+    // A read of the size in the summary entry must cover the whole record.
     let chunks = Chunks::decode(value).filter(|_| head.kind == Kind::Large);
     if head.kind != Kind::Large || chunks.is_some() {
         let entry = Entry::new(KeyHash { place: 0, tag: 0 }, &head, chunks, 0);

@@ -5,7 +5,7 @@ use super::{Address, BLOCK_BYTES, SegmentId};
 const SEGMENT_BYTES_MIN: u64 = 256 << 10;
 const SEGMENT_BYTES_MAX: u64 = 4 << 20;
 
-/// Fixed when a device is formatted, but for its size, which can grow.
+/// A device's layout. It is fixed at format, except that the size can grow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub size_bytes: u64,
@@ -20,9 +20,9 @@ impl Geometry {
     /// Sets of partitions are kept as the bits of a word.
     pub const PARTITIONS_MAX: usize = 64;
 
-    /// At least 512 segments where the size allows, and one partition for every 64 at most, so that
-    /// the open segments are a small share of the device. Segments reach 1 MiB early, because the
-    /// room that is left at their ends is wasted.
+    /// At least 512 segments where the size allows, and one partition for every 64 segments at
+    /// most, so that the open segments are a small share of the device. Segments reach 1 MiB early,
+    /// because the room that is left at their ends is wasted.
     pub fn for_size(size_bytes: u64) -> Option<Self> {
         let target = (size_bytes / 1024).max((size_bytes / 512).min(1 << 20));
         let segment_bytes = 1 << target.clamp(SEGMENT_BYTES_MIN, SEGMENT_BYTES_MAX).ilog2();
@@ -46,7 +46,7 @@ impl Geometry {
             && self.segments() >= 64 * self.partitions as usize
     }
 
-    /// Counts segment 0, which holds the superblocks.
+    /// The number of segments, including segment 0, which holds the superblocks.
     pub fn segments(&self) -> usize {
         (self.size_bytes / u64::from(self.segment_bytes)) as usize
     }

@@ -7,31 +7,34 @@ use super::{Generation, Salt};
 
 use crate::base::limits::DRIVES_MAX;
 
-/// The keys are cut into this many shares.
+/// Keys are hashed into this many shares. A share is the unit of placement on drives.
 pub(crate) const SHARES: usize = 256;
 
 /// Where one share of the keys is. Drives are numbered by their place among the members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Share {
-    /// The drive that it belongs on.
+    /// The drive that the share belongs on.
     pub home: u8,
-    /// The drive that it is on, which is another while its home is missing.
+    /// The drive that the share is on now. It differs from `home` while that drive is missing.
     pub holder: u8,
-    /// Its records in the holder's earlier segments are from an earlier stay, and stale.
+    /// The generation from which the holder has had the share. The share's records in earlier
+    /// segments are left from a previous placement, and are stale.
     pub since: Generation,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Membership {
-    /// Drawn anew when the store starts without a majority. Drives of different eras may each
-    /// have served without the other.
+    /// A random number that is replaced when the store starts without a majority. Drives with
+    /// different values may have been used separately and have diverged.
     pub era: u64,
-    /// Rises at each start. The highest among a majority of the voters is the true membership.
+    /// Rises at each start. The membership with the highest epoch among a majority of the voters is
+    /// the current one.
     pub epoch: u64,
-    /// The latest epoch that this drive was present for the start of.
+    /// The latest epoch whose start this drive took part in.
     pub promised: u64,
     pub members: Vec<Salt>,
-    /// A bit for each member that was there when the era began.
+    /// A bit for each member that counts towards a majority: those present when `era` was chosen or
+    /// the store was last resized.
     pub voters: u16,
     pub shares: Vec<Share>,
 }
@@ -43,7 +46,7 @@ pub(super) struct Raw {
     era: U64,
     epoch: U64,
     promised: U64,
-    /// Zeros follow the last.
+    /// Unused slots are zero.
     members: [U64; DRIVES_MAX],
     /// The home in the high four bits, and the holder in the low.
     places: [u8; SHARES],

@@ -41,11 +41,11 @@ impl Address {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SegmentId(pub u32);
 
-/// One use of one segment. Later uses have higher numbers, and none comes twice.
+/// Identifies one use of one segment. Later uses have higher numbers, and no number repeats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Generation(pub u64);
 
-/// A record's address in one use of its segment. No other record ever has the same.
+/// A record's address and its segment's generation. No other record ever has the same id.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RecordId {
     pub address: Address,

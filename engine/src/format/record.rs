@@ -12,12 +12,12 @@ use crate::base::limits::KEY_BYTES_MAX;
 /// The longest value that one record holds, and so one read fetches. Longer ones are cut into
 /// chunks.
 pub const INLINE_BYTES_MAX: usize = 64 << 10;
-/// The longest value of all.
+/// The longest value that can be stored, in chunks.
 pub const VALUE_BYTES_MAX: u64 = 512 << 20;
 /// Four chunks fill a batch.
 pub(crate) const CHUNK_BYTES: usize = INLINE_BYTES_MAX - 128;
 pub(crate) const ALIGN_BYTES: usize = 8;
-/// Enough of any record to identify it, and all of one that heads a large value.
+/// Enough bytes to hold any record's header and key, and the whole head record of a large value.
 pub(crate) const HEAD_BYTES_MAX: usize = size_bytes(KEY_BYTES_MAX, size_of::<Chunks>());
 
 const MARKS: u8 = 0b11;
@@ -30,7 +30,7 @@ pub(crate) enum Kind {
     Large = 1,
     /// Part of a large value. Its key is the hash of the item's key, and its CAS is its id.
     Chunk = 2,
-    /// With an expiry it is a tenant's watermark.
+    /// Deletes a key. A tombstone that has an expiry is a tenant's watermark instead.
     Tombstone = 3,
 }
 
@@ -43,7 +43,7 @@ impl Kind {
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Header {
-    /// Of the rest of the header, and the key.
+    /// Covers the rest of the header, and the key.
     checksum: U32,
     value_crc: U32,
     cas: U64,
@@ -55,7 +55,7 @@ struct Header {
     tenant: U16,
 }
 
-/// What a record says of its value.
+/// A record's decoded header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Head {
     pub kind: Kind,
@@ -66,7 +66,7 @@ pub(crate) struct Head {
     pub key_bytes: u8,
     pub marks: u8,
     pub compressed: bool,
-    /// As it is stored.
+    /// The value's stored length, after any compression.
     pub value_bytes: u32,
     pub value_crc: u32,
 }
@@ -89,7 +89,8 @@ impl Head {
         }
     }
 
-    /// The head that has the lengths and the bits of `shape`, and nothing else yet.
+    /// A head with the lengths, kind, marks and compression bit from `shape`. Its other fields are
+    /// zero.
     pub fn of_shape(shape: u32) -> Self {
         Self {
             kind: Kind::from_low_bits((shape >> 25).into()),
@@ -187,7 +188,7 @@ pub(crate) const fn size_bytes(key_bytes: usize, value_bytes: usize) -> usize {
 pub(crate) struct Chunks {
     first_id: U64,
     value_bytes: U32,
-    /// What compression has taken off the chunks.
+    /// The bytes that compression saved across all chunks.
     saved_bytes: U32,
 }
 
@@ -230,7 +231,7 @@ impl Chunks {
         self.value_bytes().saturating_sub(before).min(CHUNK_BYTES as u64) as usize
     }
 
-    /// What the chunks take of the log, with their headers and summary entries.
+    /// The log space that the chunks take, including their headers and summary entries.
     pub fn size_bytes(&self) -> u64 {
         let overheads =
             Self::count_for(self.value_bytes()) * (INLINE_BYTES_MAX - CHUNK_BYTES) as u64;

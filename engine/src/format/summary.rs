@@ -28,11 +28,11 @@ struct Raw {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
-    /// Of the item's key, for a chunk too.
+    /// The hash of the item's key, even if the record is a chunk.
     pub hash: KeyHash,
     pub kind: Kind,
     pub tenant: TenantId,
-    /// In the segment.
+    /// The record's offset in its segment.
     pub offset: u32,
     /// The record's size. A large value's head counts its chunks too.
     pub size_bytes: u32,
@@ -48,17 +48,17 @@ impl Entry {
         Self { hash, kind: head.kind, tenant: head.tenant, offset, size_bytes, stamp }
     }
 
-    /// What the record is filed under in the index.
+    /// The hash under which the index keeps the record.
     pub fn index_hash(&self) -> KeyHash {
         if self.kind == Kind::Chunk { self.hash.of_chunk(self.stamp.into()) } else { self.hash }
     }
 
-    /// A chunk has none of its own: it lives as long as its head.
+    /// A chunk has no expiry of its own: it lives as long as its value's head record.
     pub fn expiry(&self) -> Expiry {
         if self.kind == Kind::Chunk { Expiry::NEVER } else { Expiry(self.stamp) }
     }
 
-    /// Whether this is one of `chunks`.
+    /// Whether this chunk is one of `chunks`.
     pub fn is_among(&self, chunks: &Chunks) -> bool {
         let ids = chunks.ids();
         u64::from(self.stamp.wrapping_sub(ids.start as u32)) < ids.end - ids.start
@@ -94,7 +94,7 @@ impl Entry {
     }
 }
 
-/// What the summary of `count` records takes of a segment.
+/// The space that the summary of `count` records takes in a segment.
 pub(crate) fn size_bytes(count: usize) -> usize {
     count.div_ceil(ENTRIES_PER_BLOCK).max(1) * BLOCK_BYTES
 }
@@ -118,7 +118,8 @@ impl Codec {
         self.start.plus(self.segment_bytes as usize - BLOCK_BYTES)
     }
 
-    /// Where the full block `number` lies. A run of blocks starts at its last one's address.
+    /// The address of full block `number`. Blocks grow backwards, so a run starts at the address of
+    /// its highest-numbered block.
     pub fn block_address(&self, number: usize) -> Address {
         self.start.plus(self.segment_bytes as usize - (number + 2) * BLOCK_BYTES)
     }
@@ -225,7 +226,8 @@ fn decode_body(
     let (raw, _) = <[Raw]>::ref_from_prefix_with_elems(body, count).ok()?;
     let before = out.len();
     out.extend(raw.iter().map(Entry::decode));
-    // A head's size is only an upper bound, so it may reach into the summary, but no further.
+    // The read size of a large value's head is only an upper bound, so an entry may reach past
+    // `end` by at most that bound.
     let inside =
         |entry: &Entry| entry.offset as usize + entry.read_bytes() <= end as usize + HEAD_BYTES_MAX;
     let sound = crc(body) == body_crc && out[before..].iter().all(inside);

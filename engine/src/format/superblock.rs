@@ -15,7 +15,7 @@ pub(super) const MAGIC: [u8; 8] = *b"windrow\0";
 /// The checksum covers a copy from here on. Every version keeps the fields before in place.
 pub(super) const CHECKED_FROM: usize = 12;
 
-/// All that a new superblock holds is in its first sector, so a format is not torn by a power cut.
+/// A new superblock's contents all lie in its first sector, so a power cut cannot tear a format.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Raw {
@@ -63,14 +63,15 @@ pub(crate) struct Bounds {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Superblock {
     pub salt: Salt,
-    /// The key of the hash of keys.
+    /// The key for the keyed hash of client keys.
     pub secret: [u8; 16],
     pub geometry: Geometry,
     /// Counts writes of the superblock.
     pub counter: u64,
     /// No CAS, generation or chunk id from here on has been given out.
     pub id_ceiling: u64,
-    /// A segment past its log's `resumed` with a lower generation is part of a tail that was cut.
+    /// The first generation after the last start. A segment past its log's `resumed` position with
+    /// a lower generation belongs to a torn tail that recovery cut off.
     pub resumed_generation: Generation,
     pub written_at: Reading,
     /// When a delayed clearing is due.
@@ -80,7 +81,7 @@ pub(crate) struct Superblock {
     pub logs: Vec<Bounds>,
 }
 
-/// What the two copies' places hold.
+/// The result of reading both copies of the superblock.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Found {
     /// `copy` is the one that was used, so the other must be rewritten first.
@@ -96,7 +97,7 @@ pub(crate) enum Found {
 }
 
 impl Superblock {
-    /// That of an empty drive.
+    /// The superblock of an empty drive.
     pub fn new(
         salt: Salt,
         secret: [u8; 16],
@@ -171,7 +172,8 @@ impl Superblock {
                 }
                 Some(_) => {}
                 None if version > VERSION && sound => return Found::Newer { version },
-                // A flipped bit can look like a new version, so a sound copy outranks this one.
+                // A flipped bit can look like a new version, so a valid copy takes precedence over
+                // this damaged one.
                 None if version > VERSION => unsound = Found::Newer { version },
                 None if unsound == Found::Nothing => unsound = Found::Damaged,
                 None => {}
@@ -183,7 +185,8 @@ impl Superblock {
         })
     }
 
-    /// A format that was cut short leaves another store's superblock in the second copy.
+    /// Whether this second copy is newer than `first`. The salts must match, because an interrupted
+    /// format leaves another store's superblock in the second copy.
     fn succeeds(&self, first: &Self) -> bool {
         self.salt == first.salt && self.counter > first.counter
     }

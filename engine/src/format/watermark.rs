@@ -1,7 +1,7 @@
 //! A watermark: a tombstone for all of one tenant's records before some place in its log.
 //!
-//! It is told from a key's tombstone by having an expiry. In place of a key it has 12 bytes that
-//! its summary entry repeats as the hash, so that recovery need not read it.
+//! Unlike a key's tombstone, it has an expiry. In place of a key it has 12 bytes that its summary
+//! entry repeats as the hash, so that recovery need not read it.
 
 use super::record::Kind;
 use super::summary::Entry;
@@ -10,11 +10,12 @@ use crate::base::hash::KeyHash;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Watermark {
-    /// A packed position.
+    /// A packed log position. The tenant's records before it are deleted.
     pub floor: u64,
     /// When it takes effect.
     pub from: Expiry,
-    /// It replaces one that has not yet taken effect.
+    /// Whether it comes from a clearing, and so replaces any watermark that has not yet taken
+    /// effect.
     pub is_clearing: bool,
 }
 

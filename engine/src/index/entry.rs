@@ -13,7 +13,7 @@ const SECTORS_SHIFT: u32 = 2;
 const ADDRESS_SHIFT: u32 = 10;
 const SECTOR_BYTES: u64 = 512;
 
-/// Where a record is, and how much it has been wanted.
+/// Where a record is, and how often it has been read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pointer {
     pub address: Address,
@@ -36,8 +36,8 @@ impl Pointer {
     }
 }
 
-/// How entries are packed for a device of some size. An empty entry is zero, which no record's
-/// is, as no record lies at address 0.
+/// How entries are packed for a device of some size. An empty entry is zero, which cannot be a real
+/// entry, as no record lies at address 0.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Packing {
     tag_shift: u32,
@@ -53,7 +53,7 @@ impl Packing {
         self.tag(u64::from(hash.tag) << self.tag_shift)
     }
 
-    /// The bits of a word that hold its tag, and what they are for `hash`.
+    /// The mask of an entry's tag bits, and the value of those bits for `hash`.
     pub fn pattern(self, hash: KeyHash) -> (u64, u64) {
         (u64::MAX << self.tag_shift, u64::from(hash.tag) << self.tag_shift)
     }

@@ -28,9 +28,9 @@ use crate::format::Address;
 
 const BUCKET_SLOTS: usize = 8;
 pub(crate) const BUCKET_BYTES: usize = BUCKET_SLOTS * size_of::<u64>();
-/// Reclaim makes room from here on.
+/// Above this load, reclaim makes room in the index.
 const CROWDED_PERCENT: usize = 93;
-/// New keys wait from here on.
+/// At this load, new keys must wait for room.
 const FULL_PERCENT: usize = 96;
 
 /// An entry's place in the table, good until the next change.
@@ -43,7 +43,7 @@ impl Slot {
     }
 }
 
-/// The entries that may be a key's.
+/// The entries whose tag matches a key's.
 pub(crate) type Candidates = ArrayVec<(Slot, Pointer), { 2 * BUCKET_SLOTS }>;
 
 /// The RAM that all indexes of a store take, at most.
@@ -58,9 +58,9 @@ impl Footprint {
 
 pub(crate) struct Index {
     words: Array<AtomicU64>,
-    /// For each slot that may yet be split: see `room.rs`.
+    /// The row of each entry whose bucket may still be split: see `room.rs`.
     rows: Array<AtomicU8>,
-    /// What it can grow to.
+    /// The largest shape that the table can grow to.
     full: Shape,
     packing: Packing,
     probe: Probe,
@@ -98,7 +98,7 @@ impl Index {
         self.len.load(Ordering::Relaxed)
     }
 
-    /// Its size once it has grown.
+    /// The table's size when fully grown.
     pub fn bytes_max(&self) -> usize {
         self.full.buckets * BUCKET_BYTES
     }
@@ -157,7 +157,8 @@ impl Index {
         self.candidates(hash).iter().find(|(_, pointer)| pointer.address == address).copied()
     }
 
-    /// Counts a read, without the lock. One that races with a change is lost, harmlessly.
+    /// Counts a read, without the lock. A count that races with a change is lost, which is
+    /// harmless.
     pub fn count_read(&self, slot: Slot, address: Address) {
         let _ = self.words[slot.0].fetch_update(Ordering::Relaxed, Ordering::Relaxed, |word| {
             (self.packing.unpack(word).address == address && word & READS_MAX < READS_MAX)

@@ -12,7 +12,7 @@ use crate::base::hash::KeyHash;
 use crate::base::ids::TenantId;
 use crate::base::memory::{Array, Pages, Prefetches};
 
-/// A word of the caller's, and the entry's tenant.
+/// A word of the caller's data, and the entry's tenant.
 pub(crate) type Note = (u64, TenantId);
 
 /// An index that is being filled. Each entry has a note beside it.
@@ -20,7 +20,7 @@ pub(crate) struct Rebuild<'a> {
     index: &'a Index,
     /// For each slot, the hash's `place` and the caller's word.
     notes: Array<AtomicU64>,
-    /// And its tenant. This takes no RAM in a store that has none.
+    /// For each slot, the entry's tenant. This takes no RAM in a store without tenants.
     tenants: Array<AtomicU16>,
     has_tenants: bool,
 }
@@ -31,7 +31,8 @@ impl<'a> Rebuild<'a> {
 
     /// The index must be empty. It is sized for `records` at once, which is quicker than growing.
     pub fn new(index: &'a Index, records: usize, has_tenants: bool) -> io::Result<Self> {
-        // Tenants need the notes to the end, which leaves no room to undo too high a guess.
+        // With tenants the notes are needed to the end, so they cannot serve as scratch space to
+        // shrink an oversized table. The table starts small instead.
         index.reshape(index.shape_for(if has_tenants { 0 } else { records }));
         Ok(Self {
             index,
@@ -41,7 +42,7 @@ impl<'a> Rebuild<'a> {
         })
     }
 
-    /// Brings in the buckets of `hashes`, and their notes.
+    /// Prefetches the buckets of `hashes`, and their notes.
     pub fn prefetch(&self, hashes: impl Iterator<Item = KeyHash>) {
         let prefetches = Prefetches::default();
         for bucket in hashes.flat_map(|hash| self.index.buckets_of(hash)) {
@@ -102,7 +103,8 @@ impl<'a> Rebuild<'a> {
         }
     }
 
-    /// Gives `sorted` the pair of words that `describe` makes of each entry, if it makes one.
+    /// Maps each entry to a pair of words with `describe`, skipping those that give none, and
+    /// passes the pairs to `sorted` in order.
     pub fn sort(
         mut self,
         describe: impl Fn(Pointer, Note) -> Option<[u64; 2]>,
@@ -115,8 +117,8 @@ impl<'a> Rebuild<'a> {
         sorted(pairs);
     }
 
-    /// Puts a pair for each entry at the start of the notes, where it overwrites none that is
-    /// unread. Returns where the pairs end.
+    /// Writes a pair for each entry to the front of the notes array, never over a note that is
+    /// still unread. Returns the number of words written.
     fn gather(&self, pair_of: impl Fn(Slot, u64) -> Option<[u64; 2]>) -> usize {
         let slots = (0..self.index.shape().buckets).flat_map(|bucket| self.index.slots(bucket));
         let pairs =

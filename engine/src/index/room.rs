@@ -1,7 +1,7 @@
 //! Makes room for a new entry: by moving others to their second buckets, and by growing.
 //!
 //! A split needs a bit of the hash that an entry has no room for. So while the table can still
-//! grow, each slot has its row in a byte beside it, which only changes look at.
+//! grow, each slot has its row in a byte beside it, which searches never read.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -14,17 +14,18 @@ use crate::base::memory::prefetch;
 
 /// How many buckets a search for room may queue. It is ample up to 99% full.
 const SEARCH_BUCKETS_MAX: usize = 256;
-/// A table grows from here on. Halfway through a round the unsplit buckets are full by then.
+/// The table grows above this load. Halfway through a doubling, the unsplit buckets are then full.
 const GROW_PERCENT: usize = 80;
-/// How many buckets one step of growth splits, in a few microseconds. A change seldom needs two.
+/// How many buckets one step of growth splits, in a few microseconds. An insert seldom needs two
+/// steps.
 const SPLITS_MAX: usize = 64;
-/// Rows that are no longer needed are given back this many at a time.
+/// The memory of row bytes that are no longer needed is released this many slots at a time.
 const RELEASE_SLOTS: usize = 64 << 10;
 
-/// The entry of a slot, and the row that it has where it is moved to.
+/// A planned move of one entry to its other bucket, with the row that the entry will have there.
 #[derive(Clone, Copy)]
 struct Move {
-    /// The step whose bucket it leaves.
+    /// The search step whose bucket the entry leaves.
     step: usize,
     from: Slot,
     row: u8,
@@ -48,7 +49,7 @@ impl Index {
         }
     }
 
-    /// The size that it would have grown to with this many entries.
+    /// The shape that the table would have grown to with this many entries.
     pub(super) fn shape_for(&self, entries: usize) -> Shape {
         self.full.resized((entries * 100).div_ceil(BUCKET_SLOTS * GROW_PERCENT))
     }
@@ -146,13 +147,14 @@ impl Index {
         }
     }
 
-    /// Whether a bucket will not be split again, so that its place tells its row.
+    /// Whether a bucket will not be split again, so that its position gives its entries' row.
     fn is_final(&self, shape: Shape, bucket: usize) -> bool {
         let half = self.full.buckets / 2;
         bucket >= half || bucket + half < shape.buckets
     }
 
-    /// How many of the rows have been given back. The last round so takes no more RAM than its end.
+    /// How many row bytes have been released. Releasing them during the last doubling keeps the
+    /// table within the RAM of its full size.
     fn rows_released(&self, shape: Shape) -> usize {
         match shape.buckets.saturating_sub(self.full.buckets / 2) * BUCKET_SLOTS {
             all if all >= self.rows.len() => self.rows.len(),

@@ -41,7 +41,7 @@ impl Shape {
         self.resized(0)
     }
 
-    /// With `buckets`, or as near to that as a table can be that has this as its full size.
+    /// The shape nearest to `buckets`, for a table whose full size is `self`.
     pub fn resized(self, buckets: usize) -> Self {
         let buckets = buckets.clamp(self.columns, self.buckets);
         Self { rounds: (buckets / self.columns).ilog2(), buckets, ..self }
@@ -55,12 +55,12 @@ impl Shape {
         Self { columns, rounds: packed as u32 % 16, buckets: packed >> 4 }
     }
 
-    /// How many buckets there were when this round began.
+    /// The number of buckets when the current round of splits began.
     pub fn round(self) -> usize {
         self.columns << self.rounds
     }
 
-    /// With up to `count` more buckets, within this round.
+    /// This shape with up to `count` more buckets, without going past the current round of splits.
     pub fn grown(self, count: usize) -> Self {
         let buckets = (self.buckets + count).min(2 * self.round());
         Self { buckets, rounds: self.rounds + u32::from(buckets == 2 * self.round()), ..self }

@@ -29,7 +29,8 @@ pub(crate) struct Segment {
     sequence: AtomicU64,
     /// Records from this offset on may still be only in write buffers.
     written_bytes: AtomicU32,
-    /// When its records were counted as live data, at the earliest.
+    /// When the segment was opened or recovered, in seconds on the store's clock. Live-data
+    /// accounting measures its records' lifetimes from then.
     since: AtomicU32,
 }
 
@@ -38,7 +39,8 @@ impl Segment {
         Generation(self.generation.load(Ordering::Acquire))
     }
 
-    /// Its place in its log. Unless the partition is locked, check the generation afterwards.
+    /// The segment's place in its log. Unless the partition is locked, check the generation
+    /// afterwards.
     pub fn sequence(&self) -> Sequence {
         Sequence(self.sequence.load(Ordering::Acquire))
     }
@@ -73,7 +75,7 @@ pub(crate) struct SegmentAllocator {
     free_len: AtomicUsize,
     /// The segments that must be discarded before they are free.
     dead: Mutex<VecDeque<SegmentId>>,
-    /// Counts those that are being discarded too.
+    /// The length of `dead`, plus the segments whose discard is in flight.
     dead_len: AtomicUsize,
     reserve: usize,
     reclaim_wanted: AtomicBool,
@@ -112,7 +114,7 @@ impl SegmentAllocator {
         self.reserve
     }
 
-    /// How many more reclaim keeps free, so that writers seldom wait.
+    /// How many further segments reclaim keeps free, so that writers seldom wait.
     pub fn margin(&self) -> usize {
         (self.segments.len() / 64).clamp(2, 256)
     }
@@ -148,7 +150,7 @@ impl SegmentAllocator {
         Codec { salt: self.salt, identity, start, segment_bytes }
     }
 
-    /// Has the next core that polls look at whether anything must be reclaimed.
+    /// Asks the next core that polls to check whether anything must be reclaimed.
     pub fn want_reclaim(&self) {
         if !self.reclaim_wanted.load(Ordering::Relaxed) {
             self.reclaim_wanted.store(true, Ordering::Release);
@@ -203,7 +205,7 @@ impl SegmentAllocator {
         self.dead_len.load(Ordering::Relaxed)
     }
 
-    /// Releases segments once they have been discarded.
+    /// Queues segments for a discard, after which they become free.
     pub fn queue_discard(&self, ids: impl Iterator<Item = SegmentId>) {
         let mut dead = self.dead.lock();
         let before = dead.len();
@@ -211,7 +213,7 @@ impl SegmentAllocator {
         self.dead_len.fetch_add(dead.len() - before, Ordering::Relaxed);
     }
 
-    /// The next segments to discard, which are neighbours.
+    /// Takes the next run of up to `most` adjacent segments to discard.
     pub fn next_discard(&self, most: usize) -> Option<Vec<SegmentId>> {
         let mut dead = (self.dead() > 0).then(|| self.dead.lock())?;
         let neighbours =

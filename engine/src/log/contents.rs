@@ -1,4 +1,4 @@
-//! A record's key and value in RAM, checked and as its client gave them.
+//! A record's key and value in RAM, verified and decompressed.
 
 use std::ops::Range;
 
@@ -13,12 +13,13 @@ pub enum Want {
     Head,
     /// The value too.
     Value,
-    /// The value, for a reader: this counts towards keeping the item.
+    /// The value, for a client's read. This counts as a hit, which helps the item survive eviction.
     Hit,
 }
 
 impl Want {
-    /// The value of a large item's head is a few bytes, which even a delete needs.
+    /// Whether the record's value must be read. A large item's head has a value of a few bytes that
+    /// lists its chunks, and even a delete needs that.
     pub(crate) fn includes_value_of(self, head: &Head) -> bool {
         self != Self::Head || head.kind == Kind::Large
     }

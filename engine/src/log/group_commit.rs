@@ -1,5 +1,6 @@
-//! Group commit. A drive's writer works in numbered rounds, each of which makes some partitions
-//! durable with one flush. Whoever needs that asks for the next round, and waits for its number.
+//! Group commit. A drive's writer runs numbered group commits, called rounds, each of which makes
+//! some partitions durable with one flush. A caller that needs durability asks for the next round,
+//! and waits until that round has finished.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -7,7 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::base::doorbell::Doorbell;
 
-/// Sets of partitions are bits of a word.
+/// The requests for one drive's group commits, and their progress. A set of partitions is a bit
+/// mask.
 #[repr(align(128))]
 pub(crate) struct GroupCommit {
     started: AtomicU64,
@@ -23,7 +25,7 @@ pub(crate) struct GroupCommit {
     writer: Arc<Doorbell>,
 }
 
-/// What one round must do.
+/// What one group commit must do.
 pub(crate) struct Round {
     number: u64,
     pub partitions: u64,
@@ -50,7 +52,7 @@ impl GroupCommit {
         self.writer.ring();
     }
 
-    /// Has a partition flushed within the period of `periodic` durability.
+    /// Marks a partition to be flushed within the period of `periodic` durability.
     pub fn mark_dirty(&self, partition: usize) {
         // The first change starts the writer's timer.
         if self.dirty.load(SeqCst) & 1 << partition == 0
@@ -64,7 +66,7 @@ impl GroupCommit {
         self.dirty.load(SeqCst) != 0
     }
 
-    /// Returns the round after which all that is now in these partitions is durable.
+    /// Returns the round after which everything now in these partitions is durable.
     pub fn ask_for_flush(&self, partitions: u64) -> u64 {
         self.urgent.fetch_or(partitions, SeqCst);
         self.ask()
@@ -95,7 +97,8 @@ impl GroupCommit {
         self.wanted.load(SeqCst) > self.started.load(SeqCst)
     }
 
-    /// Starts a round that does what was asked, and whatever else its arguments add.
+    /// Starts a round that serves all requests so far. `all_dirty` adds every dirty partition, and
+    /// `superblock` adds a superblock write.
     pub fn start(&self, all_dirty: bool, superblock: bool) -> Round {
         let number = self.started.fetch_add(1, SeqCst) + 1;
         let superblock_awaited = self.superblock_awaited.swap(false, SeqCst);

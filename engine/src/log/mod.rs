@@ -38,7 +38,8 @@ use crate::log::write_queue::{Write, WriteQueue};
 /// Summary blocks are written this many at a time.
 const SUMMARY_RUN_BLOCKS: usize = 4;
 
-/// Small records go in half a batch, as its padding is then a small share anyway.
+/// A batch that starts with a record up to this size gets a half-size buffer, as small records
+/// waste little of it on padding.
 const SMALL_RECORD_BYTES_MAX: usize = 8 << 10;
 
 /// The log has no room until the writer or reclaim has made some.
@@ -48,18 +49,18 @@ pub(crate) struct Busy;
 /// A record to append.
 #[derive(Clone, Copy)]
 pub(crate) struct Record<'a> {
-    /// Of the item's key, for a chunk too.
+    /// The hash of the item's key, even if the record is a chunk.
     pub hash: KeyHash,
     pub head: Head,
     pub key: &'a [u8],
-    /// As it is stored.
+    /// The value as stored, after any compression.
     pub value: &'a [u8],
-    /// Those that a large value's head names.
+    /// The chunks, if this is the head of a large value.
     pub chunks: Option<Chunks>,
 }
 
 impl<'a> Record<'a> {
-    /// With no CAS, flags, expiry or chunks yet.
+    /// A record with no CAS, flags, expiry or chunks yet.
     pub fn new(
         hash: KeyHash,
         kind: Kind,
@@ -88,9 +89,9 @@ pub(crate) struct Member {
 struct Open {
     codec: Codec,
     records: usize,
-    /// The entries that are in no written block.
+    /// The summary entries that are not yet in a block handed to the writer.
     entries: Vec<Entry>,
-    /// It starts at the segment's `end`.
+    /// The batch being filled, which starts at the segment's `end`.
     batch: Option<Batch>,
 }
 
@@ -100,7 +101,7 @@ struct Batch {
     only_copies: bool,
 }
 
-/// Something that the writer has been given and has not finished.
+/// A write that has been handed to the writer and has not finished.
 enum Unwritten {
     Batch { address: Address, buffer: Arc<Buffer> },
     Summary,
@@ -152,7 +153,8 @@ impl Log {
         }
     }
 
-    /// Goes on from the sealed segments that recovery has kept, which end at `bounds.resumed`.
+    /// Continues the log from the sealed segments that recovery kept, which end at
+    /// `bounds.resumed`.
     pub fn resume(&mut self, members: VecDeque<Member>, Bounds { tail, resumed, .. }: Bounds) {
         self.members = members;
         (self.next, self.written) = (resumed.sequence.next(), resumed.sequence.next());
@@ -160,12 +162,13 @@ impl Log {
         (self.tail, self.flushed_tail) = (tail, tail);
     }
 
-    /// The size of all batches so far that clients have added to.
+    /// The total size of the closed batches that hold a client's record, not just reclaim's copies.
     pub fn taken_bytes(&self) -> u64 {
         self.taken_bytes
     }
 
-    /// Adds a record, or changes nothing that matters.
+    /// Appends a record. On [`Busy`] no record was added, though a batch or segment may have been
+    /// closed.
     pub fn append(
         &mut self,
         record: &Record<'_>,
@@ -215,7 +218,7 @@ impl Log {
                 self.close_batch();
             }
         }
-        // The buffer comes first, so that no segment is ever opened and left empty.
+        // The buffer is taken first, so that no segment is ever opened and left empty.
         let whole =
             (size_bytes > SMALL_RECORD_BYTES_MAX).then(|| self.writes.pool().take(BATCH_BYTES_MAX));
         let buffer =
@@ -390,7 +393,8 @@ impl Log {
         sequence < self.written
     }
 
-    /// Declares the oldest segment dead. It is free once the superblock says so.
+    /// Declares the oldest segment dead. It becomes free once a superblock with the new tail is
+    /// durable.
     pub fn retire_oldest(&mut self) {
         self.tail = self.tail.next();
     }
@@ -405,7 +409,8 @@ impl Log {
         self.tail.0.min(sealed_end).saturating_sub(self.first().0) as usize
     }
 
-    /// Notes that the superblock on the device has `tail`, and gives up the segments before it.
+    /// Notes that the superblock on the device has `tail`, and returns the segments before it,
+    /// which can now be freed.
     pub fn release(&mut self, tail: Sequence) -> impl Iterator<Item = SegmentId> {
         self.flushed_tail = tail;
         let count = tail.min(self.written).0.saturating_sub(self.first().0);

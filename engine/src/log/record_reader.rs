@@ -9,13 +9,14 @@ use crate::log::Record;
 
 /// Records this close together are fetched with one read.
 const GAP_BYTES_MAX: usize = 16 << 10;
-/// With alignment, two such reads fit one word of a pool.
+/// Two such reads, with their alignment, fit in the pages that one word of a buffer pool's bitmap
+/// covers.
 const READ_BYTES_MAX: usize = 120 << 10;
-/// One fewer than the smallest pool holds, which leaves room for a single record.
+/// One fewer than the smallest pool holds, which leaves a buffer for re-reading a single record.
 const READS_IN_FLIGHT: usize = 3;
 
-/// Gives `each` every one of `entries`, which are in the order of their offsets, with its record
-/// if that is sound. It stops at the first error.
+/// Calls `each` for every entry, with its record if that is valid. `entries` must be sorted by
+/// offset. Stops at the first error from `each`.
 pub(crate) async fn read_records<E>(
     io: &Io,
     codec: &Codec,

@@ -14,7 +14,7 @@ use crate::format::{BATCH_BYTES_MAX, BLOCK_BYTES, Position};
 /// A batch whose headers and keys are all sound.
 pub(crate) struct Batch {
     pub entries: Vec<Entry>,
-    /// How many of its values are not.
+    /// How many of its values fail their checksum.
     pub damaged_values: u64,
     /// Where the next batch starts.
     pub end: u32,
@@ -34,7 +34,7 @@ pub(crate) struct Scanned {
 pub(crate) enum Flaw {
     /// What is there fails a checksum. It may never have been written.
     Unsound,
-    /// The device cannot say what is there.
+    /// The read failed.
     Unreadable,
 }
 
@@ -130,7 +130,7 @@ impl<'a> SegmentScanner<'a> {
         })
     }
 
-    /// The furthest that any block from `offset` on says the log was flushed.
+    /// The furthest flushed position that any block header from `offset` on records.
     pub async fn flushed_after(&mut self, offset: u32) -> Position {
         let mut flushed = Position::default();
         for start in (offset as usize..self.data_bytes_max()).step_by(BLOCK_BYTES) {
@@ -141,7 +141,8 @@ impl<'a> SegmentScanner<'a> {
         flushed
     }
 
-    /// Whether any block from `start` on, for `bytes`, could not be read.
+    /// [`Flaw::Unreadable`] if any block in the range could not be read, and otherwise
+    /// [`Flaw::Unsound`].
     pub fn flaw_in(&self, start: usize, bytes: usize) -> Flaw {
         let any = self.unreadable.iter().any(|block| (start..start + bytes).contains(block));
         if any { Flaw::Unreadable } else { Flaw::Unsound }

@@ -10,7 +10,7 @@ use crate::format::Address;
 use crate::format::superblock::{Found, SUPERBLOCK_BYTES, Superblock};
 use crate::log::ownership::LastSuperblock;
 
-/// A superblock, and how its copies on the device stand.
+/// A superblock, and the state of its two copies on the device.
 #[derive(Clone)]
 pub(crate) struct SuperblockFile {
     pub superblock: Superblock,
@@ -20,8 +20,8 @@ pub(crate) struct SuperblockFile {
 }
 
 impl SuperblockFile {
-    /// A superblock that will replace whatever the device holds. The first copy goes first: between two
-    /// stores' superblocks, it is the one that counts.
+    /// A superblock that will replace whatever the device holds. Copy 0 is written first, because
+    /// it wins when the two copies belong to different stores.
     pub fn fresh(superblock: Superblock) -> Self {
         Self { superblock, weaker_copy: 0, last: LastSuperblock::default() }
     }

@@ -1,4 +1,4 @@
-//! What a drive may still write under a cap on bytes a day.
+//! The write budget: how much a drive may still write under a cap on bytes a day.
 //!
 //! Every byte that goes to the drive is charged, and time refills the balance up to an hour's
 //! worth. What must be written, such as a tombstone, is written even in debt.

@@ -1,4 +1,4 @@
-//! The way from a drive's logs, on any core, to the drive's writer.
+//! The queue that carries writes from a drive's logs, on any core, to the drive's writer.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,7 +43,8 @@ impl WriteQueue {
 
     pub fn push(&self, write: Write) {
         self.budget.spend(write.buffer.len());
-        // Counted first, so that a commit round that counts its own writes counts all earlier ones.
+        // Counted before the push, so that a count which includes a group commit's own writes also
+        // includes every write ahead of them.
         self.pushed.fetch_add(1, Ordering::SeqCst);
         self.writes.push(write);
         self.writer.ring();

@@ -100,7 +100,7 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
     Ok(Assembled { queues, state, background, plan })
 }
 
-/// One for each partition of each drive.
+/// One index for each partition of each drive.
 fn new_indexes(
     drives: &[Geometry],
     plan: &MemoryPlan,
@@ -136,7 +136,8 @@ fn new_queues(
 }
 
 fn resume_clock(superblocks: &[&Superblock], now: Now) -> Clock {
-    // After a crash the clock may have run a heartbeat past the superblock, and items expired by it.
+    // After a crash the clock may have run up to a heartbeat past the superblock's time. Skipping
+    // ahead keeps items that expired meanwhile from coming back.
     let unrecorded_ms = |state| if state == State::Stopped { 0 } else { HEARTBEAT_US / 900 };
     let resumed =
         superblocks.iter().map(|one| one.written_at.resumed_ms(unrecorded_ms(one.state), now));
@@ -153,7 +154,7 @@ fn routing(config: &Config, superblocks: &[&Superblock], missing_drives: usize) 
     }
 }
 
-/// The newest list of tenants that any of the drives has, and how each drive's copies stand.
+/// The newest catalog on any of the drives, and the versions of each drive's copies.
 fn newest_catalog(
     config: &Config,
     drives: &[StoreDevice],
@@ -163,7 +164,7 @@ fn newest_catalog(
     for StoreDevice { device, file, spec } in drives {
         let (catalog_file, copies) = Provisioner::new(&**device, host)?
             .read_with(async |io| CatalogFile::read(io, &file.superblock).await);
-        // The second copy is not touched until the first is durable, so no crash explains this.
+        // The second copy is not touched until the first is durable, so a crash cannot damage both.
         damaged = damaged.or(copies.iter().all(Option::is_none).then_some(spec));
         files.push(catalog_file);
         newest = copies

@@ -1,4 +1,5 @@
-//! Shares the memory limit out. Everything has its most set here, once, before it is used.
+//! The memory plan: divides the memory limit. Every part gets its maximum here, once, before it is
+//! used.
 
 use crate::base::config::Config;
 use crate::base::error::{Error, Result};
@@ -8,9 +9,9 @@ use crate::format::Geometry;
 use crate::index::{BUCKET_BYTES, Rebuild};
 
 const MIB: usize = 1 << 20;
-/// A segment's place in the free list or a log, and what readers check it by.
+/// A segment's entry in the free list or a log, and its state in the segment allocator.
 const BYTES_PER_SEGMENT: usize = 56;
-/// A partition's pending summary entries and its ledger.
+/// A partition's pending summary entries and its live-data accounting.
 const BYTES_PER_PARTITION: usize = 32 << 10;
 /// Each core's queue, its compressor, and its lists of entries while it reclaims or recovers.
 const BYTES_PER_QUEUE: usize = 320 << 10;
@@ -18,12 +19,13 @@ const BYTES_PER_QUEUE: usize = 320 << 10;
 const DEVICE_BYTES_PER_INDEX_BYTE: u64 = 6;
 const INDEX_BYTES_MIN: usize = MIB;
 const SPARE_BYTES_MIN: usize = 2 * MIB;
-/// The caller has no use for more, and the hot cache has.
+/// The caller has no use for more spare memory than this, so the rest goes to the hot cache.
 const SPARE_BYTES_PER_CORE_MAX: usize = 32 * MIB;
-/// More could not be filled with live values, unless they compress very well.
+/// A larger hot cache could not be filled with live values, unless they compress very well.
 const HOT_BYTES_PER_DEVICE_BYTE: f64 = 4.0;
 
-/// The cores share a sixteenth of the memory, so more cores do not shrink the index.
+/// The sizes of each core's read pools. All cores share a sixteenth of the memory, so more cores do
+/// not shrink the index.
 fn pool_sizes(config: &Config) -> PoolSizes {
     let each = config.memory_bytes as usize / 16 / config.cores / config.devices.len();
     let each = each.clamp(MIB, 9 * MIB) / BUFFER_BYTES_MAX * BUFFER_BYTES_MAX;
@@ -31,15 +33,17 @@ fn pool_sizes(config: &Config) -> PoolSizes {
     PoolSizes { reads_bytes: each - background_bytes, background_bytes }
 }
 
-/// Every partition can hold a batch open, wherever in the pool those lie, and leave room to write.
-/// Where memory is plentiful there is more, so that writers go on while a flush holds the drive up.
+/// The size of a drive's write pool. Every partition can hold a batch open, however fragmented the
+/// pool is, with room left for writes in flight. With plenty of memory the pool is larger, so that
+/// writers can continue during a slow flush.
 pub(crate) fn write_pool_bytes(config: &Config, partitions: usize) -> usize {
     let plenty = (config.memory_bytes as usize).saturating_sub(128 * MIB) / 16;
     let more = (plenty / config.devices.len()).min(16 * MIB);
     (partitions + 4 + more / BUFFER_BYTES_MAX) * BUFFER_BYTES_MAX
 }
 
-/// What a back end must be ready for, whatever the geometry of the drive turns out to be.
+/// Options for opening a device, sized for the largest geometry, as the drive's own is not known
+/// yet.
 pub(crate) fn open_options(config: &Config, access: Access) -> OpenOptions {
     let dma_bytes = write_pool_bytes(config, Geometry::PARTITIONS_MAX)
         + (config.cores + 1) * pool_sizes(config).total_bytes();
@@ -56,14 +60,15 @@ pub(crate) struct MemoryPlan {
     pub core_pools: PoolSizes,
     /// Buffers and tables whose size never changes.
     pub fixed_bytes: usize,
-    /// Of each partition's index, by drive.
+    /// By drive: the number of buckets in each partition's index.
     pub index_buckets: Vec<usize>,
-    /// What recovery may use besides the index. Nothing else needs it until then.
+    /// What recovery may use besides the index. Nothing else needs this memory until recovery ends.
     pub recovery_bytes: usize,
-    /// What the index and the hot cache have between them, and the most that the cache may take.
+    /// The RAM that the index and the hot cache share. The cache may take at most `hot_bytes_max`
+    /// of it.
     pub shared_bytes: usize,
     pub hot_bytes_max: usize,
-    /// The caller's.
+    /// The RAM left for the caller.
     pub spare_bytes: usize,
 }
 
@@ -89,8 +94,8 @@ impl MemoryPlan {
             )));
         }
 
-        // A drive's share of the index is its share of the flash. What it leaves must hold the
-        // side notes of the largest partition.
+        // A drive's share of the index is its share of the flash. The memory left over must hold
+        // the side notes for rebuilding the largest partition.
         let flash: f64 = drives.iter().map(|drive| drive.size_bytes as f64).sum();
         let share =
             |drive: &Geometry| drive.size_bytes as f64 / flash / f64::from(drive.partitions);

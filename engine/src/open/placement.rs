@@ -12,7 +12,7 @@ use crate::format::superblock::{State, Superblock};
 use crate::format::{Generation, Salt};
 
 impl Membership {
-    /// That of a new store on drives of these ids and sizes.
+    /// The membership of a new store on drives with these ids and sizes.
     pub fn new(drives: &[(Salt, u64)]) -> Self {
         let share = Share { home: 0, holder: 0, since: Generation(0) };
         let mut membership = Self {
@@ -28,7 +28,7 @@ impl Membership {
     }
 
     /// Makes `drives` the members, with shares in proportion to their sizes, and as few moved as
-    /// that allows. Those that move are good from `since`.
+    /// that allows. A share that moves is valid on its new drive from generation `since`.
     pub fn regroup(&mut self, drives: &[(Salt, u64)], since: Generation) {
         let renumber = |old: u8| {
             let salt = self.members.get(usize::from(old))?;
@@ -65,7 +65,7 @@ impl Membership {
     }
 }
 
-/// The drive that would be least loaded with one more share. `size_of` is none for an absent one.
+/// The drive that would be least loaded with one more share. `size_of` is none for an absent drive.
 fn lightest(counts: &[u32], size_of: impl Fn(usize) -> Option<u64>) -> usize {
     let load = |number: usize| {
         Some(((u128::from(counts[number] + 1) << 64) / u128::from(size_of(number)?), number))
@@ -73,10 +73,10 @@ fn lightest(counts: &[u32], size_of: impl Fn(usize) -> Option<u64>) -> usize {
     (0..counts.len()).filter_map(load).min().expect("some drive is present").1
 }
 
-/// How the present drives of one store stand to each other.
+/// Compares the superblocks of a store's drives that are present.
 pub(crate) struct PresentDrives<'a> {
     present: &'a [&'a Superblock],
-    /// The superblock with the true membership.
+    /// The superblock with the latest membership.
     pub newest: &'a Superblock,
 }
 
@@ -86,7 +86,7 @@ impl<'a> PresentDrives<'a> {
         Self { present, newest: present.iter().max_by_key(rank).expect("some drive is present") }
     }
 
-    /// Whether some of the drives have been started apart from the others.
+    /// Whether some of the drives were used separately from the others, and have diverged.
     pub fn have_diverged(&self) -> bool {
         self.present
             .iter()
@@ -98,7 +98,8 @@ impl<'a> PresentDrives<'a> {
         !self.have_diverged() && self.newest.membership.has_majority(self.present)
     }
 
-    /// Whether that is so, or a fork has come together again with a majority of one of its sides.
+    /// Whether the drives have a majority or, if they have diverged, include a majority of the
+    /// voters in one drive's membership.
     pub fn may_start(&self) -> bool {
         let of_any_side = || {
             self.present.iter().any(|superblock| superblock.membership.has_majority(self.present))
@@ -126,8 +127,8 @@ impl<'a> PresentDrives<'a> {
     }
 
     /// The membership to serve under. A share that changes drives starts empty, from `since`.
-    /// Without a majority every share does, in the new `era`. Shares that are away from their homes
-    /// go back only if `go_home` is set.
+    /// Without a majority every share starts empty, and the membership takes the new `era`. Shares
+    /// that are away from their homes go back only if `go_home` is set.
     pub fn next(&self, since: Generation, era: u64, go_home: bool) -> Membership {
         let mut next = self.newest.membership.clone();
         let restart = !self.has_majority();

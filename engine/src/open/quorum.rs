@@ -1,4 +1,4 @@
-//! Decides whether the drives that are present may serve, and agrees their membership.
+//! The quorum: decides whether the drives that are present may serve, and agrees their membership.
 
 use std::time::Duration;
 
@@ -63,7 +63,8 @@ impl Quorum {
         Self::agree(members, &present, host, true)
     }
 
-    /// Takes the first step of agreeing the next membership. Starting the drives takes the second.
+    /// Runs the first phase of agreeing the next membership, the promise. The second phase is the
+    /// superblock that each drive writes when it starts.
     pub fn agree(
         mut drives: Vec<StoreDevice>,
         present: &PresentDrives<'_>,
@@ -79,8 +80,8 @@ impl Quorum {
         let ids = Ids::resume(ceiling, side);
         let membership = present.next(Generation(ids.take(0)), host.random()?, go_home);
         for StoreDevice { file: SuperblockFile { superblock, .. }, .. } in &mut drives {
-            // Once it has promised, only this mark shows that it was away. It has missed any
-            // delayed clearing too.
+            // Once a drive has promised the new epoch, only the stale state shows that it was away.
+            // It may have missed a delayed clearing too.
             if present.is_stale(superblock) {
                 (superblock.state, superblock.clear_at) = (State::Stale, present.newest.clear_at);
             } else if present.have_diverged() {
@@ -117,7 +118,8 @@ pub(crate) fn promise(
         .try_for_each(|drive| Provisioner::new(&*drive.device, host)?.check_unchanged(&drive.file))
 }
 
-/// Refuses to start where that would give up keys that may not be given up, and says which are.
+/// Refuses to start if that would lose keys that the settings do not allow losing. Otherwise logs
+/// which keys are lost.
 fn judge(config: &Config, present: &PresentDrives<'_>, members: &[StoreDevice]) -> Result<()> {
     let (missing, all) = (present.missing(), present.newest.membership.members.len());
     let is_stale = |drive: &&StoreDevice| present.is_stale(&drive.file.superblock);

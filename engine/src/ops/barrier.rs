@@ -8,7 +8,7 @@ use crate::state::store::StoreState;
 /// What must be durable before some changes may be acknowledged.
 #[derive(Debug, Default)]
 pub struct Barrier {
-    /// The round to wait for, by drive.
+    /// The group commit to wait for, by drive.
     rounds: Vec<u64>,
 }
 

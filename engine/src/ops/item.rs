@@ -1,4 +1,4 @@
-//! What a lookup gives.
+//! The item that a lookup returns.
 
 use crate::base::clock::Expiry;
 use crate::ops::commit::Attributes;
@@ -7,24 +7,24 @@ use crate::ops::large::Large;
 /// What a lookup found.
 #[derive(Debug)]
 pub struct Item<'a> {
-    /// The client's own bits.
+    /// The client's opaque flags.
     pub flags: u32,
     /// Differs for each value that the key has had.
     pub cas: u64,
-    /// When it goes.
+    /// When the item expires.
     pub expiry: Expiry,
-    /// The caller's own two bits.
+    /// Two opaque bits for the caller.
     pub marks: u8,
     /// How often it was read before, up to 3. Reclaim lowers this.
     pub reads: u8,
-    /// Since its segment was opened, or since the store was if that is later.
+    /// Seconds since the item's segment was opened, or since the store was opened if that is later.
     pub age_seconds: u32,
     /// Empty if only the head was wanted.
     pub value: Value<'a>,
 }
 
 impl Item<'_> {
-    /// What would leave it as it is.
+    /// The attributes that would leave the item unchanged.
     pub fn attributes(&self) -> Attributes {
         Attributes {
             marks: self.marks,
@@ -37,9 +37,10 @@ impl Item<'_> {
 /// An item's value.
 #[derive(Clone, Copy, Debug)]
 pub enum Value<'a> {
-    /// All of it.
+    /// The whole value.
     Bytes(&'a [u8]),
-    /// It is too long for one read: see [`Worker::read_large`](crate::nonblocking::Worker::read_large).
+    /// A value too long for one read: see
+    /// [`Worker::read_large`](crate::nonblocking::Worker::read_large).
     Large(Large),
 }
 

@@ -26,7 +26,8 @@ use crate::state::store::StoreState;
 
 /// How many chunks a reader asks for ahead of its caller.
 const READ_AHEAD: usize = 4;
-/// A reader that fails halfway cannot take back what it gave, so it tries a chunk again.
+/// A reader that fails halfway cannot take back the chunks that it has returned, so it retries a
+/// chunk this many times.
 const RETRIES_MAX: u8 = 2;
 
 /// A value that is stored in chunks.
@@ -36,20 +37,22 @@ pub struct Large {
     pub(crate) chunks: Chunks,
 }
 
-/// A large value on its way in. Once it is finished, commit it as a [`Body`](crate::Body).
+/// A large value that is being written. Once it is finished, commit it as a
+/// [`Body`](crate::nonblocking::Body).
 pub struct Upload {
     store: Arc<StoreState>,
     tenant: KeySpace,
     large: Large,
     next_id: u64,
-    /// The partition's count when the upload began.
+    /// How often the partition had been cleared when the upload began.
     clearings: u64,
-    /// If the write budget has kept it out, its chunks are not written.
+    /// False if the write budget rejected the value. Its chunks are then not written.
     pub(crate) admitted: bool,
 }
 
 impl Upload {
-    /// The exact length of what [`Worker::upload`] takes next, which is 0 once it has all.
+    /// The exact length of what [`Worker::upload`](crate::nonblocking::Worker::upload) takes next,
+    /// or 0 once the value is complete.
     pub fn wants_bytes(&self) -> usize {
         self.large.chunks.bytes_in(self.next_id)
     }
@@ -75,7 +78,8 @@ impl Upload {
         drive.partition(self.large.hash)
     }
 
-    /// Chunks that a clearing took are no failure: the value was stored, and then cleared.
+    /// Whether a chunk has been evicted. Losing chunks to a clearing is not a failure: the value
+    /// counts as stored and then cleared.
     pub(crate) fn was_evicted(&self, guard: &PartitionGuard<'_>) -> bool {
         guard.clearings() == self.clearings
             && !self.partition().has_chunks(self.large.hash, &self.large.chunks)
@@ -97,7 +101,7 @@ impl fmt::Debug for Upload {
     }
 }
 
-/// A large value on its way out.
+/// A large value that is being read.
 #[derive(Debug)]
 pub struct LargeReader {
     large: Large,
@@ -108,12 +112,14 @@ pub struct LargeReader {
 }
 
 impl LargeReader {
-    /// [`Worker::poll`] reports `token` each time that one of the reader's reads finishes.
+    /// [`Worker::poll`](crate::nonblocking::Worker::poll) reports `token` each time that one of the
+    /// reader's reads finishes.
     pub fn new(large: Large, token: u64) -> Self {
         Self { large, token, unstarted: large.chunks.ids(), started: VecDeque::new(), retries: 0 }
     }
 
-    /// Moves on from the chunk that [`Worker::read_large`] last gave.
+    /// Moves on from the chunk that [`Worker::read_large`](crate::nonblocking::Worker::read_large)
+    /// last gave.
     pub fn advance(&mut self) {
         self.started.pop_front();
         self.retries = 0;
@@ -184,7 +190,8 @@ impl Upload {
             .put(&mut record, None, 0, Purpose::Store, None)
             .map_err(|Busy| no_room(cx, &mut guard))?;
         guard.note_uploaded(&self.large.chunks, record.value.len());
-        // A tenant is charged for its chunks' index entries, which only the whole size tells.
+        // A tenant is charged for its chunks' index entries, and their number is derived from the
+        // size. So with tenants the size must stay uncompressed.
         if cx.store().tenants().is_none() {
             self.large.chunks.note_saving(value.len() - record.value.len());
         }
@@ -217,7 +224,8 @@ impl LargeReader {
             } else if lookup.is_inconclusive() {
                 return Poll::Ready(Err(Lost::ForNow));
             } else if self.retries == RETRIES_MAX {
-                // Without this chunk the item misses, instead of failing each reader halfway.
+                // Dropping the chunk makes the item a miss, instead of failing every reader
+                // halfway.
                 lookup.drop_damaged_chunk(cx);
                 return Poll::Ready(Err(Lost::ForGood));
             }

@@ -32,27 +32,27 @@ use crate::state::removals::Removal;
 /// Which record a lookup is after.
 #[derive(Clone, Copy)]
 pub(crate) enum Target {
-    /// That of the key which is passed when resolving.
+    /// The record of the key that is passed to `resolve`.
     Key {
         tenant: KeySpace,
     },
-    /// That of whichever key has the lookup's hash.
+    /// The record of whichever key has the lookup's hash.
     Hash,
     Chunk {
         id: u64,
     },
 }
 
-/// The record that a lookup is after.
+/// The record that a lookup has found.
 pub(crate) struct Found {
     pub record_id: RecordId,
     pub head: Head,
     pub chunks: Option<Chunks>,
     /// Kept only if the value was wanted.
     bytes: Option<Fetched>,
-    /// Where in those the value is.
+    /// The value's range in `bytes`.
     value: Range<u32>,
-    /// It has not expired, and what was wanted of it is sound.
+    /// The wanted parts of the record are valid and, for a large value, all its chunks are indexed.
     serves: bool,
     /// Its tenant has evicted or cleared it.
     hidden: bool,
@@ -80,7 +80,8 @@ pub(crate) enum Other {
     AnotherKey,
     /// Its header is lost, so it may or may not be this key's.
     Damaged,
-    /// The same, but it may be read another time. A change of the key drops it if `may_go`.
+    /// The read failed, so it may be this key's, and a later read may succeed. A change to the key
+    /// drops the entry if `may_go`, and is refused otherwise.
     Unreadable {
         may_go: bool,
     },
@@ -94,7 +95,7 @@ enum Progress {
 
 /// The search for one key. Dropping it gives up its read.
 pub struct Lookup {
-    /// Of the item's key, for a chunk too.
+    /// The hash of the item's key, even if the target is a chunk.
     pub(crate) hash: KeyHash,
     target: Target,
     want: Want,
@@ -103,12 +104,14 @@ pub struct Lookup {
     pub(crate) others: Vec<(RecordId, Other)>,
     /// The drive was out of service when the lookup was last resolved.
     is_cut_off: bool,
-    /// A reader passes over records that their tenant has given up, but a change must find them.
+    /// Whether to skip records that their tenant has evicted or cleared. A read may, but a change
+    /// must find them.
     pub(crate) skips_hidden: Cell<bool>,
 }
 
 impl Lookup {
-    /// The item, as of the last time that [`Worker::resolve`] returned true.
+    /// The item, as of the last time that [`Worker::resolve`](crate::nonblocking::Worker::resolve)
+    /// returned true.
     #[inline]
     pub fn item(&self) -> Option<Item<'_>> {
         let found = self.found().filter(|found| found.serves && !found.hidden)?;
@@ -128,8 +131,8 @@ impl Lookup {
         })
     }
 
-    /// Whether the lookup has found no item only because the device gave no answer. That is a miss
-    /// to a reader, but nothing may be decided on it.
+    /// Whether the lookup has found no item only because the device gave no answer. A read may
+    /// treat that as a miss, but the key may still have a value.
     pub fn is_inconclusive(&self) -> bool {
         let is_unread = |(_, other): &(RecordId, Other)| matches!(other, Other::Unreadable { .. });
         self.found().is_none() && (self.is_cut_off || self.others.iter().any(is_unread))
@@ -177,17 +180,18 @@ impl Lookup {
         Self::new(hash, Target::Key { tenant }, want, Class::Client { token })
     }
 
-    /// Makes its reads give way to those of clients that have asked for less.
+    /// Gives the lookup's reads bulk priority, below that of ordinary client reads.
     pub(crate) fn lower_priority(&mut self) {
         if let Class::Client { token } = self.class {
             self.class = Class::Bulk { token };
         }
     }
 
-    /// Asks for the record early, be that from the device or from RAM.
+    /// Starts fetching the record early: a read from the device, or a prefetch from the hot cache.
     pub(crate) fn start(&mut self, cx: &DriveContext) {
         let (drive, hash) = (cx.drive(), self.index_hash());
-        // The spot is taken first, so that what is said to be written is not of an earlier use.
+        // The record id is taken before `is_written` is checked, so that the answer cannot be about
+        // an earlier generation of the segment.
         if let Some((_, pointer, record_id)) = self.next_candidate(cx, drive.partition(hash))
             && !cx.store().hot_cache().expect(hash, record_id, cx.core().cache_prefetches())
             && drive.allocator().is_written(pointer.address)
@@ -204,7 +208,7 @@ impl Lookup {
     pub(crate) fn resolve(&mut self, cx: &DriveContext, key: &[u8]) -> bool {
         let drive = cx.drive();
         let partition = drive.partition(self.hash);
-        // The store's own reads wait for a drive that is disconnected.
+        // Background reads wait for a disconnected drive, and client reads do not.
         self.is_cut_off =
             !drive.service().is_up() && (self.class != Class::Background || drive.has_failed());
         loop {
@@ -239,7 +243,8 @@ impl Lookup {
             }
             if let Progress::Found(found) = &mut self.progress {
                 if found.head.expiry.has_passed(cx.seconds()) {
-                    // Later misses then cost no read. The record itself covers the older ones.
+                    // Removing the entry spares later misses a read. No tombstone is needed, as the
+                    // expired record supersedes the key's older records.
                     let (mut guard, address) = (partition.lock(), found.record_id.address);
                     if let Some((slot, _)) = partition.index().find(self.hash, address)
                         && drive.allocator().record_at(address) == found.record_id
@@ -256,7 +261,8 @@ impl Lookup {
                 {
                     found.hidden = partition.hides(found.head.tenant, found.record_id.address)
                         || matches!(self.target, Target::Key { tenant } if !tenants.is_current(tenant));
-                    // A segment that has just been reused gives a position that is not the record's.
+                    // If the segment was reused meanwhile, `hides` checked a position that is not
+                    // this record's.
                     if cx.drive().allocator().record_at(found.record_id.address) != found.record_id
                     {
                         continue;
@@ -310,7 +316,8 @@ impl Lookup {
         self.others.iter().find(|(other, _)| *other == record_id).map(|&(_, verdict)| verdict)
     }
 
-    /// The entry that the lookup is at, or else the first that it has not ruled out.
+    /// The entry that the lookup is reading or has found, or else the first that it has not ruled
+    /// out.
     fn next_candidate(
         &self,
         cx: &DriveContext,

@@ -1,5 +1,5 @@
-//! The operations on keys. None blocks: one that needs a read, room or a flush says so, and is called
-//! again when that has come.
+//! The operations on keys. None blocks: one that needs a read, room or a flush says so, and is
+//! called again later.
 
 pub mod barrier;
 pub mod clear;

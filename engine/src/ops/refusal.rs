@@ -8,7 +8,8 @@ use crate::state::partition::PartitionGuard;
 pub enum Refusal {
     /// The key has changed since the lookup was resolved. Resolve it, and decide again.
     Stale,
-    /// There is no room yet. Try again when [`Events::retry`](crate::Events::retry) is set.
+    /// There is no room yet. Try again when [`Events::retry`](crate::nonblocking::Events::retry) is
+    /// set.
     Busy,
     /// There is no room, and none can be made.
     Full,
@@ -36,7 +37,7 @@ pub(crate) fn no_room(cx: &DriveContext, guard: &mut PartitionGuard<'_>) -> Refu
     busy(cx)
 }
 
-/// Refuses for now, and sees to it that room is made and the core is told.
+/// Refuses for now, requests reclaim, and arranges for the core to be woken when there is progress.
 pub(crate) fn busy(cx: &DriveContext) -> Refusal {
     let drive = cx.drive();
     if drive.fullness().is_wedged() {

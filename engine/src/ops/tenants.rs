@@ -17,16 +17,16 @@ use crate::state::tenant::{Catalog, Tenants, Usage};
 pub struct SavedTenant {
     /// Its key space.
     pub space: KeySpace,
-    /// Its cap, and its reservation.
+    /// The tenant's quota, which is both a cap and a reservation.
     pub quota_bytes: u64,
-    /// The caller's own bytes.
+    /// Opaque bytes from the caller.
     pub note: Arc<[u8]>,
 }
 
-/// Why the tenants were left as they were.
+/// Why a change to the tenants was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TenantError {
-    /// The store has its most tenants.
+    /// The store has the maximum number of tenants.
     #[error("a store has at most {TENANTS_MAX} tenants; delete one first")]
     TooMany,
     /// The quota is more than is left.
@@ -87,7 +87,7 @@ impl<'a> TenantAdmin<'a> {
         id.map(|id| self.tenants.key_space(id)).ok_or(TenantError::TooMany)
     }
 
-    /// Ends all of a tenant's items. After [`Refusal::Busy`], try again soon.
+    /// Deletes all of a tenant's items. After [`Refusal::Busy`], try again soon.
     pub fn clear(self, space: KeySpace, barrier: &mut Barrier) -> Result<(), Refusal> {
         super::clear::clear(self.store, space, Expiry::PAST, barrier)
     }
@@ -135,8 +135,8 @@ impl<'a> TenantAdmin<'a> {
         })
     }
 
-    /// Like [`Worker::reached`](crate::nonblocking::Worker::reached), for a thread that has no worker
-    /// and asks again by itself.
+    /// Like [`Worker::reached`](crate::nonblocking::Worker::reached), for a thread that has no
+    /// worker and so polls by itself.
     pub fn reached(self, barrier: &mut Barrier) -> Poll<Result<(), Refusal>> {
         barrier.poll(self.store)
     }
@@ -148,12 +148,12 @@ impl<'a> TenantAdmin<'a> {
     ) -> Result<(), TenantError> {
         let drives = self.store.drives();
         let sound = || drives.iter().enumerate().filter(|(_, drive)| !drive.has_failed());
-        // Whichever majority starts next must have a drive that has the change.
+        // Any majority that starts next must include a drive that has the change.
         let count = sound().count();
         if count < drives.len() && 2 * count < drives.len() + self.store.missing_drives() {
             return Err(TenantError::Failed);
         }
-        // Ids also order the changes of runs that had different drives.
+        // Using an id as the version also orders changes made by runs with different drives.
         self.tenants.change_catalog(|| drives[0].ids().take_for_next_superblock(), change)?;
         sound()
             .for_each(|(number, drive)| barrier.add(number, drive.commits().ask_for_superblock()));

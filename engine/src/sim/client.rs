@@ -237,7 +237,7 @@ impl Client {
                 return outcome.map(|()| number);
             }
         };
-        // A cache drops the record that it cannot read, whichever key's that is.
+        // A cache drops an unreadable record, whichever key it belongs to.
         oracle.harmed |= oracle.scenario.evict && self.lookup.is_inconclusive();
         let cas = worker.commit(&self.lookup, &self.name, change, &mut self.barrier)?;
         let before = oracle.model.stored(self.key).cloned();
@@ -257,7 +257,8 @@ impl Client {
                 let version =
                     Some(Version { cas, flags: *flags, expiry: *expiry, content: content.clone() });
                 if self.upload.as_ref().is_some_and(Upload::was_cleared) {
-                    // It is gone with the clearing, but whole if a crash undoes that.
+                    // The clearing has removed the value, but it is intact if a crash undoes the
+                    // clearing.
                     oracle.note_change(self.key, version);
                     None
                 } else {

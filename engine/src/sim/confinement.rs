@@ -18,7 +18,7 @@ use crate::log::contents::Want;
 
 const SEGMENT_BYTES: usize = 256 << 10;
 const KEYS: usize = 400;
-/// Its value is in the first segment, and its tombstone in the last.
+/// A key whose value is in the first segment, and whose tombstone is in the last.
 const DELETED: usize = 7;
 
 /// A store of one partition, after a power cut. Its keys were stored in order, so that the first
@@ -57,7 +57,7 @@ fn value(key: usize) -> Vec<u8> {
     format!("<{key:8}>").repeat(100).into_bytes()
 }
 
-/// Where `bytes` first are on the disk, and where they last are.
+/// The offsets of the first and the last occurrence of `bytes` on the disk.
 fn places(disk: &[u8], bytes: &[u8]) -> (usize, usize) {
     let mut windows = disk[..4 * SEGMENT_BYTES].windows(bytes.len());
     (
@@ -131,7 +131,8 @@ fn a_tombstone_in_the_open_segment_costs_all_that_is_older() {
 fn a_store_that_may_not_evict_refuses_that_loss_until_it_is_accepted() {
     let mut world = crashed_store();
     flip(&mut world, tombstone);
-    // One that is shared is claimed before it is recovered.
+    // A shared disk is written to, to claim it, before recovery. That would change the bytes
+    // compared below.
     world.oracle.machine.state().disks[0].shared = false;
     let before = world.oracle.machine.state().disks[0].bytes.clone();
     for accept_damage in [false, true] {

@@ -8,12 +8,12 @@ use fastrand::Rng;
 use crate::format::BLOCK_BYTES;
 use crate::format::superblock::SUPERBLOCK_BYTES;
 
-/// What goes wrong with a coming request.
+/// A fault to inject into a coming request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mishap {
-    /// It is reported done, and changes nothing.
+    /// The write is reported as done, and changes nothing.
     LostWrite,
-    /// It lands somewhere else.
+    /// The write lands at another address.
     MisdirectedWrite,
     FailedWrite,
     /// As on a file system that has run out of space.

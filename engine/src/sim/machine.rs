@@ -31,7 +31,8 @@ pub(super) const HANG_US: u64 = 200_000_000;
 pub(super) struct Outage {
     pub disk: usize,
     pub until_us: u64,
-    /// Its writes wait too, and it says so. Otherwise its reads just end with errors.
+    /// If set, the disk reports that it is disconnected, and its writes wait. Otherwise its reads
+    /// just end with errors.
     pub is_disconnected: bool,
 }
 
@@ -45,16 +46,16 @@ pub(super) struct State {
     pub instant: bool,
     /// How many more requests finish before the power fails.
     pub fuse: Option<u32>,
-    /// The chance in 1,000 that a read gives an error which passes.
+    /// The chance in 1,000 that a read gives a transient error.
     pub read_error_permille: u32,
     pub outage: Option<Outage>,
     /// The next request takes this long.
     pub stall_us: Option<u64>,
     pub stalled_until_us: u64,
     queue_depth: usize,
-    /// When each request in flight is due, and whom to tell.
+    /// When each request in flight is due, and the doorbell to ring then.
     alarms: Vec<(u64, Arc<Doorbell>)>,
-    /// Buffers are used again, because fresh pages would cost more than all the rest.
+    /// Buffers are reused, because faulting in fresh pages would dominate the run time.
     spare_memory: Vec<(usize, Array<AtomicU8>)>,
 }
 
@@ -92,7 +93,8 @@ impl State {
     fn perform(&mut self, disk: usize, flight: &mut Flight) -> io::Result<()> {
         let finished = self.fuse != Some(1);
         if !self.has_power() {
-            // The process would be gone. Here it has to run out of patience.
+            // A real process would be gone. Here time jumps ahead, so that the engine's retries
+            // time out.
             self.now_us += 1_000_000;
             return Err(io::Error::other("the power is off"));
         }

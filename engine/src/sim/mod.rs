@@ -5,8 +5,8 @@
 //!                                           └── every answer ──► oracle ── model
 //! ```
 //!
-//! `WINDROW_SIM_SEED` replays one world. `WINDROW_SIM_CUTS` sets how many power cuts to run, and
-//! `WINDROW_SIM_FIRST` the first seed.
+//! `WINDROW_SIM_SEED` replays one simulation. `WINDROW_SIM_CUTS` sets how many power cuts to run,
+//! and `WINDROW_SIM_FIRST` the first seed.
 
 mod client;
 mod confinement;
@@ -34,7 +34,7 @@ fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().expect("a number"))
 }
 
-/// What the world of a seed went through, or how it broke a promise.
+/// Runs the simulation for a seed. Returns its event counts, or the guarantee that it broke.
 fn run(seed: u64) -> Result<Tally, String> {
     let mut random = Rng::with_seed(seed);
     let scenario = Scenario::draw(&mut random);

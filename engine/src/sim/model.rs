@@ -31,7 +31,7 @@ impl Version {
     }
 }
 
-/// What a key became by one change.
+/// A key's state after one change.
 struct State {
     number: u64,
     at_us: u64,
@@ -95,7 +95,7 @@ impl Model {
         assert!(self.cas_values.insert(cas), "a CAS was given out twice");
     }
 
-    /// Returns a number that covers the change to each of the keys.
+    /// Deletes the keys, and returns the number of the last of those changes.
     pub fn clear(&mut self, keys: impl Iterator<Item = usize>, at_us: u64) -> u64 {
         keys.map(|key| self.change(key, None, at_us)).max().unwrap_or(0)
     }
@@ -110,7 +110,7 @@ impl Model {
         keys.for_each(|key| self.make_durable(key, number));
     }
 
-    /// The same, for the changes made before `at_us`.
+    /// Like [`Self::make_durable`], for the changes made before `at_us`.
     pub fn make_durable_before(&mut self, key: usize, at_us: u64) {
         if let Some(state) = self.keys[key].iter().rfind(|state| state.at_us < at_us) {
             self.make_durable(key, state.number);
@@ -176,7 +176,7 @@ impl Model {
     }
 }
 
-/// At least what the item takes of the log.
+/// An upper bound on the log space that the item takes.
 fn size(version: Option<&Version>) -> u64 {
     version.map_or(0, |version| version.content.bytes().len() as u64 * 101 / 100 + 500)
 }

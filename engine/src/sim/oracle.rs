@@ -1,4 +1,5 @@
-//! Decides which misses and refusals the promises allow. No wrong or older value ever is.
+//! Decides which misses and refusals the store's guarantees allow. A wrong or outdated value is
+//! never allowed.
 
 use super::machine::Machine;
 use super::model::{Model, Version};
@@ -15,11 +16,11 @@ pub(super) struct Oracle {
     pub store: Option<Store>,
     /// The disk of each key, as of the last start.
     pub disk_of: Vec<usize>,
-    /// The same, as of the last start with no drive missing.
+    /// The disk of each key, as of the last start with no drive missing.
     pub home_of: Vec<usize>,
     /// Live data has reached half of a drive.
     pub filled: bool,
-    /// The medium has been harmed.
+    /// Media damage has been injected.
     pub harmed: bool,
     /// What earlier runs counted as damaged.
     pub damage_counted: u64,

@@ -1,7 +1,7 @@
 //! One run of the engine: its cores and clients, interleaved at random on simulated time.
 //!
-//! A core that says it may sleep is not polled again until its doorbell rings or its time is up,
-//! so a lost wake-up shows as a promise that is kept late.
+//! A core that says it may sleep is not polled again until its doorbell rings or its time is up, so
+//! a lost wake-up shows up as a missed deadline.
 
 use super::client::{Client, Intent, Wait};
 use super::oracle::Oracle;
@@ -11,7 +11,7 @@ use crate::base::clock::Expiry;
 use crate::log::contents::Want;
 use crate::ops::item::Item;
 
-/// No request takes this long, whatever stalls.
+/// A request that takes this long counts as hung. No injected stall lasts that long.
 const PATIENCE_US: u64 = 120_000_000;
 
 struct Thread {
@@ -150,7 +150,8 @@ impl Process {
         })
     }
 
-    /// Shows `look` what each key holds. The device is instant meanwhile, and the clock stands.
+    /// Passes each key's item to `look`. Meanwhile requests finish instantly, and the clock stands
+    /// still.
     pub fn audit(
         &mut self,
         oracle: &mut Oracle,

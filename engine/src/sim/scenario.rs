@@ -1,4 +1,4 @@
-//! What one seed's world is like.
+//! The parameters of one seed's simulation.
 
 use fastrand::Rng;
 
@@ -22,7 +22,7 @@ pub(super) enum Trouble {
     Media,
     /// Failed writes and flushes, a full file system, and requests that never end.
     Failures,
-    /// For seconds, every read fails or the connection is lost. Nothing is lost with it.
+    /// For some seconds, every read fails or the connection is lost. No data is lost.
     Outages,
     Stalls,
     /// The wall clock jumps, either way, while the store is down.
@@ -43,13 +43,14 @@ pub(super) struct Scenario {
     pub disk_bytes: usize,
     pub keys: usize,
     pub tag_mask: u32,
-    /// Too few for the keys.
+    /// If set, an index size that is too small for the keys.
     pub index_buckets: Option<usize>,
     /// Each run has a write budget, which it is likely to use up.
     pub budgeted: bool,
-    /// In some runs, so that each finds values of both kinds.
+    /// Compression is on in some runs, so that a run finds both compressed and plain values.
     pub compresses: bool,
-    /// The keys are three tenants', who use the same names. The first has too small a quota.
+    /// The keys belong to three tenants, which use the same key names. The first tenant's quota is
+    /// too small for its keys.
     pub tenants: bool,
 }
 
@@ -82,7 +83,7 @@ impl Scenario {
             },
             evict,
             disks,
-            // The larger has two partitions.
+            // The larger size has two partitions.
             disk_bytes: if load == Load::Light && disks == 1 && random.u8(..4) == 0 {
                 32 << 20
             } else {
@@ -96,7 +97,7 @@ impl Scenario {
             tag_mask: if !crowded && random.u8(..3) == 0 { 1 } else { u32::MAX },
             index_buckets: crowded.then(|| random.usize(3..8)),
             budgeted: evict && random.u8(..12) == 0,
-            // Only a light load fits the other two quotas.
+            // Only a light load fits in the quotas of the second and third tenants.
             tenants: evict
                 && load == Load::Light
                 && !crowded

@@ -1,4 +1,4 @@
-//! A world's tenants: making, changing and deleting them, and what a start must find of that.
+//! Simulated tenants: creates, changes and deletes them, and checks the catalog after each start.
 
 use super::oracle::Oracle;
 use super::process::Process;
@@ -10,12 +10,12 @@ use crate::ops::refusal::Refusal;
 use crate::ops::tenants::{SavedTenant, TenantAdmin};
 
 pub(super) const TENANTS: usize = 3;
-/// The first is less than its keys come to, and still holds the largest value. The others hold
-/// all of theirs, and an upload for each client.
+/// The first tenant's quota is too small for its keys, but holds the largest value. The other
+/// quotas hold all of the tenant's keys, and an upload for each client.
 const QUOTA_BYTES: [u64; TENANTS] = [256 << 10, 5 << 20, 5 << 20];
 
-/// What the list may say of one tenant after a crash: the stamp in its note, or none if it is not
-/// there. The last is what it says now.
+/// The states that one tenant may have in the catalog after a crash: the stamp in its note, or none
+/// if it is absent. The last is its current state.
 pub(super) type Stamps = Vec<Option<u8>>;
 
 impl Oracle {
@@ -55,9 +55,10 @@ fn admin(store: &Store) -> TenantAdmin<'_> {
 }
 
 impl World {
-    /// Checks the list that a start has found.
+    /// Checks the catalog that a start has found.
     pub fn audit_tenants(&mut self, process: &mut Process) {
-        // The audit takes each miss as final, and an eviction by quota is that only after a superblock.
+        // The audit treats each miss as final, but an eviction by quota is durable only after the
+        // next superblock write.
         if self.oracle.scenario.tenants {
             let (store, mut barrier) = (self.running(), Barrier::default());
             for (number, drive) in store.state().drives().iter().enumerate() {
@@ -86,7 +87,7 @@ impl World {
         }
     }
 
-    /// Makes the tenants that are lacking, which must be empty. Returns false if a drive fails.
+    /// Creates the tenants that are missing, each with no items. Returns false if a drive fails.
     pub fn make_tenants(&mut self, process: &mut Process) -> bool {
         for number in 0..TENANTS {
             if !self.oracle.scenario.tenants || self.oracle.listing(number).is_some() {

@@ -1,4 +1,4 @@
-//! What a world does to its store, besides ending it.
+//! The faults that the simulator injects, other than crashes.
 
 use super::disk::Mishap;
 use super::machine::{HANG_US, Machine, Outage};
@@ -10,7 +10,8 @@ use crate::tools::Resize;
 use crate::tools::{Damage, check_on};
 
 impl World {
-    /// Returns whether it has done harm that the device does not report.
+    /// May inject a fault. Returns true if it may have caused damage that the device does not
+    /// report.
     pub fn trouble_while_running(&mut self) -> bool {
         let trouble = self.oracle.scenario.trouble;
         if self.random.u8(..60) != 0 {
@@ -31,7 +32,8 @@ impl World {
                     random.choice([Mishap::FailedWrite, Mishap::NoSpace, Mishap::FailedFlush]);
             }
             Trouble::Media => {
-                // The first blocks of segments and their summaries are where most is at stake.
+                // Damage matters most in a segment's first block and its seal, so those are picked
+                // more often.
                 let segment = random.usize(1..disk.bytes.len() >> 18) << 18;
                 let block = match random.u8(..10) {
                     0 => 0,
@@ -57,7 +59,8 @@ impl World {
         trouble == Trouble::Media
     }
 
-    /// It is over before the engine would give up, which a store that evicts nothing does later.
+    /// Starts an outage that ends before the engine would give up on the drive. A store that does
+    /// not evict waits longer.
     pub fn start_outage(&mut self, may_disconnect: bool) {
         let state = &mut *self.oracle.machine.state();
         if state.outage.is_some_and(|last| state.now_us < last.until_us + 1_000_000) {
@@ -70,7 +73,7 @@ impl World {
         let until_us = state.now_us + (self.random.u64(..longest_us) >> self.random.u32(..4));
         state.outage = Some(Outage { disk, until_us, is_disconnected });
         if is_disconnected {
-            // The writer goes on once it has seen that the drive is still its own.
+            // The writer resumes only after it has confirmed that it still owns the drive.
             state.stalled_until_us = until_us + 300_000;
         }
     }
@@ -95,10 +98,12 @@ impl World {
         }
     }
 
-    /// Whatever a crash tore, `windrow check` must not take it for damage. A torn superblock is rewritten.
+    /// `windrow check` must not report a crash's torn writes as damage. The exception is a torn
+    /// superblock copy, which the next start rewrites.
     fn check_finds_nothing(&mut self) {
         self.oracle.machine.state().instant = true;
-        // It must hold every key that the log has, and a crowded index has just evicted some.
+        // The check's index must hold every key in the log, including those that a crowded index
+        // has just evicted.
         let config = Config { index_buckets_max: 192, ..self.config() };
         let verdict = check_on(&config, &self.oracle.machine, &mut |_| {}).unwrap();
         assert!(
@@ -122,7 +127,7 @@ impl World {
             .enumerate()
             .for_each(|(number, disk)| disk.present = Some(number) != away);
         for (key, forfeit) in self.forfeit.iter_mut().enumerate() {
-            // A key that is away from its home is given up when its home comes back.
+            // A key that was moved off its home drive is lost when that drive comes back.
             let (disk, home) = (self.oracle.disk_of[key], self.oracle.home_of[key]);
             *forfeit |= Some(disk) == away || (disk != home && Some(home) != away);
         }
@@ -131,7 +136,7 @@ impl World {
         }
     }
 
-    /// Moves the store to another set of disks, running that again after each power cut.
+    /// Moves the store to another set of disks, and reruns the resize after each power cut.
     fn resize(&mut self) {
         let (machine, old) = (self.oracle.machine.clone(), std::mem::take(&mut self.members));
         let chosen = self.random.u8(1..8);
@@ -152,7 +157,8 @@ impl World {
             match outcome {
                 Ok(()) if had_power => return machine.state().halt(false),
                 Err(error) if had_power => {
-                    // A drive that joins starts with a superblock of several sectors.
+                    // A power cut can tear the first superblock of a joining drive, as it spans
+                    // several sectors.
                     self.wipe_torn_format(&error, |disk, _| !old.contains(&disk));
                 }
                 _ => {

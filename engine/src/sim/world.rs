@@ -1,4 +1,4 @@
-//! One seed's world: a store that is started, used and ended, again and again.
+//! One seed's simulation: a store that is repeatedly started, used, and then stopped or crashed.
 
 use std::rc::Rc;
 
@@ -19,7 +19,7 @@ use crate::base::config::{Config, Durability};
 use crate::base::error::Error;
 use crate::log::contents::Want;
 
-/// `periodic` promises a write after 100 ms and the flush that follows, which here is quick.
+/// `periodic` durability makes a write durable within 100 ms plus a flush, which is quick here.
 const PERIODIC_PROMISE_US: u64 = 115_000;
 /// After this long at rest, the superblock covers all that has been written.
 pub(super) const SETTLE_US: u64 = 2_200_000;
@@ -32,7 +32,7 @@ pub(super) enum End {
     Stop,
 }
 
-/// What a world has been through.
+/// Counts of the events in one simulation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Tally {
     pub power_cuts: u64,
@@ -64,7 +64,8 @@ pub(super) struct World {
     pub forfeit: Vec<bool>,
     /// The next start is told to be empty.
     pub start_empty: bool,
-    /// Drives have served apart, and will be emptied when they meet.
+    /// Drives were used separately and have diverged. They will be emptied when they next start
+    /// together.
     pub forked: bool,
     pub stamps: [Stamps; TENANTS],
     /// A delayed clearing has been asked for in this run, or was pending at its start.
@@ -169,7 +170,8 @@ impl World {
             }
         };
         self.oracle.store = Some(store);
-        // Drives that were away have not kept up with the clock, and nothing of theirs is served.
+        // Diverged drives may have an older clock, which is harmless as none of their items is
+        // served.
         if self.forked {
             self.oracle.model.seconds = 0;
         }
@@ -185,7 +187,8 @@ impl World {
             self.halt(true);
             return None;
         }
-        // Nor have they heard of the other side's delayed clearing.
+        // Diverged drives may not know of each other's delayed clearing either, but must now agree
+        // on it.
         if self.forked {
             let drives = &process.worker().state().drives();
             let at = drives[0].clear_at();
@@ -197,7 +200,8 @@ impl World {
         Some(process)
     }
 
-    /// A power cut in a drive's first superblock can leave what could be anyone's data.
+    /// Blanks a disk whose first superblock was torn by a power cut, which can look like foreign
+    /// data.
     pub fn wipe_torn_format(&mut self, error: &Error, may_be_torn: impl Fn(usize, &Disk) -> bool) {
         // A resize adds its own advice to this error.
         let is_damaged = |number: &usize| {
@@ -220,7 +224,8 @@ impl World {
         let disk = |key| store.drives()[store.drive_of(hash(key))].name().parse().expect("a disk");
         let disks: Vec<usize> = (0..self.oracle.model.len()).map(disk).collect();
         self.tally.missing_drives += store.missing_drives() as u64;
-        // A damaged value misses, and its head does not.
+        // A damaged value is a miss even though its head is found, so only heads are read once
+        // there is damage.
         let want = |oracle: &Oracle, key| {
             if oracle.model.is_in_doubt(key) && !oracle.harmed { Want::Value } else { Want::Head }
         };
@@ -273,7 +278,7 @@ impl World {
     fn request(&mut self, worker: &Worker) -> (usize, Intent) {
         let (random, scenario) = (&mut self.random, &self.oracle.scenario);
         let light = scenario.load == Load::Light;
-        // Some keys are seldom touched, so that reclaim has to carry them.
+        // Some keys are seldom changed, so that reclaim has to copy them.
         let keys = if light { random.usize(1..=scenario.keys) } else { scenario.keys };
         let expiry = match random.u8(..20) {
             0 => worker.expiry_in(-1),
@@ -298,7 +303,8 @@ impl World {
             _ => {
                 let len = scenario.value_bytes(random);
                 let content = if random.u8(..30) == 0 {
-                    // Batches and records as they are on the disk, checksums and all.
+                    // A value that looks like log data: real batches and records, with their
+                    // checksums.
                     let disk = &self.oracle.machine.state().disks[0].bytes;
                     let start = random.usize(1..(disk.len() >> 18) - 1) << 18;
                     Content(disk[start..start + len].into(), 0..len)
@@ -315,7 +321,8 @@ impl World {
     pub fn end(&mut self, mut process: Process, end: End) {
         let (oracle, store) =
             (&mut self.oracle, std::sync::Arc::clone(process.worker().store().state()));
-        // The model follows one delayed clearing, so it must be known whether that is pending.
+        // The model tracks one delayed clearing, so any request for one must finish before the run
+        // ends.
         if self.has_delayed {
             process.run_until(oracle, usize::MAX, |process| {
                 !process.clients.iter().flatten().any(Client::is_clearing)
@@ -335,7 +342,7 @@ impl World {
         let stopped = end == End::Stop && process.stop(oracle, steps);
 
         let mut state = oracle.machine.state();
-        // A stop gives up a drive that is disconnected.
+        // A clean stop treats a disconnected drive as failed.
         if let Some(outage) = state.outage.filter(|one| one.is_disconnected && end == End::Stop) {
             state.disks[outage.disk].failed |=
                 store.drives().iter().any(|drive| drive.has_failed());
@@ -365,7 +372,7 @@ impl World {
         }
     }
 
-    /// Takes the process away, and with `power_cut` what the drives have not flushed.
+    /// Ends the process. With `power_cut`, the drives also lose what they have not flushed.
     pub fn halt(&mut self, power_cut: bool) {
         if let Some(stats) = self.oracle.store.take().map(|store| store.stats()) {
             self.oracle.damage_counted += stats.damaged;

@@ -12,14 +12,14 @@ use crate::base::stats::Counters;
 
 pub(crate) struct Cores {
     each: Box<[PerCore]>,
-    /// How many may still make changes.
+    /// How many cores may still make changes.
     running: AtomicUsize,
 }
 
 struct PerCore {
     doorbell: Arc<Doorbell>,
     counters: Counters,
-    /// It waits for a write, a flush or reclaim to get further.
+    /// The core is waiting for a write, a flush or reclaim to make progress.
     is_waiting: CachePadded<AtomicBool>,
 }
 
@@ -53,7 +53,8 @@ impl Cores {
         self.each.iter().map(|core| &core.counters)
     }
 
-    /// Has the next [`Self::wake_waiters`] wake a core. Returns false if it would have anyway.
+    /// Makes the next [`Self::wake_waiters`] wake this core. Returns false if the core was already
+    /// waiting.
     pub(super) fn start_waiting(&self, core: usize) -> bool {
         !self.is_waiting(core) && !self.each[core].is_waiting.swap(true, SeqCst)
     }

@@ -1,4 +1,4 @@
-//! When a drive that may not evict is full.
+//! Decides when a drive that may not evict is full.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 const LIVE_PERCENT_MAX: u64 = 90;
 
 pub(crate) struct Fullness {
-    /// Set when a whole lap of reclaim has made no room, as happens when values fit segments
-    /// badly: nothing is stored until live data is down to this. Zero if reclaim cannot run at all.
+    /// Set when a full pass of reclaim has made no room, as happens when values fit segments badly.
+    /// Nothing is stored until live data falls to this size. It is zero if reclaim cannot run at
+    /// all, and `u64::MAX` when not set.
     resume_at_bytes: AtomicU64,
-    /// Someone has had to wait for room since reclaim last looked.
+    /// A change has had to wait for room since reclaim last checked.
     starved: AtomicBool,
 }
 

@@ -1,7 +1,7 @@
 //! What reclaim has learnt about making room in one partition's index.
 
-/// A crowded index is swept for expired items, or compacted for dead chunks, if they are this share
-/// of it.
+/// A crowded index is swept for expired items, or compacted for dead chunks, if those take at least
+/// this share of it.
 const WORTHWHILE_PERCENT: u64 = 2;
 
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! How much of a partition is live.
 //!
 //! Reclaim may evict only when half the device is live, and expired items must not count towards
-//! that. So items are tallied by when they expire, in steps of at most 1/32 of their lifetime.
+//! that. So items are counted by expiry time, in steps of at most 1/32 of their lifetime.
 
 use std::collections::BTreeMap;
 
@@ -12,12 +12,13 @@ use crate::format::summary::{ENTRY_BYTES, Entry};
 use crate::index::Pointer;
 use crate::state::sizes::Sizes;
 
-/// A count of items, and of the bytes that they take of the log.
+/// A count of items, and of the log space that they take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Totals {
     pub items: u64,
     pub bytes: u64,
-    /// The index entries of their chunks, or a few more. Compressed chunks count for less.
+    /// The number of index entries for their chunks, estimated from size. It may be slightly high,
+    /// or low if the chunks are compressed.
     pub chunks: u64,
 }
 
@@ -30,7 +31,7 @@ impl std::ops::AddAssign for Totals {
 }
 
 impl std::ops::SubAssign for Totals {
-    /// Saturates, because a record that cannot be read leaves by an estimate.
+    /// Saturates, because an unreadable record is subtracted with an estimated size.
     fn sub_assign(&mut self, other: Self) {
         self.items = self.items.saturating_sub(other.items);
         self.bytes = self.bytes.saturating_sub(other.bytes);
@@ -38,7 +39,7 @@ impl std::ops::SubAssign for Totals {
     }
 }
 
-/// What one record adds to a ledger.
+/// What one record adds to the live-data accounting.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Charge {
     pub size_bytes: u32,
@@ -59,7 +60,7 @@ impl Charge {
         }
     }
 
-    /// For a record that cannot be read.
+    /// An estimate for a record that cannot be read.
     pub fn guess(pointer: Pointer) -> Self {
         Self { size_bytes: pointer.size_bytes_max() as u32, ..Self::NONE }
     }
@@ -71,8 +72,8 @@ impl Charge {
         Totals { items, bytes, chunks: chunks.unwrap_or(0) }
     }
 
-    /// The end of the step that the item is tallied in. `since` must be the same when a record is
-    /// added and removed; it is when the record's segment was opened or recovered.
+    /// The end of the expiry step that the item is counted in. `since` must be the same when a
+    /// record is added and removed; it is when the record's segment was opened or recovered.
     fn step(self, since: u32) -> u64 {
         let lifetime = self.expiry.0.saturating_sub(since).max(32);
         u64::from(self.expiry.0).next_multiple_of(1 << (lifetime.ilog2() - 5))
@@ -90,10 +91,10 @@ pub(crate) struct LiveData {
     /// Everything in the index.
     indexed: Totals,
     sizes: Sizes,
-    /// The part of the index whose step has ended.
+    /// The indexed items whose expiry step has ended.
     lapsed: Totals,
     lapsed_through: u64,
-    /// At most 64 steps of each of 27 widths.
+    /// The steps that have not ended, by end time. There are at most 64 for each of 27 widths.
     steps: BTreeMap<u64, Step>,
 }
 
@@ -130,7 +131,7 @@ impl LiveData {
         &self.sizes
     }
 
-    /// Folds away the steps that have ended.
+    /// Moves the steps that have ended into `lapsed`.
     pub fn advance(&mut self, now: u32) {
         self.lapsed_through = self.lapsed_through.max(now.into());
         while let Some(step) = self.steps.first_entry().filter(|step| *step.key() <= now.into()) {
@@ -147,7 +148,8 @@ impl LiveData {
         expired
     }
 
-    /// The live bytes as of the last [`Self::advance`], or a few more. This costs nothing.
+    /// The live bytes as of the last [`Self::advance`], or a few more. Unlike [`Self::live`], this
+    /// takes constant time.
     pub fn unlapsed_bytes(&self) -> u64 {
         self.indexed.bytes.saturating_sub(self.lapsed.bytes)
     }

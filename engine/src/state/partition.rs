@@ -32,7 +32,7 @@ pub(crate) struct Partition {
     allocator: Arc<SegmentAllocator>,
     tenants: Option<Arc<Tenants>>,
     state: CachePadded<Mutex<PartitionState>>,
-    /// A copy that other partitions read without the lock.
+    /// A copy of the live byte count, which can be read without the lock.
     live_bytes: CachePadded<AtomicU64>,
 }
 
@@ -41,7 +41,7 @@ struct PartitionState {
     live_data: LiveData,
     removals: PendingRemovals,
     pressure: IndexPressure,
-    /// Large values that have chunks and no head yet, each with how many of its bytes have come.
+    /// Large values that have chunks and no head yet, each with the bytes uploaded so far.
     uploads: Vec<(Chunks, u64)>,
     clearings: u64,
     is_claimed: bool,
@@ -88,7 +88,7 @@ impl Partition {
         self.number
     }
 
-    /// For searches. Only recovery, which runs alone, changes it without the guard.
+    /// The index, for searches. Only recovery, which runs alone, changes it without the guard.
     pub fn index(&self) -> &Index {
         &self.index
     }
@@ -132,7 +132,8 @@ impl PartitionGuard<'_> {
         &self.state.log
     }
 
-    /// For what leaves the index as it is: closing, flushing and retiring, and watermarks.
+    /// For log operations that do not affect the index: closing, flushing, retiring, and appending
+    /// watermarks.
     pub fn log_mut(&mut self) -> &mut Log {
         &mut self.state.log
     }
@@ -141,7 +142,8 @@ impl PartitionGuard<'_> {
         &self.state.live_data
     }
 
-    /// Takes over what recovery has found. It has filled the index already.
+    /// Installs the log and the accounting that recovery rebuilt. Recovery has already filled the
+    /// index.
     pub fn resume(
         &mut self,
         segments: VecDeque<Member>,
@@ -154,7 +156,7 @@ impl PartitionGuard<'_> {
         self.expire(now);
     }
 
-    /// Stops counting as live what has expired by `now`.
+    /// Stops counting items that have expired by `now` as live.
     pub fn expire(&mut self, now: u32) {
         self.state.live_data.advance(now);
         self.publish();
@@ -190,7 +192,8 @@ impl PartitionGuard<'_> {
         if let Some(old) = old {
             state.live_data.remove(old.charge, allocator.segment_at(old.address).since());
         }
-        // The entry comes before any eviction, so that no reader sees the key without a value.
+        // The index entry is set before any quota eviction, so that no reader sees the key without
+        // a value.
         index.set(slot, hash, Pointer::new(address, entry.read_bytes(), reads));
         if let Some(mut account) = account {
             old.inspect(|old| {
@@ -296,7 +299,8 @@ impl PartitionGuard<'_> {
         self.state.uploads.iter().map(|(_, bytes)| bytes).sum()
     }
 
-    /// Makes the caller the only one that moves records here. Returns false if another is.
+    /// Claims the partition, so that only the caller moves its records. Returns false if it is
+    /// already claimed.
     pub fn try_claim(&mut self) -> bool {
         !std::mem::replace(&mut self.state.is_claimed, true)
     }
@@ -321,7 +325,7 @@ impl PartitionGuard<'_> {
     }
 
     /// Whether compacting would make room in the index. The chunks of a value that is gone keep
-    /// their entries until reclaim meets them, and recovery would index them again after a sweep.
+    /// their entries until reclaim reaches them, and recovery would index them again after a sweep.
     pub fn has_dead_chunks(&mut self, now: u32) -> bool {
         let uploading: u64 = self.uploads().map(|one| Chunks::count_for(one.value_bytes())).sum();
         let (index, state) = (&self.partition.index, &mut *self.state);

@@ -1,8 +1,8 @@
 //! Keeps a deleted key from coming back after a crash.
 //!
 //! Recovery rebuilds the index from the log, so a key that has left the index is gone for good only
-//! once the reason is durable too. A delete that finds no entry must therefore still wait for that,
-//! or write a tombstone of its own.
+//! once the cause of its removal is durable. A delete that finds no entry must therefore still wait
+//! for pending removals to be durable, or write a tombstone of its own.
 
 use crate::format::{Position, Sequence};
 use crate::log::Log;
@@ -12,7 +12,7 @@ use crate::log::Log;
 pub(crate) enum Removal {
     /// A record in the log ends the key: a tombstone, a watermark, or its own expired record.
     Logged,
-    /// The segment at this sequence is being reclaimed without it.
+    /// The segment at this sequence is being reclaimed, and the record is not copied.
     Evicted(Sequence),
     /// Its record cannot be read, so nothing says which key has lost its entry.
     OfUnknownKey,
@@ -20,7 +20,7 @@ pub(crate) enum Removal {
     OfDamagedChunk,
 }
 
-/// What must be durable before every removal so far is.
+/// What must reach the device for all removals so far to survive a crash.
 #[derive(Default)]
 pub(super) struct PendingRemovals {
     /// The log must be flushed up to here.
@@ -40,7 +40,7 @@ impl PendingRemovals {
         }
     }
 
-    /// Notes that every segment before the log's tail has been given up at once.
+    /// Notes that a clearing has retired every segment before the log's tail.
     pub fn note_clear(&mut self, log: &Log) {
         self.tail = self.tail.max(log.tail());
     }
@@ -50,7 +50,7 @@ impl PendingRemovals {
         log.flushed_tail() < self.tail
     }
 
-    /// Whether the record that ends such a key may not be durable yet.
+    /// Whether a record that removed a key may not be durable yet.
     pub fn need_flush(&self, log: &Log) -> bool {
         log.flushed() < self.position
     }

@@ -30,7 +30,7 @@ impl Service {
         self.flags.load(Ordering::SeqCst) == DISCONNECTED
     }
 
-    /// Returns whether that is news.
+    /// Returns whether the state changed.
     pub fn set_disconnected(&self, is_disconnected: bool) -> bool {
         let has_changed =
             (self.flags.load(Ordering::SeqCst) & DISCONNECTED != 0) != is_disconnected;
@@ -42,7 +42,7 @@ impl Service {
         has_changed
     }
 
-    /// Nobody knows what a device holds after it has failed, so this is final.
+    /// Marks the drive as failed. This is final, as its contents are unknown after a failure.
     pub fn fail(&self, name: &str, cause: &io::Error) {
         if self.flags.fetch_or(FAILED, Ordering::SeqCst) & FAILED == 0 {
             tracing::error!(

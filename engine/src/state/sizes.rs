@@ -5,7 +5,7 @@ const STEP_BYTES_MIN: u32 = 32;
 const STEPS_PER_DOUBLING: u32 = 8;
 const STEPS: usize = step_of(u32::MAX) + 1;
 
-/// A histogram of what items take of the log.
+/// A histogram of the log space that items take.
 #[derive(Clone, Debug)]
 pub(crate) struct Sizes([u64; STEPS]);
 
@@ -26,7 +26,7 @@ impl Sizes {
         self.0[step_of(size_bytes)] += items;
     }
 
-    /// Saturates, because a record that cannot be read leaves by an estimate.
+    /// Saturates, because an unreadable record is subtracted with an estimated size.
     pub(crate) fn remove(&mut self, size_bytes: u32, items: u64) {
         let count = &mut self.0[step_of(size_bytes)];
         *count = count.saturating_sub(items);

@@ -19,9 +19,9 @@ pub(super) struct Audit<'a> {
     codec: Codec,
     scanner: SegmentScanner<'a>,
     verdict: &'a RefCell<Verdict>,
-    /// While it is sound and agrees with the records.
+    /// The segment's summary, for as long as it is valid and agrees with the records.
     summary: Option<Vec<Entry>>,
-    /// How many records have been passed.
+    /// How many records have been checked.
     records: usize,
     /// Recovery drops the log up to this segment's end, and no finding says why yet.
     is_unexplained: bool,
@@ -88,12 +88,13 @@ impl<'a> Audit<'a> {
         }
     }
 
-    /// Goes through a flawed batch by the summary's entries. Returns where the next one starts.
+    /// Checks a damaged batch record by record, using the summary's entries. Returns where the next
+    /// batch starts.
     async fn batch_by_summary(&mut self) -> Option<u32> {
         loop {
             let entry = *self.summary.as_ref()?.get(self.records)?;
             self.record(&entry).await;
-            // Records are packed, so only the start of a batch leaves room before one.
+            // Records are packed, so a gap before a record means that a new batch starts there.
             let next = self.summary.as_ref()?.get(self.records)?;
             let start = next.offset.saturating_sub(HEADER_BYTES as u32);
             if start as usize >= entry.offset as usize + entry.read_bytes()
@@ -104,7 +105,7 @@ impl<'a> Audit<'a> {
         }
     }
 
-    /// Looks at one record by itself.
+    /// Checks one record by itself.
     async fn record(&mut self, entry: &Entry) {
         let damage = match self.scanner.record(entry).await {
             Some(record) if record.value_is_sound => return self.pass(Some(&record.entry)),
@@ -116,7 +117,7 @@ impl<'a> Audit<'a> {
         self.pass(None);
     }
 
-    /// Moves on by a record. If it is sound, `entry` is what the summary must say of it.
+    /// Counts a record. If the record is valid, `entry` is what the summary must say of it.
     fn pass(&mut self, entry: Option<&Entry>) {
         if let (Some(summary), Some(_)) = (&self.summary, entry)
             && summary.get(self.records) != entry
@@ -126,7 +127,8 @@ impl<'a> Audit<'a> {
         self.records += 1;
     }
 
-    /// The index keeps the chunks of a value that was replaced, so a chunk is judged by its head.
+    /// Whether the record is live. The index keeps the chunks of a replaced value, so a chunk is
+    /// live only if its key's head lists it.
     async fn is_live(&self, entry: &Entry) -> bool {
         let is_indexed = self.member.is_indexed(&self.codec, entry);
         if !is_indexed || entry.kind != Kind::Chunk {
@@ -155,7 +157,8 @@ impl<'a> Audit<'a> {
         }
     }
 
-    /// Recovery believes the summary, so it files the next record wrongly or not at all.
+    /// Reports that the summary disagrees with the next record. Recovery trusts the summary, so it
+    /// would index that record wrongly or not at all.
     fn report_mismatch(&mut self) {
         let count = self.summary.take().map_or(0, |summary| summary.len());
         let place = match self.records / ENTRIES_PER_BLOCK {

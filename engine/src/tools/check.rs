@@ -69,7 +69,8 @@ fn check_membership(store: &OfflineStore<'_>, verdict: &mut Verdict) {
 async fn check_superblock_copies(member: &Member, verdict: &RefCell<Verdict>) {
     for offset in [0, SUPERBLOCK_BYTES as u64] {
         let copy = member.cx.io().fetch(Address(offset), SUPERBLOCK_BYTES).await;
-        // A crash between the two writes leaves one copy behind, but never by more than one.
+        // A crash between the two writes leaves one copy behind, but its counter is never off by
+        // more than one.
         let is_sound = matches!(copy.map(|bytes| Superblock::find(&bytes)), Ok(Found::Superblock { superblock, .. })
             if superblock.salt == member.superblock.salt && member.superblock.counter.abs_diff(superblock.counter) <= 1);
         if !is_sound {
@@ -84,8 +85,8 @@ async fn check_superblock_copies(member: &Member, verdict: &RefCell<Verdict>) {
     }
 }
 
-/// Reports each run of segments that recovery needed and the survey did not find. Nothing says
-/// where they were.
+/// Reports each run of segments that recovery needed and the survey did not find. Their offsets are
+/// unknown.
 fn check_gaps(member: &Member, partition: u16, log: &RecoveredLog, verdict: &mut Verdict) {
     let sequences = log.links.iter().map(|link| link.codec.identity.sequence);
     let dropped = sequences.take_while(|&sequence| sequence < log.kept.tail);

@@ -12,7 +12,7 @@ pub enum Damage {
     MissingDrive,
     /// The store has run without this drive.
     StaleDrive,
-    /// This drive and another have been started apart.
+    /// This drive and another were used separately and have diverged.
     ForkedDrive,
     /// One of the two copies of a superblock.
     SuperblockCopy,
@@ -28,20 +28,20 @@ pub enum Damage {
     SummaryBlock,
     /// The last block of a summary.
     Seal,
-    /// A summary passes its checksums, and says something else than the records.
+    /// A summary passes its checksums, but disagrees with the records.
     SummaryMismatch,
 }
 
-/// What damage takes from the store, least first.
+/// What the store loses to a piece of damage, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cost {
     /// What was damaged is dead, or can be made again.
     Nothing,
     /// One item misses.
     OneItem,
-    /// All of a partition's items go, up to the end of the damaged segment.
+    /// All of a partition's items are lost, up to the end of the damaged segment.
     OlderItems,
-    /// All of a drive's items go.
+    /// All of a drive's items are lost.
     Drive,
 }
 
@@ -53,7 +53,7 @@ pub struct Finding {
     /// Where on the device the damaged structure starts, if that is known. For a value it is where
     /// its record does.
     pub offset: Option<u64>,
-    /// Whose log it is in.
+    /// The partition whose log is damaged.
     pub partition: Option<u16>,
     /// What is damaged.
     pub damage: Damage,
@@ -64,15 +64,15 @@ pub struct Finding {
 /// The outcome of a check.
 #[derive(Clone, Debug, Default)]
 pub struct Verdict {
-    /// The costliest [`FINDINGS_MAX`], and those first.
+    /// The costliest [`FINDINGS_MAX`] findings, costliest first.
     pub findings: Vec<Finding>,
-    /// How many there are in all. The store is sound if there are none.
+    /// How many findings there are in all. The store is sound if there are none.
     pub found: u64,
     /// Whether any drive was not stopped cleanly.
     pub crashed: bool,
     /// How many segments were read.
     pub segments: u64,
-    /// How many records were, live or dead.
+    /// How many records were read, live or dead.
     pub records: u64,
 }
 

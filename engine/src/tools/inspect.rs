@@ -28,7 +28,7 @@ pub struct Inspection {
     pub format: u32,
     /// The drives that were named.
     pub drives: Vec<DriveReport>,
-    /// How many more the store has.
+    /// How many of the store's drives were not named.
     pub missing_drives: usize,
     /// Live items by the bytes of their records: header, key and value.
     pub sizes: Vec<Bucket>,
@@ -59,7 +59,7 @@ pub struct DriveReport {
     pub id: u64,
     /// How it was left.
     pub left: Left,
-    /// When, to within a second.
+    /// When it was left, to within a second.
     pub left_at: SystemTime,
     /// Whether the store has run without it, so that its items do not count.
     pub stale: bool,
@@ -75,7 +75,7 @@ pub struct DriveReport {
     pub key_share: f64,
     /// Its live items.
     pub items: u64,
-    /// What those take of its logs, with their headers and summary entries.
+    /// The log space that those items take, including headers and summary entries.
     pub live_bytes: u64,
     /// The rest of its logs' segments.
     pub dead_bytes: u64,
@@ -92,7 +92,7 @@ pub struct Bucket {
     pub below: Option<u64>,
     /// How many items there are.
     pub items: u64,
-    /// What they take of the logs.
+    /// The log space that they take.
     pub bytes: u64,
 }
 
@@ -132,7 +132,7 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
     })
 }
 
-/// One for each record that recovery keeps of a segment.
+/// The summary entries of the records that recovery keeps in a segment.
 async fn entries(member: &Member, segment: &LogSegment) -> Vec<Entry> {
     let Some(end) = segment.end.filter(|_| segment.kept) else { return Vec::new() };
     if let Some(summary) = member.summary(segment).await {

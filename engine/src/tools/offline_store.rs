@@ -1,4 +1,4 @@
-//! A stopped store, recovered in RAM alone, and the walk over its segments.
+//! A stopped store, recovered in RAM without writing to it, and iteration over its segments.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -23,13 +23,14 @@ use crate::open::placement::PresentDrives;
 use crate::open::quorum::Quorum;
 use crate::state::context::DriveContext;
 
-/// Of each drive. A segment has one read in flight, and the largest pool holds four.
+/// How many segments of each drive are read at once. A segment has one read in flight, and the
+/// background pool holds at most four of the largest reads.
 const SEGMENTS_IN_FLIGHT: usize = 4;
 
 /// One of the store's drives.
 pub(super) struct Member {
     pub cx: DriveContext,
-    /// As it is on the device.
+    /// The superblock as it is on the device.
     pub superblock: Superblock,
     /// By partition.
     pub logs: Vec<RecoveredLog>,
@@ -41,7 +42,7 @@ pub(super) struct LogSegment {
     pub codec: Codec,
     /// Where its batches end, if anything says so.
     pub end: Option<u32>,
-    /// It must have a summary.
+    /// Whether the segment's summary is known to have been flushed.
     pub summarised: bool,
     /// Recovery keeps its records.
     pub kept: bool,
@@ -81,7 +82,7 @@ impl<'a> OfflineStore<'a> {
                 progress(f64::from(percent) / 100.0);
             }
         };
-        // Recovery logs what it does to the store, and here it does nothing.
+        // Recovery's log messages describe changes to the store, and a dry run makes none.
         let members = with_default(NoSubscriber::new(), || worker.block_on(host, recover, report));
         worker.outcome()?;
         Ok(Self { members: members.flatten().expect("a failure has a cause"), worker, host })
@@ -91,7 +92,8 @@ impl<'a> OfflineStore<'a> {
         self.members.iter().map(|member| &member.superblock).collect()
     }
 
-    /// Runs `each` on all drives at once. It counts the segments that it is done with.
+    /// Runs `each` on all drives at once. `each` must add the segments that it finishes to the
+    /// counter.
     pub fn for_each_drive(
         &mut self,
         mut progress: impl FnMut(f64),
@@ -121,7 +123,7 @@ fn mount(config: &Config, host: &dyn Host) -> Result<Vec<StoreDevice>> {
     Ok(discovery.members)
 }
 
-/// The drives as a start would take them, except that none is emptied for want of the others.
+/// The quorum that a start would form, except that no drive is emptied for lack of a majority.
 fn quorum(drives: Vec<StoreDevice>, superblocks: &[Superblock], host: &dyn Host) -> Result<Quorum> {
     let superblocks: Vec<_> = superblocks.iter().collect();
     let present = PresentDrives::new(&superblocks);
@@ -196,7 +198,7 @@ impl Member {
             let flushed = [log.found.resumed, log.end(), log.found.flushed]
                 .into_iter()
                 .find(|position| position.sequence == sequence && position.offset > 0);
-            // Past the flushed position a flaw is no damage.
+            // Past the flushed position, a flaw is a torn tail and not damage.
             let sealed = stated.map(|next| next.previous_end).or(link.sealed_end);
             let flushed = flushed.map(|position| position.offset);
             if sequence < log.found.flushed.sequence {

@@ -1,4 +1,4 @@
-//! Devices that are only read, whatever is asked of them.
+//! A wrapper that keeps devices from being written.
 //!
 //! Recovery writes the summaries that a crash left out, and never reads them back. Here such writes
 //! succeed and go nowhere. That holds for SPDK too, which cannot open a device read-only.

@@ -1,4 +1,4 @@
-//! One blocking call: it drives a borrowed core until it has its answer.
+//! One blocking call, which polls a borrowed worker until it has its answer.
 
 use std::collections::VecDeque;
 use std::task::Poll;
@@ -21,7 +21,7 @@ use crate::ops::refusal::Refusal;
 
 /// How many keys of a batch are looked up ahead of the one being answered.
 const LOOKUPS_IN_FLIGHT: usize = 256;
-/// They are hashed this many at a time, so that their cache misses overlap.
+/// Keys are hashed this many at a time, so that their cache misses overlap.
 const BATCH_KEYS: usize = 16;
 /// A scan gives its worker back once it has found this many keys.
 const SCAN_BATCH_KEYS: usize = 1024;
@@ -82,8 +82,8 @@ impl Call {
         Ok(found.zip(lookup.item().map(|item| item.cas)))
     }
 
-    /// Stores the value if `allows` the key's present CAS, which is none if it has no value.
-    /// Returns that CAS.
+    /// Stores the value if `allows` accepts the key's current CAS, which is none if the key has no
+    /// value. Returns that CAS.
     pub fn put_if(
         &mut self,
         key: &[u8],
@@ -126,7 +126,7 @@ impl Call {
             loop {
                 match worker.scan(scan, |item| keys.push_back(item.key.to_vec())) {
                     ScanStep::Paused if keys.len() < SCAN_BATCH_KEYS => {}
-                    // Only here does the scan hold nothing of this worker's.
+                    // Only when paused does the scan hold none of this worker's buffers.
                     ScanStep::Paused => return Some(None),
                     ScanStep::Reading | ScanStep::Busy => return None,
                     ScanStep::Ended { whole } => return Some(Some(whole)),
@@ -172,7 +172,8 @@ impl Call {
             self.wait(|worker| worker.resolve(lookup, key).then_some(()));
             match lookup.item().map(|item| item.value) {
                 Some(Value::Bytes(bytes)) => break give(Some(bytes)),
-                // Chunks also go when their value is replaced, and then the key has a newer one.
+                // Chunks are also lost when their value is replaced, so the key is resolved again
+                // in case it has a newer value.
                 Some(Value::Large(large)) if lost != Some(large) => match self.read_large(large) {
                     Ok(value) => break give(Some(&value)),
                     Err(Lost::ForGood) => lost = Some(large),
@@ -236,7 +237,8 @@ impl Call {
         Ok(lookup.item().map(|item| item.cas))
     }
 
-    /// Repeats `attempt` until it succeeds or never can. It gives none while it waits for a read.
+    /// Repeats `attempt` until it succeeds or fails for good. `attempt` returns none while it waits
+    /// for a read.
     fn insist<T>(
         &mut self,
         key: &[u8],
@@ -246,7 +248,7 @@ impl Call {
             loop {
                 match attempt(worker)? {
                     Err(Refusal::Stale) => {}
-                    // This worker does not reclaim, so the one that does must hear of the need.
+                    // This worker does not reclaim, so it wakes the drive's writer, which does.
                     Err(Refusal::Busy) => {
                         let hash = worker.state().hasher().hash(KeySpace::DEFAULT.id, key);
                         worker.drive_of(hash).drive().commits().wake_writer();

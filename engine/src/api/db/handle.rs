@@ -23,7 +23,7 @@ pub enum Swap {
     NotFound,
 }
 
-/// One thread's way to a [`Db`](super::Db). Every call blocks, and does its reads on the calling
+/// One thread's handle to a [`Db`](super::Db). Every call blocks, and does its reads on the calling
 /// thread. A key has from 1 to [`KEY_BYTES_MAX`] bytes, of any values.
 pub struct Handle {
     workers: Arc<[SharedWorker]>,
@@ -67,8 +67,8 @@ impl Handle {
         self.call(|call| call.get_each(keys, each))
     }
 
-    /// Gives `key` a value of up to [`Self::value_bytes_max`]. With a time to live, the item goes
-    /// within a second after that is over, or at once if it is zero.
+    /// Gives `key` a value of up to [`Self::value_bytes_max`]. With a time to live, the item
+    /// expires within a second after that is over, or at once if it is zero.
     ///
     /// It is durable on return under [`Durability::Always`](crate::Durability::Always). After an
     /// error other than [`Error::OutOfService`] the key is as it was.
@@ -149,7 +149,7 @@ impl Handle {
         let free = from_usual.iter().chain(before).find_map(SharedWorker::try_lock);
         let mut worker = free.unwrap_or_else(|| self.workers[self.usual].lock());
         let mut call = Call::begin(worker.take().ok_or(Error::Closed)?);
-        // A caller's closure may panic, and its worker must not go with it.
+        // A caller's closure may panic, and the worker must still be put back.
         let outcome = catch_unwind(AssertUnwindSafe(|| work(&mut call)));
         *worker = Some(call.end());
         outcome.unwrap_or_else(|panic| resume_unwind(panic))

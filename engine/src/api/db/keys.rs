@@ -14,7 +14,7 @@ pub struct Keys<'a> {
     batch: VecDeque<Vec<u8>>,
     /// None after the last batch.
     scan: Option<KeyScan>,
-    /// What to end with.
+    /// The error, if any, to return after the last batch.
     outcome: Result<()>,
 }
 

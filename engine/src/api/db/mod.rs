@@ -51,7 +51,7 @@ impl Db {
         if config.cores == 0 {
             return Err(Error::Invalid("no call can run on 0 cores; give 1 or more".to_owned()));
         }
-        // The first workers are the drives' writers.
+        // The first workers become the drives' writers, each on a thread of its own.
         let own = config.devices.len();
         let all = Config { cores: config.cores.saturating_add(own), ..config.clone() };
         let (store, mut writers) = Store::open(&all)?;
@@ -65,8 +65,8 @@ impl Db {
             threads: Vec::new(),
         };
         let spawned = writers.into_iter().try_for_each(|worker| db.spawn(worker));
-        // A writer stops once all workers have. Only those with a thread need to be waited for, as
-        // `stop` takes the others away first.
+        // A writer stops only once all workers have stopped. The workers without a thread count as
+        // stopped from the start, because `stop` drops them before it stops the writers.
         (db.threads.len()..all.cores).for_each(|_| db.store.state().cores().note_stopped());
         spawned?;
         let has_ended = || {
@@ -83,7 +83,7 @@ impl Db {
         }
     }
 
-    /// A way to the store for one thread. It costs nothing while it makes no call.
+    /// A handle for one thread. It holds no resources between calls.
     pub fn handle(&self) -> Handle {
         let number = self.handles.fetch_add(1, Ordering::Relaxed);
         Handle::new(Arc::clone(&self.workers), number % self.workers.len())

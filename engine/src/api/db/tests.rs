@@ -1,4 +1,5 @@
-//! What takes a look inside: a failed drive, and an index that fills long before the log does.
+//! Tests that need the engine's internals: a failed drive, and an index that fills long before the
+//! log does.
 
 use tempfile::TempDir;
 
@@ -7,7 +8,7 @@ use crate::base::config::Config;
 use crate::base::device_spec::DeviceSpec;
 use crate::base::error::Error;
 
-/// Its index has a few hundred entries.
+/// A store whose index has a few hundred entries.
 fn config(folder: &TempDir, evict: bool) -> Config {
     let device = DeviceSpec::path(folder.path().join("store"), Some(256 << 20));
     Config { evict, compress: true, index_buckets_max: 32, ..Config::new(vec![device]) }

@@ -1,8 +1,8 @@
 //! Makes room in the log and the index, oldest segment first.
 //!
 //! In that order a key's older records always die before its newer ones, so a tombstone is never
-//! copied. A retired segment is reused only after its copies, and then a superblock without it, are
-//! durable.
+//! copied. A retired segment is reused only after the records copied from it are durable, and then
+//! a superblock whose tail is past it.
 
 mod policy;
 mod victim;

@@ -4,10 +4,10 @@ use crate::log::allocator::Purpose;
 use crate::state::drive::Drive;
 use crate::state::store::StoreState;
 
-/// Everything live is kept while it is under this share of the device. The promise is 50%; the
-/// rest allows for what changes while a segment is being reclaimed.
+/// Everything live is kept while it is under this share of the device. The documented guarantee is
+/// 50%; the margin allows for what changes while a segment is being reclaimed.
 const KEEP_ALL_PERCENT: u64 = 55;
-/// Above that, copies for a second lap may be this share of what is reclaimed.
+/// Above that, reinsertion may copy this share of the bytes reclaimed.
 const REINSERTION_PERCENT: u64 = 15;
 const CREDIT_BYTES_MAX: u64 = 256 << 20;
 
@@ -16,7 +16,7 @@ const CREDIT_BYTES_MAX: u64 = 256 << 20;
 pub(super) struct Job {
     pub partition: usize,
     pub kind: JobKind,
-    /// It is the index that lacks room, and not the log.
+    /// The job makes room in the index, not in the log.
     pub for_index: bool,
 }
 
@@ -24,15 +24,16 @@ pub(super) struct Job {
 pub(super) enum JobKind {
     /// Retire the oldest segment, and copy all that is live in it.
     Compact,
-    /// Retire the oldest segment, and copy only what has earned another lap.
+    /// Retire the oldest segment, and copy only the items that qualify for reinsertion.
     Evict,
-    /// Take expired items, and those that tenants have given up, out of the index, and leave the log alone.
+    /// Remove expired items, and those that tenants have evicted or cleared, from the index. The
+    /// log is not changed.
     Sweep,
 }
 
 #[derive(Default)]
 pub(crate) struct Policy {
-    /// How much of their credit second laps have used, and eviction has not yet paid back.
+    /// The reinsertion credit that has been spent and not yet earned back by eviction jobs.
     debt_bytes: u64,
     /// How many jobs are running.
     running: usize,
@@ -41,7 +42,7 @@ pub(crate) struct Policy {
     fruitless_jobs: usize,
 }
 
-/// A look at all partitions of a drive.
+/// A snapshot of all partitions of a drive.
 #[derive(Default)]
 struct DriveUsage {
     live_bytes: u64,
@@ -75,7 +76,8 @@ impl DriveUsage {
             let fill = if guard.pressure().has_refused_key() { usize::MAX } else { index.len() };
             if fill > index.capacity().max(fullest) {
                 let kind = match store.tenants() {
-                    // Quotas leave a part of the index to dead entries, so no live one need go.
+                    // Quotas cannot fill the index, so removing dead entries is enough and no live
+                    // item need be evicted.
                     Some(_) if !guard.pressure().was_swept_at(now) => Some(JobKind::Sweep),
                     Some(_) => evict.then_some(JobKind::Compact),
                     None if guard.is_worth_sweeping(now) => Some(JobKind::Sweep),
@@ -98,7 +100,8 @@ impl Policy {
         let (allocator, geometry, evict) =
             (drive.allocator(), drive.geometry(), store.config().evict);
         let usage = DriveUsage::new(store, drive, now);
-        // Each superblock costs two flushes, so one frees several segments unless writers are waiting.
+        // Each superblock write costs two flushes, so it waits until it frees several segments,
+        // unless writers are short of room.
         let short = allocator.free() <= allocator.floor(Purpose::Store);
         if usage.retired >= allocator.margin() / 2 || (usage.retired > 0 && short) {
             drive.commits().suggest_superblock();
@@ -108,7 +111,8 @@ impl Policy {
             && drive.writes().budget().admits(false);
         let mut target = allocator.floor(Purpose::Store) + allocator.margin();
         if keep_all {
-            // A long run of live segments frees nothing, so writers need more to go on with.
+            // Compacting a long run of live segments frees nothing, so writers need more free
+            // segments to last through it.
             let unused =
                 (geometry.size_bytes - usage.live_bytes) / u64::from(geometry.segment_bytes);
             target = target.max(unused as usize / 8);
@@ -117,7 +121,8 @@ impl Policy {
         let needed =
             coming < target && (evict || !drive.fullness().should_rest(drive.live_bytes()));
         let for_room = usage.oldest.filter(|_| needed);
-        // Quotas are reservations, unless values fit segments so badly that a whole lap makes no room.
+        // Quotas are reservations, so nothing is evicted, unless values fit segments so badly that
+        // a full pass of reclaim makes no room.
         let reserved = store.tenants().is_some() && self.fruitless_jobs <= geometry.segments();
         let kind = if keep_all || !evict || reserved { JobKind::Compact } else { JobKind::Evict };
         let job = usage.crowded.or(for_room.map(|partition| Job {
@@ -145,7 +150,8 @@ impl Policy {
         Some(job)
     }
 
-    /// Notes a job. If a whole lap of them has made no room, the drive is as full as it can be.
+    /// Counts a job. If a full pass over the drive has made no room, the drive is as full as it can
+    /// be.
     fn watch_for_exhaustion(&mut self, drive: &Drive, evict: bool, room: u64) {
         self.fruitless_jobs += 1;
         if room > self.best_room {
@@ -167,8 +173,9 @@ impl Policy {
         guard.release_claim();
     }
 
-    /// Whether an item of `size_bytes` has earned another lap, for `part_bytes` of it. Items that
-    /// were read once get only the credit that those read twice leave.
+    /// Whether to reinsert an item of `size_bytes`. If so, `part_bytes`, the size of the record at
+    /// hand, is charged to the reinsertion credit. Items that were read only once may not use the
+    /// last half of the credit.
     pub(super) fn grants_reinsertion(
         &mut self,
         drive: &Drive,
@@ -189,7 +196,7 @@ impl Policy {
         granted
     }
 
-    /// Whether a copy that finds no free segment can count on one to come.
+    /// Whether a copy that finds no free segment can expect one to be freed.
     pub(super) fn expects_room(drive: &Drive) -> bool {
         let retired =
             drive.partitions().iter().any(|partition| partition.lock().log().retired() > 0);

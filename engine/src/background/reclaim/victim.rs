@@ -24,7 +24,7 @@ use crate::state::live_data::Charge;
 use crate::state::partition::{OldEntry, Partition, PartitionGuard};
 use crate::state::removals::Removal;
 
-/// How many entries are judged in one turn of the core.
+/// How many entries are examined in one turn of the core's loop.
 const ENTRIES_PER_TURN: usize = 128;
 /// A record that must be kept has no segment to go to.
 pub(super) struct NoRoom;
@@ -46,7 +46,7 @@ impl From<NoRoom> for Stop {
     }
 }
 
-/// The large value, if any, that a key has or is about to have.
+/// The large value that a chunk belongs to, whether committed or still being uploaded.
 #[derive(Clone, Copy)]
 struct Owner {
     hash: KeyHash,
@@ -60,7 +60,7 @@ pub(super) struct Victim<'a> {
     partition: &'a Partition,
     policy: &'a Mutex<Policy>,
     kind: JobKind,
-    /// The count for the job's cause.
+    /// The counter for this job's evictions: for the index or for the log.
     evictions: &'a Counter,
     codec: Codec,
     end: u32,
@@ -97,7 +97,7 @@ impl<'a> Victim<'a> {
     }
 
     pub async fn drop_expired(&self) {
-        // What a damaged summary hides stays until the segment is reclaimed.
+        // Entries behind a damaged summary stay in the index until the segment is reclaimed.
         let _ = self.through_summary().await;
     }
 
@@ -122,7 +122,7 @@ impl<'a> Victim<'a> {
             }
         }
         let mut guard = self.partition.lock();
-        // Nothing says which keys the rest were, but none of their entries may outlive the segment.
+        // The keys in the damaged batches are unknown, but no index entry may outlive its segment.
         if !whole && self.is_alive(&guard) {
             self.cx.counters().damaged.add(guard.evict_segment(&self.codec));
         }
@@ -167,8 +167,8 @@ impl<'a> Victim<'a> {
         .await
     }
 
-    /// Whether the record's tenant has evicted or cleared it. A sweep leaves the record in the
-    /// log, so it waits for the watermark.
+    /// Whether the record's tenant has evicted or cleared it. A sweep leaves the record in the log,
+    /// so it may drop the entry only once the log has a watermark for it.
     fn is_given_up(&self, entry: &Entry) -> bool {
         let at = Position { sequence: self.codec.identity.sequence, offset: entry.offset };
         let account = || self.partition.lock_account(entry.tenant);
@@ -179,7 +179,7 @@ impl<'a> Victim<'a> {
     }
 
     fn keeps(&self, reads: u8, item_bytes: u64, entry: &Entry) -> bool {
-        // A head costs next to nothing, and its chunks have been judged already.
+        // A large value's head is cheap to copy, and its chunks have already been kept or dropped.
         self.kind == JobKind::Compact
             || (reads > 0 && entry.kind == Kind::Large)
             || (reads > 0
@@ -197,7 +197,8 @@ impl<'a> Victim<'a> {
         if last.as_ref().is_some_and(owns) {
             return last;
         }
-        // Uploads are looked at first, because one ends only after its head is in the index.
+        // Uploads are checked before the index, because an upload ends only after its head is
+        // indexed.
         let uploading = |chunks| Owner { hash: chunk.hash, chunks, reads: u8::MAX };
         let upload = self.partition.lock().uploads().map(uploading).find(owns);
         if upload.is_some() {
@@ -237,11 +238,13 @@ impl<'a> Victim<'a> {
             let Some((slot, pointer)) = self.find(entry).filter(|_| self.is_alive(guard)) else {
                 return true;
             };
-            // Halving the count lets an item that is no longer read go after a lap or two.
+            // Halving the count lets an item that is no longer read be evicted after one or two
+            // more passes.
             let reads =
                 if self.kind == JobKind::Compact { pointer.reads } else { pointer.reads / 2 };
             let old = OldEntry { slot, address: pointer.address, charge: Charge::of(entry) };
-            // Its tenant may have given it up since it was judged, and cannot while this is held.
+            // The tenant may have evicted or cleared the record since it was chosen for copying.
+            // Holding the account's lock prevents that from here on.
             let account = self.partition.lock_account(entry.tenant);
             if self.is_given_up(entry) {
                 drop(account);
@@ -255,7 +258,7 @@ impl<'a> Victim<'a> {
         let copied = || match attempt() {
             true => Some(true),
             false if Policy::expects_room(self.drive) => None,
-            // With a segment open, it is only a write buffer that is lacking.
+            // The log has an open segment, so only a write buffer is lacking.
             false if self.partition.lock().log().has_open_segment() => None,
             false => Some(attempt()),
         };

@@ -1,4 +1,4 @@
-//! Puts the segments that the survey found in their logs' order.
+//! Sorts the segments that the survey found into one chain for each log.
 
 use std::cmp::Reverse;
 
@@ -36,8 +36,9 @@ pub(super) fn link(
             continue;
         };
         let sequence = seen.identity.sequence;
-        // An earlier recovery cut some segments off. The log has since reached their sequence
-        // again in a later generation, or has not reached it.
+        // Skip the segments that an earlier recovery cut off. Either the log has since reused their
+        // sequence in a later generation (`superseded`), or it has not reached that sequence again
+        // (`cut`).
         let superseded = links.last().is_some_and(|last| last.identity.sequence == sequence);
         let cut = sequence > bounds.resumed.sequence
             && seen.identity.generation < superblock.resumed_generation;

@@ -23,10 +23,10 @@ pub(crate) struct Link {
 pub(crate) struct RecoveredLog {
     /// In order, from `found.tail` on. There can be gaps.
     pub links: Vec<Link>,
-    /// As the superblock and the survey have it.
+    /// The log's bounds according to the superblock and the survey.
     pub found: Bounds,
-    /// After the replay. What lies before its tail was dropped for damage, and what lies past its
-    /// end is a torn tail.
+    /// The log's bounds after the replay. Records before this tail were dropped because of damage,
+    /// and records past this end are a torn tail.
     pub kept: Bounds,
 }
 
@@ -39,8 +39,8 @@ impl RecoveredLog {
         Self { links: links.collect(), found: chain.bounds, kept: chain.bounds }
     }
 
-    /// Whether the segment's summary is known to have been flushed, so that no crash explains a
-    /// flaw in it.
+    /// Whether the segment's summary is known to have been flushed, so that a flaw in it is damage
+    /// rather than a torn write.
     pub fn is_summarised(&self, sequence: Sequence) -> bool {
         sequence == self.found.resumed.sequence || sequence < self.found.flushed.sequence
     }
@@ -51,8 +51,8 @@ impl RecoveredLog {
     }
 }
 
-/// Fills the index of one of the drives, and outlines its partitions. The store must have one core,
-/// with no tasks of its own. It never becomes ready. Returns none if recovery fails.
+/// Fills the index of one of the drives, and describes each partition's log. The store must have
+/// one core, with no tasks of its own. It never becomes ready. Returns none if recovery fails.
 pub(crate) async fn dry_run(
     recovery: &Recovery,
     contexts: &[DriveContext],

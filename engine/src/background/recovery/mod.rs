@@ -44,9 +44,10 @@ struct Work {
     /// By drive, until its writer takes it.
     files: Vec<Option<SuperblockFile>>,
     jobs: VecDeque<Job>,
-    /// By drive: how each replayed partition's log now stands.
+    /// By drive: the bounds of each replayed partition's log.
     replayed: Vec<Vec<(usize, Bounds)>>,
-    /// What side notes may use: the spare memory, and the indexes that are still untouched.
+    /// The memory available to index rebuilds: the spare memory, and that of the indexes not yet
+    /// filled.
     memory_bytes: usize,
     running: usize,
     drives_left: usize,
@@ -56,7 +57,8 @@ struct Work {
 pub(crate) struct Recovery {
     work: Mutex<Work>,
     failed: AtomicBool,
-    /// Each segment is one step to survey and [`REPLAY_STEPS`] to replay or pass over.
+    /// The progress so far. Each segment counts one step for the survey, and [`REPLAY_STEPS`] when
+    /// it is replayed or skipped.
     steps_done: AtomicUsize,
     steps: usize,
 }
@@ -100,8 +102,8 @@ impl Recovery {
         self.work.lock().files[drive].take().expect("a drive has one writer")
     }
 
-    /// Whether the store will never become ready. A drive that fails ends recovery, because what it
-    /// no longer gives would pass for damage.
+    /// Whether the store will never become ready. A drive that fails ends recovery, because its
+    /// read errors would be mistaken for damage.
     pub fn has_failed(&self, store: &StoreState) -> bool {
         self.failed.load(Ordering::Acquire)
             || (!store.is_ready() && store.drives().iter().any(Drive::has_failed))
@@ -129,7 +131,7 @@ impl Recovery {
         self.steps_done.fetch_add(steps, Ordering::Relaxed);
     }
 
-    /// The next job, if there is memory for it. There always is for one at a time.
+    /// The next job, if there is memory for it. One job at a time is always allowed.
     fn take_job(&self, drives: &[Drive]) -> Option<Job> {
         let work = &mut *self.work.lock();
         let needed = index_bytes(&drives[work.jobs.front()?.drive]) * (1 + Rebuild::SIZE_FACTOR);
@@ -158,7 +160,8 @@ pub(super) async fn recover_drive(
     let found = unless(abandoned, survey::survey(cx, recovery)).await?;
 
     let lost = must_start_empty(cx, &file.superblock);
-    // A clearing of the whole store is from before it had tenants, and must not reach their items.
+    // In a store with tenants, a pending store-wide clearing dates from before it had any. It is
+    // applied now, so that it cannot delete their items later.
     let cleared = file.superblock.clear_at.has_passed(if cx.store().tenants().is_some() {
         u32::MAX
     } else {
@@ -202,7 +205,7 @@ pub(super) async fn recover_drive(
     Some(file)
 }
 
-/// Logs how the drive was left, and decides whether its contents must go.
+/// Logs how the drive was last stopped, and returns whether its contents must be dropped.
 fn must_start_empty(cx: &DriveContext, superblock: &Superblock) -> bool {
     if superblock.state == State::Stale || !superblock.has_run() {
         return superblock.state == State::Stale;

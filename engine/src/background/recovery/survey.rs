@@ -1,4 +1,5 @@
-//! Asks every segment which log it belongs to.
+//! The survey: reads the first and last block headers of every segment, to find which log it
+//! belongs to.
 
 use std::collections::VecDeque;
 

@@ -36,7 +36,7 @@ impl Edit<'_> {
         {
             return Err(Refusal::Full);
         }
-        // A new value has yet to be read.
+        // A new value starts with a read count of 0.
         self.replace(old.map(|(old, _)| old), 0, record)?;
         let value_bytes = record.chunks.map_or(value.len() as u64, |all| all.value_bytes());
         self.cx.counters().stores.add(1);
@@ -69,7 +69,8 @@ impl Edit<'_> {
             admit(self.cx, growth_bytes)?;
         }
 
-        // Floors move under this lock, and tenants are deleted under it.
+        // The account's lock keeps the tenant's floors from moving, and the tenant from being
+        // deleted.
         let account = self.partition.lock_account(record.head.tenant);
         if let Some(account) = &account {
             self.check_tenant()?;
@@ -88,7 +89,8 @@ impl Edit<'_> {
         Ok(())
     }
 
-    /// Refuses a change whose tenant has been deleted, or has given up the item that was seen.
+    /// Refuses a change whose tenant has been deleted, or has evicted or cleared the item that the
+    /// lookup saw.
     fn check_tenant(&self) -> Result<(), Refusal> {
         let tenant = self.lookup.tenant();
         let Some(tenants) = self.cx.store().tenants() else { return Ok(()) };
@@ -123,7 +125,7 @@ impl Edit<'_> {
             self.lookup.skips_hidden.set(false);
             return Err(Refusal::Stale);
         }
-        // An entry that cannot be read may be this key's, and a key must never have two.
+        // An entry that cannot be read may be this key's, and a key must never have two entries.
         let verdict = |pointer: &Pointer| self.lookup.verdict_on(record_id(pointer));
         if candidates
             .iter()

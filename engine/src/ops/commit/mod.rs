@@ -32,23 +32,23 @@ pub enum Body<'a> {
     Upload(&'a Upload),
 }
 
-/// All of an item but its key and its value.
+/// Everything about an item except its key and its value.
 #[derive(Clone, Copy, Debug)]
 pub struct Attributes {
-    /// The client's own bits.
+    /// The client's opaque flags.
     pub flags: u32,
-    /// When the item goes.
+    /// When the item expires.
     pub expiry: Expiry,
-    /// Two bits of the caller's.
+    /// Two opaque bits for the caller.
     pub marks: u8,
-    /// None for one that has never been given out.
+    /// The CAS to store, or none to assign a new one.
     pub cas: Option<u64>,
     /// The change must be as durable as a delete. This is not stored.
     pub invalidates: bool,
 }
 
 impl Attributes {
-    /// With no marks, and a new CAS.
+    /// Attributes with no marks and a new CAS.
     pub fn new(flags: u32, expiry: Expiry) -> Self {
         Self { flags, expiry, marks: 0, cas: None, invalidates: false }
     }
@@ -67,11 +67,11 @@ impl Attributes {
 /// What to do to a key.
 #[derive(Clone, Copy, Debug)]
 pub enum Change<'a> {
-    /// Gives it a value.
+    /// Gives the key a value.
     Store(Attributes, Body<'a>),
-    /// Keeps the item's value, which the lookup must have found.
+    /// Changes the item's attributes and keeps its value, which the lookup must have read.
     Amend(Attributes),
-    /// Makes sure that it has no value.
+    /// Makes sure that the key has no value.
     Delete,
 }
 
@@ -116,7 +116,8 @@ pub(crate) fn commit(
         }
         Change::Amend(_) if admitted => edit.amend(&mut record).map(|()| true)?,
         _ if !admitted && is_enabled(Failpoint::UnadmittedKeepsOld) => false,
-        // A value that the write budget keeps out is as if stored, and evicted at once.
+        // A value that the write budget rejects is treated as stored and evicted at once, so the
+        // old value is deleted.
         _ => edit.delete(&record_for(lookup, key, Change::Delete, None).0)?,
     };
     let written = edit.written;
@@ -141,7 +142,8 @@ pub(crate) fn commit(
     Ok(record.head.cas)
 }
 
-/// The record that a change would append, but for a new CAS, and its value before compression.
+/// The record that a change would append, without any new CAS yet, and its value before
+/// compression.
 fn record_for<'a>(
     lookup: &'a Lookup,
     key: &'a [u8],

@@ -1,12 +1,12 @@
 //! Lists a store's items while it serves: each partition's log in turn, from its tail to its head.
 //!
 //! ```text
-//! a block of a summary ──► the entries that the index names ──► their heads and keys, in rounds
+//! a block of a summary ──► the entries that the index names ──► their heads and keys, in groups
 //! ```
 //!
-//! A record only ever moves to the head of its log, so a walk that reaches the head has met every
-//! item that was there throughout, and those that moved meanwhile perhaps twice. It holds nothing
-//! back for that: if reclaim or a clearing takes its segment, it goes on from the new tail.
+//! A record only ever moves to the head of its log, so a scan that reaches the head has seen every
+//! item that was there throughout, and those that moved meanwhile perhaps twice. A scan never
+//! blocks reclaim: if reclaim or a clearing takes its segment, it continues from the new tail.
 
 mod round;
 mod summary;
@@ -22,23 +22,23 @@ use crate::format::summary::{Codec, Entry};
 use crate::state::context::DriveContext;
 use crate::state::partition::Partition;
 
-/// A lap ends where the head was when it began. Clients that write faster than the walk goes would
-/// keep it from the head for ever, so after this many it settles for the items that stayed as they
-/// were.
+/// A pass ends where the log's head was when the pass began. Clients that write faster than the
+/// scan reads would keep it from ever reaching the head, so after this many passes it stops, and
+/// items written during the scan may be left out.
 const PASSES_MAX: u32 = 8;
 
-/// An item, as it was at some moment of the walk.
+/// An item, as it was at some moment of the scan.
 #[derive(Clone, Copy, Debug)]
 pub struct ScannedItem<'a> {
     /// Its key.
     pub key: &'a [u8],
-    /// The client's own bits.
+    /// The client's opaque flags.
     pub flags: u32,
     /// Differs for each value that the key has had.
     pub cas: u64,
     /// The value's length.
     pub value_bytes: u64,
-    /// The Unix time at which it goes, if it does.
+    /// The Unix time at which it expires, if it does.
     pub expires_at: Option<u64>,
     /// A Unix time that its record is no older than.
     pub written_at: u64,
@@ -46,23 +46,23 @@ pub struct ScannedItem<'a> {
     pub was_read: bool,
 }
 
-/// Where a call has left a walk.
+/// The state of a key scan after one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ScanStep {
-    /// It can go on at any time, and holds no read buffer until then.
+    /// The scan can continue at any time, and holds no read buffer until then.
     Paused,
-    /// It can go on when its token is reported.
+    /// The scan can continue when its token is reported.
     Reading,
-    /// It can go on when [`Events::retry`](crate::Events::retry) says so.
+    /// The scan can continue when [`Events::retry`](crate::nonblocking::Events::retry) is set.
     Busy,
-    /// It is over.
+    /// The scan is over.
     Ended {
         /// False if a damaged summary, or a device that gave no answer, may have hidden items.
         whole: bool,
     },
 }
 
-/// A walk through all items of a key space. Dropping it gives up its reads.
+/// A scan of all items in a key space. Dropping it cancels its reads.
 pub struct KeyScan {
     client: Client,
     drive: usize,
@@ -77,37 +77,38 @@ struct Client {
     class: Class,
 }
 
-/// The walk through one partition.
+/// The scan's progress through one partition.
 #[derive(Default)]
 struct PartitionCursor {
     segment_cursor: SegmentCursor,
     passes: u32,
     pass_end: Sequence,
-    /// This lap has been in the oldest segment, from where reclaim moves records past its end.
+    /// This pass has been in the oldest segment, so reclaim may have moved records beyond the end
+    /// of the pass.
     met_reclaim: bool,
     met_damage: bool,
 }
 
-/// The walk through one segment.
+/// The scan's progress through one segment.
 #[derive(Default)]
 struct SegmentCursor {
     sequence: Sequence,
     /// The next full block of the summary.
     block: usize,
-    /// How many there are, once the seal has been read.
+    /// How many full blocks there are, once the seal has been read.
     blocks: Option<usize>,
     /// The read of the seal, or of the full block with that number.
     summary: Option<(Option<usize>, Ticket)>,
     /// The live entries of one piece of the summary, with their read counts.
     live: Vec<(Entry, u8)>,
-    /// How many of them have been in a round.
+    /// How many entries of `live` have had their read started.
     started: usize,
-    /// They reach the head of the log.
+    /// The entries in `live` are the last before the head of the log.
     at_head: bool,
     /// A record could not be read.
     met_error: bool,
     reads: Vec<(Range<usize>, Ticket)>,
-    /// What the round has found, and the keys of that end to end.
+    /// The items that the current group of reads has found. `keys` holds their keys end to end.
     found: Vec<Found>,
     keys: Vec<u8>,
 }
@@ -118,7 +119,7 @@ struct Found {
     reads: u8,
 }
 
-/// What a visit works with.
+/// What a [`SegmentCursor`] needs to read its segment.
 struct SegmentContext<'a> {
     cx: &'a DriveContext,
     partition: &'a Partition,
@@ -128,13 +129,15 @@ struct SegmentContext<'a> {
 }
 
 impl KeyScan {
-    /// [`Worker::poll`] reports `token` each time that a read of this walk finishes.
+    /// [`Worker::poll`](crate::nonblocking::Worker::poll) reports `token` each time that a read of
+    /// this scan finishes.
     pub fn new(tenant: KeySpace, token: u64) -> Self {
         let client = Client { tenant, class: Class::Bulk { token } };
         Self { client, drive: 0, partition: 0, cursor: PartitionCursor::default(), whole: true }
     }
 
-    /// The memory that it holds, which one piece of a summary and one round bound.
+    /// The memory that the scan holds. It is bounded by one piece of a summary and one group of
+    /// reads.
     pub fn memory_bytes(&self) -> usize {
         let SegmentCursor { live, reads, found, keys, .. } = &self.cursor.segment_cursor;
         live.capacity() * size_of::<(Entry, u8)>()
@@ -145,7 +148,7 @@ impl KeyScan {
 }
 
 impl KeyScan {
-    /// Goes a short way on, and gives `each` the items that it finds there.
+    /// Advances the scan by one short step, and passes the items that it finds to `each`.
     pub(crate) fn step(
         &mut self,
         drives: &[DriveContext],
@@ -188,7 +191,8 @@ impl PartitionCursor {
         drop(guard);
         let ended = ScanStep::Ended { whole: !self.met_damage };
         let Some((codec, end)) = segment else { return ended };
-        // Only a poll finishes a read, so whatever has been read was read while the segment lived.
+        // Reads finish only during a poll, so any finished read was made while the segment was
+        // still live.
         let at = SegmentContext { cx, partition, client, codec, end };
 
         let segment_cursor = &mut self.segment_cursor;
@@ -199,7 +203,8 @@ impl PartitionCursor {
             segment_cursor.summary = None;
             let sound = segment_cursor.take_summary(&at, block, fetched.as_deref().ok());
             self.met_damage |= !sound;
-            // Reclaim may have moved some of the entries before they were judged.
+            // Reclaim may have moved some of the entries before they were checked against the
+            // index.
             self.met_reclaim |= segment_cursor.sequence <= partition.lock().log().tail();
             ScanStep::Paused
         } else if segment_cursor.started < segment_cursor.live.len()
@@ -219,7 +224,7 @@ impl PartitionCursor {
         }
     }
 
-    /// Returns whether the walk goes on to the next segment.
+    /// Returns whether the scan goes on to the next segment.
     fn leave_segment(&mut self, partition: &Partition) -> bool {
         let sequence = self.segment_cursor.sequence;
         self.segment_cursor =

@@ -9,15 +9,15 @@ use crate::format::compression;
 use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, Kind};
 use crate::format::summary::Entry;
 
-/// A round is small, as it shares the core's time and read buffers with gets.
+/// A group of reads is small, as it shares the core's time and read buffers with gets.
 const ROUND_ITEMS_MAX: usize = 64;
 const ROUND_READS_MAX: usize = 16;
 const ROUND_BYTES_MAX: usize = 64 << 10;
 /// Heads this close together are fetched with one read.
 const GAP_BYTES_MAX: usize = 4 << 10;
 impl SegmentCursor {
-    /// Runs a round. Its items are given out only when all its reads are over, so that a caller
-    /// which then waits for its client leaves none behind.
+    /// Starts or continues a group of reads. Its items are returned only when all its reads have
+    /// finished, so that a caller which then waits for its client holds no read buffer.
     pub(super) fn list(
         &mut self,
         at: &SegmentContext<'_>,
@@ -80,7 +80,8 @@ impl SegmentCursor {
             let entry = self.live[first].0;
             if !segment.is_written(entry.offset) {
                 let guard = at.partition.lock();
-                // A segment that died since this step began may hold another's batch by now.
+                // A segment that was retired since this step began may hold another log's batch by
+                // now.
                 if guard.log().tail() > self.sequence {
                     return;
                 }

@@ -11,7 +11,7 @@ impl SegmentCursor {
         let guard = at.partition.lock();
         let (block, readable) = match guard.log().open_summary(self.sequence) {
             Some((blocks, entries)) if blocks == self.block => {
-                // Under the lock nothing moves, so this is the whole of what was left to see.
+                // Nothing moves while the lock is held, so these are all the remaining entries.
                 self.judge(at, entries);
                 self.at_head = true;
                 return ScanStep::Paused;
@@ -29,7 +29,7 @@ impl SegmentCursor {
         ScanStep::Reading
     }
 
-    /// Takes in a full block, or the seal. Returns whether it was readable and sound.
+    /// Decodes a full block, or the seal. Returns whether it was readable and valid.
     pub(super) fn take_summary(
         &mut self,
         at: &SegmentContext<'_>,
@@ -54,7 +54,7 @@ impl SegmentCursor {
         sound
     }
 
-    /// Keeps the entries of the items that are there now.
+    /// Keeps the entries of the key space's live items.
     fn judge(&mut self, at: &SegmentContext<'_>, entries: &[Entry]) {
         let (index, now) = (at.partition.index(), at.cx.seconds());
         let tenant = at.client.tenant;
@@ -71,7 +71,7 @@ impl SegmentCursor {
             let (_, pointer) = index.find(entry.hash, at.codec.address_of(entry))?;
             Some((*entry, pointer.reads))
         }));
-        // They may be those of a later tenant with the same id.
+        // If the tenant was deleted, the entries may belong to a later tenant with the same id.
         if at.cx.store().tenants().is_some_and(|tenants| !tenants.is_current(tenant)) {
             self.live.clear();
         }

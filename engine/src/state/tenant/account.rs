@@ -12,26 +12,29 @@ use crate::format::Position;
 use crate::format::watermark::Watermark;
 use crate::state::live_data::Charge;
 
-/// How much of its quota a tenant uses. Items that have expired count until they are met.
+/// How much of its quota a tenant uses. Items that have expired count until a lookup or reclaim
+/// finds them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     /// Its items.
     pub items: u64,
-    /// What they take of the log.
+    /// The log space that its items take.
     pub bytes: u64,
-    /// The same, where no item counts as less than its share of the index.
+    /// The bytes charged to the quota: like `bytes`, but each item counts as at least its share of
+    /// the index.
     pub charged_bytes: u64,
     /// The most that may be charged now.
     pub quota_bytes: u64,
-    /// Items that have made way for its newer ones since the store was opened.
+    /// Items evicted to keep the tenant within its quota, since the store was opened.
     pub evictions: u64,
 }
 
-/// Partitions are numbered across all drives.
+/// One tenant's floors and usage. Partitions are numbered across all drives.
 pub(super) struct Account {
     /// Rises when the tenant is deleted.
     incarnation: AtomicU32,
-    /// By partition. They change under the lock, as does `clear_at`.
+    /// By partition: the packed log position before which the tenant's records are gone. Floors
+    /// change only under the lock, as does `clear_at`.
     floors: Box<[AtomicU64]>,
     clear_at: AtomicU32,
     /// A bit for each drive whose logs may lack a watermark for these floors.
@@ -44,7 +47,7 @@ pub(super) struct AccountState {
     /// By partition: the highest floor that its log has a watermark for.
     pub marked: Box<[u64]>,
     quota_bytes: u64,
-    /// Large values that are on their way in.
+    /// The total size of the tenant's uploads in progress.
     uploading_bytes: u64,
     evictions: u64,
 }
@@ -130,8 +133,8 @@ impl<'a> AccountGuard<'a> {
         self.tenants.weight_of(charge) <= self.state.quota_bytes
     }
 
-    /// What is written while a clearing is pending expires with it, so that nothing need be
-    /// written when it comes due.
+    /// Caps an expiry at the time of a pending clearing. Items written meanwhile then expire with
+    /// the clearing, so nothing need be written when it comes due.
     pub fn cap(&self, expiry: Expiry) -> Expiry {
         match (expiry, self.account.clear_at()) {
             (Expiry::NEVER, only) | (only, Expiry::NEVER) => only,
@@ -144,8 +147,8 @@ impl<'a> AccountGuard<'a> {
         at.pack() < self.state.marked[partition]
     }
 
-    /// The watermark that a partition's log needs for a `clearing`, or else for a floor that has
-    /// none yet.
+    /// The watermark to append to a partition's log: for `clearing` if one is given, or else for a
+    /// floor that has no watermark yet.
     pub fn watermark(&self, partition: usize, clearing: Option<Expiry>) -> Option<Watermark> {
         let (floor, clear_at) = (self.account.floor(partition), self.account.clear_at());
         match clearing {
@@ -155,7 +158,8 @@ impl<'a> AccountGuard<'a> {
                 from: at,
                 is_clearing: true,
             }),
-            // The clearing has been carried out, or replaced by one that writes its own.
+            // A clearing that gets here has been carried out, or replaced by a later one that
+            // writes its own watermarks.
             _ => {
                 let is_clearing = clearing.is_some() && clear_at == Expiry::NEVER;
                 Some(Watermark { floor, from: Expiry::PAST, is_clearing })
@@ -188,7 +192,7 @@ impl<'a> AccountGuard<'a> {
         }
     }
 
-    /// Sets room aside for a large value, unless the quota is taken up by such values.
+    /// Reserves quota for an upload. Returns false if other uploads leave too little of the quota.
     pub fn begin_upload(&mut self, bytes: u64) -> bool {
         let fits = self.state.uploading_bytes + bytes <= self.state.quota_bytes;
         if fits {
@@ -221,7 +225,7 @@ impl<'a> AccountGuard<'a> {
         let room_bytes = state.quota_bytes.saturating_sub(set_aside_bytes + bytes);
         while state.groups.total.weight > room_bytes {
             let items = state.groups.drop_oldest(|ends| self.account.raise_floors(ends));
-            // Those of a deleted tenant were not evicted.
+            // A deleted tenant's items do not count as evictions.
             if state.quota_bytes > 0 {
                 state.evictions += items;
                 self.tenants.count_evictions(items);
@@ -229,7 +233,7 @@ impl<'a> AccountGuard<'a> {
         }
     }
 
-    /// Ends all items at `at`, in place of any clearing that is pending.
+    /// Clears all the tenant's items at `at`, replacing any pending clearing.
     pub fn clear(&mut self, at: Expiry, now: u32) {
         self.set_clear_at(at);
         self.clear_if_due(now);
@@ -246,7 +250,7 @@ impl<'a> AccountGuard<'a> {
         }
     }
 
-    /// Ends the tenant's items, and all use of the handles to it.
+    /// Deletes the tenant's items, and invalidates its [`KeySpace`](crate::base::ids::KeySpace).
     pub fn close(&mut self) {
         self.account.incarnation.fetch_add(1, Relaxed);
         self.clear(Expiry::PAST, u32::MAX);

@@ -1,15 +1,16 @@
-//! One tenant's items, tallied by when they were written.
+//! One tenant's items, counted in age groups by when they were written.
 //!
-//! A group is a stretch of every log at once. Evicting the oldest takes no I/O: the tenant's floors
-//! rise to where it ends.
+//! An age group covers a range of every partition's log. Evicting the oldest group takes no I/O:
+//! the tenant's floors rise to where that group ends.
 
 use std::collections::VecDeque;
 
 use crate::format::Position;
 
-/// A group is ended when it holds this fraction of the quota, and so eviction goes in such steps.
+/// A new group starts when the newest holds this fraction of the quota, so eviction works in steps
+/// of that size.
 pub(super) const GROUPS_PER_QUOTA: usize = 16;
-/// Overwrites leave old groups thin, and past this many the thinnest are merged.
+/// Overwrites shrink old groups. At this many groups, the two smallest neighbours are merged.
 pub(super) const GROUPS_MAX: usize = 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,13 +37,14 @@ impl Load {
 
 #[derive(Clone)]
 struct AgeGroup {
-    /// By partition: the tenant's records of this group, and of those before it, start before this.
+    /// By partition: the packed log position before which the records of this group and all older
+    /// groups start.
     ends: Box<[u64]>,
     load: Load,
 }
 
 pub(super) struct AgeGroups {
-    /// Oldest first. There always is one, and the last takes new records.
+    /// Oldest first, and never empty. The last group takes new records.
     list: VecDeque<AgeGroup>,
     pub total: Load,
 }
@@ -66,7 +68,7 @@ impl AgeGroups {
     }
 
     /// Adds a record that recovery has found to one of the first [`GROUPS_PER_QUOTA`] groups. A
-    /// partition's records must come in their order.
+    /// partition's records must come in log order.
     pub fn restore(&mut self, group: usize, partition: usize, at: Position, load: Load) {
         while self.list.len() < GROUPS_PER_QUOTA {
             self.begin();
@@ -74,7 +76,7 @@ impl AgeGroups {
         self.add_to(group, partition, at, load);
     }
 
-    /// Takes off a record that is not under its floor.
+    /// Subtracts a record, which must not be below the tenant's floor.
     pub fn remove(&mut self, partition: usize, at: Position, load: Load) {
         if let Some(group) = self.list.iter_mut().find(|group| at.pack() < group.ends[partition]) {
             group.load.subtract(load);
@@ -82,7 +84,8 @@ impl AgeGroups {
         }
     }
 
-    /// Ends the oldest group's items, gives `floors` where it ended, and returns how many it held.
+    /// Drops the oldest group, passes its end positions to `floors`, and returns how many items it
+    /// held.
     pub fn drop_oldest(&mut self, floors: impl FnOnce(&[u64])) -> u64 {
         floors(&self.list[0].ends);
         let load = std::mem::take(&mut self.list[0].load);
@@ -93,7 +96,7 @@ impl AgeGroups {
         load.items
     }
 
-    /// Ends all items.
+    /// Drops all groups, and passes the newest group's end positions to `floors`.
     pub fn drop_all(&mut self, floors: impl FnOnce(&[u64])) {
         self.list.drain(..self.list.len() - 1);
         self.drop_oldest(floors);

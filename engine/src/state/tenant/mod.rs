@@ -7,7 +7,7 @@
 //!
 //! A tenant has a floor in each log, and its records before that are gone. Eviction by quota,
 //! `flush_all` and deletion all just raise floors. The entries stay in the index until reclaim
-//! meets them, and a watermark in the log (`ops/clear.rs`) tells recovery of the floor.
+//! reaches them, and a watermark in the log (`ops/clear.rs`) tells recovery of the floor.
 
 mod account;
 mod age_groups;
@@ -32,7 +32,7 @@ use crate::state::live_data::Charge;
 const QUOTA_PERCENT_MAX: u64 = 75;
 /// Full quotas take at most this share of the index, so that a sweep always finds entries to drop.
 const INDEX_PERCENT_MAX: u64 = 80;
-/// Large values on their way in may take this share of all quotas before they evict anything.
+/// Uploads in progress may take this share of all quotas before they evict anything.
 const UPLOADS_PERCENT_MAX: u64 = 10;
 
 pub(crate) struct Tenants {
@@ -43,15 +43,16 @@ pub(crate) struct Tenants {
     quotas_bytes_max: u64,
     /// A smaller item counts as this much, so that a quota also bounds a tenant's part of the index.
     item_bytes_min: u64,
-    /// A tool that moves records must not evict any.
+    /// Whether quotas evict. This is false for an offline tool, which must not evict the records
+    /// that it moves.
     enforces: bool,
     evictions: AtomicU64,
-    /// Those of all tenants.
+    /// The total size of all tenants' uploads in progress.
     uploading_bytes: AtomicU64,
 }
 
 impl Tenants {
-    /// `partitions` are those of all drives.
+    /// `partitions` counts the partitions of all drives.
     pub fn new(
         catalog: Catalog,
         partitions: usize,
@@ -73,7 +74,7 @@ impl Tenants {
         tenants
     }
 
-    /// The most RAM that they take.
+    /// The most RAM that all accounts take.
     pub fn memory_bytes(partitions: usize) -> usize {
         TENANTS_MAX * Account::memory_bytes(partitions)
     }
@@ -135,15 +136,15 @@ impl Tenants {
         self.evictions.load(Ordering::Relaxed)
     }
 
-    /// Evicts what recovery has brought back past each quota, and all that has no tenant.
+    /// Evicts whatever recovery brought back beyond each quota, and all items of deleted tenants.
     pub fn enforce_quotas(&self) {
         self.ids()
             .filter_map(|id| self.lock_account(id))
             .for_each(|mut account| account.make_room(0, 0));
     }
 
-    /// Calls `write` for each tenant whose floors may lack watermarks on a drive. One for which it
-    /// returns false is offered again the next time.
+    /// Calls `write` for each tenant whose floors may lack watermarks on a drive. If `write`
+    /// returns false, that tenant is offered again on the next call.
     pub fn for_each_unmarked(&self, drive: usize, mut write: impl FnMut(TenantId) -> bool) {
         let bit = 1 << drive;
         for (id, account) in self.ids().zip(&self.accounts) {
@@ -183,13 +184,15 @@ impl Tenants {
         }
     }
 
-    /// Each chunk of a large value has an index entry too.
+    /// What an item counts against its quota: its bytes, or the minimum for its index entries if
+    /// that is more. Each chunk of a large value has an index entry too.
     fn weight_of(&self, charge: Charge) -> u64 {
         let totals = charge.totals();
         totals.bytes.max(self.item_bytes_min * (totals.items + totals.chunks))
     }
 
-    /// Until then an upload evicts only when it is committed, as it may depend on an older item.
+    /// Whether uploads in progress are large enough that they must evict now. Otherwise an upload
+    /// evicts only when it is committed, as it may depend on an older item.
     fn uploads_need_room(&self) -> bool {
         self.uploading_bytes.load(Ordering::Relaxed)
             > self.quotas_bytes_max / 100 * UPLOADS_PERCENT_MAX

@@ -1,4 +1,4 @@
-//! Brings the accounts back while one partition is replayed.
+//! Restores the tenants' accounts while one partition is replayed.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ pub(crate) struct Restoration<'a> {
     partition: usize,
     /// Clearings that are still to come.
     pending: BTreeMap<TenantId, Expiry>,
-    /// A floor has risen since this was last taken.
+    /// A floor has risen since this flag was last reset.
     pub has_new_floors: bool,
 }
 
@@ -41,8 +41,8 @@ impl<'a> Restoration<'a> {
         self.tenants.hides(id, self.partition, at)
     }
 
-    /// Takes one tenant's live items, oldest first. Equal parts of them join each group, so that a
-    /// group is of about one age in all partitions.
+    /// Adds one tenant's live items, oldest first. Equal parts of them join each group, so that a
+    /// group has about the same age in all partitions.
     pub fn admit(&self, id: TenantId, items: impl Iterator<Item = (Position, Charge)> + Clone) {
         let Some(mut guard) = self.tenants.lock_account(id) else { return };
         let total: u64 = items.clone().map(|(_, charge)| guard.load_of(charge).weight).sum();

@@ -1,8 +1,8 @@
 //! Enlarges a stopped store, or changes its drives, and keeps its data.
 //!
-//! Keys that change drives are copied first, and mean nothing where they land until the new
-//! membership is agreed. So a resize that is cut short leaves the store as it was or as it should
-//! be, and can be run again.
+//! Keys that change drives are copied first, and the copies are ignored until the new membership is
+//! agreed. So a resize that is cut short leaves the store as it was or as it should be, and can be
+//! run again.
 
 mod mover;
 
@@ -31,7 +31,7 @@ pub struct Resize {
 }
 
 impl Resize {
-    /// Does it. `progress` is told the share of the copying that is done, from 0 to 1.
+    /// Resizes the store. `progress` is told the share of the copying that is done, from 0 to 1.
     pub fn run(&self, config: &Config, progress: &mut dyn FnMut(f64)) -> Result<()> {
         self.run_on(config, &System, progress)
     }
@@ -145,7 +145,7 @@ impl Resize {
 }
 
 /// Agrees the new membership. Drives that leave are told first and drives that join last, so that
-/// the old drives and the new can never both pass for the store.
+/// the old drives and the new can never both have a majority.
 fn commit(
     mut drives: Vec<StoreDevice>,
     old: &Membership,

@@ -63,7 +63,7 @@ impl Mover<'_> {
     /// `weight` is the partition's part of all the work.
     async fn partition(&self, source: &DriveContext, number: usize, weight: f64) -> Result<()> {
         let partition = &source.drive().partitions()[number];
-        // Reclaim must not move records from behind the walk to ahead of it, or the reverse.
+        // Claiming the partition keeps reclaim from moving records while they are copied.
         source.wait_until(|| partition.lock().try_claim().then_some(())).await;
         let last = source.wait_until(|| {
             let mut guard = partition.lock();
@@ -130,7 +130,7 @@ async fn copy_large(
     if !source.drive().partition(hash).has_chunks(hash, &chunks) {
         return Ok(());
     }
-    // As an upload, its chunks are safe from reclaim until the head has followed them.
+    // Registering an upload keeps reclaim from dropping the chunks before the head has been copied.
     let partition = target.drive().partition(hash);
     partition.lock().begin_upload(chunks);
     let copied = async {
@@ -169,7 +169,8 @@ async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
     target
         .wait_until(|| {
             let mut guard = partition.lock();
-            // A delayed clearing that has come due since the record was read has taken it too.
+            // A delayed clearing that came due after the record was read has deleted it, so it is
+            // not copied.
             if guard.clearings() > 0
                 || guard
                     .put(

@@ -1,4 +1,4 @@
-//! Puts the records that a replay meets in the index, and takes out those that turn out to be gone.
+//! Adds replayed records to the index, and removes those that later records or watermarks delete.
 
 use super::Replay;
 use crate::base::clock::Expiry;
@@ -27,7 +27,7 @@ impl Replay<'_> {
                 self.tenants.iter_mut().for_each(|all| all.note(entry.tenant, watermark, self.now));
                 continue;
             }
-            // Without tenants, any that a record names has been deleted.
+            // The store has no tenants, so this record's tenant has been deleted.
             if self.tenants.is_none() && entry.tenant != TenantId::NONE {
                 continue;
             }
@@ -59,7 +59,8 @@ impl Replay<'_> {
         }
     }
 
-    /// Removes the entries that watermarks have ended. Returns false if there can have been none.
+    /// Removes the entries that watermarks have deleted. Returns false if no floor has risen since
+    /// the last call.
     pub(super) fn drop_hidden(&mut self) -> bool {
         let Some(tenants) = &mut self.tenants else { return false };
         self.met_untenanted = false;
@@ -76,7 +77,8 @@ impl Replay<'_> {
         std::mem::take(&mut tenants.has_new_floors)
     }
 
-    /// Makes room in an index that is smaller than the one that the log was written under.
+    /// Evicts the oldest eighth of the replayed segments. This is needed when the index is smaller
+    /// than it was when the log was written.
     fn evict_oldest(&mut self) {
         let count = self.members.len().div_ceil(8);
         self.members.drain(..count);
@@ -121,7 +123,7 @@ pub(super) fn restore_accounts(
     drive: &Drive,
     tail: Sequence,
 ) {
-    // Counted from the tail, a position leaves the high bits to the tenant.
+    // A position relative to the tail fits in 48 bits, which leaves the high bits for the tenant.
     let start = Position { sequence: tail, offset: 0 }.pack();
     let describe = |pointer: Pointer, (word, tenant): Note| {
         let from_start = drive.allocator().position_of(pointer.address).pack() - start;

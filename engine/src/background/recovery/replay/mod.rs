@@ -1,8 +1,8 @@
 //! Replays one partition's log into its index, oldest record first.
 //!
 //! Up to where the log is known to have been flushed, a flaw is damage. If it cannot be tied to a
-//! key, any older record may be one that it replaced, so all of them are dropped. Past that point
-//! a flaw is the torn tail, and the log ends there.
+//! key, the lost record may have replaced any older record, so all older records are dropped. Past
+//! that point a flaw is the torn tail, and the log ends there.
 
 mod indexing;
 
@@ -32,7 +32,7 @@ use crate::state::live_data::LiveData;
 use crate::state::partition::Partition;
 use crate::state::tenant::Restoration;
 
-/// For each share of the keys that the drive holds, the generation that its records count from.
+/// For each share of the keys that the drive holds, the first generation whose records are valid.
 pub(super) type HeldShares = [Option<Generation>; SHARES];
 
 /// How a segment ended.
@@ -49,7 +49,7 @@ pub(super) struct Replay<'a> {
     partition: &'a Partition,
     rebuild: Rebuild<'a>,
     tenants: Option<Restoration<'a>>,
-    /// Some live item is from a time when the store had no tenants.
+    /// Some live item was written when the store had no tenants.
     met_untenanted: bool,
     shares: &'a HeldShares,
     live_data: LiveData,
@@ -60,7 +60,8 @@ pub(super) struct Replay<'a> {
     now: u32,
     evictions: u64,
     damaged: bool,
-    /// How far the superblock says that the log was flushed. Reclaim freed nothing that it copied later.
+    /// How far the superblock says that the log was flushed. The originals of records that reclaim
+    /// copied after this position have not been freed.
     flushed_by_superblock: Position,
 }
 
@@ -98,7 +99,8 @@ impl<'a> Replay<'a> {
         })
     }
 
-    /// Leaves the partition ready to serve, and returns what the superblock must say of it.
+    /// Replays the log and leaves the partition ready to serve. Returns the bounds to record in the
+    /// superblock.
     pub async fn run(
         mut self,
         Chain { links, bounds, .. }: &Chain,
@@ -231,8 +233,8 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    /// Replays a segment from its batches, and gives it a summary. It is never appended to again:
-    /// a record that outlived a torn neighbour would then become valid.
+    /// Replays a segment from its batches, and gives it a summary. The segment is never appended to
+    /// again, because a stale batch that survived after a torn one could then become valid.
     async fn records(
         &mut self,
         codec: Codec,
@@ -276,8 +278,8 @@ impl<'a> Replay<'a> {
         if at.offset as usize + summary::size_bytes(entries.len()) > codec.segment_bytes as usize {
             return Ok(Outcome::Damaged);
         }
-        // The originals of these are all still there. Giving the segment back keeps crash after
-        // crash from using up reclaim's reserve.
+        // The segment holds only reclaim's copies, and their originals still exist. Freeing it
+        // keeps repeated crashes from using up reclaim's reserve.
         if only_copies && links.len() == 1 && at.sequence > self.flushed_by_superblock.sequence {
             let previous = Position {
                 sequence: Sequence(at.sequence.0 - 1),
@@ -295,7 +297,8 @@ impl<'a> Replay<'a> {
         Ok(Outcome::Ends(at.offset))
     }
 
-    /// Looks through `links`, but for the first `skip`, for word that more was flushed.
+    /// Advances `flushed` to the furthest position recorded in the unsealed segments of `links`,
+    /// ignoring the first `skip` links.
     async fn learn_flushed(&mut self, skip: usize, links: &[FoundSegment]) {
         for link in links.iter().skip(skip).filter(|link| link.sealed_end.is_none()) {
             let codec = self.drive.allocator().codec(link.id, link.identity);
