@@ -39,14 +39,14 @@ struct Ring {
     head: usize,
     /// The items that remain from the previous pass.
     old: Range<usize>,
-    lap: u32,
+    pass: u32,
     /// How many of its words have ever been written.
     used: usize,
 }
 
 impl Ring {
     fn new(bounds: Range<usize>) -> Self {
-        Self { head: bounds.start, bounds, old: 0..0, lap: 0, used: 0 }
+        Self { head: bounds.start, bounds, old: 0..0, pass: 0, used: 0 }
     }
 
     fn free_words(&self) -> usize {
@@ -57,7 +57,7 @@ impl Ring {
     fn in_the_way_of(&mut self, words: usize) -> Option<usize> {
         if self.free_words() < words && self.old.is_empty() {
             self.old = self.bounds.start..self.head;
-            (self.head, self.lap) = (self.bounds.start, self.lap.wrapping_add(1));
+            (self.head, self.pass) = (self.bounds.start, self.pass.wrapping_add(1));
         }
         (self.free_words() < words).then_some(self.old.start)
     }
@@ -99,8 +99,8 @@ impl Queues {
 pub(super) struct Cell<'a>(pub &'a [AtomicU64]);
 
 impl<'a> Cell<'a> {
-    pub fn expect(self, print: u32, record_id: RecordId, prefetches: &Prefetches) -> bool {
-        let Some((_, slot)) = self.find(print, record_id) else { return false };
+    pub fn expect(self, fingerprint: u32, record_id: RecordId, prefetches: &Prefetches) -> bool {
+        let Some((_, slot)) = self.find(fingerprint, record_id) else { return false };
         let lines = self.0[slot.offset()..].iter().step_by(LINE_WORDS).take(PREFETCH_LINES);
         lines.for_each(|word| prefetches.add(word));
         true
@@ -108,12 +108,12 @@ impl<'a> Cell<'a> {
 
     pub fn read(
         self,
-        print: u32,
+        fingerprint: u32,
         record_id: RecordId,
         want: Want,
         hold: impl FnOnce(usize) -> Fetched,
     ) -> Option<Contents> {
-        let (word, slot) = self.find(print, record_id)?;
+        let (word, slot) = self.find(fingerprint, record_id)?;
 
         let contents = item::read(&self.0[slot.offset()..], record_id, want, hold)?;
         fence(Acquire);
@@ -124,9 +124,15 @@ impl<'a> Cell<'a> {
         now.is_same_but_for_hits(slot).then_some(contents)
     }
 
-    pub fn insert(self, queues: &mut Queues, print: u32, new: &Original<'_>, occasion: Occasion) {
-        let (fresh, words) = (TableEntry::new(print, new.record_id), new.words());
-        let (word, before) = self.slot_for(print, fresh, queues.small.lap);
+    pub fn insert(
+        self,
+        queues: &mut Queues,
+        fingerprint: u32,
+        new: &Original<'_>,
+        occasion: Occasion,
+    ) {
+        let (fresh, words) = (TableEntry::new(fingerprint, new.record_id), new.words());
+        let (word, before) = self.slot_for(fingerprint, fresh, queues.small.pass);
         if words > queues.small.bounds.len() {
             return;
         }
@@ -134,7 +140,7 @@ impl<'a> Cell<'a> {
             && match before.offset() {
                 0 => {
                     occasion == Occasion::Read
-                        && before.laps_before(queues.small.lap) < SMALL_DIVISOR as u64
+                        && before.passes_before(queues.small.pass) < SMALL_DIVISOR as u64
                 }
                 // The key is already cached. If it is the same record there is nothing to do.
                 // Otherwise the new record goes to the main queue if the old copy had hits.
@@ -153,18 +159,18 @@ impl<'a> Cell<'a> {
             &mut queues.small
         };
         let offset = ring.take(words);
-        new.write(print, &self.0[offset..][..words]);
+        new.write(fingerprint, &self.0[offset..][..words]);
         // A copy that is replaced keeps some credit, so that a key which is read now and then
         // survives a run of writes.
         let hits = if proven { before.hits().saturating_sub(1) } else { 0 };
-        word.store(fresh.placed(offset, ring.lap, hits).0, Release);
+        word.store(fresh.placed(offset, ring.pass, hits).0, Release);
     }
 
     /// Forgets every item.
     pub fn empty(self, queues: &mut Queues) {
         self.0[..queues.small.bounds.start].iter().for_each(|word| vacate(word, TableEntry::EMPTY));
         for ring in [&mut queues.small, &mut queues.main] {
-            *ring = Ring { lap: ring.lap.wrapping_add(1), ..Ring::new(ring.bounds.clone()) };
+            *ring = Ring { pass: ring.pass.wrapping_add(1), ..Ring::new(ring.bounds.clone()) };
         }
     }
 
@@ -176,7 +182,7 @@ impl<'a> Cell<'a> {
             if slot.hits() > 0 && self.make_room_in_main(queues, len) {
                 self.move_to(&mut queues.main, word, slot, len, 0);
             } else {
-                vacate(word, slot.placed(0, queues.small.lap, 0));
+                vacate(word, slot.placed(0, queues.small.pass, 0));
             }
         }
     }
@@ -210,39 +216,45 @@ impl<'a> Cell<'a> {
             let pairs = self.0[to..][..len].iter().zip(&self.0[from..]);
             pairs.for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
         }
-        word.store(slot.placed(to, ring.lap, hits).0, Release);
+        word.store(slot.placed(to, ring.pass, hits).0, Release);
     }
 
     /// The length of the item at `offset`, and its slot if it still has one.
     fn owner_of(self, offset: usize) -> (usize, Option<(&'a AtomicU64, TableEntry)>) {
-        let (print, len) = item::outline(&self.0[offset..]);
+        let (fingerprint, len) = item::outline(&self.0[offset..]);
         self.0.get(offset + len).inspect(|&next| prefetch(next));
-        (len, self.slots(print).find(|(_, slot)| slot.offset() == offset))
+        (len, self.slots(fingerprint).find(|(_, slot)| slot.offset() == offset))
     }
 
     /// The key's own slot, or else the least valuable slot in its bucket.
-    fn slot_for(self, print: u32, fresh: TableEntry, lap: u32) -> (&'a AtomicU64, TableEntry) {
+    fn slot_for(
+        self,
+        fingerprint: u32,
+        fresh: TableEntry,
+        pass: u32,
+    ) -> (&'a AtomicU64, TableEntry) {
         let worth = |slot: TableEntry| match slot {
             _ if slot.has_key_of(fresh) => (0, 0),
             TableEntry::EMPTY => (1, 0),
-            _ if slot.offset() == 0 => (2, !slot.laps_before(lap)),
+            _ if slot.offset() == 0 => (2, !slot.passes_before(pass)),
             _ => (3, slot.hits().into()),
         };
-        self.slots(print).min_by_key(|&(_, slot)| worth(slot)).expect("a bucket has slots")
+        self.slots(fingerprint).min_by_key(|&(_, slot)| worth(slot)).expect("a bucket has slots")
     }
 
-    fn find(self, print: u32, record_id: RecordId) -> Option<(&'a AtomicU64, TableEntry)> {
-        let wanted = TableEntry::new(print, record_id);
-        self.slots(print).find(|(_, slot)| slot.has_record_of(wanted))
+    fn find(self, fingerprint: u32, record_id: RecordId) -> Option<(&'a AtomicU64, TableEntry)> {
+        let wanted = TableEntry::new(fingerprint, record_id);
+        self.slots(fingerprint).find(|(_, slot)| slot.has_record_of(wanted))
     }
 
-    fn slots(self, print: u32) -> impl Iterator<Item = (&'a AtomicU64, TableEntry)> {
-        self.bucket(print).iter().map(|word| (word, TableEntry(word.load(Acquire))))
+    fn slots(self, fingerprint: u32) -> impl Iterator<Item = (&'a AtomicU64, TableEntry)> {
+        self.bucket(fingerprint).iter().map(|word| (word, TableEntry(word.load(Acquire))))
     }
 
-    pub fn bucket(self, print: u32) -> &'a [AtomicU64] {
+    pub fn bucket(self, fingerprint: u32) -> &'a [AtomicU64] {
         let buckets = self.0.len() / TABLE_DIVISOR / LINE_WORDS;
-        &self.0[((u64::from(print) * buckets as u64) >> 32) as usize * LINE_WORDS..][..LINE_WORDS]
+        &self.0[((u64::from(fingerprint) * buckets as u64) >> 32) as usize * LINE_WORDS..]
+            [..LINE_WORDS]
     }
 }
 

@@ -14,9 +14,9 @@ const HITS_MAX: u64 = 3;
 const OFFSET_SHIFT: u32 = 2;
 const KEY_SHIFT: u32 = 20;
 const RECORD_SHIFT: u32 = 34;
-const LAP_SHIFT: u32 = 44;
+const PASS_SHIFT: u32 = 44;
 const KEY_MASK: u64 = (1 << RECORD_SHIFT) - (1 << KEY_SHIFT);
-const RECORD_MASK: u64 = (1 << LAP_SHIFT) - (1 << RECORD_SHIFT);
+const RECORD_MASK: u64 = (1 << PASS_SHIFT) - (1 << RECORD_SHIFT);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct TableEntry(pub u64);
@@ -25,17 +25,22 @@ impl TableEntry {
     pub const EMPTY: Self = Self(0);
 
     /// An entry for an item that has no offset yet.
-    pub fn new(print: u32, record_id: RecordId) -> Self {
+    pub fn new(fingerprint: u32, record_id: RecordId) -> Self {
         let record_tag =
             mix(record_id.address.0 ^ record_id.generation.0.rotate_left(48)) & RECORD_MASK;
-        Self(u64::from(print) << KEY_SHIFT & KEY_MASK | record_tag)
+        Self(u64::from(fingerprint) << KEY_SHIFT & KEY_MASK | record_tag)
     }
 
     /// The entry for an item at `offset`. The pass number distinguishes it from earlier entries
     /// with the same offset.
-    pub fn placed(self, offset: usize, lap: u32, hits: u8) -> Self {
+    pub fn placed(self, offset: usize, pass: u32, hits: u8) -> Self {
         let tags = self.0 & (KEY_MASK | RECORD_MASK);
-        Self(u64::from(lap) << LAP_SHIFT | tags | (offset as u64) << OFFSET_SHIFT | u64::from(hits))
+        Self(
+            u64::from(pass) << PASS_SHIFT
+                | tags
+                | (offset as u64) << OFFSET_SHIFT
+                | u64::from(hits),
+        )
     }
 
     pub fn offset(self) -> usize {
@@ -50,8 +55,9 @@ impl TableEntry {
         (self.0 & HITS_MAX < HITS_MAX).then(|| Self(self.0 + 1))
     }
 
-    pub fn laps_before(self, lap: u32) -> u64 {
-        (u64::from(lap) << LAP_SHIFT).wrapping_sub(self.0 >> LAP_SHIFT << LAP_SHIFT) >> LAP_SHIFT
+    pub fn passes_before(self, pass: u32) -> u64 {
+        (u64::from(pass) << PASS_SHIFT).wrapping_sub(self.0 >> PASS_SHIFT << PASS_SHIFT)
+            >> PASS_SHIFT
     }
 
     pub fn has_key_of(self, other: Self) -> bool {

@@ -31,9 +31,12 @@ impl Original<'_> {
         words(self.key.len(), self.value.len())
     }
 
-    pub(super) fn write(&self, print: u32, out: &[AtomicU64]) {
+    pub(super) fn write(&self, fingerprint: u32, out: &[AtomicU64]) {
         let header = [
-            join(print, self.value.len() as u32 | u32::from(self.head.tenant.0) << TENANT_SHIFT),
+            join(
+                fingerprint,
+                self.value.len() as u32 | u32::from(self.head.tenant.0) << TENANT_SHIFT,
+            ),
             join(self.head.value_crc, self.head.shape()),
             self.record_id.address.0,
             self.record_id.generation.0,
@@ -49,9 +52,9 @@ impl Original<'_> {
 
 /// The fingerprint and the length of the item that starts `words`.
 pub(super) fn outline(item: &[AtomicU64]) -> (u32, usize) {
-    let ((print, value_bytes), (_, shape)) = (split(&item[0]), split(&item[1]));
+    let ((fingerprint, value_bytes), (_, shape)) = (split(&item[0]), split(&item[1]));
     (
-        print,
+        fingerprint,
         words(Head::of_shape(shape).key_bytes.into(), (value_bytes % (1 << TENANT_SHIFT)) as usize),
     )
 }

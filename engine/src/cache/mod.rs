@@ -91,13 +91,14 @@ impl HotCache {
 
     /// A word of the cache line that a search for `hash` starts with.
     pub fn line_of(&self, hash: KeyHash) -> Option<&AtomicU64> {
-        self.place_of(hash).map(|(number, print)| &self.cell(number).bucket(print)[0])
+        self.place_of(hash).map(|(number, fingerprint)| &self.cell(number).bucket(fingerprint)[0])
     }
 
     /// Whether [`Self::read`] is likely to succeed. If so, the copy is added to `prefetches`.
     pub fn expect(&self, hash: KeyHash, record_id: RecordId, prefetches: &Prefetches) -> bool {
-        self.place_of(hash)
-            .is_some_and(|(number, print)| self.cell(number).expect(print, record_id, prefetches))
+        self.place_of(hash).is_some_and(|(number, fingerprint)| {
+            self.cell(number).expect(fingerprint, record_id, prefetches)
+        })
     }
 
     /// The record at `record_id`, whose entry in the index is under `hash`. `hold` allocates a
@@ -109,18 +110,18 @@ impl HotCache {
         want: Want,
         hold: impl FnOnce(usize) -> Fetched,
     ) -> Option<Contents> {
-        let (number, print) = self.place_of(hash)?;
-        self.cell(number).read(print, record_id, want, hold)
+        let (number, fingerprint) = self.place_of(hash)?;
+        self.cell(number).read(fingerprint, record_id, want, hold)
     }
 
     /// Takes a copy of a sound record, unless that would mean waiting.
     pub fn offer(&self, hash: KeyHash, record: &Original<'_>, occasion: Occasion) {
-        let Some((number, print)) = self.place_of(hash) else { return };
+        let Some((number, fingerprint)) = self.place_of(hash) else { return };
         let Some(queues) = &mut self.queues[number].try_lock() else { return };
         // Under the lock, so that a cell which has been given back stays untouched.
         if number < self.live.load(Ordering::Relaxed) {
             let was_full = queues.is_full();
-            self.cell(number).insert(queues, print, record, occasion);
+            self.cell(number).insert(queues, fingerprint, record, occasion);
             // Cells fill evenly, so when one is full huge pages waste nothing.
             if number == 0 && queues.is_full() && !was_full {
                 self.words
@@ -134,11 +135,11 @@ impl HotCache {
     fn place_of(&self, hash: KeyHash) -> Option<(usize, u32)> {
         let live = Some(self.live.load(Ordering::Relaxed)).filter(|&live| live > 0)?;
         let (mut bits, mut number) = (mix(hash.place), self.queues.len());
-        let print = bits as u32;
+        let fingerprint = bits as u32;
         loop {
             number = (((bits >> 32) * number as u64) >> 32) as usize;
             if number < live {
-                return Some((number, print));
+                return Some((number, fingerprint));
             }
             bits = mix(bits);
         }

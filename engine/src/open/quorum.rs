@@ -59,7 +59,7 @@ impl Quorum {
             )));
         }
         absences.iter().for_each(|absence| tracing::warn!("{absence}"));
-        judge(config, &present, &members)?;
+        check_may_start(config, &present, &members)?;
         Self::agree(members, &present, host, true)
     }
 
@@ -120,7 +120,11 @@ pub(crate) fn promise(
 
 /// Refuses to start if that would lose keys that the settings do not allow losing. Otherwise logs
 /// which keys are lost.
-fn judge(config: &Config, present: &PresentDrives<'_>, members: &[StoreDevice]) -> Result<()> {
+fn check_may_start(
+    config: &Config,
+    present: &PresentDrives<'_>,
+    members: &[StoreDevice],
+) -> Result<()> {
     let (missing, all) = (present.missing(), present.newest.membership.members.len());
     let is_stale = |drive: &&StoreDevice| present.is_stale(&drive.file.superblock);
     let stale = members.iter().find(is_stale).map(|drive| &drive.spec);
@@ -130,8 +134,8 @@ fn judge(config: &Config, present: &PresentDrives<'_>, members: &[StoreDevice]) 
              all, or give up the missing ones with `windrow resize --forget-missing`"
         )
     } else if !config.evict && present.have_diverged() {
-        "these drives have been started apart, so their keys are in doubt; start without -M once, \
-         which empties them"
+        "these drives were used separately and have diverged; start once without -M, which \
+         erases them"
             .to_owned()
     } else if let Some(spec) = stale.filter(|_| !config.evict) {
         format!(
@@ -159,7 +163,9 @@ fn report(present: &PresentDrives<'_>, stale: Option<String>) {
         );
     }
     if present.have_diverged() {
-        tracing::warn!("these drives have been started apart, so the cache starts empty");
+        tracing::warn!(
+            "these drives were used separately and have diverged, so the cache starts empty"
+        );
     } else if let Some(name) = stale {
         tracing::warn!("the store has run without {name}, so that drive comes back empty");
     }

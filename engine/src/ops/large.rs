@@ -41,7 +41,7 @@ pub struct Large {
 /// [`Body`](crate::nonblocking::Body).
 pub struct Upload {
     store: Arc<StoreState>,
-    tenant: KeySpace,
+    space: KeySpace,
     large: Large,
     next_id: u64,
     /// How often the partition had been cleared when the upload began.
@@ -88,7 +88,7 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        if let Some(mut account) = self.partition().lock_account(self.tenant.id) {
+        if let Some(mut account) = self.partition().lock_account(self.space.id) {
             account.end_upload(self.large.chunks.value_bytes());
         }
         self.partition().lock().end_upload(&self.large.chunks);
@@ -139,7 +139,7 @@ impl Upload {
     /// `hash` is that of the key, and `cx` is for the key's drive.
     pub(crate) fn begin(
         cx: &DriveContext,
-        tenant: KeySpace,
+        space: KeySpace,
         hash: KeyHash,
         value_bytes: u64,
     ) -> Result<Self, Refusal> {
@@ -152,7 +152,7 @@ impl Upload {
         }
         let first_id = drive.ids().take(Chunks::count_for(value_bytes)).ok_or_else(|| busy(cx))?;
         if partition
-            .lock_account(tenant.id)
+            .lock_account(space.id)
             .is_some_and(|mut account| !account.begin_upload(value_bytes))
         {
             return Err(Refusal::Full);
@@ -162,7 +162,7 @@ impl Upload {
         guard.begin_upload(large.chunks);
         Ok(Self {
             store: Arc::clone(cx.core().store()),
-            tenant,
+            space,
             large,
             next_id: first_id,
             clearings: guard.clearings(),
@@ -183,7 +183,7 @@ impl Upload {
         }
         let (key, mut compressor) = (&hash.to_bytes(), cx.core().compressor());
         let mut record = Record::new(hash, Kind::Chunk, key, value, compressor.as_deref_mut());
-        (record.head.tenant, record.head.cas) = (self.tenant.id, self.next_id);
+        (record.head.tenant, record.head.cas) = (self.space.id, self.next_id);
         let mut guard = drive.partition(hash).lock();
         admit(cx, record.head.size_bytes() as u64)?;
         guard

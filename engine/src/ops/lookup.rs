@@ -34,7 +34,7 @@ use crate::state::removals::Removal;
 pub(crate) enum Target {
     /// The record of the key that is passed to `resolve`.
     Key {
-        tenant: KeySpace,
+        space: KeySpace,
     },
     /// The record of whichever key has the lookup's hash.
     Hash,
@@ -167,17 +167,17 @@ impl Lookup {
     #[inline]
     pub(crate) fn of_key(
         core: &CoreContext,
-        tenant: KeySpace,
+        space: KeySpace,
         key: &[u8],
         want: Want,
         token: u64,
     ) -> Self {
         let store = core.store();
-        let hash = store.hasher().hash(tenant.id, key);
+        let hash = store.hasher().hash(space.id, key);
         let buckets = store.drives()[store.drive_of(hash)].partition(hash).index().lines_of(hash);
         let lines = buckets.into_iter().chain(store.hot_cache().line_of(hash));
         lines.for_each(|word| core.bucket_prefetches().add(word));
-        Self::new(hash, Target::Key { tenant }, want, Class::Client { token })
+        Self::new(hash, Target::Key { space }, want, Class::Client { token })
     }
 
     /// Gives the lookup's reads bulk priority, below that of ordinary client reads.
@@ -260,7 +260,7 @@ impl Lookup {
                     && found.head.kind != Kind::Chunk
                 {
                     found.hidden = partition.hides(found.head.tenant, found.record_id.address)
-                        || matches!(self.target, Target::Key { tenant } if !tenants.is_current(tenant));
+                        || matches!(self.target, Target::Key { space } if !tenants.is_current(space));
                     // If the segment was reused meanwhile, `hides` checked a position that is not
                     // this record's.
                     if cx.drive().allocator().record_at(found.record_id.address) != found.record_id
@@ -304,8 +304,8 @@ impl Lookup {
         if let Progress::Found(found) = &self.progress { Some(found) } else { None }
     }
 
-    pub(crate) fn tenant(&self) -> KeySpace {
-        if let Target::Key { tenant } = self.target { tenant } else { KeySpace::DEFAULT }
+    pub(crate) fn space(&self) -> KeySpace {
+        if let Target::Key { space } = self.target { space } else { KeySpace::DEFAULT }
     }
 
     pub(crate) fn want(&self) -> Want {
@@ -326,7 +326,7 @@ impl Lookup {
         let mut first = None;
         for &(slot, pointer) in &partition.index().candidates(self.index_hash()) {
             let record_id = cx.drive().allocator().record_at(pointer.address);
-            if self.skips_hidden.get() && partition.hides(self.tenant().id, record_id.address) {
+            if self.skips_hidden.get() && partition.hides(self.space().id, record_id.address) {
                 continue;
             }
             if self.record_id() == Some(record_id)
@@ -433,8 +433,8 @@ impl Lookup {
     ) {
         let (drive, head) = (cx.drive(), contents.head);
         let is_target = match (self.target, head.kind) {
-            (Target::Key { tenant }, Kind::Value | Kind::Large) => {
-                (head.tenant, contents.key()) == (tenant.id, key)
+            (Target::Key { space }, Kind::Value | Kind::Large) => {
+                (head.tenant, contents.key()) == (space.id, key)
                     || is_enabled(Failpoint::KeyNotCompared)
             }
             (Target::Hash, Kind::Value | Kind::Large) => {

@@ -228,7 +228,12 @@ impl Device for Drive {
 
     fn queue(&self, setup: QueueSetup<'_>) -> Result<Box<dyn Queue>> {
         let (machine, disk) = (self.machine.clone(), self.number);
-        Ok(Box::new(Line { machine, disk, doorbell: setup.doorbell, flights: Vec::new() }))
+        Ok(Box::new(SimulatedQueue {
+            machine,
+            disk,
+            doorbell: setup.doorbell,
+            flights: Vec::new(),
+        }))
     }
 
     fn is_disconnected(&self) -> bool {
@@ -252,14 +257,14 @@ struct Flight {
 }
 
 /// A queue. A request takes effect when it finishes, as late as a device could make it.
-struct Line {
+struct SimulatedQueue {
     machine: Machine,
     disk: usize,
     doorbell: Arc<Doorbell>,
     flights: Vec<Flight>,
 }
 
-impl Queue for Line {
+impl Queue for SimulatedQueue {
     fn submit(&mut self, request: Request) -> std::result::Result<(), Request> {
         let state = &mut *self.machine.state();
         if self.flights.len() >= state.queue_depth {
@@ -302,7 +307,7 @@ impl Queue for Line {
     }
 }
 
-impl Drop for Line {
+impl Drop for SimulatedQueue {
     /// The process has died. The writes that it had submitted may yet land.
     fn drop(&mut self) {
         let state = &mut *self.machine.state();

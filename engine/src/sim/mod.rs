@@ -24,7 +24,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 use scenario::Scenario;
-use world::{Tally, World};
+use world::{EventCounts, World};
 
 use crate::base::failpoint::{ENABLED, Failpoint};
 
@@ -35,18 +35,18 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 /// Runs the simulation for a seed. Returns its event counts, or the guarantee that it broke.
-fn run(seed: u64) -> Result<Tally, String> {
+fn run(seed: u64) -> Result<EventCounts, String> {
     let mut random = Rng::with_seed(seed);
     let scenario = Scenario::draw(&mut random);
     let mut world = World::new(random, scenario.clone());
     match catch_unwind(AssertUnwindSafe(|| world.run(CUTS_PER_WORLD))) {
-        Ok(()) => Ok(world.tally.clone()),
+        Ok(()) => Ok(world.counts.clone()),
         Err(panic) => {
             let text = panic
                 .downcast_ref::<String>()
                 .map(String::as_str)
                 .or(panic.downcast_ref::<&str>().copied());
-            let (cause, cuts) = (text.unwrap_or("a panic"), world.tally.power_cuts);
+            let (cause, cuts) = (text.unwrap_or("a panic"), world.counts.power_cuts);
             Err(format!(
                 "{cause}, after {cuts} power cuts; replay with WINDROW_SIM_SEED={seed}; {scenario:?}"
             ))
@@ -61,10 +61,10 @@ fn every_promise_holds() {
     }
     let first = setting("WINDROW_SIM_FIRST").unwrap_or(0);
     let worlds = setting("WINDROW_SIM_CUTS").unwrap_or(10_000).div_ceil(CUTS_PER_WORLD);
-    let (mut tallies, mut failures) = (Vec::new(), Vec::new());
+    let (mut all_counts, mut failures) = (Vec::new(), Vec::new());
     for seed in first..first + worlds {
         let outcome = run(seed).inspect_err(|failure| println!("{failure}"));
-        outcome.map_or_else(|failure| failures.push(failure), |tally| tallies.push(tally));
+        outcome.map_or_else(|failure| failures.push(failure), |counts| all_counts.push(counts));
         if failures.len() == 10 {
             break;
         }
@@ -72,28 +72,28 @@ fn every_promise_holds() {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 
     // A simulation that no longer reaches these would pass whatever the engine did.
-    let reached = |name: &str, of: fn(&Tally) -> u64| {
-        let total: u64 = tallies.iter().map(of).sum();
+    let reached = |name: &str, of: fn(&EventCounts) -> u64| {
+        let total: u64 = all_counts.iter().map(of).sum();
         println!("{name}: {total}");
         assert!(total > 0, "there were no {name}");
     };
-    reached("power cuts", |tally| tally.power_cuts);
-    reached("cuts in a format", |tally| tally.cuts_in_format);
-    reached("cuts in recovery", |tally| tally.cuts_in_recovery);
-    reached("cuts in reclaim", |tally| tally.cuts_in_reclaim);
-    reached("cuts in a resize", |tally| tally.cuts_in_resize);
-    reached("requests", |tally| tally.requests);
-    reached("evictions", |tally| tally.evictions);
-    reached("copies", |tally| tally.copies);
-    reached("hits in RAM", |tally| tally.hot_cache_hits);
-    reached("joined reads", |tally| tally.joined_reads);
-    reached("values over budget", |tally| tally.unadmitted);
-    reached("evictions by quota", |tally| tally.quota_evictions);
-    reached("deleted tenants", |tally| tally.deleted_tenants);
-    reached("findings of damage", |tally| tally.damaged);
-    reached("read errors", |tally| tally.read_errors);
-    reached("failed drives", |tally| tally.failed_drives);
-    reached("starts with a drive missing", |tally| tally.missing_drives);
+    reached("power cuts", |counts| counts.power_cuts);
+    reached("cuts in a format", |counts| counts.cuts_in_format);
+    reached("cuts in recovery", |counts| counts.cuts_in_recovery);
+    reached("cuts in reclaim", |counts| counts.cuts_in_reclaim);
+    reached("cuts in a resize", |counts| counts.cuts_in_resize);
+    reached("requests", |counts| counts.requests);
+    reached("evictions", |counts| counts.evictions);
+    reached("copies", |counts| counts.copies);
+    reached("hits in RAM", |counts| counts.hot_cache_hits);
+    reached("joined reads", |counts| counts.joined_reads);
+    reached("values over budget", |counts| counts.unadmitted);
+    reached("evictions by quota", |counts| counts.quota_evictions);
+    reached("deleted tenants", |counts| counts.deleted_tenants);
+    reached("findings of damage", |counts| counts.damaged);
+    reached("read errors", |counts| counts.read_errors);
+    reached("failed drives", |counts| counts.failed_drives);
+    reached("starts with a drive missing", |counts| counts.missing_drives);
 }
 
 #[test]

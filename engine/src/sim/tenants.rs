@@ -35,7 +35,7 @@ impl Oracle {
     /// None if its tenant does not exist just now.
     pub fn space_of(&self, key: usize) -> Option<KeySpace> {
         self.tenant_of(key)
-            .map_or(Some(KeySpace::DEFAULT), |number| Some(self.listing(number)?.space))
+            .map_or(Some(KeySpace::DEFAULT), |number| Some(self.saved_tenant(number)?.space))
     }
 
     /// The keys that are cleared with this one.
@@ -44,9 +44,9 @@ impl Oracle {
         (key % step..self.model.len()).step_by(step)
     }
 
-    fn listing(&self, number: usize) -> Option<SavedTenant> {
-        let listings = self.store.as_ref().expect("a store runs").tenants()?.list();
-        listings.into_iter().find(|listing| listing.space.id == self.id_of(number))
+    fn saved_tenant(&self, number: usize) -> Option<SavedTenant> {
+        let all = self.store.as_ref().expect("a store runs").tenants()?.list();
+        all.into_iter().find(|saved| saved.space.id == self.id_of(number))
     }
 }
 
@@ -68,17 +68,17 @@ impl World {
             self.reach(process, barrier, usize::MAX);
         }
         for number in (0..TENANTS).filter(|_| self.oracle.scenario.tenants) {
-            let found = self.oracle.listing(number).map(|listing| listing.note[0]);
+            let found = self.oracle.saved_tenant(number).map(|saved| saved.note[0]);
             let stamps = std::mem::replace(&mut self.stamps[number], vec![found]);
             assert!(
-                stamps.contains(&found) || self.forked,
+                stamps.contains(&found) || self.diverged,
                 "tenant {number} is {found:?}, and not one of {stamps:?}"
             );
             // A drive that is away may have a change that was never acknowledged.
             if self.running().state().missing_drives() > 0 {
                 self.stamps[number].splice(..0, stamps.into_iter().filter(|&stamp| stamp != found));
             }
-            if found.is_none() || self.forked {
+            if found.is_none() || self.diverged {
                 self.oracle.neighbours(number).for_each(|key| self.forfeit[key] = true);
             }
             let usage =
@@ -90,7 +90,7 @@ impl World {
     /// Creates the tenants that are missing, each with no items. Returns false if a drive fails.
     pub fn make_tenants(&mut self, process: &mut Process) -> bool {
         for number in 0..TENANTS {
-            if !self.oracle.scenario.tenants || self.oracle.listing(number).is_some() {
+            if !self.oracle.scenario.tenants || self.oracle.saved_tenant(number).is_some() {
                 continue;
             }
             let (store, mut barrier) = (self.running(), Barrier::default());
@@ -116,19 +116,18 @@ impl World {
     /// Now and then changes or deletes a tenant, as the last thing in a run.
     pub fn disturb_tenants(&mut self, process: &mut Process) {
         let number = self.random.usize(..TENANTS);
-        let Some(listing) = (self.oracle.scenario.tenants && self.random.u8(..8) == 0)
-            .then(|| self.oracle.listing(number))
+        let Some(saved) = (self.oracle.scenario.tenants && self.random.u8(..8) == 0)
+            .then(|| self.oracle.saved_tenant(number))
             .flatten()
         else {
             return;
         };
-        let (kept, steps) =
-            (self.random.bool().then_some(listing.space), 1 << self.random.u32(..10));
+        let (kept, steps) = (self.random.bool().then_some(saved.space), 1 << self.random.u32(..10));
         if kept.is_none() {
             process.run_until(&mut self.oracle, usize::MAX, |process| process.is_idle());
             // If a crash undoes the deletion, its items may be there or not.
             self.oracle.neighbours(number).for_each(|key| self.forfeit[key] = true);
-            self.tally.deleted_tenants += 1;
+            self.counts.deleted_tenants += 1;
         }
         self.change_tenant(process, number, kept, steps);
     }

@@ -79,7 +79,7 @@ impl World {
     }
 
     pub fn trouble_between_runs(&mut self) {
-        if self.tally.requests == 0 {
+        if self.counts.requests == 0 {
             return;
         }
         match self.oracle.scenario.trouble {
@@ -93,7 +93,7 @@ impl World {
             Trouble::None if self.random.u8(..50) == 0 => self.check_finds_nothing(),
             _ => self.start_empty |= self.random.u8(..100) == 0,
         }
-        if self.start_empty || self.forked {
+        if self.start_empty || self.diverged {
             self.forfeit.fill(true);
         }
     }
@@ -132,7 +132,7 @@ impl World {
             *forfeit |= Some(disk) == away || (disk != home && Some(home) != away);
         }
         if state.disks.len() == 2 && away.is_some() {
-            (self.start_empty, self.forked) = (true, true);
+            (self.start_empty, self.diverged) = (true, true);
         }
     }
 
@@ -162,7 +162,7 @@ impl World {
                     self.wipe_torn_format(&error, |disk, _| !old.contains(&disk));
                 }
                 _ => {
-                    self.tally.cuts_in_resize += 1;
+                    self.counts.cuts_in_resize += 1;
                     self.halt(true);
                 }
             }

@@ -34,7 +34,7 @@ pub(super) enum End {
 
 /// Counts of the events in one simulation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Tally {
+pub(super) struct EventCounts {
     pub power_cuts: u64,
     pub cuts_in_format: u64,
     pub cuts_in_recovery: u64,
@@ -57,7 +57,7 @@ pub(super) struct Tally {
 pub(super) struct World {
     pub oracle: Oracle,
     pub random: Rng,
-    pub tally: Tally,
+    pub counts: EventCounts,
     /// The disks that are named to the store.
     pub members: Vec<usize>,
     /// Keys that the next start may have lost.
@@ -66,7 +66,7 @@ pub(super) struct World {
     pub start_empty: bool,
     /// Drives were used separately and have diverged. They will be emptied when they next start
     /// together.
-    pub forked: bool,
+    pub diverged: bool,
     pub stamps: [Stamps; TENANTS],
     /// A delayed clearing has been asked for in this run, or was pending at its start.
     has_delayed: bool,
@@ -85,10 +85,10 @@ impl World {
             forfeit: vec![false; scenario.keys],
             oracle: Oracle::new(scenario, machine),
             random,
-            tally: Tally::default(),
+            counts: EventCounts::default(),
             members: (0..members).collect(),
             start_empty: false,
-            forked: false,
+            diverged: false,
             stamps: std::array::from_fn(|_| vec![None]),
             has_delayed: false,
             noise: noise.into(),
@@ -102,10 +102,10 @@ impl World {
         } else {
             3 * self.oracle.scenario.keys
         };
-        while self.tally.power_cuts < cuts {
+        while self.counts.power_cuts < cuts {
             self.trouble_between_runs();
             let cut_short =
-                self.random.u8(..8) == 0 || (self.tally.power_cuts == 0 && self.random.bool());
+                self.random.u8(..8) == 0 || (self.counts.power_cuts == 0 && self.random.bool());
             let Some(mut process) = self.start(cut_short) else { continue };
             let requests =
                 std::mem::take(&mut fill) + (1 << self.random.u32(..7)) + self.random.usize(..8);
@@ -148,7 +148,7 @@ impl World {
     /// Starts the store and checks every key, unless the power is cut first.
     pub fn start(&mut self, cut_short: bool) -> Option<Process> {
         let (config, machine) = (self.config(), self.oracle.machine.clone());
-        let first = self.tally.requests == 0;
+        let first = self.counts.requests == 0;
         machine.state().instant = true;
         machine.state().fuse = (cut_short && self.random.bool())
             .then(|| self.random.u32(1..12 * config.devices.len() as u32));
@@ -164,7 +164,7 @@ impl World {
             }
             opened => {
                 drop(opened);
-                self.tally.cuts_in_format += u64::from(first);
+                self.counts.cuts_in_format += u64::from(first);
                 self.halt(true);
                 return None;
             }
@@ -172,7 +172,7 @@ impl World {
         self.oracle.store = Some(store);
         // Diverged drives may have an older clock, which is harmless as none of their items is
         // served.
-        if self.forked {
+        if self.diverged {
             self.oracle.model.seconds = 0;
         }
         let mut process = Process::new(cores, self.random.usize(1..=6));
@@ -182,14 +182,14 @@ impl World {
         let steps =
             if cut_short { self.random.usize(..150 * config.devices.len()) } else { usize::MAX };
         if !process.recover(&mut self.oracle, steps) {
-            self.tally.cuts_in_recovery += 1;
+            self.counts.cuts_in_recovery += 1;
             drop(process);
             self.halt(true);
             return None;
         }
         // Diverged drives may not know of each other's delayed clearing either, but must now agree
         // on it.
-        if self.forked {
+        if self.diverged {
             let drives = &process.worker().state().drives();
             let at = drives[0].clear_at();
             assert!(drives.iter().all(|drive| drive.clear_at() == at), "only some will be cleared");
@@ -223,7 +223,7 @@ impl World {
         let hash = |key| store.hasher().hash(self.oracle.id_of(key), &self.oracle.name_of(key));
         let disk = |key| store.drives()[store.drive_of(hash(key))].name().parse().expect("a disk");
         let disks: Vec<usize> = (0..self.oracle.model.len()).map(disk).collect();
-        self.tally.missing_drives += store.missing_drives() as u64;
+        self.counts.missing_drives += store.missing_drives() as u64;
         // A damaged value is a miss even though its head is found, so only heads are read once
         // there is damage.
         let want = |oracle: &Oracle, key| {
@@ -245,7 +245,7 @@ impl World {
         self.oracle.disk_of = disks;
         self.forfeit.fill(false);
         self.start_empty = false;
-        self.forked &= !whole;
+        self.diverged &= !whole;
     }
 
     /// Starts `requests` requests, and leaves the last few unfinished.
@@ -257,7 +257,7 @@ impl World {
             });
             let (key, intent) = self.request(process.worker());
             process.begin(&self.oracle, |_| (key, intent));
-            self.tally.requests += 1;
+            self.counts.requests += 1;
             settle |= self.trouble_while_running();
             let lull_us = match self.random.u8(..200) {
                 0 => self.random.u64(..2_500_000),
@@ -336,7 +336,7 @@ impl World {
                 .map(|partition| partition.lock())
                 .any(|guard| guard.is_claimed() || guard.log().retired() > 0)
         };
-        self.tally.cuts_in_reclaim +=
+        self.counts.cuts_in_reclaim +=
             u64::from(end == End::PowerCut && store.drives().iter().any(reclaiming));
         let steps = if self.random.bool() { usize::MAX } else { self.random.usize(..60) };
         let stopped = end == End::Stop && process.stop(oracle, steps);
@@ -376,17 +376,17 @@ impl World {
     pub fn halt(&mut self, power_cut: bool) {
         if let Some(stats) = self.oracle.store.take().map(|store| store.stats()) {
             self.oracle.damage_counted += stats.damaged;
-            self.tally.damaged += stats.damaged;
-            self.tally.evictions += stats.evictions;
-            self.tally.copies += stats.copies;
-            self.tally.quota_evictions += stats.quota_evictions;
-            self.tally.hot_cache_hits += stats.hot_cache_hits;
-            self.tally.joined_reads += stats.joined_reads;
-            self.tally.unadmitted += stats.unadmitted;
-            self.tally.read_errors += stats.read_errors;
-            self.tally.failed_drives += stats.failed_devices;
+            self.counts.damaged += stats.damaged;
+            self.counts.evictions += stats.evictions;
+            self.counts.copies += stats.copies;
+            self.counts.quota_evictions += stats.quota_evictions;
+            self.counts.hot_cache_hits += stats.hot_cache_hits;
+            self.counts.joined_reads += stats.joined_reads;
+            self.counts.unadmitted += stats.unadmitted;
+            self.counts.read_errors += stats.read_errors;
+            self.counts.failed_drives += stats.failed_devices;
         }
-        self.tally.power_cuts += u64::from(power_cut);
+        self.counts.power_cuts += u64::from(power_cut);
         if self.oracle.scenario.durability == Durability::Shutdown {
             self.forfeit.fill(true);
         }

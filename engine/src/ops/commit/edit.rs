@@ -92,12 +92,12 @@ impl Edit<'_> {
     /// Refuses a change whose tenant has been deleted, or has evicted or cleared the item that the
     /// lookup saw.
     fn check_tenant(&self) -> Result<(), Refusal> {
-        let tenant = self.lookup.tenant();
+        let space = self.lookup.space();
         let Some(tenants) = self.cx.store().tenants() else { return Ok(()) };
         let seen = self.lookup.found().filter(|_| self.lookup.item().is_some());
-        if !tenants.is_current(tenant) {
+        if !tenants.is_current(space) {
             Err(Refusal::Full)
-        } else if seen.is_some_and(|seen| self.partition.hides(tenant.id, seen.record_id.address)) {
+        } else if seen.is_some_and(|seen| self.partition.hides(space.id, seen.record_id.address)) {
             Err(Refusal::Stale)
         } else {
             Ok(())

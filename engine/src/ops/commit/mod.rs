@@ -172,6 +172,6 @@ fn record_for<'a>(
         (_, None) => Kind::Value,
     };
     let record = Record::new(lookup.hash, kind, key, value, compressor);
-    let head = Head { tenant: lookup.tenant().id, ..new.on(record.head) };
+    let head = Head { tenant: lookup.space().id, ..new.on(record.head) };
     (Record { head, chunks, ..record }, value)
 }

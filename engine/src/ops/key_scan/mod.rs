@@ -8,7 +8,7 @@
 //! item that was there throughout, and those that moved meanwhile perhaps twice. A scan never
 //! blocks reclaim: if reclaim or a clearing takes its segment, it continues from the new tail.
 
-mod round;
+mod heads;
 mod summary;
 
 use std::mem::take;
@@ -73,7 +73,7 @@ pub struct KeyScan {
 
 #[derive(Clone, Copy)]
 struct Client {
-    tenant: KeySpace,
+    space: KeySpace,
     class: Class,
 }
 
@@ -131,8 +131,8 @@ struct SegmentContext<'a> {
 impl KeyScan {
     /// [`Worker::poll`](crate::nonblocking::Worker::poll) reports `token` each time that a read of
     /// this scan finishes.
-    pub fn new(tenant: KeySpace, token: u64) -> Self {
-        let client = Client { tenant, class: Class::Bulk { token } };
+    pub fn new(space: KeySpace, token: u64) -> Self {
+        let client = Client { space, class: Class::Bulk { token } };
         Self { client, drive: 0, partition: 0, cursor: PartitionCursor::default(), whole: true }
     }
 

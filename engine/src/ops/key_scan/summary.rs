@@ -12,7 +12,7 @@ impl SegmentCursor {
         let (block, readable) = match guard.log().open_summary(self.sequence) {
             Some((blocks, entries)) if blocks == self.block => {
                 // Nothing moves while the lock is held, so these are all the remaining entries.
-                self.judge(at, entries);
+                self.keep_live(at, entries);
                 self.at_head = true;
                 return ScanStep::Paused;
             }
@@ -50,19 +50,19 @@ impl SegmentCursor {
             blocks.is_some()
         };
         at.cx.counters().damaged.add((!sound && bytes.is_some()).into());
-        self.judge(at, &entries);
+        self.keep_live(at, &entries);
         sound
     }
 
     /// Keeps the entries of the key space's live items.
-    fn judge(&mut self, at: &SegmentContext<'_>, entries: &[Entry]) {
+    fn keep_live(&mut self, at: &SegmentContext<'_>, entries: &[Entry]) {
         let (index, now) = (at.partition.index(), at.cx.seconds());
-        let tenant = at.client.tenant;
+        let space = at.client.space;
         let items = entries.iter().filter(|entry| {
             matches!(entry.kind, Kind::Value | Kind::Large)
                 && !entry.expiry().has_passed(now)
-                && entry.tenant == tenant.id
-                && !at.partition.hides(tenant.id, at.codec.address_of(entry))
+                && entry.tenant == space.id
+                && !at.partition.hides(space.id, at.codec.address_of(entry))
         });
         index.prefetch(items.clone().map(|entry| entry.hash));
         self.started = 0;
@@ -72,7 +72,7 @@ impl SegmentCursor {
             Some((*entry, pointer.reads))
         }));
         // If the tenant was deleted, the entries may belong to a later tenant with the same id.
-        if at.cx.store().tenants().is_some_and(|tenants| !tenants.is_current(tenant)) {
+        if at.cx.store().tenants().is_some_and(|tenants| !tenants.is_current(space)) {
             self.live.clear();
         }
     }

@@ -28,10 +28,10 @@ pub(super) fn move_keys(
     progress: &mut dyn FnMut(f64),
 ) -> Result<()> {
     let contexts = worker.drives().to_vec();
-    let lane_of =
+    let context_of =
         |salt| contexts.iter().find(|cx| cx.drive().salt() == salt).expect("holders are present");
     let target =
-        |share| (old.holder(share) != new.holder(share)).then(|| lane_of(new.holder(share)));
+        |share| (old.holder(share) != new.holder(share)).then(|| context_of(new.holder(share)));
     let mover = Mover { targets: (0..SHARES).map(target).collect(), done: Cell::new(0.0) };
     let gives = |cx: &&DriveContext| {
         (0..SHARES)

@@ -10,9 +10,9 @@ use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, Kind};
 use crate::format::summary::Entry;
 
 /// A group of reads is small, as it shares the core's time and read buffers with gets.
-const ROUND_ITEMS_MAX: usize = 64;
-const ROUND_READS_MAX: usize = 16;
-const ROUND_BYTES_MAX: usize = 64 << 10;
+const GROUP_ITEMS_MAX: usize = 64;
+const GROUP_READS_MAX: usize = 16;
+const GROUP_BYTES_MAX: usize = 64 << 10;
 /// Heads this close together are fetched with one read.
 const GAP_BYTES_MAX: usize = 4 << 10;
 impl SegmentCursor {
@@ -24,7 +24,7 @@ impl SegmentCursor {
         each: &mut impl FnMut(ScannedItem<'_>),
     ) -> ScanStep {
         if self.reads.is_empty() {
-            self.start_round(at);
+            self.start_group(at);
         }
         for (run, ticket) in take(&mut self.reads) {
             match ticket.fetched() {
@@ -66,14 +66,14 @@ impl SegmentCursor {
         ScanStep::Paused
     }
 
-    fn start_round(&mut self, at: &SegmentContext<'_>) {
+    fn start_group(&mut self, at: &SegmentContext<'_>) {
         let (id, _) = at.cx.drive().geometry().locate(at.codec.start);
         let segment = at.cx.drive().allocator().segment(id);
-        let last = self.live.len().min(self.started + ROUND_ITEMS_MAX);
-        let mut round_bytes = 0;
+        let last = self.live.len().min(self.started + GROUP_ITEMS_MAX);
+        let mut group_bytes = 0;
         while self.started < last
-            && self.reads.len() < ROUND_READS_MAX
-            && round_bytes < ROUND_BYTES_MAX
+            && self.reads.len() < GROUP_READS_MAX
+            && group_bytes < GROUP_BYTES_MAX
         {
             let first = self.started;
             self.started += 1;
@@ -94,13 +94,13 @@ impl SegmentCursor {
             for (next, _) in &self.live[self.started..last] {
                 let near = (self.live[self.started - 1].0.offset as usize..end + GAP_BYTES_MAX)
                     .contains(&(next.offset as usize));
-                let fits = round_bytes + end - start < ROUND_BYTES_MAX;
+                let fits = group_bytes + end - start < GROUP_BYTES_MAX;
                 if !(near && fits && segment.is_written(next.offset)) {
                     break;
                 }
                 (self.started, end) = (self.started + 1, end.max(head_end(next)));
             }
-            round_bytes += end - start;
+            group_bytes += end - start;
             self.read(at, first..self.started);
         }
     }
