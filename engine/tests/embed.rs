@@ -339,3 +339,11 @@ fn clear_removes_every_item_for_good() {
     let db = Db::open(&config(folder.path(), 2)).unwrap();
     assert_eq!(db.handle().keys().collect::<Result<Vec<_>, _>>().unwrap(), [b"after"]);
 }
+
+#[test]
+fn a_db_with_tenants_is_refused() {
+    let folder = folder();
+    let mut config = config(folder.path(), 1);
+    config.tenants = true;
+    assert!(Db::open(&config).unwrap_err().to_string().contains("has no tenants"));
+}

@@ -147,7 +147,9 @@ impl Upload {
         if !drive.service().is_up() {
             return Err(Refusal::Failed);
         }
-        if value_bytes > VALUE_BYTES_MAX.min(drive.geometry().size_bytes / 4) {
+        // A deleted tenant's id may be another's by now, whose quota the upload would take.
+        let is_deleted = cx.store().tenants().is_some_and(|tenants| !tenants.is_current(space));
+        if is_deleted || value_bytes > VALUE_BYTES_MAX.min(drive.geometry().size_bytes / 4) {
             return Err(Refusal::Full);
         }
         let first_id = drive.ids().take(Chunks::count_for(value_bytes)).ok_or_else(|| busy(cx))?;

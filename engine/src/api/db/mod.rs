@@ -51,6 +51,12 @@ impl Db {
         if config.cores == 0 {
             return Err(Error::Invalid("no call can run on 0 cores; give 1 or more".to_owned()));
         }
+        if config.tenants {
+            return Err(Error::Invalid(
+                "a Db has no tenants; unset Config::tenants, or use the non-blocking interface"
+                    .to_owned(),
+            ));
+        }
         // The first workers become the drives' writers, each on a thread of its own.
         let own = config.devices.len();
         let all = Config { cores: config.cores.saturating_add(own), ..config.clone() };

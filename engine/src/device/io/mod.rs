@@ -99,7 +99,7 @@ impl Io {
         until(|| ticket.outcome()).await
     }
 
-    /// A buffer from the chores' pool.
+    /// A buffer from the background pool.
     pub fn scratch(&self, bytes: usize) -> Option<Buffer> {
         self.0.borrow().pools[Class::Background.pool()].take(bytes)
     }
