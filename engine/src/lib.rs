@@ -73,7 +73,7 @@ pub use format::record::VALUE_BYTES_MAX;
 ///     if worker.resolve(&mut lookup, b"key") {
 ///         match worker.commit(&lookup, b"key", change, &mut barrier) {
 ///             Ok(_cas) => break,
-///             Err(Refusal::Stale | Refusal::Busy) => {}
+///             Err(Refusal::Conflict | Refusal::Busy) => {}
 ///             Err(refusal) => panic!("the store is full or has failed: {refusal:?}"),
 ///         }
 ///     }

@@ -1,7 +1,7 @@
 //! What the server takes for granted of a request that a parser has handed it.
 
-use windrow_engine::nonblocking::{INLINE_BYTES_MAX};
-use windrow_engine::{KEY_BYTES_MAX};
+use windrow_engine::KEY_BYTES_MAX;
+use windrow_engine::nonblocking::INLINE_BYTES_MAX;
 
 use crate::protocol::{
     Command, Dialect, Metadata, Payload, Reply, Request, Span, Storage, item_bytes,

@@ -197,7 +197,7 @@ impl Worker {
     /// to come.
     pub fn clear(&self, space: KeySpace, at: Expiry, barrier: &mut Barrier) -> Result<(), Refusal> {
         self.core.stay_awake();
-        self.core.expect_progress();
+        self.core.wake_on_progress();
         clear::clear(self.state(), space, at, barrier)
     }
 
@@ -212,7 +212,7 @@ impl Worker {
     pub fn reached(&self, barrier: &mut Barrier) -> Poll<Result<(), Refusal>> {
         let outcome = barrier.poll(self.state());
         if outcome.is_pending() {
-            self.core.expect_progress();
+            self.core.wake_on_progress();
         }
         outcome
     }

@@ -17,7 +17,7 @@ pub(super) async fn run(cx: DriveContext) {
             until(|| drive.allocator().next_discard((RUN_BYTES_MAX / segment_bytes) as usize))
                 .await;
         // A discard is only advice, so it is skipped when writers are short of free segments.
-        if drive.allocator().free() > drive.allocator().floor(Purpose::Store) {
+        if drive.allocator().free() > drive.allocator().min_free(Purpose::Store) {
             let offset = drive.geometry().start(run[0]).0;
             let discard = Operation::Discard { offset, bytes: run.len() as u64 * segment_bytes };
             if let Err(cause) = cx.io().perform(discard).await {

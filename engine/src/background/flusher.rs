@@ -88,20 +88,21 @@ impl<'a> Flusher<'a> {
 
     /// Nothing while no round is due, and `Some(None)` once there will be no more.
     fn next_round(&mut self) -> Option<Option<Round>> {
-        let (commits, now_us) = (self.cx.drive().commits(), self.cx.now().monotonic_us);
+        let (group_commit, now_us) = (self.cx.drive().group_commit(), self.cx.now().monotonic_us);
         if self.cx.store().cores().have_all_stopped() || self.cx.drive().has_failed() {
             return Some(None);
         }
         let since_us = self.last_round_at_us.take().unwrap_or(now_us);
-        self.dirty_since_us = self.dirty_since_us.or(Some(since_us)).filter(|_| commits.is_dirty());
+        self.dirty_since_us =
+            self.dirty_since_us.or(Some(since_us)).filter(|_| group_commit.is_dirty());
         let flush_at_us = self.dirty_since_us.map_or(u64::MAX, |since| since + FLUSH_PERIOD_US);
         let superblock_at_us = self.superblock_at_us + HEARTBEAT_US;
         let (flush_due, superblock_due) = (now_us >= flush_at_us, now_us >= superblock_at_us);
-        if !flush_due && !superblock_due && !commits.is_wanted() {
+        if !flush_due && !superblock_due && !group_commit.is_wanted() {
             self.cx.wake_by(flush_at_us.min(superblock_at_us));
             return None;
         }
-        let round = commits.start(flush_due, superblock_due);
+        let round = group_commit.start(flush_due, superblock_due);
         if flush_due || round.superblock {
             self.dirty_since_us = None;
         }
@@ -116,7 +117,7 @@ impl<'a> Flusher<'a> {
             numbered.filter(|(number, _)| round.partitions & 1 << number != 0)
         };
         let finish = || {
-            drive.commits().finish(&round);
+            drive.group_commit().finish(&round);
             cx.store().cores().wake_waiters();
         };
         if round.superblock {

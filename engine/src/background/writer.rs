@@ -60,7 +60,7 @@ async fn recover(
 
 /// Lets writes reach the device only while it has lately been confirmed to be this host's.
 async fn renew_lease(cx: &DriveContext, last: &LastSuperblock) {
-    cx.io().allow_changes(0);
+    cx.io().allow_writes(0);
     let mut leaseless_us = 0;
     loop {
         let asked_at_us = cx.now().monotonic_us;
@@ -70,7 +70,7 @@ async fn renew_lease(cx: &DriveContext, last: &LastSuperblock) {
         };
         let took_us = cx.now().monotonic_us - asked_at_us;
         if is_confirmed && took_us < LEASE_US {
-            cx.io().allow_changes(asked_at_us + LEASE_US);
+            cx.io().allow_writes(asked_at_us + LEASE_US);
             leaseless_us = 0;
         } else if !cx.drive().service().is_disconnected() {
             // One long wait may be the process's own pause, so it counts for little.

@@ -13,9 +13,9 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::Occasion;
+use super::OfferedOn;
 use super::entry::TableEntry;
-use super::item::{self, Original};
+use super::item::{self, RecordView};
 use crate::base::memory::{Prefetches, prefetch};
 use crate::device::io::Fetched;
 use crate::format::RecordId;
@@ -36,7 +36,7 @@ const PREFETCH_LINES: usize = 3;
 struct Ring {
     bounds: Range<usize>,
     /// Where the items of the current pass around the ring end.
-    head: usize,
+    header: usize,
     /// The items that remain from the previous pass.
     old: Range<usize>,
     pass: u32,
@@ -46,26 +46,26 @@ struct Ring {
 
 impl Ring {
     fn new(bounds: Range<usize>) -> Self {
-        Self { head: bounds.start, bounds, old: 0..0, pass: 0, used: 0 }
+        Self { header: bounds.start, bounds, old: 0..0, pass: 0, used: 0 }
     }
 
     fn free_words(&self) -> usize {
-        (if self.old.is_empty() { self.bounds.end } else { self.old.start }) - self.head
+        (if self.old.is_empty() { self.bounds.end } else { self.old.start }) - self.header
     }
 
     /// Where the oldest item is, unless there is room for `words` already.
     fn in_the_way_of(&mut self, words: usize) -> Option<usize> {
         if self.free_words() < words && self.old.is_empty() {
-            self.old = self.bounds.start..self.head;
-            (self.head, self.pass) = (self.bounds.start, self.pass.wrapping_add(1));
+            self.old = self.bounds.start..self.header;
+            (self.header, self.pass) = (self.bounds.start, self.pass.wrapping_add(1));
         }
         (self.free_words() < words).then_some(self.old.start)
     }
 
     fn take(&mut self, words: usize) -> usize {
-        self.head += words;
-        self.used = self.used.max(self.head - self.bounds.start);
-        self.head - words
+        self.header += words;
+        self.used = self.used.max(self.header - self.bounds.start);
+        self.header - words
     }
 }
 
@@ -118,7 +118,7 @@ impl<'a> Cell<'a> {
         let contents = item::read(&self.0[slot.offset()..], record_id, want, hold)?;
         fence(Acquire);
         let now = TableEntry(word.load(Relaxed));
-        if let Some(counted) = now.with_hit().filter(|_| want != Want::Head && now == slot) {
+        if let Some(counted) = now.with_hit().filter(|_| want != Want::Header && now == slot) {
             let _ = word.compare_exchange(now.0, counted.0, Relaxed, Relaxed);
         }
         now.is_same_but_for_hits(slot).then_some(contents)
@@ -128,8 +128,8 @@ impl<'a> Cell<'a> {
         self,
         queues: &mut Queues,
         fingerprint: u32,
-        new: &Original<'_>,
-        occasion: Occasion,
+        new: &RecordView<'_>,
+        occasion: OfferedOn,
     ) {
         let (fresh, words) = (TableEntry::new(fingerprint, new.record_id), new.words());
         let (word, before) = self.slot_for(fingerprint, fresh, queues.small.pass);
@@ -139,12 +139,12 @@ impl<'a> Cell<'a> {
         let proven = before.has_key_of(fresh)
             && match before.offset() {
                 0 => {
-                    occasion == Occasion::Read
+                    occasion == OfferedOn::Read
                         && before.passes_before(queues.small.pass) < SMALL_DIVISOR as u64
                 }
                 // The key is already cached. If it is the same record there is nothing to do.
                 // Otherwise the new record goes to the main queue if the old copy had hits.
-                _ if before.has_record_of(fresh) && occasion == Occasion::Read => return,
+                _ if before.has_record_of(fresh) && occasion == OfferedOn::Read => return,
                 _ => before.hits() > 0,
             };
         vacate(word, TableEntry::EMPTY);

@@ -11,7 +11,7 @@ use crate::base::clock::Expiry;
 use crate::base::ids::TenantId;
 use crate::device::io::Fetched;
 use crate::format::RecordId;
-use crate::format::record::Head;
+use crate::format::record::RecordHeader;
 use crate::log::contents::{Contents, Want};
 
 const HEADER_WORDS: usize = 6;
@@ -19,31 +19,31 @@ const TENANT_SHIFT: u32 = 17;
 const WORD_BYTES: usize = size_of::<u64>();
 
 /// A sound record, whose value is as it was before any compression.
-pub(crate) struct Original<'a> {
+pub(crate) struct RecordView<'a> {
     pub record_id: RecordId,
-    pub head: &'a Head,
+    pub header: &'a RecordHeader,
     pub key: &'a [u8],
     pub value: &'a [u8],
 }
 
-impl Original<'_> {
+impl RecordView<'_> {
     pub(super) fn words(&self) -> usize {
         words(self.key.len(), self.value.len())
     }
 
     pub(super) fn write(&self, fingerprint: u32, out: &[AtomicU64]) {
-        let header = [
+        let fields = [
             join(
                 fingerprint,
-                self.value.len() as u32 | u32::from(self.head.tenant.0) << TENANT_SHIFT,
+                self.value.len() as u32 | u32::from(self.header.tenant.0) << TENANT_SHIFT,
             ),
-            join(self.head.value_crc, self.head.shape()),
+            join(self.header.value_crc, self.header.shape()),
             self.record_id.address.0,
             self.record_id.generation.0,
-            self.head.cas,
-            join(self.head.flags, self.head.expiry.0),
+            self.header.cas,
+            join(self.header.flags, self.header.expiry.0),
         ];
-        out.iter().zip(header).for_each(|(word, bits)| word.store(bits, Relaxed));
+        out.iter().zip(fields).for_each(|(word, bits)| word.store(bits, Relaxed));
         let (key, value) = out[HEADER_WORDS..].split_at(self.key.len().div_ceil(WORD_BYTES));
         store(self.key, key);
         store(self.value, value);
@@ -55,7 +55,10 @@ pub(super) fn outline(item: &[AtomicU64]) -> (u32, usize) {
     let ((fingerprint, value_bytes), (_, shape)) = (split(&item[0]), split(&item[1]));
     (
         fingerprint,
-        words(Head::of_shape(shape).key_bytes.into(), (value_bytes % (1 << TENANT_SHIFT)) as usize),
+        words(
+            RecordHeader::of_shape(shape).key_bytes.into(),
+            (value_bytes % (1 << TENANT_SHIFT)) as usize,
+        ),
     )
 }
 
@@ -67,27 +70,34 @@ pub(super) fn read(
     want: Want,
     hold: impl FnOnce(usize) -> Fetched,
 ) -> Option<Contents> {
-    let (header, body) = item.split_first_chunk::<HEADER_WORDS>()?;
-    if (header[2].load(Relaxed), header[3].load(Relaxed))
+    let (fields, body) = item.split_first_chunk::<HEADER_WORDS>()?;
+    if (fields[2].load(Relaxed), fields[3].load(Relaxed))
         != (record_id.address.0, record_id.generation.0)
     {
         return None;
     }
-    let ((value_crc, shape), (flags, expiry)) = (split(&header[1]), split(&header[5]));
-    let (cas, (_, length)) = (header[4].load(Relaxed), split(&header[0]));
+    let ((value_crc, shape), (flags, expiry)) = (split(&fields[1]), split(&fields[5]));
+    let (cas, (_, length)) = (fields[4].load(Relaxed), split(&fields[0]));
     let (tenant, value_bytes) =
         (TenantId((length >> TENANT_SHIFT) as u16), length % (1 << TENANT_SHIFT));
-    let head =
-        Head { tenant, cas, flags, expiry: Expiry(expiry), value_crc, ..Head::of_shape(shape) };
-    let key_bytes = usize::from(head.key_bytes);
+    let header = RecordHeader {
+        tenant,
+        cas,
+        flags,
+        expiry: Expiry(expiry),
+        value_crc,
+        ..RecordHeader::of_shape(shape)
+    };
+    let key_bytes = usize::from(header.key_bytes);
     let start = key_bytes.next_multiple_of(WORD_BYTES);
-    let value = start..start + if want.includes_value_of(&head) { value_bytes as usize } else { 0 };
+    let value =
+        start..start + if want.includes_value_of(&header) { value_bytes as usize } else { 0 };
     let body = body.get(..value.end.div_ceil(WORD_BYTES))?;
     let mut bytes = hold(body.len() * WORD_BYTES);
     for (out, word) in bytes.as_chunks_mut().0.iter_mut().zip(body) {
         *out = word.load(Relaxed).to_ne_bytes();
     }
-    Some(Contents { head, bytes, key: 0..key_bytes, value: Some(value) })
+    Some(Contents { header, bytes, key: 0..key_bytes, value: Some(value) })
 }
 
 fn words(key_bytes: usize, value_bytes: usize) -> usize {

@@ -17,7 +17,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use cell::{Cell, Queues};
-pub(crate) use item::Original;
+pub(crate) use item::RecordView;
 use parking_lot::Mutex;
 
 use crate::base::hash::{KeyHash, mix};
@@ -32,7 +32,7 @@ const CELL_BYTES_MAX: usize = 2 << 20;
 
 /// Why a record is offered to the cache.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Occasion {
+pub(crate) enum OfferedOn {
     Read,
     Write,
 }
@@ -95,7 +95,12 @@ impl HotCache {
     }
 
     /// Whether [`Self::read`] is likely to succeed. If so, the copy is added to `prefetches`.
-    pub fn expect(&self, hash: KeyHash, record_id: RecordId, prefetches: &Prefetches) -> bool {
+    pub fn prefetch_if_present(
+        &self,
+        hash: KeyHash,
+        record_id: RecordId,
+        prefetches: &Prefetches,
+    ) -> bool {
         self.place_of(hash).is_some_and(|(number, fingerprint)| {
             self.cell(number).expect(fingerprint, record_id, prefetches)
         })
@@ -115,7 +120,7 @@ impl HotCache {
     }
 
     /// Takes a copy of a sound record, unless that would mean waiting.
-    pub fn offer(&self, hash: KeyHash, record: &Original<'_>, occasion: Occasion) {
+    pub fn offer(&self, hash: KeyHash, record: &RecordView<'_>, occasion: OfferedOn) {
         let Some((number, fingerprint)) = self.place_of(hash) else { return };
         let Some(queues) = &mut self.queues[number].try_lock() else { return };
         // Under the lock, so that a cell which has been given back stays untouched.

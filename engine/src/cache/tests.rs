@@ -1,7 +1,7 @@
 use std::sync::atomic::AtomicBool;
 
 use super::*;
-use crate::format::record::{Head, Kind};
+use crate::format::record::{Kind, RecordHeader};
 use crate::format::{Address, Generation};
 
 const MIB: usize = 1 << 20;
@@ -30,12 +30,12 @@ impl Version {
         vec![bits as u8; (bits >> 32) as usize % 2000]
     }
 
-    fn offer(self, cache: &HotCache, occasion: Occasion) {
+    fn offer(self, cache: &HotCache, occasion: OfferedOn) {
         let (key, value) = (&self.0.to_le_bytes()[..5], &self.value());
-        let head = &Head { cas: self.1, ..Head::new(Kind::Value, key, value) };
+        let header = &RecordHeader { cas: self.1, ..RecordHeader::new(Kind::Value, key, value) };
         cache.offer(
             self.hash(),
-            &Original { record_id: self.record_id(), head, key, value },
+            &RecordView { record_id: self.record_id(), header, key, value },
             occasion,
         );
     }
@@ -46,7 +46,7 @@ impl Version {
         let Some(copy) = cache.read(self.hash(), self.record_id(), Want::Hit, hold) else {
             return false;
         };
-        assert_eq!((copy.head.cas, copy.key()), (self.1, &self.0.to_le_bytes()[..5]));
+        assert_eq!((copy.header.cas, copy.key()), (self.1, &self.0.to_le_bytes()[..5]));
         assert_eq!(copy.value(), Some(&self.value()[..]));
         true
     }
@@ -54,7 +54,7 @@ impl Version {
     fn fetch(self, cache: &HotCache) -> bool {
         let hit = self.read(cache);
         if !hit {
-            self.offer(cache, Occasion::Read);
+            self.offer(cache, OfferedOn::Read);
         }
         hit
     }
@@ -67,7 +67,7 @@ fn hits(cache: &HotCache, keys: std::ops::Range<u64>) -> usize {
 #[test]
 fn it_holds_what_fits_and_only_for_the_record_that_is_asked_for() {
     let cache = cache(4 * MIB);
-    (0..2500).for_each(|key| Version(key, 1).offer(&cache, Occasion::Write));
+    (0..2500).for_each(|key| Version(key, 1).offer(&cache, OfferedOn::Write));
     assert!((0..2500).all(|key| !Version(key, 2).read(&cache)));
     assert_eq!(hits(&cache, 0..2500), 2500);
 }
@@ -78,7 +78,7 @@ fn a_scan_or_a_load_leaves_the_hot_items_where_they_are() {
     hits(&cache, 100_000..110_000);
     (0..3).for_each(|_| _ = hits(&cache, 0..1500));
     hits(&cache, 200_000..250_000);
-    (300_000..350_000).for_each(|key| Version(key, 1).offer(&cache, Occasion::Write));
+    (300_000..350_000).for_each(|key| Version(key, 1).offer(&cache, OfferedOn::Write));
     assert!(hits(&cache, 0..1500) > 1480);
 }
 
@@ -122,7 +122,7 @@ fn a_reader_never_gets_part_of_an_item_that_is_being_overwritten() {
         scope.spawn(|| {
             let mut random = fastrand::Rng::with_seed(1);
             while !stop.load(Ordering::Relaxed) {
-                draw(&mut random).offer(&cache, Occasion::Write);
+                draw(&mut random).offer(&cache, OfferedOn::Write);
                 cache.fit(usize::from(random.u16(..2000) == 0));
             }
         });

@@ -50,7 +50,7 @@ pub(crate) enum Role {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Header {
+pub(crate) struct BlockHeader {
     pub identity: Identity,
     /// How far the log was durable when this header was written. A bad block before that position
     /// is damage, not a torn tail.
@@ -58,7 +58,7 @@ pub(crate) struct Header {
     pub role: Role,
 }
 
-impl Header {
+impl BlockHeader {
     pub fn encode(&self, salt: Salt, address: Address, out: &mut [u8]) {
         let (role, bytes, count, body_crc) = match self.role {
             Role::Batch { bytes, only_copies } => (1, bytes, only_copies.into(), 0),

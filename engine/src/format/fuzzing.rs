@@ -5,10 +5,12 @@
 
 use zerocopy::IntoBytes;
 
-use super::block::{self, Header, Identity, Role};
+use super::block::{self, BlockHeader, Identity, Role};
 use super::checksum::crc;
 use super::membership::{Membership, SHARES, Share};
-use super::record::{self, CHUNK_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX, Kind};
+use super::record::{
+    self, CHUNK_BYTES, Chunks, INLINE_BYTES_MAX, Kind, PREFIX_BYTES_MAX, RecordHeader,
+};
 use super::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
 use super::superblock::{CHECKED_FROM, Found, MAGIC, SUPERBLOCK_BYTES, Superblock};
 use super::{Address, BLOCK_BYTES, Generation, Geometry, Position, Salt, Sequence};
@@ -27,7 +29,7 @@ pub fn check(input: &[u8]) {
     let place = usize::from(u16::from_le_bytes([low, high]));
     match choice % 6 {
         0 => superblocks(bytes, place),
-        1 => header(bytes, place),
+        1 => block_header(bytes, place),
         2 => record(bytes, place),
         3 => chunks(bytes),
         4 => tenants(bytes),
@@ -77,28 +79,28 @@ fn sound_superblock() -> Superblock {
     Superblock::new(SALT, [1; 16], geometry, membership, Now::default())
 }
 
-fn header(bytes: &[u8], place: usize) {
+fn block_header(bytes: &[u8], place: usize) {
     // The raw input, of any length, must not cause a panic.
-    Header::decode(bytes, SALT, ADDRESS);
+    BlockHeader::decode(bytes, SALT, ADDRESS);
 
     let mut block = [0; block::HEADER_BYTES];
     overwrite(&mut block, bytes);
     let generation = u64::from_le_bytes(*block[16..].first_chunk().expect("inside the header"));
     SALT.at(Generation(generation), ADDRESS).sign(&mut block);
-    let Some(header) = Header::decode(&block, SALT, ADDRESS) else { return };
+    let Some(header) = BlockHeader::decode(&block, SALT, ADDRESS) else { return };
 
     header.encode(SALT, ADDRESS, &mut block);
-    assert_eq!(Header::decode(&block, SALT, ADDRESS), Some(header));
-    assert_eq!(Header::decode(&block[..place % block.len()], SALT, ADDRESS), None);
+    assert_eq!(BlockHeader::decode(&block, SALT, ADDRESS), Some(header));
+    assert_eq!(BlockHeader::decode(&block[..place % block.len()], SALT, ADDRESS), None);
     // No bit of the generation is flipped: that would also change the binding, which cancels the
     // flip one time in 2^32.
     flip(&mut block[24..], place);
-    assert_eq!(Header::decode(&block, SALT, ADDRESS), None);
+    assert_eq!(BlockHeader::decode(&block, SALT, ADDRESS), None);
 }
 
 fn record(bytes: &[u8], place: usize) {
     let binding = SALT.at(GENERATION, ADDRESS);
-    Head::decode(bytes, binding);
+    RecordHeader::decode(bytes, binding);
 
     let mut record = bytes.to_vec();
     record.resize(bytes.len().max(record::HEADER_BYTES), 0);
@@ -109,34 +111,34 @@ fn record(bytes: &[u8], place: usize) {
     let value_crc = crc(&record[value_start..]);
     record[4..8].copy_from_slice(&value_crc.to_le_bytes());
     binding.sign(&mut record[..value_start]);
-    let Some(head) = Head::decode(&record, binding) else { return };
+    let Some(header) = RecordHeader::decode(&record, binding) else { return };
 
-    // A read that ends early gives the same head or none, and no value.
+    // A read that ends early gives the same header or none, and no value.
     let cut = &record[..place % record.len()];
-    assert_eq!(Head::decode(cut, binding), (cut.len() >= value_start).then_some(head));
-    assert_eq!(head.checked_value(cut), None);
+    assert_eq!(RecordHeader::decode(cut, binding), (cut.len() >= value_start).then_some(header));
+    assert_eq!(header.checked_value(cut), None);
 
-    let (key, value) = (head.key(&record), head.checked_value(&record).expect("it was signed"));
-    let mut again = vec![0xff; head.size_bytes()];
-    head.encode(key, value, binding, &mut again);
-    assert_eq!(Head::decode(&again, binding), Some(head));
-    assert_eq!((head.key(&again), head.checked_value(&again)), (key, Some(value)));
+    let (key, value) = (header.key(&record), header.checked_value(&record).expect("it was signed"));
+    let mut again = vec![0xff; header.size_bytes()];
+    header.encode(key, value, binding, &mut again);
+    assert_eq!(RecordHeader::decode(&again, binding), Some(header));
+    assert_eq!((header.key(&again), header.checked_value(&again)), (key, Some(value)));
 
-    if let Some(bytes) = compression::original_bytes(value).filter(|_| head.compressed) {
+    if let Some(bytes) = compression::original_bytes(value).filter(|_| header.compressed) {
         compression::decompress(value, &mut vec![0; bytes]);
     }
 
     // A read of the size in the summary entry must cover the whole record.
-    let chunks = Chunks::decode(value).filter(|_| head.kind == Kind::Large);
-    if head.kind != Kind::Large || chunks.is_some() {
-        let entry = Entry::new(KeyHash { place: 0, tag: 0 }, &head, chunks, 0);
-        assert!(entry.read_bytes() >= head.size_bytes());
+    let chunks = Chunks::decode(value).filter(|_| header.kind == Kind::Large);
+    if header.kind != Kind::Large || chunks.is_some() {
+        let entry = Entry::new(KeyHash { place: 0, tag: 0 }, &header, chunks, 0);
+        assert!(entry.read_bytes() >= header.size_bytes());
     }
 
     flip(&mut again[..value_end], place);
-    let damaged = Head::decode(&again, binding);
+    let damaged = RecordHeader::decode(&again, binding);
     // Only a flip in the key's length changes what the checksum covers.
-    if damaged.is_none_or(|damaged| damaged.key_bytes == head.key_bytes) {
+    if damaged.is_none_or(|damaged| damaged.key_bytes == header.key_bytes) {
         assert_eq!(damaged.and_then(|damaged| damaged.checked_value(&again)), None);
     }
 }
@@ -176,7 +178,7 @@ fn summary(bytes: &[u8], place: usize) {
     let body_crc = crc(&block[block::HEADER_BYTES..]);
     let signed = |role, address| {
         let mut block = block;
-        Header { identity, flushed, role }.encode(SALT, address, &mut block);
+        BlockHeader { identity, flushed, role }.encode(SALT, address, &mut block);
         block
     };
 
@@ -212,8 +214,8 @@ fn entries<T>(
     let result = decode(&mut found);
     assert!(result.is_some() || found.is_empty());
     for entry in &found {
-        assert!(entry.read_bytes() <= HEAD_BYTES_MAX + INLINE_BYTES_MAX);
-        assert!(entry.offset as usize + entry.read_bytes() <= end as usize + HEAD_BYTES_MAX);
+        assert!(entry.read_bytes() <= PREFIX_BYTES_MAX + INLINE_BYTES_MAX);
+        assert!(entry.offset as usize + entry.read_bytes() <= end as usize + PREFIX_BYTES_MAX);
     }
     Some((result?, found))
 }

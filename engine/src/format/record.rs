@@ -17,16 +17,16 @@ pub const VALUE_BYTES_MAX: u64 = 512 << 20;
 /// Four chunks fill a batch.
 pub(crate) const CHUNK_BYTES: usize = INLINE_BYTES_MAX - 128;
 pub(crate) const ALIGN_BYTES: usize = 8;
-/// Enough bytes to hold any record's header and key, and the whole head record of a large value.
-pub(crate) const HEAD_BYTES_MAX: usize = size_bytes(KEY_BYTES_MAX, size_of::<Chunks>());
+/// Enough bytes to hold any record's header and key, and the whole manifest of a large value.
+pub(crate) const PREFIX_BYTES_MAX: usize = size_bytes(KEY_BYTES_MAX, size_of::<Chunks>());
 
 const MARKS: u8 = 0b11;
-pub(super) const HEADER_BYTES: usize = size_of::<Header>();
+pub(super) const HEADER_BYTES: usize = size_of::<RawHeader>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Value = 0,
-    /// The head of a large value. Its own value is a [`Chunks`].
+    /// The manifest of a large value. Its own value is a [`Chunks`].
     Large = 1,
     /// Part of a large value. Its key is the hash of the item's key, and its CAS is its id.
     Chunk = 2,
@@ -42,7 +42,7 @@ impl Kind {
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Header {
+struct RawHeader {
     /// Covers the rest of the header, and the key.
     checksum: U32,
     value_crc: U32,
@@ -57,7 +57,7 @@ struct Header {
 
 /// A record's decoded header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Head {
+pub(crate) struct RecordHeader {
     pub kind: Kind,
     pub tenant: TenantId,
     pub cas: u64,
@@ -71,8 +71,8 @@ pub(crate) struct Head {
     pub value_crc: u32,
 }
 
-impl Head {
-    /// The head of a new record, with no CAS, flags or expiry yet.
+impl RecordHeader {
+    /// The header of a new record, with no CAS, flags or expiry yet.
     pub fn new(kind: Kind, key: &[u8], value: &[u8]) -> Self {
         assert!(key.len() <= KEY_BYTES_MAX && value.len() <= INLINE_BYTES_MAX);
         Self {
@@ -89,7 +89,7 @@ impl Head {
         }
     }
 
-    /// A head with the lengths, kind, marks and compression bit from `shape`. Its other fields are
+    /// A header with the lengths, kind, marks and compression bit from `shape`. Its other fields are
     /// zero.
     pub fn of_shape(shape: u32) -> Self {
         Self {
@@ -116,24 +116,24 @@ impl Head {
 
     /// Reads the record that starts `bytes`, if its header and key are sound.
     pub fn decode(bytes: &[u8], binding: Binding) -> Option<Self> {
-        let (header, _) = Header::ref_from_prefix(bytes).ok()?;
-        let head = Self {
-            tenant: TenantId(header.tenant.get()),
-            cas: header.cas.get(),
-            flags: header.flags.get(),
-            expiry: Expiry(header.expiry.get()),
-            value_crc: header.value_crc.get(),
-            ..Self::of_shape(header.shape.get())
+        let (raw, _) = RawHeader::ref_from_prefix(bytes).ok()?;
+        let header = Self {
+            tenant: TenantId(raw.tenant.get()),
+            cas: raw.cas.get(),
+            flags: raw.flags.get(),
+            expiry: Expiry(raw.expiry.get()),
+            value_crc: raw.value_crc.get(),
+            ..Self::of_shape(raw.shape.get())
         };
-        let sound = binding.verifies(bytes.get(..head.value_start())?)
-            && usize::from(head.key_bytes) <= KEY_BYTES_MAX
-            && head.value_bytes as usize <= INLINE_BYTES_MAX;
-        sound.then_some(head)
+        let sound = binding.verifies(bytes.get(..header.value_start())?)
+            && usize::from(header.key_bytes) <= KEY_BYTES_MAX
+            && header.value_bytes as usize <= INLINE_BYTES_MAX;
+        sound.then_some(header)
     }
 
     /// Writes the whole record. `out` must be [`Self::size_bytes`] long.
     pub fn encode(&self, key: &[u8], value: &[u8], binding: Binding, out: &mut [u8]) {
-        let header = Header {
+        let raw = RawHeader {
             checksum: 0.into(),
             value_crc: self.value_crc.into(),
             cas: self.cas.into(),
@@ -145,7 +145,7 @@ impl Head {
         let padded = out.len() - ALIGN_BYTES;
         out[padded..].fill(0);
         let (front, back) = out.split_at_mut(self.value_start());
-        front[..HEADER_BYTES].copy_from_slice(header.as_bytes());
+        front[..HEADER_BYTES].copy_from_slice(raw.as_bytes());
         front[HEADER_BYTES..].copy_from_slice(key);
         binding.sign(front);
         back[..value.len()].copy_from_slice(value);
@@ -245,38 +245,42 @@ mod tests {
     use super::*;
     use crate::format::{Address, Generation, Salt};
 
-    fn sample(binding: Binding) -> (Head, Vec<u8>) {
+    fn sample(binding: Binding) -> (RecordHeader, Vec<u8>) {
         let (key, value) = (b"key", b"a value");
-        let head =
-            Head { cas: 7, flags: 8, expiry: Expiry(9), ..Head::new(Kind::Value, key, value) };
-        let mut bytes = vec![0xff; head.size_bytes()];
-        head.encode(key, value, binding, &mut bytes);
-        (head, bytes)
+        let header = RecordHeader {
+            cas: 7,
+            flags: 8,
+            expiry: Expiry(9),
+            ..RecordHeader::new(Kind::Value, key, value)
+        };
+        let mut bytes = vec![0xff; header.size_bytes()];
+        header.encode(key, value, binding, &mut bytes);
+        (header, bytes)
     }
 
     #[test]
     fn a_record_holds_only_where_it_was_written() {
         let at =
             |salt, generation, address| Salt(salt).at(Generation(generation), Address(address));
-        let (head, bytes) = sample(at(1, 2, 4096));
-        assert_eq!(Head::decode(&bytes, at(1, 2, 4096)), Some(head));
-        assert_eq!(head.key(&bytes), b"key");
-        assert_eq!(head.checked_value(&bytes), Some(&b"a value"[..]));
+        let (header, bytes) = sample(at(1, 2, 4096));
+        assert_eq!(RecordHeader::decode(&bytes, at(1, 2, 4096)), Some(header));
+        assert_eq!(header.key(&bytes), b"key");
+        assert_eq!(header.checked_value(&bytes), Some(&b"a value"[..]));
         for elsewhere in [at(5, 2, 4096), at(1, 3, 4096), at(1, 2, 4104)] {
-            assert_eq!(Head::decode(&bytes, elsewhere), None);
+            assert_eq!(RecordHeader::decode(&bytes, elsewhere), None);
         }
     }
 
     #[test]
     fn every_flipped_bit_is_caught_and_a_damaged_value_keeps_its_key() {
         let binding = Salt(1).at(Generation(2), Address(3));
-        let (head, bytes) = sample(binding);
-        for bit in 0..head.value_range().end * 8 {
+        let (header, bytes) = sample(binding);
+        for bit in 0..header.value_range().end * 8 {
             let mut damaged = bytes.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
-            let in_value = head.value_range().contains(&(bit / 8));
-            assert_eq!(Head::decode(&damaged, binding), in_value.then_some(head));
-            assert_eq!(head.checked_value(&damaged).is_none(), in_value);
+            let in_value = header.value_range().contains(&(bit / 8));
+            assert_eq!(RecordHeader::decode(&damaged, binding), in_value.then_some(header));
+            assert_eq!(header.checked_value(&damaged).is_none(), in_value);
         }
     }
 }

@@ -4,10 +4,10 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::block::{HEADER_BYTES, Header, Identity, Role};
+use super::block::{BlockHeader, HEADER_BYTES, Identity, Role};
 use super::checksum::Binding;
 use super::checksum::crc;
-use super::record::{ALIGN_BYTES, Chunks, HEAD_BYTES_MAX, Head, INLINE_BYTES_MAX, Kind};
+use super::record::{ALIGN_BYTES, Chunks, INLINE_BYTES_MAX, Kind, PREFIX_BYTES_MAX, RecordHeader};
 use super::{Address, BLOCK_BYTES, Position, Salt};
 use crate::base::clock::Expiry;
 use crate::base::hash::KeyHash;
@@ -34,18 +34,19 @@ pub(crate) struct Entry {
     pub tenant: TenantId,
     /// The record's offset in its segment.
     pub offset: u32,
-    /// The record's size. A large value's head counts its chunks too.
+    /// The record's size. A large value's manifest counts its chunks too.
     pub size_bytes: u32,
     /// The expiry, or the low half of a chunk's id.
     stamp: u32,
 }
 
 impl Entry {
-    /// `chunks` are those that a large value's head names.
-    pub fn new(hash: KeyHash, head: &Head, chunks: Option<Chunks>, offset: u32) -> Self {
-        let size_bytes = head.size_bytes() as u32 + chunks.map_or(0, |all| all.size_bytes() as u32);
-        let stamp = if head.kind == Kind::Chunk { head.cas as u32 } else { head.expiry.0 };
-        Self { hash, kind: head.kind, tenant: head.tenant, offset, size_bytes, stamp }
+    /// `chunks` are those that a large value's manifest names.
+    pub fn new(hash: KeyHash, header: &RecordHeader, chunks: Option<Chunks>, offset: u32) -> Self {
+        let size_bytes =
+            header.size_bytes() as u32 + chunks.map_or(0, |all| all.size_bytes() as u32);
+        let stamp = if header.kind == Kind::Chunk { header.cas as u32 } else { header.expiry.0 };
+        Self { hash, kind: header.kind, tenant: header.tenant, offset, size_bytes, stamp }
     }
 
     /// The hash under which the index keeps the record.
@@ -53,7 +54,7 @@ impl Entry {
         if self.kind == Kind::Chunk { self.hash.of_chunk(self.stamp.into()) } else { self.hash }
     }
 
-    /// A chunk has no expiry of its own: it lives as long as its value's head record.
+    /// A chunk has no expiry of its own: it lives as long as its value's manifest.
     pub fn expiry(&self) -> Expiry {
         if self.kind == Kind::Chunk { Expiry::NEVER } else { Expiry(self.stamp) }
     }
@@ -66,7 +67,7 @@ impl Entry {
 
     /// How much to read to have the whole record.
     pub fn read_bytes(&self) -> usize {
-        let most = HEAD_BYTES_MAX + if self.kind == Kind::Large { 0 } else { INLINE_BYTES_MAX };
+        let most = PREFIX_BYTES_MAX + if self.kind == Kind::Large { 0 } else { INLINE_BYTES_MAX };
         (self.size_bytes as usize).clamp(ALIGN_BYTES, most)
     }
 
@@ -136,7 +137,7 @@ impl Codec {
         let blocks = entries.chunks(ENTRIES_PER_BLOCK).zip(out.rchunks_mut(BLOCK_BYTES));
         for (number, (entries, block)) in (first..).zip(blocks) {
             let role = Role::Summary { body_crc: encode_body(entries, block) };
-            let header = Header { identity: self.identity, flushed, role };
+            let header = BlockHeader { identity: self.identity, flushed, role };
             header.encode(self.salt, self.block_address(number), block);
         }
         self.block_address(first + out.len() / BLOCK_BYTES - 1)
@@ -163,7 +164,7 @@ impl Codec {
         assert_eq!(full_blocks(count) * ENTRIES_PER_BLOCK + last.len(), count);
         let body_crc = encode_body(last, out);
         let role = Role::Seal { data_end: end, count: count as u32, body_crc };
-        Header { identity: self.identity, flushed, role }.encode(
+        BlockHeader { identity: self.identity, flushed, role }.encode(
             self.salt,
             self.seal_address(),
             out,
@@ -201,7 +202,7 @@ impl Codec {
 
     /// What the block at `address` is, if it belongs to this use of the segment.
     pub fn role(&self, block: &[u8], address: Address) -> Option<Role> {
-        let header = Header::decode(block, self.salt, address)?;
+        let header = BlockHeader::decode(block, self.salt, address)?;
         (header.identity == self.identity).then_some(header.role)
     }
 }
@@ -226,10 +227,11 @@ fn decode_body(
     let (raw, _) = <[Raw]>::ref_from_prefix_with_elems(body, count).ok()?;
     let before = out.len();
     out.extend(raw.iter().map(Entry::decode));
-    // The read size of a large value's head is only an upper bound, so an entry may reach past
+    // The read size of a large value's manifest is only an upper bound, so an entry may reach past
     // `end` by at most that bound.
-    let inside =
-        |entry: &Entry| entry.offset as usize + entry.read_bytes() <= end as usize + HEAD_BYTES_MAX;
+    let inside = |entry: &Entry| {
+        entry.offset as usize + entry.read_bytes() <= end as usize + PREFIX_BYTES_MAX
+    };
     let sound = crc(body) == body_crc && out[before..].iter().all(inside);
     if !sound {
         out.truncate(before);

@@ -31,7 +31,7 @@ pub(crate) struct Segment {
     written_bytes: AtomicU32,
     /// When the segment was opened or recovered, in seconds on the store's clock. Live-data
     /// accounting measures its records' lifetimes from then.
-    since: AtomicU32,
+    opened_at: AtomicU32,
 }
 
 impl Segment {
@@ -45,8 +45,8 @@ impl Segment {
         Sequence(self.sequence.load(Ordering::Acquire))
     }
 
-    pub fn since(&self) -> u32 {
-        self.since.load(Ordering::Relaxed)
+    pub fn opened_at(&self) -> u32 {
+        self.opened_at.load(Ordering::Relaxed)
     }
 
     pub fn is_written(&self, offset: u32) -> bool {
@@ -59,7 +59,7 @@ impl Segment {
 
     /// Starts a use of the segment, before any index entry points into it.
     pub fn begin(&self, generation: Generation, sequence: Sequence, written_bytes: u32, now: u32) {
-        self.since.store(now, Ordering::Relaxed);
+        self.opened_at.store(now, Ordering::Relaxed);
         self.set_written(written_bytes);
         self.generation.store(generation.0, Ordering::Release);
         self.sequence.store(sequence.0, Ordering::Release);
@@ -169,8 +169,8 @@ impl SegmentAllocator {
 
     /// Whether `purpose` may add to an open segment. Without this, clients would fill the
     /// segments that reclaim opens from its reserve.
-    pub fn admits(&self, purpose: Purpose) -> bool {
-        self.free() >= self.floor(purpose)
+    pub fn may_append(&self, purpose: Purpose) -> bool {
+        self.free() >= self.min_free(purpose)
     }
 
     /// Takes a free segment, to be the one at `sequence` in a log.
@@ -188,7 +188,7 @@ impl SegmentAllocator {
 
     fn take(&self, purpose: Purpose) -> Option<SegmentId> {
         let mut free = self.free.lock();
-        if free.len() <= self.floor(purpose) {
+        if free.len() <= self.min_free(purpose) {
             return None;
         }
         self.free_len.store(free.len() - 1, Ordering::Relaxed);
@@ -229,7 +229,7 @@ impl SegmentAllocator {
     }
 
     /// How many free segments `purpose` must leave.
-    pub fn floor(&self, purpose: Purpose) -> usize {
+    pub fn min_free(&self, purpose: Purpose) -> usize {
         match purpose {
             Purpose::Store => self.reserve + 1,
             Purpose::Delete => self.reserve,

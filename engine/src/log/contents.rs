@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use crate::device::io::{Fetched, Io};
-use crate::format::record::{Head, Kind};
+use crate::format::record::{Kind, RecordHeader};
 use crate::format::{Binding, compression};
 
 /// How much of an item a lookup reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Want {
     /// Enough to replace or delete it.
-    Head,
+    Header,
     /// The value too.
     Value,
     /// The value, for a client's read. This counts as a hit, which helps the item survive eviction.
@@ -18,15 +18,15 @@ pub enum Want {
 }
 
 impl Want {
-    /// Whether the record's value must be read. A large item's head has a value of a few bytes that
+    /// Whether the record's value must be read. A large item's manifest has a value of a few bytes that
     /// lists its chunks, and even a delete needs that.
-    pub(crate) fn includes_value_of(self, head: &Head) -> bool {
-        self != Self::Head || head.kind == Kind::Large
+    pub(crate) fn includes_value_of(self, header: &RecordHeader) -> bool {
+        self != Self::Header || header.kind == Kind::Large
     }
 }
 
 pub(crate) struct Contents {
-    pub head: Head,
+    pub header: RecordHeader,
     pub bytes: Fetched,
     pub key: Range<usize>,
     /// None if it is damaged, and empty if it was not wanted.
@@ -36,13 +36,13 @@ pub(crate) struct Contents {
 impl Contents {
     /// Checks the record that starts `bytes`. Returns none if its header or key is damaged.
     pub fn decode(io: &Io, binding: Binding, bytes: Fetched, want: Want) -> Option<Self> {
-        let head = Head::decode(&bytes, binding)?;
-        let value = match want.includes_value_of(&head) {
-            true => head.checked_value(&bytes).map(|_| head.value_range()),
+        let header = RecordHeader::decode(&bytes, binding)?;
+        let value = match want.includes_value_of(&header) {
+            true => header.checked_value(&bytes).map(|_| header.value_range()),
             false => Some(0..0),
         };
-        let mut contents = Self { head, bytes, key: head.key_range(), value };
-        if head.compressed && want.includes_value_of(&head) {
+        let mut contents = Self { header, bytes, key: header.key_range(), value };
+        if header.compressed && want.includes_value_of(&header) {
             match contents.decompressed(io) {
                 Some(original) => return Some(original),
                 None => contents.value = None,
@@ -65,6 +65,6 @@ impl Contents {
         let mut bytes = io.hold(value.end);
         bytes[key.clone()].copy_from_slice(self.key());
         compression::decompress(stored, &mut bytes[value.clone()])?;
-        Some(Self { head: self.head, bytes, key, value: Some(value) })
+        Some(Self { header: self.header, bytes, key, value: Some(value) })
     }
 }

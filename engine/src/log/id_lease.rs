@@ -16,12 +16,12 @@ pub(crate) struct IdLease {
     /// All drives of a store share the counter.
     ids: Arc<Ids>,
     durable_ceiling: AtomicU64,
-    commits: Arc<GroupCommit>,
+    group_commit: Arc<GroupCommit>,
 }
 
 impl IdLease {
-    pub fn new(ids: Arc<Ids>, commits: Arc<GroupCommit>) -> Self {
-        Self { ids, durable_ceiling: AtomicU64::new(0), commits }
+    pub fn new(ids: Arc<Ids>, group_commit: Arc<GroupCommit>) -> Self {
+        Self { ids, durable_ceiling: AtomicU64::new(0), group_commit }
     }
 
     /// The first of `count` consecutive ids, or none until the superblock has been written again.
@@ -29,7 +29,7 @@ impl IdLease {
         let first = self.ids.take(count);
         let ceiling = self.durable_ceiling.load(Ordering::Acquire);
         if first + count + LEASE / 2 > ceiling {
-            self.commits.suggest_superblock();
+            self.group_commit.suggest_superblock();
         }
         (first + count <= ceiling).then_some(first)
     }

@@ -26,9 +26,9 @@ use std::sync::Arc;
 
 use crate::base::hash::KeyHash;
 use crate::device::Buffer;
-use crate::format::block::{HEADER_BYTES, Header, Identity, Role};
+use crate::format::block::{BlockHeader, HEADER_BYTES, Identity, Role};
 use crate::format::compression::Compressor;
-use crate::format::record::{Chunks, Head, Kind};
+use crate::format::record::{Chunks, Kind, RecordHeader};
 use crate::format::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
 use crate::format::superblock::Bounds;
 use crate::format::{Address, BATCH_BYTES_MAX, BLOCK_BYTES, Position, SegmentId, Sequence};
@@ -51,11 +51,11 @@ pub(crate) struct Busy;
 pub(crate) struct Record<'a> {
     /// The hash of the item's key, even if the record is a chunk.
     pub hash: KeyHash,
-    pub head: Head,
+    pub header: RecordHeader,
     pub key: &'a [u8],
     /// The value as stored, after any compression.
     pub value: &'a [u8],
-    /// The chunks, if this is the head of a large value.
+    /// The chunks, if this is the manifest of a large value.
     pub chunks: Option<Chunks>,
 }
 
@@ -70,14 +70,15 @@ impl<'a> Record<'a> {
     ) -> Self {
         let shorter = compressor.and_then(|compressor| compressor.compress(value));
         let value = shorter.unwrap_or(value);
-        let head = Head { compressed: shorter.is_some(), ..Head::new(kind, key, value) };
-        Self { hash, head, key, value, chunks: None }
+        let header =
+            RecordHeader { compressed: shorter.is_some(), ..RecordHeader::new(kind, key, value) };
+        Self { hash, header, key, value, chunks: None }
     }
 }
 
 /// A segment of the log.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Member {
+pub(crate) struct LogSegment {
     pub id: SegmentId,
     pub previous_end: u32,
     pub opened_at: u32,
@@ -113,7 +114,7 @@ pub(crate) struct Log {
     writes: Arc<WriteQueue>,
     partition: u16,
     /// Oldest first, with consecutive sequences that end just before `next`.
-    members: VecDeque<Member>,
+    members: VecDeque<LogSegment>,
     next: Sequence,
     open: Option<Open>,
     unwritten: VecDeque<Unwritten>,
@@ -126,7 +127,7 @@ pub(crate) struct Log {
     /// The tail as the superblock on the device has it.
     flushed_tail: Sequence,
     flushed: Position,
-    taken_bytes: u64,
+    client_bytes: u64,
 }
 
 impl Log {
@@ -149,13 +150,13 @@ impl Log {
             tail: Sequence::default(),
             flushed_tail: Sequence::default(),
             flushed: Position::default(),
-            taken_bytes: 0,
+            client_bytes: 0,
         }
     }
 
     /// Continues the log from the sealed segments that recovery kept, which end at
     /// `bounds.resumed`.
-    pub fn resume(&mut self, members: VecDeque<Member>, Bounds { tail, resumed, .. }: Bounds) {
+    pub fn resume(&mut self, members: VecDeque<LogSegment>, Bounds { tail, resumed, .. }: Bounds) {
         self.members = members;
         (self.next, self.written) = (resumed.sequence.next(), resumed.sequence.next());
         (self.closed, self.flushed) = (resumed, resumed);
@@ -163,8 +164,8 @@ impl Log {
     }
 
     /// The total size of the closed batches that hold a client's record, not just reclaim's copies.
-    pub fn taken_bytes(&self) -> u64 {
-        self.taken_bytes
+    pub fn client_bytes(&self) -> u64 {
+        self.client_bytes
     }
 
     /// Appends a record. On [`Busy`] no record was added, though a batch or segment may have been
@@ -174,7 +175,7 @@ impl Log {
         record: &Record<'_>,
         purpose: Purpose,
     ) -> Result<(Address, Entry), Busy> {
-        let size_bytes = record.head.size_bytes();
+        let size_bytes = record.header.size_bytes();
         self.make_room(size_bytes, purpose)?;
         let end = self.open_end();
         let open = self.open.as_mut().expect("room was made");
@@ -183,17 +184,17 @@ impl Log {
         let address = open.codec.start.plus(offset);
         let out = &mut batch.buffer[batch.used_bytes..][..size_bytes];
         let binding = self.allocator.salt().at(open.codec.identity.generation, address);
-        record.head.encode(record.key, record.value, binding, out);
+        record.header.encode(record.key, record.value, binding, out);
         batch.used_bytes += size_bytes;
         batch.only_copies &= purpose == Purpose::Reclaim;
-        let entry = Entry::new(record.hash, &record.head, record.chunks, offset as u32);
+        let entry = Entry::new(record.hash, &record.header, record.chunks, offset as u32);
         open.entries.push(entry);
         open.records += 1;
         Ok((address, entry))
     }
 
     fn make_room(&mut self, size_bytes: usize, purpose: Purpose) -> Result<(), Busy> {
-        if !self.allocator.admits(purpose) {
+        if !self.allocator.may_append(purpose) {
             return Err(Busy);
         }
         if let Some(open) = &self.open {
@@ -234,9 +235,10 @@ impl Log {
     fn open_segment(&mut self, purpose: Purpose) -> Result<(), Busy> {
         let (id, generation) = self.allocator.allocate(purpose, self.next).ok_or(Busy)?;
         let (partition, sequence) = (self.partition, self.next);
-        let (previous_end, opened_at) = (self.closed.offset, self.allocator.segment(id).since());
+        let (previous_end, opened_at) =
+            (self.closed.offset, self.allocator.segment(id).opened_at());
         let identity = Identity { partition, sequence, generation, previous_end, opened_at };
-        self.members.push_back(Member { id, previous_end, opened_at, end: 0 });
+        self.members.push_back(LogSegment { id, previous_end, opened_at, end: 0 });
         self.next = self.next.next();
         let entries = Vec::with_capacity(SUMMARY_RUN_BLOCKS * ENTRIES_PER_BLOCK + 1);
         self.open = Some(Open {
@@ -257,10 +259,10 @@ impl Log {
         buffer.truncate(used_bytes.next_multiple_of(BLOCK_BYTES));
         buffer[used_bytes..].fill(0);
         let role = Role::Batch { bytes: used_bytes as u32, only_copies };
-        let header = Header { identity: open.codec.identity, flushed: self.flushed, role };
+        let header = BlockHeader { identity: open.codec.identity, flushed: self.flushed, role };
         header.encode(self.allocator.salt(), address, &mut buffer);
         member.end += buffer.len() as u32;
-        self.taken_bytes += if only_copies { 0 } else { buffer.len() as u64 };
+        self.client_bytes += if only_copies { 0 } else { buffer.len() as u64 };
         self.closed = Position { sequence: open.codec.identity.sequence, offset: member.end };
         let buffer = Arc::new(buffer);
         self.unwritten.push_back(Unwritten::Batch { address, buffer: Arc::clone(&buffer) });
@@ -351,14 +353,14 @@ impl Log {
     }
 
     /// The segment at `sequence`, unless it is dead or yet to come.
-    pub fn member(&self, sequence: Sequence) -> Option<Member> {
+    pub fn member(&self, sequence: Sequence) -> Option<LogSegment> {
         let from_back = self.next.0.checked_sub(sequence.0).filter(|_| sequence >= self.tail)?;
         self.members.get(self.members.len().checked_sub(from_back as usize)?).copied()
     }
 
     /// How to read the segment at `sequence`, and where its batches end.
     pub fn codec(&self, sequence: Sequence) -> Option<(Codec, u32)> {
-        let Member { id, previous_end, opened_at, end } = self.member(sequence)?;
+        let LogSegment { id, previous_end, opened_at, end } = self.member(sequence)?;
         let generation = self.allocator.segment(id).generation();
         let identity =
             Identity { partition: self.partition, sequence, generation, previous_end, opened_at };
@@ -441,8 +443,8 @@ mod tests {
     fn empty_log() -> Log {
         let (bell, geometry) =
             (Arc::new(Doorbell::new().unwrap()), Geometry::for_size(16 << 20).unwrap());
-        let commits = Arc::new(GroupCommit::new(Arc::clone(&bell)));
-        let ids = Arc::new(IdLease::new(Arc::new(Ids::resume(0, None)), commits));
+        let group_commit = Arc::new(GroupCommit::new(Arc::clone(&bell)));
+        let ids = Arc::new(IdLease::new(Arc::new(Ids::resume(0, None)), group_commit));
         ids.note_durable(ids.next_ceiling(false));
         let allocator =
             SegmentAllocator::new(Salt(1), geometry, ids, Arc::new(Clock::new(0, Now::default())));

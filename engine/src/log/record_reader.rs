@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::device::io::{Class, Io};
-use crate::format::record::{Chunks, Head, Kind};
+use crate::format::record::{Chunks, Kind, RecordHeader};
 use crate::format::summary::{Codec, Entry};
 use crate::log::Record;
 
@@ -47,10 +47,10 @@ pub(crate) async fn read_records<E>(
 }
 
 fn decode<'a>(codec: &Codec, entry: &Entry, bytes: &'a [u8]) -> Option<Record<'a>> {
-    let head = Head::decode(bytes, codec.binding_of(entry))?;
-    let value = head.checked_value(bytes)?;
-    let chunks = if head.kind == Kind::Large { Some(Chunks::decode(value)?) } else { None };
-    Some(Record { hash: entry.hash, head, key: head.key(bytes), value, chunks })
+    let header = RecordHeader::decode(bytes, codec.binding_of(entry))?;
+    let value = header.checked_value(bytes)?;
+    let chunks = if header.kind == Kind::Large { Some(Chunks::decode(value)?) } else { None };
+    Some(Record { hash: entry.hash, header, key: header.key(bytes), value, chunks })
 }
 
 /// Splits off the first entries, as many as one read should fetch, and gives that read's length.

@@ -6,8 +6,8 @@
 use crate::base::clock::Expiry;
 use crate::base::hash::{Hasher, KeyHash};
 use crate::device::io::Io;
-use crate::format::block::{HEADER_BYTES, Header, Role};
-use crate::format::record::{Chunks, Head, Kind};
+use crate::format::block::{BlockHeader, HEADER_BYTES, Role};
+use crate::format::record::{Chunks, Kind, RecordHeader};
 use crate::format::summary::{Codec, Entry};
 use crate::format::{BATCH_BYTES_MAX, BLOCK_BYTES, Position};
 
@@ -112,20 +112,22 @@ impl<'a> SegmentScanner<'a> {
     fn decode(&self, record: &[u8], offset: u32) -> Option<Scanned> {
         let address = self.codec.start.plus(offset as usize);
         let binding = self.codec.salt.at(self.codec.identity.generation, address);
-        let head =
-            Head::decode(record, binding).filter(|head| head.size_bytes() <= record.len())?;
-        let hash = match head.kind {
-            Kind::Value | Kind::Large => self.hasher.hash(head.tenant, head.key(record)),
-            Kind::Tombstone if head.expiry == Expiry::NEVER => {
-                self.hasher.hash(head.tenant, head.key(record))
+        let header = RecordHeader::decode(record, binding)
+            .filter(|header| header.size_bytes() <= record.len())?;
+        let hash = match header.kind {
+            Kind::Value | Kind::Large => self.hasher.hash(header.tenant, header.key(record)),
+            Kind::Tombstone if header.expiry == Expiry::NEVER => {
+                self.hasher.hash(header.tenant, header.key(record))
             }
-            Kind::Chunk | Kind::Tombstone => KeyHash::from_bytes(head.key(record).try_into().ok()?),
+            Kind::Chunk | Kind::Tombstone => {
+                KeyHash::from_bytes(header.key(record).try_into().ok()?)
+            }
         };
-        let value = head.checked_value(record);
-        let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
+        let value = header.checked_value(record);
+        let chunks = value.filter(|_| header.kind == Kind::Large).and_then(Chunks::decode);
         Some(Scanned {
-            entry: Entry::new(hash, &head, chunks, offset),
-            size_bytes: head.size_bytes(),
+            entry: Entry::new(hash, &header, chunks, offset),
+            size_bytes: header.size_bytes(),
             value_is_sound: value.is_some(),
         })
     }
@@ -148,10 +150,10 @@ impl<'a> SegmentScanner<'a> {
         if any { Flaw::Unreadable } else { Flaw::Unsound }
     }
 
-    async fn header(&mut self, start: usize) -> Result<Header, Flaw> {
+    async fn header(&mut self, start: usize) -> Result<BlockHeader, Flaw> {
         self.load(start, BLOCK_BYTES).await?;
         let block = &self.window[start - self.window_start..];
-        let header = Header::decode(block, self.codec.salt, self.codec.start.plus(start));
+        let header = BlockHeader::decode(block, self.codec.salt, self.codec.start.plus(start));
         header.filter(|header| header.identity == self.codec.identity).ok_or(self.flaw_in(start, 1))
     }
 

@@ -28,7 +28,7 @@ impl Barrier {
     /// Adds every change that any core has made so far.
     pub(crate) fn add_all(&mut self, store: &StoreState) {
         for (number, drive) in store.drives().iter().enumerate() {
-            self.add(number, drive.commits().ask_for_flush(u64::MAX));
+            self.add(number, drive.group_commit().ask_for_flush(u64::MAX));
         }
     }
 
@@ -37,7 +37,7 @@ impl Barrier {
             .drives()
             .iter()
             .zip(&self.rounds)
-            .filter(|(drive, round)| !drive.commits().has_finished(**round));
+            .filter(|(drive, round)| !drive.group_commit().has_finished(**round));
         let outcome = match behind.next() {
             None => Ok(()),
             Some((drive, _)) if !drive.service().is_up() => Err(Refusal::Failed),

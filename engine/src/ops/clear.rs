@@ -12,7 +12,7 @@ use crate::base::clock::Expiry;
 use crate::base::config::Durability;
 use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::base::ids::{KeySpace, TenantId};
-use crate::format::record::{Head, Kind};
+use crate::format::record::{Kind, RecordHeader};
 use crate::log::Record;
 use crate::log::allocator::Purpose;
 use crate::state::context::DriveContext;
@@ -67,11 +67,11 @@ fn clear_tenant(
         }
         if !append_watermarks(drive, space.id, Some(at)) {
             drive.allocator().want_reclaim();
-            drive.commits().wake_writer();
+            drive.group_commit().wake_writer();
             return Err(Refusal::Busy);
         }
         if store.config().durability != Durability::Shutdown {
-            barrier.add(number, drive.commits().ask_for_flush(u64::MAX));
+            barrier.add(number, drive.group_commit().ask_for_flush(u64::MAX));
         }
     }
     outcome
@@ -92,8 +92,9 @@ fn append_watermarks(drive: &Drive, id: TenantId, clearing: Option<Expiry>) -> b
         let Some(watermark) = account.watermark(partition.number(), clearing) else { return true };
         let (hash, expiry) = watermark.encode();
         let key = &hash.to_bytes();
-        let head = Head { tenant: id, expiry, ..Head::new(Kind::Tombstone, key, &[]) };
-        let record = Record { hash, head, key, value: &[], chunks: None };
+        let header =
+            RecordHeader { tenant: id, expiry, ..RecordHeader::new(Kind::Tombstone, key, &[]) };
+        let record = Record { hash, header, key, value: &[], chunks: None };
         let appended = guard.log_mut().append(&record, Purpose::Delete);
         appended.map(|_| account.note_appended(partition.number(), watermark)).is_ok()
     })

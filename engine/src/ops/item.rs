@@ -19,7 +19,7 @@ pub struct Item<'a> {
     pub reads: u8,
     /// Seconds since the item's segment was opened, or since the store was opened if that is later.
     pub age_seconds: u32,
-    /// Empty if only the head was wanted.
+    /// Empty if only the header was wanted.
     pub value: Value<'a>,
 }
 

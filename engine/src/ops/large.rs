@@ -1,7 +1,7 @@
 //! Values too long for one record. They are written and read a chunk at a time, so no such value
 //! is ever whole in RAM.
 //!
-//! Each chunk is a record with an index entry of its own, in the key's partition. The head comes
+//! Each chunk is a record with an index entry of its own, in the key's partition. The manifest comes
 //! last and names them, so an upload that is given up or cut short changes nothing.
 
 use std::collections::VecDeque;
@@ -19,7 +19,7 @@ use crate::log::contents::Want;
 use crate::log::{Busy, Record};
 use crate::ops::item::Value;
 use crate::ops::lookup::{Lookup, Target};
-use crate::ops::refusal::{Refusal, admit, busy, no_room};
+use crate::ops::refusal::{Refusal, check_room, no_room, request_room};
 use crate::state::context::DriveContext;
 use crate::state::partition::{Partition, PartitionGuard};
 use crate::state::store::StoreState;
@@ -152,7 +152,8 @@ impl Upload {
         if is_deleted || value_bytes > VALUE_BYTES_MAX.min(drive.geometry().size_bytes / 4) {
             return Err(Refusal::Full);
         }
-        let first_id = drive.ids().take(Chunks::count_for(value_bytes)).ok_or_else(|| busy(cx))?;
+        let first_id =
+            drive.ids().take(Chunks::count_for(value_bytes)).ok_or_else(|| request_room(cx))?;
         if partition
             .lock_account(space.id)
             .is_some_and(|mut account| !account.begin_upload(value_bytes))
@@ -185,9 +186,9 @@ impl Upload {
         }
         let (key, mut compressor) = (&hash.to_bytes(), cx.core().compressor());
         let mut record = Record::new(hash, Kind::Chunk, key, value, compressor.as_deref_mut());
-        (record.head.tenant, record.head.cas) = (self.space.id, self.next_id);
+        (record.header.tenant, record.header.cas) = (self.space.id, self.next_id);
         let mut guard = drive.partition(hash).lock();
-        admit(cx, record.head.size_bytes() as u64)?;
+        check_room(cx, record.header.size_bytes() as u64)?;
         guard
             .put(&mut record, None, 0, Purpose::Store, None)
             .map_err(|Busy| no_room(cx, &mut guard))?;

@@ -14,11 +14,11 @@ use zerocopy::IntoBytes;
 use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::base::hash::KeyHash;
 use crate::base::ids::KeySpace;
-use crate::cache::{Occasion, Original};
+use crate::cache::{OfferedOn, RecordView};
 use crate::device::io::{Class, Fetched, Ticket, Tolerance};
 use crate::device::is_media_error;
 use crate::format::RecordId;
-use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, Kind};
+use crate::format::record::{Chunks, Kind, PREFIX_BYTES_MAX, RecordHeader};
 use crate::format::summary::Entry;
 use crate::index::{Pointer, Slot};
 use crate::log::contents::{Contents, Want};
@@ -46,14 +46,14 @@ pub(crate) enum Target {
 /// The record that a lookup has found.
 pub(crate) struct Found {
     pub record_id: RecordId,
-    pub head: Head,
+    pub header: RecordHeader,
     pub chunks: Option<Chunks>,
     /// Kept only if the value was wanted.
     bytes: Option<Fetched>,
     /// The value's range in `bytes`.
     value: Range<u32>,
     /// The wanted parts of the record are valid and, for a large value, all its chunks are indexed.
-    serves: bool,
+    is_intact: bool,
     /// Its tenant has evicted or cleared it.
     hidden: bool,
     reads: u8,
@@ -62,7 +62,7 @@ pub(crate) struct Found {
 
 impl Found {
     pub fn charge(&self, hash: KeyHash) -> Charge {
-        Charge::of(&Entry::new(hash, &self.head, self.chunks, 0))
+        Charge::of(&Entry::new(hash, &self.header, self.chunks, 0))
     }
 
     pub fn value(&self) -> &[u8] {
@@ -76,14 +76,14 @@ impl Found {
 
 /// What a record with the same tag turned out to be.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Other {
+pub(crate) enum Verdict {
     AnotherKey,
     /// Its header is lost, so it may or may not be this key's.
     Damaged,
     /// The read failed, so it may be this key's, and a later read may succeed. A change to the key
     /// drops the entry if `may_go`, and is refused otherwise.
     Unreadable {
-        may_go: bool,
+        may_be_dropped: bool,
     },
 }
 
@@ -101,9 +101,9 @@ pub struct Lookup {
     want: Want,
     class: Class,
     progress: Progress,
-    pub(crate) others: Vec<(RecordId, Other)>,
+    pub(crate) ruled_out: Vec<(RecordId, Verdict)>,
     /// The drive was out of service when the lookup was last resolved.
-    is_cut_off: bool,
+    drive_is_down: bool,
     /// Whether to skip records that their tenant has evicted or cleared. A read may, but a change
     /// must find them.
     pub(crate) skips_hidden: Cell<bool>,
@@ -114,16 +114,16 @@ impl Lookup {
     /// returned true.
     #[inline]
     pub fn item(&self) -> Option<Item<'_>> {
-        let found = self.found().filter(|found| found.serves && !found.hidden)?;
+        let found = self.found().filter(|found| found.is_intact && !found.hidden)?;
         let value = match found.chunks {
             Some(chunks) => Value::Large(Large { hash: self.hash, chunks }),
             None => Value::Bytes(found.value()),
         };
         Some(Item {
-            flags: found.head.flags,
-            cas: found.head.cas,
-            expiry: found.head.expiry,
-            marks: found.head.marks,
+            flags: found.header.flags,
+            cas: found.header.cas,
+            expiry: found.header.expiry,
+            marks: found.header.marks,
 
             reads: found.reads,
             age_seconds: found.age_seconds,
@@ -134,8 +134,9 @@ impl Lookup {
     /// Whether the lookup has found no item only because the device gave no answer. A read may
     /// treat that as a miss, but the key may still have a value.
     pub fn is_inconclusive(&self) -> bool {
-        let is_unread = |(_, other): &(RecordId, Other)| matches!(other, Other::Unreadable { .. });
-        self.found().is_none() && (self.is_cut_off || self.others.iter().any(is_unread))
+        let is_unread =
+            |(_, other): &(RecordId, Verdict)| matches!(other, Verdict::Unreadable { .. });
+        self.found().is_none() && (self.drive_is_down || self.ruled_out.iter().any(is_unread))
     }
 
     /// Moves the value out of the core's read buffers. Whoever keeps a resolved lookup while
@@ -156,8 +157,8 @@ impl Lookup {
             want,
             class,
             progress: Progress::Nothing,
-            others: Vec::new(),
-            is_cut_off: false,
+            ruled_out: Vec::new(),
+            drive_is_down: false,
             skips_hidden,
         }
     }
@@ -193,7 +194,11 @@ impl Lookup {
         // The record id is taken before `is_written` is checked, so that the answer cannot be about
         // an earlier generation of the segment.
         if let Some((_, pointer, record_id)) = self.next_candidate(cx, drive.partition(hash))
-            && !cx.store().hot_cache().expect(hash, record_id, cx.core().cache_prefetches())
+            && !cx.store().hot_cache().prefetch_if_present(
+                hash,
+                record_id,
+                cx.core().cache_prefetches(),
+            )
             && drive.allocator().is_written(pointer.address)
         {
             self.read(cx, record_id, pointer);
@@ -209,7 +214,7 @@ impl Lookup {
         let drive = cx.drive();
         let partition = drive.partition(self.hash);
         // Background reads wait for a disconnected drive, and client reads do not.
-        self.is_cut_off =
+        self.drive_is_down =
             !drive.service().is_up() && (self.class != Class::Background || drive.has_failed());
         loop {
             let Some((slot, pointer, record_id)) = self.next_candidate(cx, partition) else {
@@ -242,7 +247,7 @@ impl Lookup {
                 }
             }
             if let Progress::Found(found) = &mut self.progress {
-                if found.head.expiry.has_passed(cx.seconds()) {
+                if found.header.expiry.has_passed(cx.seconds()) {
                     // Removing the entry spares later misses a read. No tombstone is needed, as the
                     // expired record supersedes the key's older records.
                     let (mut guard, address) = (partition.lock(), found.record_id.address);
@@ -257,9 +262,9 @@ impl Lookup {
                     continue;
                 }
                 if let Some(tenants) = cx.store().tenants()
-                    && found.head.kind != Kind::Chunk
+                    && found.header.kind != Kind::Chunk
                 {
-                    found.hidden = partition.hides(found.head.tenant, found.record_id.address)
+                    found.hidden = partition.hides(found.header.tenant, found.record_id.address)
                         || matches!(self.target, Target::Key { space } if !tenants.is_current(space));
                     // If the segment was reused meanwhile, `hides` checked a position that is not
                     // this record's.
@@ -276,7 +281,7 @@ impl Lookup {
     /// Forgets what was read.
     pub(crate) fn restart(&mut self) {
         self.progress = Progress::Nothing;
-        self.others.clear();
+        self.ruled_out.clear();
     }
 
     /// Takes a chunk that was found damaged out of the index. A record whose header is lost
@@ -289,7 +294,7 @@ impl Lookup {
             partition.index().candidates(self.index_hash())[..]
         {
             let record_id = drive.allocator().record_at(address);
-            let removal = if self.verdict_on(record_id) == Some(Other::Damaged) {
+            let removal = if self.verdict_on(record_id) == Some(Verdict::Damaged) {
                 Removal::OfUnknownKey
             } else if self.record_id() == Some(record_id) {
                 Removal::OfDamagedChunk
@@ -312,8 +317,8 @@ impl Lookup {
         self.want
     }
 
-    pub(crate) fn verdict_on(&self, record_id: RecordId) -> Option<Other> {
-        self.others.iter().find(|(other, _)| *other == record_id).map(|&(_, verdict)| verdict)
+    pub(crate) fn verdict_on(&self, record_id: RecordId) -> Option<Verdict> {
+        self.ruled_out.iter().find(|(other, _)| *other == record_id).map(|&(_, verdict)| verdict)
     }
 
     /// The entry that the lookup is reading or has found, or else the first that it has not ruled
@@ -335,7 +340,7 @@ impl Lookup {
                 first = Some((slot, pointer, record_id));
             }
         }
-        first.filter(|_| !self.is_cut_off)
+        first.filter(|_| !self.drive_is_down)
     }
 
     fn record_id(&self) -> Option<RecordId> {
@@ -352,8 +357,8 @@ impl Lookup {
     }
 
     fn bytes_wanted(&self, pointer: Pointer) -> usize {
-        pointer.size_bytes_max().min(if self.want == Want::Head {
-            HEAD_BYTES_MAX
+        pointer.size_bytes_max().min(if self.want == Want::Header {
+            PREFIX_BYTES_MAX
         } else {
             usize::MAX
         })
@@ -390,16 +395,16 @@ impl Lookup {
     fn note_error(&mut self, cx: &DriveContext, record_id: RecordId, cause: &io::Error) {
         let tolerance = Tolerance::of(cx.store().config());
         let verdict = match tolerance == Tolerance::Lenient && is_media_error(cause) {
-            true => Other::Damaged,
-            false => Other::Unreadable { may_go: tolerance.accepts(cause) },
+            true => Verdict::Damaged,
+            false => Verdict::Unreadable { may_be_dropped: tolerance.accepts(cause) },
         };
         self.rule_out(cx, record_id, verdict);
     }
 
-    fn rule_out(&mut self, cx: &DriveContext, record_id: RecordId, verdict: Other) {
-        cx.counters().damaged.add((verdict == Other::Damaged).into());
+    fn rule_out(&mut self, cx: &DriveContext, record_id: RecordId, verdict: Verdict) {
+        cx.counters().damaged.add((verdict == Verdict::Damaged).into());
         self.progress = Progress::Nothing;
-        self.others.push((record_id, verdict));
+        self.ruled_out.push((record_id, verdict));
     }
 
     /// Checks a record from the log, and offers it to the hot cache.
@@ -413,11 +418,12 @@ impl Lookup {
     ) {
         let binding = cx.drive().salt().at(record_id.generation, record_id.address);
         let Some(contents) = Contents::decode(cx.io(), binding, bytes, self.want) else {
-            return self.rule_out(cx, record_id, Other::Damaged);
+            return self.rule_out(cx, record_id, Verdict::Damaged);
         };
-        if let Some(value) = contents.value().filter(|_| self.want != Want::Head) {
-            let original = Original { record_id, head: &contents.head, key: contents.key(), value };
-            cx.store().hot_cache().offer(self.index_hash(), &original, Occasion::Read);
+        if let Some(value) = contents.value().filter(|_| self.want != Want::Header) {
+            let original =
+                RecordView { record_id, header: &contents.header, key: contents.key(), value };
+            cx.store().hot_cache().offer(self.index_hash(), &original, OfferedOn::Read);
         }
         self.examine(cx, record_id, entry, contents, key);
     }
@@ -431,47 +437,48 @@ impl Lookup {
         contents: Contents,
         key: &[u8],
     ) {
-        let (drive, head) = (cx.drive(), contents.head);
-        let is_target = match (self.target, head.kind) {
+        let (drive, header) = (cx.drive(), contents.header);
+        let is_target = match (self.target, header.kind) {
             (Target::Key { space }, Kind::Value | Kind::Large) => {
-                (head.tenant, contents.key()) == (space.id, key)
+                (header.tenant, contents.key()) == (space.id, key)
                     || is_enabled(Failpoint::KeyNotCompared)
             }
             (Target::Hash, Kind::Value | Kind::Large) => {
-                cx.store().hasher().hash(head.tenant, contents.key()) == self.hash
+                cx.store().hasher().hash(header.tenant, contents.key()) == self.hash
             }
             (Target::Chunk { id }, Kind::Chunk) => {
-                head.cas == id && contents.key() == self.hash.to_bytes()
+                header.cas == id && contents.key() == self.hash.to_bytes()
             }
             _ => false,
         };
         if !is_target {
-            return self.rule_out(cx, record_id, Other::AnotherKey);
+            return self.rule_out(cx, record_id, Verdict::AnotherKey);
         }
 
         let partition = drive.partition(self.hash);
         let value = contents.value();
-        let chunks = value.filter(|_| head.kind == Kind::Large).and_then(Chunks::decode);
-        let mut serves = value.is_some() && (head.kind != Kind::Large || chunks.is_some());
-        if !serves {
+        let chunks = value.filter(|_| header.kind == Kind::Large).and_then(Chunks::decode);
+        let mut is_intact = value.is_some() && (header.kind != Kind::Large || chunks.is_some());
+        if !is_intact {
             cx.counters().damaged.add(1);
         }
-        serves &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
+        is_intact &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
         if self.want == Want::Hit && reads < Pointer::READS_MAX {
             partition.index().count_read(slot, record_id.address);
         }
         let bytes =
-            (serves && self.want != Want::Head && chunks.is_none()).then_some(contents.bytes);
+            (is_intact && self.want != Want::Header && chunks.is_none()).then_some(contents.bytes);
         let value = contents.value.map_or(0..0, |value| value.start as u32..value.end as u32);
-        let age_seconds =
-            cx.seconds().saturating_sub(drive.allocator().segment_at(record_id.address).since());
+        let age_seconds = cx
+            .seconds()
+            .saturating_sub(drive.allocator().segment_at(record_id.address).opened_at());
         self.progress = Progress::Found(Found {
             record_id,
-            head,
+            header,
             chunks,
             bytes,
             value,
-            serves,
+            is_intact,
             hidden: false,
             reads,
             age_seconds,

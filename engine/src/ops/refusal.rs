@@ -7,7 +7,7 @@ use crate::state::partition::PartitionGuard;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// The key has changed since the lookup was resolved. Resolve it, and decide again.
-    Stale,
+    Conflict,
     /// There is no room yet. Try again when [`Events::retry`](crate::nonblocking::Events::retry) is
     /// set.
     Busy,
@@ -18,7 +18,7 @@ pub enum Refusal {
 }
 
 /// Refuses what a drive that may not evict has no room for.
-pub(crate) fn admit(cx: &DriveContext, growth_bytes: u64) -> Result<(), Refusal> {
+pub(crate) fn check_room(cx: &DriveContext, growth_bytes: u64) -> Result<(), Refusal> {
     let has_room = cx.store().config().evict || cx.drive().has_room_for(growth_bytes);
     if has_room { Ok(()) } else { Err(Refusal::Full) }
 }
@@ -34,17 +34,17 @@ pub(crate) fn no_room(cx: &DriveContext, guard: &mut PartitionGuard<'_>) -> Refu
         guard.pressure().set_refused_key(false);
         return Refusal::Full;
     }
-    busy(cx)
+    request_room(cx)
 }
 
 /// Refuses for now, requests reclaim, and arranges for the core to be woken when there is progress.
-pub(crate) fn busy(cx: &DriveContext) -> Refusal {
+pub(crate) fn request_room(cx: &DriveContext) -> Refusal {
     let drive = cx.drive();
     if drive.fullness().is_wedged() {
         return Refusal::Full;
     }
     drive.fullness().starve();
     drive.allocator().want_reclaim();
-    cx.core().expect_progress();
+    cx.core().wake_on_progress();
     Refusal::Busy
 }

@@ -155,8 +155,9 @@ impl<'a> TenantAdmin<'a> {
         }
         // Using an id as the version also orders changes made by runs with different drives.
         self.tenants.change_catalog(|| drives[0].ids().take_for_next_superblock(), change)?;
-        sound()
-            .for_each(|(number, drive)| barrier.add(number, drive.commits().ask_for_superblock()));
+        sound().for_each(|(number, drive)| {
+            barrier.add(number, drive.group_commit().ask_for_superblock())
+        });
         Ok(())
     }
 }

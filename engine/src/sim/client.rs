@@ -74,7 +74,7 @@ impl Client {
     pub fn start(worker: &Worker, oracle: &Oracle, token: u64, key: usize, intent: Intent) -> Self {
         let (name, space) = (oracle.name_of(key), oracle.space_of(key).expect("its tenant exists"));
         let want =
-            if matches!(intent, Intent::Get | Intent::Touch(_)) { Want::Hit } else { Want::Head };
+            if matches!(intent, Intent::Get | Intent::Touch(_)) { Want::Hit } else { Want::Header };
         let is_large = matches!(&intent, Intent::Store { content, .. } if content.bytes().len() > INLINE_BYTES_MAX);
         let mut lookup = worker.lookup(space, &name, want, token);
         worker.start(&mut lookup, token % 3 == 2);
@@ -101,7 +101,7 @@ impl Client {
     pub fn step(&mut self, worker: &Worker, oracle: &mut Oracle) {
         self.wait = match self.try_step(worker, oracle) {
             Ok(wait) => wait,
-            Err(Refusal::Stale) => {
+            Err(Refusal::Conflict) => {
                 self.stage = Stage::Resolve;
                 Wait::Nothing
             }
@@ -191,7 +191,9 @@ impl Client {
         }
         let item = self.lookup.item();
         match &item {
-            Some(item) => oracle.model.check_hit(self.key, item, self.lookup.want() != Want::Head),
+            Some(item) => {
+                oracle.model.check_hit(self.key, item, self.lookup.want() != Want::Header)
+            }
             None if self.lookup.is_inconclusive() => oracle.check_unanswered(),
             None if oracle.model.current(self.key).is_some() => oracle.check_miss(self.key),
             None => {}

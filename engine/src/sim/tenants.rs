@@ -62,8 +62,8 @@ impl World {
         if self.oracle.scenario.tenants {
             let (store, mut barrier) = (self.running(), Barrier::default());
             for (number, drive) in store.state().drives().iter().enumerate() {
-                barrier.add(number, drive.commits().ask_for_superblock());
-                drive.commits().wake_writer();
+                barrier.add(number, drive.group_commit().ask_for_superblock());
+                drive.group_commit().wake_writer();
             }
             self.reach(process, barrier, usize::MAX);
         }

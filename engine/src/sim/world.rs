@@ -224,10 +224,10 @@ impl World {
         let disk = |key| store.drives()[store.drive_of(hash(key))].name().parse().expect("a disk");
         let disks: Vec<usize> = (0..self.oracle.model.len()).map(disk).collect();
         self.counts.missing_drives += store.missing_drives() as u64;
-        // A damaged value is a miss even though its head is found, so only heads are read once
+        // A damaged value is a miss even though its header is found, so only headers are read once
         // there is damage.
         let want = |oracle: &Oracle, key| {
-            if oracle.model.is_in_doubt(key) && !oracle.harmed { Want::Value } else { Want::Head }
+            if oracle.model.is_in_doubt(key) && !oracle.harmed { Want::Value } else { Want::Header }
         };
         process.audit(&mut self.oracle, want, |oracle, key, item, want| {
             if !oracle.model.settle(key, item, oracle.now_us) && !self.forfeit[key] {

@@ -112,7 +112,7 @@ impl CoreContext {
     }
 
     /// Asks to be woken when a write, a flush or reclaim has got further.
-    pub fn expect_progress(&self) {
+    pub fn wake_on_progress(&self) {
         self.is_waiting.set(true);
         if self.store.cores().start_waiting(self.number) {
             self.must_recheck.set(true);
@@ -244,7 +244,7 @@ impl DriveContext {
         until(|| {
             let found = check();
             if found.is_none() {
-                self.core.expect_progress();
+                self.core.wake_on_progress();
             }
             found
         })

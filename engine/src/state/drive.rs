@@ -30,7 +30,7 @@ pub(crate) struct Drive {
     partitions: Box<[Partition]>,
     allocator: Arc<SegmentAllocator>,
     writes: Arc<WriteQueue>,
-    commits: Arc<GroupCommit>,
+    group_commit: Arc<GroupCommit>,
     ids: Arc<IdLease>,
     fullness: Fullness,
     service: CachePadded<Service>,
@@ -58,9 +58,9 @@ impl Drive {
         writer: &Arc<Doorbell>,
         store_wide: &StoreWide,
     ) -> Self {
-        let commits = Arc::new(GroupCommit::new(Arc::clone(writer)));
+        let group_commit = Arc::new(GroupCommit::new(Arc::clone(writer)));
         let writes = Arc::new(WriteQueue::new(write_pool, budget, Arc::clone(writer)));
-        let ids = Arc::new(IdLease::new(Arc::clone(&store_wide.ids), Arc::clone(&commits)));
+        let ids = Arc::new(IdLease::new(Arc::clone(&store_wide.ids), Arc::clone(&group_commit)));
         let allocator = Arc::new(SegmentAllocator::new(
             superblock.salt,
             superblock.geometry,
@@ -75,7 +75,7 @@ impl Drive {
             partitions: indexes.enumerate().map(partition).collect(),
             allocator,
             writes,
-            commits,
+            group_commit,
             ids,
             fullness: Fullness::default(),
             service: CachePadded::default(),
@@ -122,8 +122,8 @@ impl Drive {
         &self.writes
     }
 
-    pub fn commits(&self) -> &GroupCommit {
-        &self.commits
+    pub fn group_commit(&self) -> &GroupCommit {
+        &self.group_commit
     }
 
     pub fn ids(&self) -> &IdLease {
@@ -143,7 +143,7 @@ impl Drive {
     pub fn log_bytes(&self) -> u64 {
         let (allocator, geometry) = (&self.allocator, self.geometry());
         let kept =
-            1 + allocator.floor(Purpose::Store) + allocator.margin() + self.partitions.len() / 2;
+            1 + allocator.min_free(Purpose::Store) + allocator.margin() + self.partitions.len() / 2;
         (geometry.segments() - kept) as u64 * u64::from(geometry.segment_bytes)
     }
 
@@ -155,7 +155,7 @@ impl Drive {
     /// Whether a drive that may not evict has room for `growth_bytes` more of live data.
     pub fn has_room_for(&self, growth_bytes: u64) -> bool {
         self.allocator.free() > self.geometry().segments() / 4
-            || self.fullness.admits(self.live_bytes(), growth_bytes, self.log_bytes())
+            || self.fullness.has_room(self.live_bytes(), growth_bytes, self.log_bytes())
     }
 
     pub fn clear_at(&self) -> Expiry {
@@ -188,7 +188,7 @@ impl Drive {
             at = Expiry::NEVER;
         }
         self.clear_at.store(at.0, Ordering::Release);
-        self.commits.ask_for_superblock()
+        self.group_commit.ask_for_superblock()
     }
 
     pub fn fail(&self, cause: &std::io::Error) {

@@ -24,7 +24,7 @@ impl Default for Fullness {
 
 impl Fullness {
     /// Whether a change may be made that adds `growth_bytes` to the live data.
-    pub fn admits(&self, live_bytes: u64, growth_bytes: u64, log_bytes: u64) -> bool {
+    pub fn has_room(&self, live_bytes: u64, growth_bytes: u64, log_bytes: u64) -> bool {
         live_bytes <= self.resume_at_bytes.load(Relaxed)
             && (growth_bytes == 0
                 || (live_bytes + growth_bytes) * 100 <= log_bytes * LIVE_PERCENT_MAX)

@@ -48,7 +48,7 @@ pub(crate) struct Charge {
 }
 
 impl Charge {
-    /// Chunks are charged with their head, so that they stop counting when it does.
+    /// Chunks are charged with their manifest, so that they stop counting when it does.
     pub const NONE: Self = Self { size_bytes: 0, expiry: Expiry::NEVER, tenant: TenantId::NONE };
 
     pub fn of(entry: &Entry) -> Self {
@@ -150,7 +150,7 @@ impl LiveData {
 
     /// The live bytes as of the last [`Self::advance`], or a few more. Unlike [`Self::live`], this
     /// takes constant time.
-    pub fn unlapsed_bytes(&self) -> u64 {
+    pub fn live_bytes_upper_bound(&self) -> u64 {
         self.indexed.bytes.saturating_sub(self.lapsed.bytes)
     }
 

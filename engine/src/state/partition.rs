@@ -24,7 +24,7 @@ use crate::format::summary::Codec;
 use crate::format::superblock::Bounds;
 use crate::index::{Index, Pointer, Slot};
 use crate::log::allocator::{Purpose, SegmentAllocator};
-use crate::log::{Busy, Log, Member, Record};
+use crate::log::{Busy, Log, LogSegment, Record};
 
 pub(crate) struct Partition {
     number: usize,
@@ -41,7 +41,7 @@ struct PartitionState {
     live_data: LiveData,
     removals: PendingRemovals,
     pressure: IndexPressure,
-    /// Large values that have chunks and no head yet, each with the bytes uploaded so far.
+    /// Large values that have chunks and no manifest yet, each with the bytes uploaded so far.
     uploads: Vec<(Chunks, u64)>,
     clearings: u64,
     is_claimed: bool,
@@ -146,7 +146,7 @@ impl PartitionGuard<'_> {
     /// index.
     pub fn resume(
         &mut self,
-        segments: VecDeque<Member>,
+        segments: VecDeque<LogSegment>,
         bounds: Bounds,
         live_data: LiveData,
         now: u32,
@@ -175,8 +175,8 @@ impl PartitionGuard<'_> {
     ) -> Result<Address, Busy> {
         let (Partition { number, index, allocator, .. }, state) =
             (self.partition, &mut *self.state);
-        let (hash, account) = match record.head.kind {
-            Kind::Chunk => (record.hash.of_chunk(record.head.cas), None),
+        let (hash, account) = match record.header.kind {
+            Kind::Chunk => (record.hash.of_chunk(record.header.cas), None),
             _ => (record.hash, account),
         };
         let Some(slot) = old.map(|old| old.slot).or_else(|| index.vacancy(hash)) else {
@@ -184,13 +184,13 @@ impl PartitionGuard<'_> {
             return Err(Busy);
         };
         if let Some(account) = &account {
-            record.head.expiry = account.cap(record.head.expiry);
+            record.header.expiry = account.cap(record.header.expiry);
         }
         let (address, entry) = state.log.append(record, purpose)?;
         let charge = Charge::of(&entry);
-        state.live_data.add(charge, allocator.segment_at(address).since());
+        state.live_data.add(charge, allocator.segment_at(address).opened_at());
         if let Some(old) = old {
-            state.live_data.remove(old.charge, allocator.segment_at(old.address).since());
+            state.live_data.remove(old.charge, allocator.segment_at(old.address).opened_at());
         }
         // The index entry is set before any quota eviction, so that no reader sees the key without
         // a value.
@@ -233,7 +233,7 @@ impl PartitionGuard<'_> {
     pub fn remove(&mut self, OldEntry { slot, address, charge }: OldEntry, removal: Removal) {
         let (partition, state) = (self.partition, &mut *self.state);
         partition.index.remove(slot);
-        state.live_data.remove(charge, partition.allocator.segment_at(address).since());
+        state.live_data.remove(charge, partition.allocator.segment_at(address).opened_at());
         if let Some(mut account) = partition.lock_account(charge.tenant) {
             account.remove(partition.number, partition.allocator.position_of(address), charge);
         }
@@ -275,7 +275,7 @@ impl PartitionGuard<'_> {
         self.state.clearings
     }
 
-    /// Keeps reclaim from dropping these chunks, although no head names them yet.
+    /// Keeps reclaim from dropping these chunks, although no manifest names them yet.
     pub fn begin_upload(&mut self, chunks: Chunks) {
         self.state.uploads.push((chunks, 0));
     }
@@ -336,7 +336,7 @@ impl PartitionGuard<'_> {
     }
 
     fn publish(&self) {
-        let live_bytes = self.state.live_data.unlapsed_bytes() + self.uploaded_bytes();
+        let live_bytes = self.state.live_data.live_bytes_upper_bound() + self.uploaded_bytes();
         self.partition.live_bytes.store(live_bytes, Ordering::Relaxed);
     }
 }

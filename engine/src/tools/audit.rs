@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use super::findings::{Cost, Damage, Finding, Verdict};
-use super::offline_store::{LogSegment, Member};
+use super::offline_store::{LogSegment, OfflineDrive};
 use crate::base::task::until;
 use crate::device::io::Class;
 use crate::format::block::HEADER_BYTES;
@@ -15,7 +15,7 @@ use crate::log::segment_scanner::SegmentScanner;
 use crate::ops::lookup::{Lookup, Target};
 
 pub(super) struct Audit<'a> {
-    member: &'a Member,
+    member: &'a OfflineDrive,
     codec: Codec,
     scanner: SegmentScanner<'a>,
     verdict: &'a RefCell<Verdict>,
@@ -28,7 +28,7 @@ pub(super) struct Audit<'a> {
 }
 
 impl<'a> Audit<'a> {
-    pub async fn run(member: &'a Member, segment: LogSegment, verdict: &'a RefCell<Verdict>) {
+    pub async fn run(member: &'a OfflineDrive, segment: LogSegment, verdict: &'a RefCell<Verdict>) {
         let (cx, codec) = (&member.cx, segment.codec);
         let log = &member.logs[usize::from(codec.identity.partition)];
         let mut audit = Self {
@@ -128,16 +128,16 @@ impl<'a> Audit<'a> {
     }
 
     /// Whether the record is live. The index keeps the chunks of a replaced value, so a chunk is
-    /// live only if its key's head lists it.
+    /// live only if its key's manifest lists it.
     async fn is_live(&self, entry: &Entry) -> bool {
         let is_indexed = self.member.is_indexed(&self.codec, entry);
         if !is_indexed || entry.kind != Kind::Chunk {
             return is_indexed;
         }
         let (cx, class) = (&self.member.cx, Class::Client { token: 0 });
-        let mut head = Lookup::new(entry.hash, Target::Hash, Want::Head, class);
-        until(|| head.resolve(cx, &[]).then_some(())).await;
-        head.found().and_then(|found| found.chunks).is_some_and(|chunks| entry.is_among(&chunks))
+        let mut header = Lookup::new(entry.hash, Target::Hash, Want::Header, class);
+        until(|| header.resolve(cx, &[]).then_some(())).await;
+        header.found().and_then(|found| found.chunks).is_some_and(|chunks| entry.is_among(&chunks))
     }
 
     /// Finds the flawed blocks of a summary. Recovery makes it again from the records.

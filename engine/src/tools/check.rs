@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::audit::Audit;
 use super::findings::{Cost, Damage, Finding, Verdict};
-use super::offline_store::{Member, OfflineStore};
+use super::offline_store::{OfflineDrive, OfflineStore};
 use crate::background::recovery::dry_run::RecoveredLog;
 use crate::base::config::Config;
 use crate::base::error::Result;
@@ -66,7 +66,7 @@ fn check_membership(store: &OfflineStore<'_>, verdict: &mut Verdict) {
     }
 }
 
-async fn check_superblock_copies(member: &Member, verdict: &RefCell<Verdict>) {
+async fn check_superblock_copies(member: &OfflineDrive, verdict: &RefCell<Verdict>) {
     for offset in [0, SUPERBLOCK_BYTES as u64] {
         let copy = member.cx.io().fetch(Address(offset), SUPERBLOCK_BYTES).await;
         // A crash between the two writes leaves one copy behind, but its counter is never off by
@@ -87,7 +87,7 @@ async fn check_superblock_copies(member: &Member, verdict: &RefCell<Verdict>) {
 
 /// Reports each run of segments that recovery needed and the survey did not find. Their offsets are
 /// unknown.
-fn check_gaps(member: &Member, partition: u16, log: &RecoveredLog, verdict: &mut Verdict) {
+fn check_gaps(member: &OfflineDrive, partition: u16, log: &RecoveredLog, verdict: &mut Verdict) {
     let sequences = log.links.iter().map(|link| link.codec.identity.sequence);
     let dropped = sequences.take_while(|&sequence| sequence < log.kept.tail);
     let mut expected: Sequence = log.found.tail;

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::time::{Duration, SystemTime};
 
-use super::offline_store::{LogSegment, Member, OfflineStore};
+use super::offline_store::{LogSegment, OfflineDrive, OfflineStore};
 use crate::base::config::Config;
 use crate::base::error::Result;
 use crate::device::host::System;
@@ -102,7 +102,7 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
     let sizes = RefCell::new(Histogram::new([0].into_iter().chain((6..30).map(|bits| 1 << bits))));
     let ages = RefCell::new(Histogram::new(AGE_BOUNDS_SECONDS));
     let live = RefCell::new(vec![Totals::default(); store.members.len()]);
-    let count = async |member: &Member, segment: LogSegment| {
+    let count = async |member: &OfflineDrive, segment: LogSegment| {
         let age = member.cx.seconds().saturating_sub(segment.codec.identity.opened_at);
         for entry in entries(member, &segment).await {
             let totals = Charge::of(&entry).totals();
@@ -133,7 +133,7 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
 }
 
 /// The summary entries of the records that recovery keeps in a segment.
-async fn entries(member: &Member, segment: &LogSegment) -> Vec<Entry> {
+async fn entries(member: &OfflineDrive, segment: &LogSegment) -> Vec<Entry> {
     let Some(end) = segment.end.filter(|_| segment.kept) else { return Vec::new() };
     if let Some(summary) = member.summary(segment).await {
         return summary;
@@ -150,7 +150,7 @@ async fn entries(member: &Member, segment: &LogSegment) -> Vec<Entry> {
     entries
 }
 
-fn describe(member: &Member, present: &PresentDrives<'_>, live: Totals) -> DriveReport {
+fn describe(member: &OfflineDrive, present: &PresentDrives<'_>, live: Totals) -> DriveReport {
     let (superblock, geometry) = (&member.superblock, member.superblock.geometry);
     let (segments, segment_bytes) = (geometry.segments() as u64 - 1, geometry.segment_bytes.into());
     let free_bytes = member.cx.drive().allocator().free() as u64 * segment_bytes;

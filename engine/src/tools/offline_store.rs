@@ -28,7 +28,7 @@ use crate::state::context::DriveContext;
 const SEGMENTS_IN_FLIGHT: usize = 4;
 
 /// One of the store's drives.
-pub(super) struct Member {
+pub(super) struct OfflineDrive {
     pub cx: DriveContext,
     /// The superblock as it is on the device.
     pub superblock: Superblock,
@@ -49,7 +49,7 @@ pub(super) struct LogSegment {
 }
 
 pub(super) struct OfflineStore<'a> {
-    pub members: Vec<Member>,
+    pub members: Vec<OfflineDrive>,
     worker: Worker,
     host: &'a dyn Host,
 }
@@ -73,7 +73,7 @@ impl<'a> OfflineStore<'a> {
             let mut members = Vec::new();
             for (cx, superblock) in contexts.iter().zip(superblocks) {
                 let logs = dry_run(store.background().recovery(), &contexts, cx).await?;
-                members.push(Member { cx: cx.clone(), superblock, logs });
+                members.push(OfflineDrive { cx: cx.clone(), superblock, logs });
             }
             Some(members)
         };
@@ -97,7 +97,7 @@ impl<'a> OfflineStore<'a> {
     pub fn for_each_drive(
         &mut self,
         mut progress: impl FnMut(f64),
-        each: impl AsyncFn(&Member, &Cell<u64>),
+        each: impl AsyncFn(&OfflineDrive, &Cell<u64>),
     ) -> Result<()> {
         let all: usize = self.members.iter().map(|member| member.segments().count()).sum();
         let done = Cell::new(0);
@@ -150,7 +150,7 @@ fn quorum(drives: Vec<StoreDevice>, superblocks: &[Superblock], host: &dyn Host)
     Ok(quorum)
 }
 
-impl Member {
+impl OfflineDrive {
     pub fn name(&self) -> String {
         self.cx.drive().name().to_owned()
     }

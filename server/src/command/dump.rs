@@ -64,9 +64,9 @@ impl Call<'_, '_> {
         });
         match walked {
             _ if *items_left == 0 => Ok(true),
-            ScanStep::Paused => Err(Halt::Turn),
+            ScanStep::Paused => Err(Halt::Yield),
             ScanStep::Reading => Err(Halt::Read),
-            ScanStep::Busy => Err(Halt::Engine),
+            ScanStep::Busy => Err(Halt::LogRoom),
             ScanStep::Ended { whole } => Ok(whole),
         }
     }

@@ -75,7 +75,7 @@ impl Call<'_, '_> {
                 self.vivify(lookup, key, exptime, how)?,
                 (!how.without_value).then_some(Value::Bytes(&[])),
             ),
-            (Some(item), _) => match self.visit(lookup, key, &item, how) {
+            (Some(item), _) => match self.apply_touch_and_lease(lookup, key, &item, how) {
                 Err(refusal @ (Refusal::Full | Refusal::Failed)) => {
                     return self.refuse_read(refusal, how, is_in_a_list);
                 }
@@ -132,7 +132,7 @@ impl Call<'_, '_> {
 
     /// Applies the read's side effects: a new expiry, or taking the lease. A plain read writes
     /// nothing.
-    fn visit(
+    fn apply_touch_and_lease(
         &mut self,
         lookup: &Lookup,
         key: Span,
@@ -209,7 +209,7 @@ impl Call<'_, '_> {
                     *self.transfer = None;
                     // A value that may be readable later must not be replaced by an empty one.
                     let is_at_risk = lost == Lost::ForNow && how.vivify.is_some();
-                    return Err(if is_at_risk { Refusal::Failed.into() } else { Stop::Stale });
+                    return Err(if is_at_risk { Refusal::Failed.into() } else { Stop::Retry });
                 }
             }
         }

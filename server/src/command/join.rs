@@ -65,7 +65,7 @@ impl Join {
             if room == 0 {
                 worker.upload(&mut self.upload, &self.staged)?;
                 self.staged.clear();
-                return Err(Halt::Turn.into());
+                return Err(Halt::Yield.into());
             }
             let source = match parts[self.part] {
                 Value::Bytes(bytes) => bytes,

@@ -49,7 +49,7 @@ pub enum Halt {
     /// It waits for a read.
     Read,
     /// It waits for room in the log.
-    Engine,
+    LogRoom,
     /// It waits until the input is this long.
     Input(usize),
     /// It waits for the client to take earlier replies.
@@ -59,7 +59,7 @@ pub enum Halt {
     /// It waits for its tenant's rate to allow more.
     Time,
     /// It can go on at once, after others have had a turn.
-    Turn,
+    Yield,
     /// The client is done.
     Quit,
     /// Part of a reply has been sent and the rest is lost, so the connection must close.
@@ -71,7 +71,7 @@ enum Stop {
     Halt(Halt),
     Fault(Fault),
     /// The key changed between the lookup and the commit.
-    Stale,
+    Retry,
 }
 
 impl From<Halt> for Stop {
@@ -83,8 +83,8 @@ impl From<Halt> for Stop {
 impl From<Refusal> for Stop {
     fn from(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::Stale => Self::Stale,
-            Refusal::Busy => Self::Halt(Halt::Engine),
+            Refusal::Conflict => Self::Retry,
+            Refusal::Busy => Self::Halt(Halt::LogRoom),
             Refusal::Full => Self::Fault(Fault::OutOfMemory),
             Refusal::Failed => Self::Fault(Fault::DeviceFailed),
         }
@@ -144,9 +144,9 @@ impl Step {
 fn target(command: &Command) -> Option<(Span, Want)> {
     let want = match command {
         Command::Get { how, .. } if !how.uncounted => Want::Hit,
-        Command::Delete(deletion) if !deletion.marks_stale => Want::Head,
+        Command::Delete(deletion) if !deletion.marks_stale => Want::Header,
         Command::Store(storage) => match (storage.mode, storage.payload) {
-            (StoreMode::Set, _) | (_, Payload::TooLarge(_)) => Want::Head,
+            (StoreMode::Set, _) | (_, Payload::TooLarge(_)) => Want::Header,
             _ => Want::Value,
         },
         // These read the value, so that a damaged one is a miss for them just as for a get.
@@ -206,7 +206,7 @@ impl Call<'_, '_> {
                 Ok(reply) => break reply,
                 Err(Stop::Fault(fault)) => break Some(Reply::Fault(fault)),
                 Err(Stop::Halt(halt)) => return Err(halt),
-                Err(Stop::Stale) => {}
+                Err(Stop::Retry) => {}
             }
         };
         if let Some(reply) = reply {

@@ -163,8 +163,8 @@ impl Connection {
         };
         let has_ended = self.reception == Reception::Ended;
         match halt {
-            Halt::Turn => needs.turn = true,
-            Halt::Engine => needs.engine = true,
+            Halt::Yield => needs.turn = true,
+            Halt::LogRoom => needs.engine = true,
             Halt::Memory => needs.memory = true,
             Halt::Time
                 if has_ended && self.rate_limit.wait_us(cx.now_us) > CLOSED_CLIENT_WAIT_US =>
@@ -199,7 +199,7 @@ impl Connection {
             self.timings.finish(latency);
         }
         if self.reception == Reception::Idle && self.phase == Phase::Serving {
-            match self.admit_input(id, halt, cx.buffers) {
+            match self.should_receive(id, halt, cx.buffers) {
                 Ok(false) => {}
                 Ok(true) => {
                     self.reception.start(cx.now_us);
@@ -270,7 +270,7 @@ impl Connection {
             };
             if let Err(halt) = call.run(step) {
                 let is_expensive = self.transfer.as_ref().is_some_and(|one| one.is_expensive());
-                if is_expensive && matches!(halt, Halt::Turn | Halt::Read) {
+                if is_expensive && matches!(halt, Halt::Yield | Halt::Read) {
                     self.rate_limit.count_work(&self.session, cx.now_us);
                 }
                 return halt;
@@ -288,11 +288,11 @@ impl Connection {
             }
             if let Some(session) = new_session {
                 self.begin_session(session, cx.now_us);
-                return Halt::Turn;
+                return Halt::Yield;
             }
         }
         cx.counters.conn_yields.add(1);
-        Halt::Turn
+        Halt::Yield
     }
 
     fn begin_session(&mut self, session: Session, now_us: u64) {
@@ -301,7 +301,12 @@ impl Connection {
 
     /// Whether to ask for more input, or an error if that must wait for memory. A client that
     /// does not take its replies is not read from, which is what holds it back.
-    fn admit_input(&mut self, id: usize, halt: Halt, buffers: &mut BufferPool) -> Result<bool, ()> {
+    fn should_receive(
+        &mut self,
+        id: usize,
+        halt: Halt,
+        buffers: &mut BufferPool,
+    ) -> Result<bool, ()> {
         match halt {
             Halt::Input(len)
                 if len > RECEIVE_BYTES && len + RECEIVE_BYTES > self.input.capacity() =>

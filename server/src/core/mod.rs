@@ -138,7 +138,7 @@ impl<'a, N: Net> Core<'a, N> {
                 self.await_engine.drain().for_each(|id| self.runnable.add(id));
             }
             self.check_tenants();
-            worked |= self.admit();
+            worked |= self.take_new_connections();
             worked |= self.serve(worker);
             self.poll_sockets(Duration::ZERO);
             self.close_stalled();
@@ -168,7 +168,7 @@ impl<'a, N: Net> Core<'a, N> {
     }
 
     /// Takes on new connections and UDP requests. Returns whether there were any.
-    fn admit(&mut self) -> bool {
+    fn take_new_connections(&mut self) -> bool {
         let mut any = false;
         while let Some(NewConnection { socket, uses_tls }) = self.handle.take_connection() {
             any = true;

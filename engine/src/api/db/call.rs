@@ -99,7 +99,7 @@ impl Call {
             (value.len() > INLINE_BYTES_MAX).then(|| self.upload(key, value)).transpose()?;
         let body = upload.as_ref().map_or(Body::Bytes(value), Body::Upload);
         let change = Change::Store(self.attributes(time_to_live), body);
-        self.change(key, Want::Head, |item| allows(item.map(|item| item.cas)).then_some(change))
+        self.change(key, Want::Header, |item| allows(item.map(|item| item.cas)).then_some(change))
     }
 
     pub fn touch(&mut self, key: &[u8], time_to_live: Option<Duration>) -> Result<bool> {
@@ -110,7 +110,7 @@ impl Call {
     }
 
     pub fn delete(&mut self, key: &[u8]) -> Result<bool> {
-        Ok(self.change(key, Want::Head, |_| Some(Change::Delete))?.is_some())
+        Ok(self.change(key, Want::Header, |_| Some(Change::Delete))?.is_some())
     }
 
     pub fn clear(&mut self) -> Result<()> {
@@ -247,11 +247,11 @@ impl Call {
         let outcome = self.wait(|worker| {
             loop {
                 match attempt(worker)? {
-                    Err(Refusal::Stale) => {}
+                    Err(Refusal::Conflict) => {}
                     // This worker does not reclaim, so it wakes the drive's writer, which does.
                     Err(Refusal::Busy) => {
                         let hash = worker.state().hasher().hash(KeySpace::DEFAULT.id, key);
-                        worker.drive_of(hash).drive().commits().wake_writer();
+                        worker.drive_of(hash).drive().group_commit().wake_writer();
                         return None;
                     }
                     outcome => return Some(outcome),

@@ -56,7 +56,7 @@ async fn retire_oldest(cx: &DriveContext, policy: &Mutex<Policy>, job: Job) {
     })
     .await;
     if let Some(victim) = Victim::new(cx, policy, job, sequence) {
-        if victim.empty().await.is_err() {
+        if victim.evacuate().await.is_err() {
             tracing::error!(
                 "{} has no free segment to reclaim with, so it takes no changes; enlarge it with `windrow resize`",
                 drive.name()

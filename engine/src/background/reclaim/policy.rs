@@ -46,7 +46,7 @@ pub(crate) struct Policy {
 #[derive(Default)]
 struct DriveUsage {
     live_bytes: u64,
-    taken_bytes: u64,
+    client_bytes: u64,
     retired: usize,
     /// The idle partition whose oldest segment is the drive's oldest.
     oldest: Option<usize>,
@@ -62,7 +62,7 @@ impl DriveUsage {
         for (number, partition) in drive.partitions().iter().enumerate() {
             let mut guard = partition.lock();
             usage.live_bytes += guard.live_data().live(now).bytes + guard.uploaded_bytes();
-            usage.taken_bytes += guard.log().taken_bytes();
+            usage.client_bytes += guard.log().client_bytes();
             usage.retired += guard.log().retired();
             let tail = guard.log().tail();
             let Some(member) = guard.log().member(tail).filter(|_| !guard.is_claimed()) else {
@@ -102,14 +102,14 @@ impl Policy {
         let usage = DriveUsage::new(store, drive, now);
         // Each superblock write costs two flushes, so it waits until it frees several segments,
         // unless writers are short of room.
-        let short = allocator.free() <= allocator.floor(Purpose::Store);
+        let short = allocator.free() <= allocator.min_free(Purpose::Store);
         if usage.retired >= allocator.margin() / 2 || (usage.retired > 0 && short) {
-            drive.commits().suggest_superblock();
+            drive.group_commit().suggest_superblock();
         }
 
         let keep_all = usage.live_bytes * 100 < geometry.size_bytes * KEEP_ALL_PERCENT
             && drive.writes().budget().admits(false);
-        let mut target = allocator.floor(Purpose::Store) + allocator.margin();
+        let mut target = allocator.min_free(Purpose::Store) + allocator.margin();
         if keep_all {
             // Compacting a long run of live segments frees nothing, so writers need more free
             // segments to last through it.
@@ -139,7 +139,7 @@ impl Policy {
             self.watch_for_exhaustion(
                 drive,
                 evict,
-                coming as u64 + usage.taken_bytes / u64::from(geometry.segment_bytes),
+                coming as u64 + usage.client_bytes / u64::from(geometry.segment_bytes),
             );
         }
         drive.partitions()[job.partition].lock().try_claim();
@@ -201,7 +201,7 @@ impl Policy {
         let retired =
             drive.partitions().iter().any(|partition| partition.lock().log().retired() > 0);
         if retired && drive.allocator().free() == 0 {
-            drive.commits().suggest_superblock();
+            drive.group_commit().suggest_superblock();
         }
         retired || drive.allocator().dead() > 0 || drive.allocator().free() > 0
     }

@@ -17,7 +17,7 @@ use crate::log::contents::Want;
 use crate::log::record_reader::read_records;
 use crate::log::segment_scanner::SegmentScanner;
 use crate::log::summary_reader::{SummaryReader, Unsound};
-use crate::ops::lookup::{Lookup, Other, Target};
+use crate::ops::lookup::{Lookup, Target, Verdict};
 use crate::state::context::DriveContext;
 use crate::state::drive::Drive;
 use crate::state::live_data::Charge;
@@ -82,7 +82,7 @@ impl<'a> Victim<'a> {
         Some(Self { cx, drive, partition, policy, kind: job.kind, evictions, codec, end })
     }
 
-    pub async fn empty(&self) -> Result<(), NoRoom> {
+    pub async fn evacuate(&self) -> Result<(), NoRoom> {
         match self.through_summary().await {
             Err(Stop::NoRoom) => return Err(NoRoom),
             Err(Stop::Unsound) if self.is_alive(&self.partition.lock()) => {}
@@ -104,7 +104,7 @@ impl<'a> Victim<'a> {
     async fn through_summary(&self) -> Result<(), Stop> {
         let mut reader = SummaryReader::open(self.cx.io(), self.codec, self.end).await?;
         while let Some(entries) = reader.next().await? {
-            self.settle(entries).await?;
+            self.reinsert_or_drop(entries).await?;
         }
         Ok(())
     }
@@ -115,7 +115,7 @@ impl<'a> Victim<'a> {
         while offset < self.end {
             match scanner.batch(offset).await {
                 Ok(batch) => {
-                    self.settle(&batch.entries).await?;
+                    self.reinsert_or_drop(&batch.entries).await?;
                     offset = batch.end;
                 }
                 Err(_) => (offset, whole) = (offset + BLOCK_BYTES as u32, false),
@@ -130,7 +130,7 @@ impl<'a> Victim<'a> {
     }
 
     /// Drops or copies whichever of the entries are in the index.
-    async fn settle(&self, entries: &[Entry]) -> Result<(), NoRoom> {
+    async fn reinsert_or_drop(&self, entries: &[Entry]) -> Result<(), NoRoom> {
         let mut keep = Vec::new();
         let mut owner = None;
         for turn in entries.chunks(ENTRIES_PER_TURN) {
@@ -139,7 +139,7 @@ impl<'a> Victim<'a> {
                 let Some((_, pointer)) = self.find(entry) else { continue };
                 if entry.expiry().has_passed(self.cx.seconds()) {
                     self.drop_entry(entry, Some(&self.cx.counters().expirations));
-                } else if self.is_given_up(entry) {
+                } else if self.is_below_floor(entry) {
                     self.drop_entry(entry, None);
                 } else if self.kind == JobKind::Sweep {
                     continue;
@@ -149,7 +149,7 @@ impl<'a> Victim<'a> {
                     if owner.is_some_and(|owner| self.keeps(owner.reads, size(owner), entry)) {
                         keep.push(*entry);
                     } else {
-                        // The item counts as evicted when its head is reached.
+                        // The item counts as evicted when its manifest is reached.
                         self.drop_entry(entry, None);
                         owner = None;
                     }
@@ -169,7 +169,7 @@ impl<'a> Victim<'a> {
 
     /// Whether the record's tenant has evicted or cleared it. A sweep leaves the record in the log,
     /// so it may drop the entry only once the log has a watermark for it.
-    fn is_given_up(&self, entry: &Entry) -> bool {
+    fn is_below_floor(&self, entry: &Entry) -> bool {
         let at = Position { sequence: self.codec.identity.sequence, offset: entry.offset };
         let account = || self.partition.lock_account(entry.tenant);
         entry.kind != Kind::Chunk
@@ -179,7 +179,7 @@ impl<'a> Victim<'a> {
     }
 
     fn keeps(&self, reads: u8, item_bytes: u64, entry: &Entry) -> bool {
-        // A large value's head is cheap to copy, and its chunks have already been kept or dropped.
+        // A large value's manifest is cheap to copy, and its chunks have already been kept or dropped.
         self.kind == JobKind::Compact
             || (reads > 0 && entry.kind == Kind::Large)
             || (reads > 0
@@ -197,18 +197,18 @@ impl<'a> Victim<'a> {
         if last.as_ref().is_some_and(owns) {
             return last;
         }
-        // Uploads are checked before the index, because an upload ends only after its head is
+        // Uploads are checked before the index, because an upload ends only after its manifest is
         // indexed.
         let uploading = |chunks| Owner { hash: chunk.hash, chunks, reads: u8::MAX };
         let upload = self.partition.lock().uploads().map(uploading).find(owns);
         if upload.is_some() {
             return upload;
         }
-        let mut lookup = Lookup::new(chunk.hash, Target::Hash, Want::Head, Class::Background);
+        let mut lookup = Lookup::new(chunk.hash, Target::Hash, Want::Header, Class::Background);
         until(|| lookup.resolve(self.cx, &[]).then_some(())).await;
         let Some(found) = lookup.found() else {
-            // A head that cannot be read just now may still be there.
-            let unsure = lookup.others.iter().any(|&(_, other)| other != Other::AnotherKey);
+            // A manifest that cannot be read just now may still be there.
+            let unsure = lookup.ruled_out.iter().any(|&(_, other)| other != Verdict::AnotherKey);
             return unsure.then(|| Owner { hash: chunk.hash, chunks: Chunks::new(0, 0), reads: 0 });
         };
         let reads = self
@@ -246,7 +246,7 @@ impl<'a> Victim<'a> {
             // The tenant may have evicted or cleared the record since it was chosen for copying.
             // Holding the account's lock prevents that from here on.
             let account = self.partition.lock_account(entry.tenant);
-            if self.is_given_up(entry) {
+            if self.is_below_floor(entry) {
                 drop(account);
                 self.drop_locked(guard, entry, None);
                 return true;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use crate::background::recovery::Recovery;
 use crate::device::io::Class;
-use crate::format::block::{HEADER_BYTES, Header, Identity, Role};
+use crate::format::block::{BlockHeader, HEADER_BYTES, Identity, Role};
 use crate::format::{BLOCK_BYTES, Position, SegmentId};
 use crate::state::context::DriveContext;
 
@@ -38,15 +38,16 @@ pub(super) async fn survey(cx: &DriveContext, recovery: &Recovery) -> Vec<FoundS
             ));
         }
         let Some((id, ends)) = reads.pop_front() else { return found };
-        let mut latest: Option<Header> = None;
+        let mut latest: Option<BlockHeader> = None;
         for (address, ticket) in ends {
             let bytes = ticket.wait().await;
-            let header = bytes.ok().and_then(|bytes| Header::decode(&bytes, drive.salt(), address));
+            let header =
+                bytes.ok().and_then(|bytes| BlockHeader::decode(&bytes, drive.salt(), address));
             // In a tie the seal wins, as it says more.
             latest =
                 latest.into_iter().chain(header).max_by_key(|header| header.identity.generation);
         }
-        found.extend(latest.map(|Header { identity, flushed, role }| {
+        found.extend(latest.map(|BlockHeader { identity, flushed, role }| {
             let (sealed_end, records) = match role {
                 Role::Seal { data_end, count, .. } => (Some(data_end), count),
                 _ => (None, 0),

@@ -78,13 +78,13 @@ impl Io {
         let end = (address.0 + bytes as u64 + sector_bytes - 1) & !(sector_bytes - 1);
         let skip = (address.0 - offset) as u16;
         let record = generation.map(|generation| (skip, generation));
-        let key = state.add_read(Extent { offset, bytes: (end - offset) as u32, record }, class);
-        Ticket { io: self.clone(), key, skip }
+        let id = state.add_read(Extent { offset, bytes: (end - offset) as u32, record }, class);
+        Ticket { io: self.clone(), id, skip }
     }
 
     /// Starts anything but a read.
     pub fn submit(&self, operation: Operation) -> Ticket {
-        Ticket { io: self.clone(), key: self.0.borrow_mut().add_change(operation, false), skip: 0 }
+        Ticket { io: self.clone(), id: self.0.borrow_mut().add_write(operation, false), skip: 0 }
     }
 
     /// Reads for a task.
@@ -94,8 +94,8 @@ impl Io {
 
     /// Runs anything but a read, for a task. It goes before the batches that are waiting.
     pub async fn perform(&self, operation: Operation) -> io::Result<()> {
-        let key = self.0.borrow_mut().add_change(operation, true);
-        let ticket = Ticket { io: self.clone(), key, skip: 0 };
+        let id = self.0.borrow_mut().add_write(operation, true);
+        let ticket = Ticket { io: self.clone(), id, skip: 0 };
         until(|| ticket.outcome()).await
     }
 
@@ -130,8 +130,8 @@ impl Io {
     }
 
     /// Keeps writes, flushes and discards back from `until_us` on, until this is called again.
-    pub fn allow_changes(&self, until_us: u64) {
-        self.0.borrow_mut().allow_changes(until_us);
+    pub fn allow_writes(&self, until_us: u64) {
+        self.0.borrow_mut().allow_writes(until_us);
     }
 
     /// Ends every request with an error, now and from now on, whatever the device does.
@@ -196,7 +196,7 @@ impl Io {
 /// A claim on a request's result. Dropping it gives the request up.
 pub(crate) struct Ticket {
     io: Io,
-    key: usize,
+    id: usize,
     /// The bytes that alignment added before those that were asked for.
     skip: u16,
 }
@@ -223,12 +223,12 @@ impl Ticket {
 
     fn take(&self) -> Option<io::Result<Option<Buffer>>> {
         let state = &mut *self.io.0.borrow_mut();
-        match &mut state.requests[self.key].stage {
+        match &mut state.requests[self.id].stage {
             Stage::Finished(result) => {
                 state.changed = true;
                 return Some(std::mem::replace(result, Ok(None)));
             }
-            Stage::Shed => state.want(self.key),
+            Stage::BufferTakenBack => state.want(self.id),
             _ => {}
         }
         None
@@ -237,7 +237,7 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.io.0.borrow_mut().abandon(self.key);
+        self.io.0.borrow_mut().abandon(self.id);
     }
 }
 

@@ -38,7 +38,7 @@ const LEADERS: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Priority {
-    Change,
+    Write,
     Client,
     Bulk,
     Background,
@@ -55,7 +55,7 @@ pub(super) enum Stage {
     Following,
     Finished(io::Result<Option<Buffer>>),
     /// A read that was left without a buffer before anyone looked. It is read again on demand.
-    Shed,
+    BufferTakenBack,
 }
 
 /// The sizes of one core's pools of read buffers, for one drive.
@@ -121,7 +121,7 @@ pub(crate) struct Scheduler {
     retries: BinaryHeap<Reverse<(u64, usize)>>,
     /// None if the back end has its own.
     deadline: Option<Deadline>,
-    changes_until_us: u64,
+    writes_until_us: u64,
     /// Once this is set, the device gets no more requests, and its completions mean nothing.
     failure: Option<io::Error>,
 }
@@ -156,26 +156,26 @@ impl Scheduler {
             retry_policy: RetryPolicy::new(tolerance),
             retries: BinaryHeap::new(),
             deadline: (!device.info().times_out).then(Deadline::default),
-            changes_until_us: u64::MAX,
+            writes_until_us: u64::MAX,
             failure: None,
         })
     }
 
-    pub(super) fn add_change(&mut self, operation: Operation, urgent: bool) -> usize {
+    pub(super) fn add_write(&mut self, operation: Operation, urgent: bool) -> usize {
         let bytes = if let Operation::Write { buffer, .. } = &operation { buffer.len() } else { 0 };
         let extent = Extent { bytes: bytes as u32, ..Extent::default() };
-        let key = self.insert(Stage::Ready(operation), Class::Background, extent);
+        let id = self.insert(Stage::Ready(operation), Class::Background, extent);
 
         match urgent {
-            true => self.waiting[Priority::Change as usize].push_front(key),
-            false => self.waiting[Priority::Change as usize].push_back(key),
+            true => self.waiting[Priority::Write as usize].push_front(id),
+            false => self.waiting[Priority::Write as usize].push_back(id),
         }
         self.changed = true;
-        key
+        id
     }
 
     pub(super) fn add_read(&mut self, extent: Extent, class: Class) -> usize {
-        let key = self.insert(Stage::Following, class, extent);
+        let id = self.insert(Stage::Following, class, extent);
         if extent.record.is_some() && class.is_for_client() {
             let known = &mut self.leaders[mix(extent.offset) as usize % LEADERS];
             let leads = |leader: &&mut Pending| match leader.stage {
@@ -189,31 +189,31 @@ impl Scheduler {
                 _ => false,
             };
             if let Some(leader) = self.requests.get_mut(*known as usize).filter(leads) {
-                self.requests[key].follower = leader.follower.replace(key);
-                return key;
+                self.requests[id].follower = leader.follower.replace(id);
+                return id;
             }
-            *known = key as u32;
+            *known = id as u32;
         }
-        self.want(key);
-        key
+        self.want(id);
+        id
     }
 
     /// Puts a read in its line.
-    pub(super) fn want(&mut self, key: usize) {
-        self.requests[key].stage = Stage::Wanted;
-        match self.requests[key].class {
+    pub(super) fn want(&mut self, id: usize) {
+        self.requests[id].stage = Stage::Wanted;
+        match self.requests[id].class {
             // A commit may be waiting for it.
-            Class::Probe => self.waiting[Priority::Background as usize].push_front(key),
-            class => self.waiting[priority_of(class) as usize].push_back(key),
+            Class::Probe => self.waiting[Priority::Background as usize].push_front(id),
+            class => self.waiting[priority_of(class) as usize].push_back(id),
         }
         self.changed = true;
     }
 
-    pub(super) fn abandon(&mut self, key: usize) {
+    pub(super) fn abandon(&mut self, id: usize) {
         self.changed = true;
-        match self.requests[key].stage {
-            Stage::Finished(_) | Stage::Shed => drop(self.requests.remove(key)),
-            _ => self.requests[key].abandoned = true,
+        match self.requests[id].stage {
+            Stage::Finished(_) | Stage::BufferTakenBack => drop(self.requests.remove(id)),
+            _ => self.requests[id].abandoned = true,
         }
     }
 
@@ -246,10 +246,10 @@ impl Scheduler {
     }
 
     pub(super) fn resume_retries(&mut self, now_us: u64) {
-        while let Some(&Reverse((_, key))) = self.retries.peek().filter(|first| first.0.0 <= now_us)
+        while let Some(&Reverse((_, id))) = self.retries.peek().filter(|first| first.0.0 <= now_us)
         {
             self.retries.pop();
-            self.want(key);
+            self.want(id);
         }
     }
 
@@ -257,8 +257,8 @@ impl Scheduler {
         self.retries.peek().map_or(u64::MAX, |&Reverse((due_us, _))| due_us)
     }
 
-    pub(super) fn allow_changes(&mut self, until_us: u64) {
-        (self.changes_until_us, self.changed) = (until_us, true);
+    pub(super) fn allow_writes(&mut self, until_us: u64) {
+        (self.writes_until_us, self.changed) = (until_us, true);
     }
 
     /// The next poll ends every request.
@@ -295,8 +295,8 @@ impl Scheduler {
         let alone = self.reads_in_flight[clients] == 0 && !waits(self, Priority::Client);
         let write_bytes_max = if alone { WRITE_BYTES_MAX } else { WRITE_BYTES_BESIDE_CLIENTS_MAX };
         while self.write_bytes_in_flight < write_bytes_max
-            && now_us < self.changes_until_us
-            && self.send_first(Priority::Change, now_us)
+            && now_us < self.writes_until_us
+            && self.send_first(Priority::Write, now_us)
         {}
         while (alone || self.reads_in_flight[background] < BACKGROUND_BESIDE_CLIENTS_MAX)
             && self.send_first(Priority::Background, now_us)
@@ -317,10 +317,10 @@ impl Scheduler {
 
     /// Returns whether the line has moved on.
     fn send_first(&mut self, line: Priority, now_us: u64) -> bool {
-        let Some(&key) = self.waiting[line as usize].front() else { return false };
-        let pending = &mut self.requests[key];
+        let Some(&id) = self.waiting[line as usize].front() else { return false };
+        let pending = &mut self.requests[id];
         if pending.abandoned && pending.follower.is_none() {
-            self.requests.remove(key);
+            self.requests.remove(id);
             return self.waiting[line as usize].pop_front().is_some();
         }
         let (pool, Extent { offset, bytes, .. }) = (pending.class.pool(), pending.extent);
@@ -337,9 +337,9 @@ impl Scheduler {
             },
         };
         pending.sent_at_us = now_us;
-        if let Err(request) = self.queue.submit(Request { tag: key as u64, operation }) {
+        if let Err(request) = self.queue.submit(Request { tag: id as u64, operation }) {
             // A read gives its buffer back, as the line that goes next may need it.
-            pending.stage = if line == Priority::Change {
+            pending.stage = if line == Priority::Write {
                 Stage::Ready(request.operation)
             } else {
                 Stage::Wanted
@@ -348,7 +348,7 @@ impl Scheduler {
         }
         self.in_flight += 1;
         match line {
-            Priority::Change => self.write_bytes_in_flight += bytes as usize,
+            Priority::Write => self.write_bytes_in_flight += bytes as usize,
             _ => self.reads_in_flight[pool] += 1,
         }
         self.waiting[line as usize].pop_front().is_some()
@@ -362,7 +362,7 @@ impl Scheduler {
             self.requests.iter_mut().filter(|(_, pending)| pending.class.pool() == pool)
         {
             if matches!(pending.stage, Stage::Finished(Ok(Some(_)))) {
-                pending.stage = Stage::Shed;
+                pending.stage = Stage::BufferTakenBack;
                 any = true;
             }
         }
@@ -376,8 +376,8 @@ impl Scheduler {
         counters: &Counters,
         tokens: &mut Vec<u64>,
     ) {
-        let key = done.request.tag as usize;
-        let pending = &mut self.requests[key];
+        let id = done.request.tag as usize;
+        let pending = &mut self.requests[id];
         let mut read = None;
         match done.request.operation {
             Operation::Read { buffer, .. } => {
@@ -404,11 +404,11 @@ impl Scheduler {
         self.changed = true;
         if let (Some(_), Err(cause)) = (&read, &done.result) {
             counters.read_errors.add((cause.kind() != io::ErrorKind::NotConnected).into());
-            if self.keeps_back(key, cause, now_us) {
+            if self.retries_or_fails_drive(id, cause, now_us) {
                 return;
             }
         }
-        let (result, mut next) = (done.result.map(|()| read), self.requests[key].follower.take());
+        let (result, mut next) = (done.result.map(|()| read), self.requests[id].follower.take());
         while let Some(follower) = next {
             let pending = &mut self.requests[follower];
             next = pending.follower.take();
@@ -421,16 +421,16 @@ impl Scheduler {
             });
             self.deliver(
                 follower,
-                copy.map_or(Stage::Shed, |copy| Stage::Finished(Ok(Some(copy)))),
+                copy.map_or(Stage::BufferTakenBack, |copy| Stage::Finished(Ok(Some(copy)))),
                 tokens,
             );
         }
-        self.deliver(key, Stage::Finished(result), tokens);
+        self.deliver(id, Stage::Finished(result), tokens);
     }
 
     /// Returns false if a read's error is to be reported.
-    fn keeps_back(&mut self, key: usize, cause: &io::Error, now_us: u64) -> bool {
-        let pending = &mut self.requests[key];
+    fn retries_or_fails_drive(&mut self, id: usize, cause: &io::Error, now_us: u64) -> bool {
+        let pending = &mut self.requests[id];
         if pending.abandoned && pending.follower.is_none() {
             return false;
         }
@@ -438,7 +438,7 @@ impl Scheduler {
             Verdict::Report => return false,
             Verdict::RetryAt(due_us) => {
                 pending.stage = Stage::Pausing;
-                self.retries.push(Reverse((due_us, key)));
+                self.retries.push(Reverse((due_us, id)));
             }
             Verdict::FailDrive => {
                 let offset = pending.extent.offset;
@@ -459,18 +459,18 @@ impl Scheduler {
             .requests
             .iter()
             .filter(|(_, pending)| !matches!(pending.stage, Stage::Finished(_)));
-        let keys: Vec<_> = open.map(|(key, _)| key).collect();
-        for &key in &keys {
+        let ids: Vec<_> = open.map(|(id, _)| id).collect();
+        for &id in &ids {
             let failure = self.failure().expect("the device has been given up");
-            self.deliver(key, Stage::Finished(Err(failure)), tokens);
+            self.deliver(id, Stage::Finished(Err(failure)), tokens);
         }
-        !keys.is_empty()
+        !ids.is_empty()
     }
 
-    fn deliver(&mut self, key: usize, stage: Stage, tokens: &mut Vec<u64>) {
-        let pending = &mut self.requests[key];
+    fn deliver(&mut self, id: usize, stage: Stage, tokens: &mut Vec<u64>) {
+        let pending = &mut self.requests[id];
         if pending.abandoned {
-            self.requests.remove(key);
+            self.requests.remove(id);
             return;
         }
         pending.stage = stage;

@@ -123,7 +123,7 @@ fn gets_go_first_and_nothing_starves() {
 }
 
 #[test]
-fn reads_of_one_record_are_joined_even_if_the_first_is_given_up() {
+fn reads_of_one_record_are_joined_even_if_the_first_is_below_floor() {
     let mut rig = Rig::new(Tolerance::Lenient);
     let read = |io: &Io, generation, token| {
         io.read_record(
@@ -209,11 +209,11 @@ fn a_drive_that_does_not_answer_is_given_up_but_not_for_the_machines_pause() {
 #[test]
 fn nothing_is_changed_under_a_lease_that_has_lapsed() {
     let mut rig = Rig::new(Tolerance::Lenient);
-    rig.io.allow_changes(10);
+    rig.io.allow_writes(10);
     rig.now_us = 10;
     let _tickets = (rig.io.submit(Operation::Flush), rig.reads(3..4, Class::Probe));
     assert_eq!(rig.turn(None), [3]);
-    rig.io.allow_changes(20);
+    rig.io.allow_writes(20);
     rig.poll();
     assert_eq!(rig.device.0.lock().0.len(), 1);
 }

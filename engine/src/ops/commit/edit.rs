@@ -6,8 +6,8 @@ use crate::format::summary::Entry;
 use crate::index::Pointer;
 use crate::log::allocator::Purpose;
 use crate::log::{Busy, Record};
-use crate::ops::lookup::{Lookup, Other};
-use crate::ops::refusal::{Refusal, admit, busy, no_room};
+use crate::ops::lookup::{Lookup, Verdict};
+use crate::ops::refusal::{Refusal, check_room, no_room, request_room};
 use crate::state::context::DriveContext;
 use crate::state::live_data::Charge;
 use crate::state::partition::{OldEntry, Partition, PartitionGuard};
@@ -30,7 +30,7 @@ impl Edit<'_> {
         body: Body<'_>,
         value: &[u8],
     ) -> Result<(), Refusal> {
-        let old = self.entry()?;
+        let old = self.validate()?;
         if let Body::Upload(upload) = body
             && upload.was_evicted(&self.guard)
         {
@@ -45,14 +45,14 @@ impl Edit<'_> {
     }
 
     pub fn amend(&mut self, record: &mut Record<'_>) -> Result<(), Refusal> {
-        let old = self.entry()?;
+        let old = self.validate()?;
         self.replace(old.map(|(old, _)| old), old.map_or(0, |(_, reads)| reads), record)
     }
 
     /// Returns whether the partition must be flushed for the key to stay gone.
     pub fn delete(&mut self, tombstone: &Record<'_>) -> Result<bool, Refusal> {
-        let old = self.entry()?.map(|(old, _)| old);
-        self.guard.delete(tombstone, old).map_err(|Busy| busy(self.cx))
+        let old = self.validate()?.map(|(old, _)| old);
+        self.guard.delete(tombstone, old).map_err(|Busy| request_room(self.cx))
     }
 
     fn replace(
@@ -63,20 +63,20 @@ impl Edit<'_> {
     ) -> Result<(), Refusal> {
         if !self.cx.store().config().evict {
             // An upload's chunks were admitted as they came.
-            let new = Charge::of(&Entry::new(record.hash, &record.head, None, 0)).totals().bytes;
+            let new = Charge::of(&Entry::new(record.hash, &record.header, None, 0)).totals().bytes;
             let old = old.map_or(0, |old| old.charge.totals().bytes);
             let growth_bytes = if record.chunks.is_some() { 0 } else { new.saturating_sub(old) };
-            admit(self.cx, growth_bytes)?;
+            check_room(self.cx, growth_bytes)?;
         }
 
         // The account's lock keeps the tenant's floors from moving, and the tenant from being
         // deleted.
-        let account = self.partition.lock_account(record.head.tenant);
+        let account = self.partition.lock_account(record.header.tenant);
         if let Some(account) = &account {
             self.check_tenant()?;
             if !account.could_hold(Charge::of(&Entry::new(
                 record.hash,
-                &record.head,
+                &record.header,
                 record.chunks,
                 0,
             ))) {
@@ -98,21 +98,21 @@ impl Edit<'_> {
         if !tenants.is_current(space) {
             Err(Refusal::Full)
         } else if seen.is_some_and(|seen| self.partition.hides(space.id, seen.record_id.address)) {
-            Err(Refusal::Stale)
+            Err(Refusal::Conflict)
         } else {
             Ok(())
         }
     }
 
     /// The key's entry and its count of reads, if the index is as the lookup saw it.
-    pub fn entry(&mut self) -> Result<Option<(OldEntry, u8)>, Refusal> {
+    pub fn validate(&mut self) -> Result<Option<(OldEntry, u8)>, Refusal> {
         self.check_tenant()?;
         let candidates = self.partition.index().candidates(self.lookup.hash);
         let record_id = |pointer: &Pointer| self.cx.drive().allocator().record_at(pointer.address);
         if let Some(found) = self.lookup.found() {
             let entry =
                 candidates.into_iter().find(|(_, pointer)| record_id(pointer) == found.record_id);
-            let (slot, Pointer { address, reads, .. }) = entry.ok_or(Refusal::Stale)?;
+            let (slot, Pointer { address, reads, .. }) = entry.ok_or(Refusal::Conflict)?;
             return Ok(Some((
                 OldEntry { slot, address, charge: found.charge(self.lookup.hash) },
                 reads,
@@ -123,20 +123,20 @@ impl Edit<'_> {
             .any(|(_, pointer)| self.lookup.verdict_on(record_id(pointer)).is_none())
         {
             self.lookup.skips_hidden.set(false);
-            return Err(Refusal::Stale);
+            return Err(Refusal::Conflict);
         }
         // An entry that cannot be read may be this key's, and a key must never have two entries.
         let verdict = |pointer: &Pointer| self.lookup.verdict_on(record_id(pointer));
         if candidates
             .iter()
-            .any(|(_, one)| verdict(one) == Some(Other::Unreadable { may_go: false }))
+            .any(|(_, one)| verdict(one) == Some(Verdict::Unreadable { may_be_dropped: false }))
         {
             return Err(Refusal::Failed);
         }
         for (slot, pointer) in candidates {
             let verdict = verdict(&pointer);
-            if verdict != Some(Other::AnotherKey) {
-                self.cx.counters().damaged.add((verdict != Some(Other::Damaged)).into());
+            if verdict != Some(Verdict::AnotherKey) {
+                self.cx.counters().damaged.add((verdict != Some(Verdict::Damaged)).into());
                 let old =
                     OldEntry { slot, address: pointer.address, charge: Charge::guess(pointer) };
                 self.guard.remove(old, Removal::OfUnknownKey);

@@ -12,15 +12,15 @@ use zerocopy::IntoBytes;
 use crate::base::clock::Expiry;
 use crate::base::config::Durability;
 use crate::base::failpoint::{Failpoint, is_enabled};
-use crate::cache::{Occasion, Original};
+use crate::cache::{OfferedOn, RecordView};
 use crate::format::compression::Compressor;
-use crate::format::record::{Head, INLINE_BYTES_MAX, Kind};
+use crate::format::record::{INLINE_BYTES_MAX, Kind, RecordHeader};
 use crate::log::Record;
 use crate::log::contents::Want;
 use crate::ops::barrier::Barrier;
 use crate::ops::large::Upload;
 use crate::ops::lookup::Lookup;
-use crate::ops::refusal::{Refusal, busy};
+use crate::ops::refusal::{Refusal, request_room};
 use crate::state::context::DriveContext;
 
 /// The value of a [`Change::Store`].
@@ -53,13 +53,13 @@ impl Attributes {
         Self { flags, expiry, marks: 0, cas: None, invalidates: false }
     }
 
-    fn on(self, head: Head) -> Head {
-        Head {
+    fn apply_to(self, header: RecordHeader) -> RecordHeader {
+        RecordHeader {
             flags: self.flags,
             expiry: self.expiry,
             marks: self.marks,
             cas: self.cas.unwrap_or(0),
-            ..head
+            ..header
         }
     }
 }
@@ -100,7 +100,7 @@ pub(crate) fn commit(
     let mut edit = Edit { cx, lookup, partition, guard: partition.lock(), written: None };
     if attributes.is_some_and(|new| new.cas.is_none()) {
         // Under the lock, so that a key's CAS values rise.
-        record.head.cas = drive.ids().take(1).ok_or_else(|| busy(cx))?;
+        record.header.cas = drive.ids().take(1).ok_or_else(|| request_room(cx))?;
     }
     let admitted = match change {
         Change::Store(_, Body::Upload(upload)) => upload.admitted,
@@ -108,8 +108,8 @@ pub(crate) fn commit(
         _ => drive.writes().budget().admits(lookup.item().is_some_and(|old| old.reads > 0)),
     };
     let needs_flush = match change {
-        Change::Amend(_) if lookup.found().is_some_and(|old| old.head == record.head) => {
-            edit.entry().map(|_| true)?
+        Change::Amend(_) if lookup.found().is_some_and(|old| old.header == record.header) => {
+            edit.validate().map(|_| true)?
         }
         Change::Store(_, body) if admitted => {
             edit.store(&mut record, body, value).map(|()| true)?
@@ -124,8 +124,8 @@ pub(crate) fn commit(
     drop(edit);
     match written {
         Some(record_id) => {
-            let original = Original { record_id, head: &record.head, key, value };
-            cx.store().hot_cache().offer(lookup.hash, &original, Occasion::Write);
+            let original = RecordView { record_id, header: &record.header, key, value };
+            cx.store().hot_cache().offer(lookup.hash, &original, OfferedOn::Write);
         }
         None => cx.counters().unadmitted.add((!admitted).into()),
     }
@@ -134,12 +134,12 @@ pub(crate) fn commit(
     let durability = cx.store().config().durability;
     if needs_flush && durability != Durability::Shutdown {
         if durability == Durability::Always || attributes.is_none_or(|new| new.invalidates) {
-            barrier.add(cx.number(), drive.commits().ask_for_flush(1 << number));
+            barrier.add(cx.number(), drive.group_commit().ask_for_flush(1 << number));
         } else {
-            drive.commits().mark_dirty(number);
+            drive.group_commit().mark_dirty(number);
         }
     }
-    Ok(record.head.cas)
+    Ok(record.header.cas)
 }
 
 /// The record that a change would append, without any new CAS yet, and its value before
@@ -160,7 +160,10 @@ fn record_for<'a>(
             (new, chunks.as_bytes(), Some(*chunks))
         }
         Change::Amend(new) => {
-            assert!(lookup.want() != Want::Head && lookup.item().is_some(), "the value is needed");
+            assert!(
+                lookup.want() != Want::Header && lookup.item().is_some(),
+                "the value is needed"
+            );
             let found = lookup.found().expect("there is an item");
             (new, found.value(), found.chunks)
         }
@@ -172,6 +175,6 @@ fn record_for<'a>(
         (_, None) => Kind::Value,
     };
     let record = Record::new(lookup.hash, kind, key, value, compressor);
-    let head = Head { tenant: lookup.space().id, ..new.on(record.head) };
-    (Record { head, chunks, ..record }, value)
+    let header = RecordHeader { tenant: lookup.space().id, ..new.apply_to(record.header) };
+    (Record { header, chunks, ..record }, value)
 }

@@ -1,14 +1,14 @@
 //! Lists a store's items while it serves: each partition's log in turn, from its tail to its head.
 //!
 //! ```text
-//! a block of a summary ──► the entries that the index names ──► their heads and keys, in groups
+//! a block of a summary ──► the entries that the index names ──► their headers and keys, in groups
 //! ```
 //!
 //! A record only ever moves to the head of its log, so a scan that reaches the head has seen every
 //! item that was there throughout, and those that moved meanwhile perhaps twice. A scan never
 //! blocks reclaim: if reclaim or a clearing takes its segment, it continues from the new tail.
 
-mod heads;
+mod keys;
 mod summary;
 
 use std::mem::take;
@@ -17,7 +17,7 @@ use std::ops::Range;
 use crate::base::ids::KeySpace;
 use crate::device::io::{Class, Ticket};
 use crate::format::Sequence;
-use crate::format::record::Head;
+use crate::format::record::RecordHeader;
 use crate::format::summary::{Codec, Entry};
 use crate::state::context::DriveContext;
 use crate::state::partition::Partition;
@@ -114,7 +114,7 @@ struct SegmentCursor {
 }
 
 struct Found {
-    head: Head,
+    header: RecordHeader,
     value_bytes: u64,
     reads: u8,
 }

@@ -21,7 +21,7 @@ impl SegmentCursor {
         };
         drop(guard);
         if !readable {
-            at.cx.core().expect_progress();
+            at.cx.core().wake_on_progress();
             return ScanStep::Busy;
         }
         let address = block.map_or(at.codec.seal_address(), |block| at.codec.block_address(block));

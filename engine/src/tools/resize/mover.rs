@@ -123,14 +123,14 @@ impl Mover<'_> {
 async fn copy_large(
     source: &DriveContext,
     target: &DriveContext,
-    head: Record<'_>,
+    header: Record<'_>,
     chunks: Chunks,
 ) -> Result<()> {
-    let hash = head.hash;
+    let hash = header.hash;
     if !source.drive().partition(hash).has_chunks(hash, &chunks) {
         return Ok(());
     }
-    // Registering an upload keeps reclaim from dropping the chunks before the head has been copied.
+    // Registering an upload keeps reclaim from dropping the chunks before the manifest has been copied.
     let partition = target.drive().partition(hash);
     partition.lock().begin_upload(chunks);
     let copied = async {
@@ -145,12 +145,12 @@ async fn copy_large(
                 };
             };
             let (key, compressor) = (&hash.to_bytes(), &mut Compressor::default());
-            let compressor = found.head.compressed.then_some(compressor);
+            let compressor = found.header.compressed.then_some(compressor);
             let mut record = Record::new(hash, Kind::Chunk, key, found.value(), compressor);
-            (record.head.tenant, record.head.cas) = (head.head.tenant, id);
+            (record.header.tenant, record.header.cas) = (header.header.tenant, id);
             put(target, &record).await?;
         }
-        put(target, &head).await
+        put(target, &header).await
     };
     let outcome = copied.await;
     partition.lock().end_upload(&chunks);
@@ -178,7 +178,7 @@ async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
                         None,
                         0,
                         Purpose::Store,
-                        partition.lock_account(record.head.tenant),
+                        partition.lock_account(record.header.tenant),
                     )
                     .is_ok()
             {

@@ -130,7 +130,7 @@ fn a_large_value_that_cannot_be_read_for_now_is_not_replaced_by_an_empty_one() {
     let (mut client, value) = (server.client(), noise(1, 200_000));
     client.set("large", &value);
     client.settle();
-    // This puts the item's head in the hot cache, and none of its chunks.
+    // This puts the item's manifest in the hot cache, and none of its chunks.
     (0..3).for_each(|_| assert_eq!(client.ask("mg large s"), "HD s200000"));
 
     target.inject("read", 1_000_000, (2, 0x81));

@@ -23,7 +23,7 @@ use crate::format::summary::{self, Codec, ENTRIES_PER_BLOCK, Entry};
 use crate::format::superblock::Bounds;
 use crate::format::{Address, BLOCK_BYTES, Generation, Position, Sequence};
 use crate::index::Rebuild;
-use crate::log::Member;
+use crate::log::LogSegment;
 use crate::log::segment_scanner::{Flaw, SegmentScanner};
 use crate::log::summary_reader::{SummaryReader, Unsound};
 use crate::state::context::DriveContext;
@@ -54,7 +54,7 @@ pub(super) struct Replay<'a> {
     shares: &'a HeldShares,
     live_data: LiveData,
     /// The segments that are kept so far. They start at `tail`.
-    members: VecDeque<Member>,
+    members: VecDeque<LogSegment>,
     tail: Sequence,
     flushed: Position,
     now: u32,
@@ -133,7 +133,7 @@ impl<'a> Replay<'a> {
                 u32::MAX,
                 self.now,
             );
-            self.members.push_back(Member {
+            self.members.push_back(LogSegment {
                 id: link.id,
                 previous_end: link.identity.previous_end,
                 opened_at: link.identity.opened_at,

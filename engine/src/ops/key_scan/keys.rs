@@ -1,4 +1,4 @@
-//! Reads the heads and keys of live entries, a few at a time.
+//! Reads the headers and keys of live entries, a few at a time.
 
 use std::mem::take;
 use std::ops::Range;
@@ -6,14 +6,14 @@ use std::ops::Range;
 use super::{Found, ScanStep, ScannedItem, SegmentContext, SegmentCursor};
 use crate::base::clock::Expiry;
 use crate::format::compression;
-use crate::format::record::{Chunks, HEAD_BYTES_MAX, Head, Kind};
+use crate::format::record::{Chunks, Kind, PREFIX_BYTES_MAX, RecordHeader};
 use crate::format::summary::Entry;
 
 /// A group of reads is small, as it shares the core's time and read buffers with gets.
 const GROUP_ITEMS_MAX: usize = 64;
 const GROUP_READS_MAX: usize = 16;
 const GROUP_BYTES_MAX: usize = 64 << 10;
-/// Heads this close together are fetched with one read.
+/// Headers this close together are fetched with one read.
 const GAP_BYTES_MAX: usize = 4 << 10;
 impl SegmentCursor {
     /// Starts or continues a group of reads. Its items are returned only when all its reads have
@@ -48,15 +48,16 @@ impl SegmentCursor {
         let (now, wall) = (at.cx.seconds(), at.cx.now().wall_ms / 1000);
         let unix_time = |second: u32| (wall + u64::from(second)).saturating_sub(now.into());
         let mut keys = &self.keys[..];
-        for Found { head, value_bytes, reads } in self.found.drain(..) {
-            let key = keys.split_off(..usize::from(head.key_bytes)).expect("each has its key");
-            if !head.expiry.has_passed(now) {
+        for Found { header, value_bytes, reads } in self.found.drain(..) {
+            let key = keys.split_off(..usize::from(header.key_bytes)).expect("each has its key");
+            if !header.expiry.has_passed(now) {
                 each(ScannedItem {
                     key,
-                    flags: head.flags,
-                    cas: head.cas,
+                    flags: header.flags,
+                    cas: header.cas,
                     value_bytes,
-                    expires_at: (head.expiry != Expiry::NEVER).then(|| unix_time(head.expiry.0)),
+                    expires_at: (header.expiry != Expiry::NEVER)
+                        .then(|| unix_time(header.expiry.0)),
                     written_at: unix_time(at.codec.identity.opened_at),
                     was_read: reads > 0,
                 });
@@ -90,7 +91,7 @@ impl SegmentCursor {
                     continue;
                 }
             }
-            let (start, mut end) = (entry.offset as usize, head_end(&entry));
+            let (start, mut end) = (entry.offset as usize, prefix_end(&entry));
             for (next, _) in &self.live[self.started..last] {
                 let near = (self.live[self.started - 1].0.offset as usize..end + GAP_BYTES_MAX)
                     .contains(&(next.offset as usize));
@@ -98,7 +99,7 @@ impl SegmentCursor {
                 if !(near && fits && segment.is_written(next.offset)) {
                     break;
                 }
-                (self.started, end) = (self.started + 1, end.max(head_end(next)));
+                (self.started, end) = (self.started + 1, end.max(prefix_end(next)));
             }
             group_bytes += end - start;
             self.read(at, first..self.started);
@@ -107,7 +108,8 @@ impl SegmentCursor {
 
     fn read(&mut self, at: &SegmentContext<'_>, run: Range<usize>) {
         let first = &self.live[run.start].0;
-        let end = self.live[run.clone()].iter().fold(0, |end, (entry, _)| head_end(entry).max(end));
+        let end =
+            self.live[run.clone()].iter().fold(0, |end, (entry, _)| prefix_end(entry).max(end));
         let bytes = end - first.offset as usize;
         self.reads.push((run, at.cx.io().read(at.codec.address_of(first), bytes, at.client.class)));
     }
@@ -116,26 +118,26 @@ impl SegmentCursor {
     fn examine(&mut self, at: &SegmentContext<'_>, number: usize, bytes: &[u8]) {
         let ((entry, reads), codec) = (self.live[number], &at.codec);
 
-        let Some(head) = Head::decode(bytes, codec.binding_of(&entry)) else {
+        let Some(header) = RecordHeader::decode(bytes, codec.binding_of(&entry)) else {
             return at.cx.counters().damaged.add(1);
         };
-        let mut value_bytes = head.value_bytes.into();
-        if head.kind == Kind::Large {
-            let chunks = head.checked_value(bytes).and_then(Chunks::decode);
+        let mut value_bytes = header.value_bytes.into();
+        if header.kind == Kind::Large {
+            let chunks = header.checked_value(bytes).and_then(Chunks::decode);
             let whole = chunks.filter(|chunks| at.partition.has_chunks(entry.hash, chunks));
             let Some(chunks) = whole else { return };
             value_bytes = chunks.value_bytes();
-        } else if head.compressed {
-            let stored = bytes.get(head.value_range().start..);
+        } else if header.compressed {
+            let stored = bytes.get(header.value_range().start..);
             let Some(original) = stored.and_then(compression::original_bytes) else { return };
             value_bytes = original as u64;
         }
-        self.keys.extend_from_slice(head.key(bytes));
-        self.found.push(Found { head, value_bytes, reads });
+        self.keys.extend_from_slice(header.key(bytes));
+        self.found.push(Found { header, value_bytes, reads });
     }
 }
 
 /// An offset that the record's header and key end before.
-fn head_end(entry: &Entry) -> usize {
-    entry.offset as usize + entry.read_bytes().min(HEAD_BYTES_MAX)
+fn prefix_end(entry: &Entry) -> usize {
+    entry.offset as usize + entry.read_bytes().min(PREFIX_BYTES_MAX)
 }
