@@ -139,3 +139,19 @@ fn a_large_value_that_cannot_be_read_for_now_is_not_replaced_by_an_empty_one() {
     target.inject("read", 0, (2, 0x81));
     assert!(client.get("large") == Some(value));
 }
+
+#[test]
+fn a_drive_whose_owner_cannot_be_confirmed_takes_no_writes_and_is_given_up() {
+    let Some(target) = NvmfTarget::start(32 << 20, 512) else { return };
+    let setup = Setup::new();
+    let server = setup.start(&format!("--device {} -t 1", target.device()));
+    let mut client = server.client();
+    target.inject("read", 1_000_000, (2, 0x81));
+    // Each look at the superblock fails, and these take longer than a lease lasts.
+    eventually("the lease is over", || client.stat("device_read_errors") > 10);
+    let before = std::fs::read(target.path()).unwrap();
+    client.set("k", b"value");
+    let (status, log) = server.await_exit();
+    assert!(status.code() == Some(1) && log.contains("cannot be read in time"), "{log}");
+    assert!(std::fs::read(target.path()).unwrap() == before);
+}

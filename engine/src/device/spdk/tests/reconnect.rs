@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
-use windrow_testkit::NvmfTarget;
+use windrow_testkit::{NvmfTarget, TargetSetup};
 
 use super::*;
 
@@ -98,4 +98,22 @@ fn another_namespace_is_not_taken_for_the_one_that_is_away() {
     });
     eventually(|| !device.is_disconnected());
     rig.expect_pattern(&RANGES);
+}
+
+#[test]
+fn without_reservations_a_restart_is_survived_and_a_time_out_is_not() {
+    let setup = TargetSetup { has_reservations: false, ..TargetSetup::new(DEVICE_BYTES, 512) };
+    let Some(mut server) = NvmfTarget::start_with(setup) else { return };
+    let (device, mut rig) = owned(&server, SHORT_TIMEOUT);
+    server.stop();
+    eventually(|| device.is_disconnected());
+    server.restart();
+    write_ranges(&mut rig);
+    rig.expect_pattern(&RANGES);
+
+    server.freeze();
+    let write = rig.run(vec![rig.write(1 << 20, 4096)]).remove(0);
+    assert_eq!(write.result.unwrap_err().kind(), ErrorKind::TimedOut);
+    server.thaw();
+    assert!(device.check().is_err());
 }
