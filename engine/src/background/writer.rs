@@ -61,17 +61,20 @@ async fn recover(
 /// Lets writes reach the device only while it has lately been confirmed to be this host's.
 async fn renew_lease(cx: &DriveContext, last: &LastSuperblock) {
     cx.io().allow_writes(0);
-    let mut leaseless_us = 0;
+    let (mut lease_end_us, mut leaseless_us) = (0, 0);
     loop {
         let asked_at_us = cx.now().monotonic_us;
-        let is_confirmed = match last.confirm(cx.io()).await {
-            Ok(probe) => matches!(probe, Probe::Unchanged),
+        let may_renew = match last.confirm(cx.io()).await {
+            Ok(Probe::Unchanged) => true,
+            // While the lease has not lapsed the heartbeat has gone on, so no other host has had
+            // cause to take the drive. Holding writes back would only delay acknowledged changes.
+            Ok(Probe::Unreadable(_)) => cx.now().monotonic_us < lease_end_us,
             Err(cause) => return cx.fail(&cause),
         };
         let took_us = cx.now().monotonic_us - asked_at_us;
-        if is_confirmed && took_us < LEASE_US {
-            cx.io().allow_writes(asked_at_us + LEASE_US);
-            leaseless_us = 0;
+        if may_renew && took_us < LEASE_US {
+            (lease_end_us, leaseless_us) = (asked_at_us + LEASE_US, 0);
+            cx.io().allow_writes(lease_end_us);
         } else if !cx.drive().service().is_disconnected() {
             // One long wait may be the process's own pause, so it counts for little.
             leaseless_us += took_us.clamp(LEASE_RENEWAL_US, 2 * LEASE_US);

@@ -147,8 +147,21 @@ fn a_drive_whose_owner_cannot_be_confirmed_takes_no_writes_and_is_given_up() {
     let server = setup.start(&format!("--device {} -t 1", target.device()));
     let mut client = server.client();
     target.inject("read", 1_000_000, (2, 0x81));
-    // Each look at the superblock fails, and these take longer than a lease lasts.
-    eventually("the lease is over", || client.stat("device_read_errors") > 10);
+    let await_errors = |client: &mut Client| {
+        let errors = client.stat("device_read_errors");
+        eventually("reads have failed for some seconds", || {
+            client.stat("device_read_errors") > errors + 8
+        });
+    };
+    // Read errors alone stop no write.
+    await_errors(&mut client);
+    assert_eq!(client.ask("flush_all"), "OK");
+
+    // Another host could take the drive in a longer gap than a lease.
+    target.freeze();
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    target.thaw();
+    await_errors(&mut client);
     let before = std::fs::read(target.path()).unwrap();
     client.set("k", b"value");
     let (status, log) = server.await_exit();
