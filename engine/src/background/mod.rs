@@ -6,6 +6,7 @@
 pub mod catalog_file;
 mod discard;
 mod flusher;
+mod lease;
 mod reclaim;
 pub mod recovery;
 mod writer;

@@ -5,22 +5,18 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::io;
 use std::pin::pin;
 
 use super::catalog_file::CatalogFile;
 use super::flusher::{Flusher, superblock_buffer};
+use super::lease;
 use super::recovery::{self, Recovery};
 
 use crate::base::task::{alongside, unless, until};
 use crate::device::Operation;
-use crate::log::ownership::{HEARTBEAT_US, LEASE_US, LastSuperblock, Probe};
+use crate::log::ownership::HEARTBEAT_US;
 use crate::log::superblock::SuperblockFile;
 use crate::state::context::DriveContext;
-
-const LEASE_RENEWAL_US: u64 = 500_000;
-/// Writes wait for a lease, so a drive that gives none for this long has in effect hung.
-const LEASELESS_US_MAX: u64 = 45_000_000;
 
 pub(super) async fn run(cx: &DriveContext, recovery: &Recovery, catalog: CatalogFile) {
     let file = recovery.take_file(cx.number());
@@ -33,7 +29,7 @@ pub(super) async fn run(cx: &DriveContext, recovery: &Recovery, catalog: Catalog
         alongside(flusher.run(), submit_writes(cx, &written)).await;
     };
     match cx.drive().device().info().shared {
-        true => alongside(recover_and_write, renew_lease(cx, &last)).await,
+        true => alongside(recover_and_write, lease::renew(cx, &last)).await,
         false => recover_and_write.await,
     }
 }
@@ -56,36 +52,6 @@ async fn recover(
         }
     }
     recovering.await
-}
-
-/// Lets writes reach the device only while it has lately been confirmed to be this host's.
-async fn renew_lease(cx: &DriveContext, last: &LastSuperblock) {
-    cx.io().allow_writes(0);
-    let (mut lease_end_us, mut leaseless_us) = (0, 0);
-    loop {
-        let asked_at_us = cx.now().monotonic_us;
-        let may_renew = match last.confirm(cx.io()).await {
-            Ok(Probe::Unchanged) => true,
-            // While the lease has not lapsed the heartbeat has gone on, so no other host has had
-            // cause to take the drive. Holding writes back would only delay acknowledged changes.
-            Ok(Probe::Unreadable(_)) => cx.now().monotonic_us < lease_end_us,
-            Err(cause) => return cx.fail(&cause),
-        };
-        let took_us = cx.now().monotonic_us - asked_at_us;
-        if may_renew && took_us < LEASE_US {
-            (lease_end_us, leaseless_us) = (asked_at_us + LEASE_US, 0);
-            cx.io().allow_writes(lease_end_us);
-        } else if !cx.drive().service().is_disconnected() {
-            // One long wait may be the process's own pause, so it counts for little.
-            leaseless_us += took_us.clamp(LEASE_RENEWAL_US, 2 * LEASE_US);
-        }
-        if leaseless_us >= LEASELESS_US_MAX {
-            let message =
-                "its superblock cannot be read in time, so another host may have taken it";
-            return cx.fail(&io::Error::new(io::ErrorKind::TimedOut, message));
-        }
-        until(|| cx.has_come(asked_at_us + LEASE_RENEWAL_US).then_some(())).await;
-    }
 }
 
 /// Submits what the logs queue, and tells them in the same order what has been written. `written`

@@ -90,6 +90,12 @@ pub(crate) trait Device: Send + Sync {
         false
     }
 
+    /// The monotonic clock at this instant. A turn's own time will not do for a lease, as the
+    /// process can be paused within a turn.
+    fn now_us(&self) -> u64 {
+        crate::base::clock::Now::read().monotonic_us
+    }
+
     /// What the drive says of itself, if it can be asked. This blocks.
     fn health(&self) -> Option<Health> {
         None

@@ -3,7 +3,7 @@
 //! Locks hold only within a host, and not every device has reservations. So the superblock is a
 //! heartbeat too. Its owner writes it each second, and first reads it to see that nobody else has.
 //!
-//! On a device that other hosts can reach, the owner writes only under a lease, which each such read
+//! On a device that other hosts can reach, the owner works only under a lease, which each such read
 //! renews. A newcomer watches the superblock for [`QUIET`], and writes to it only if nothing has
 //! changed. An owner that was paused or slow sees that write at its next read. The newcomer waits
 //! until the owner's last lease is over, and looks once more, before it reads the log.
@@ -22,8 +22,9 @@ use crate::format::superblock::{Found, SUPERBLOCK_BYTES, Superblock};
 /// far the logs were flushed, how far the clock had run, and when the outage began.
 pub(crate) const HEARTBEAT_US: u64 = 1_000_000;
 pub(crate) const QUIET: Duration = Duration::from_secs(3);
-/// For how long a confirmation lets the owner write.
+/// For how long a confirmation lets the owner serve and write.
 pub(crate) const LEASE_US: u64 = 1_500_000;
+pub(crate) const LEASE_RENEWAL_US: u64 = 500_000;
 
 /// What a look at the superblock has shown, if it has not shown another writer.
 pub(crate) enum Probe {

@@ -33,7 +33,7 @@ pub(crate) fn clear(
     let mut outcome = Ok(());
     for (number, drive) in store.drives().iter().enumerate() {
         let round = drive.clear(at, store.clock());
-        if !drive.service().is_up() {
+        if !drive.is_serving() {
             // Its keys would be back after a restart.
             outcome = Err(Refusal::Failed);
         } else if store.config().durability != Durability::Shutdown {
@@ -60,7 +60,7 @@ fn clear_tenant(
     }
     let mut outcome = Ok(());
     for (number, drive) in store.drives().iter().enumerate() {
-        if !drive.service().is_up() {
+        if !drive.is_serving() {
             // Its keys would be back after a restart.
             outcome = Err(Refusal::Failed);
             continue;

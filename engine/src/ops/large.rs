@@ -144,7 +144,7 @@ impl Upload {
         value_bytes: u64,
     ) -> Result<Self, Refusal> {
         let (drive, partition) = (cx.drive(), cx.drive().partition(hash));
-        if !drive.service().is_up() {
+        if !drive.is_serving() {
             return Err(Refusal::Failed);
         }
         // A deleted tenant's id may be another's by now, whose quota the upload would take.
@@ -177,7 +177,7 @@ impl Upload {
     pub(crate) fn append(&mut self, cx: &DriveContext, value: &[u8]) -> Result<(), Refusal> {
         assert!((1..=CHUNK_BYTES).contains(&value.len()) && value.len() == self.wants_bytes());
         let (hash, drive) = (self.large.hash, cx.drive());
-        if !drive.service().is_up() {
+        if !drive.is_serving() {
             return Err(Refusal::Failed);
         }
         if !self.admitted {

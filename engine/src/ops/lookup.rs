@@ -215,7 +215,7 @@ impl Lookup {
         let partition = drive.partition(self.hash);
         // Background reads wait for a disconnected drive, and client reads do not.
         self.drive_is_down =
-            !drive.service().is_up() && (self.class != Class::Background || drive.has_failed());
+            !drive.is_serving() && (self.class != Class::Background || drive.has_failed());
         loop {
             let Some((slot, pointer, record_id)) = self.next_candidate(cx, partition) else {
                 self.progress = Progress::Nothing;

@@ -241,6 +241,10 @@ impl Device for Drive {
             && self.machine.state().outage_of(self.number).is_some_and(|one| one.is_disconnected)
     }
 
+    fn now_us(&self) -> u64 {
+        self.machine.state().now_us
+    }
+
     fn next_data(&self, offset: u64) -> Option<u64> {
         let state = self.machine.state();
         let disk = &state.disks[self.number];

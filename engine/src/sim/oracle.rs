@@ -68,7 +68,10 @@ impl Oracle {
 
     fn may_be_out_of_service(&self) -> bool {
         let state = self.machine.state();
-        state.outage.is_some() || state.disks.iter().any(|disk| disk.failed)
+        // A stall or read errors can let the lease on a shared disk lapse.
+        let may_lapse = state.stalled_until_us > 0 || self.harmed;
+        state.outage.is_some()
+            || state.disks.iter().any(|disk| disk.failed || (disk.shared && may_lapse))
     }
 
     pub fn check_refusal(&self, key: usize, refusal: Refusal, is_delete: bool) {

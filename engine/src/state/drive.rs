@@ -1,7 +1,7 @@
 //! One device and the partitions on it, as all cores share them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
@@ -34,6 +34,8 @@ pub(crate) struct Drive {
     ids: Arc<IdLease>,
     fullness: Fullness,
     service: CachePadded<Service>,
+    /// Until when no other host can have taken the drive, if other hosts can reach it.
+    lease_end_us: Option<AtomicU64>,
     /// When a delayed clearing is due. It changes only under `clearing`.
     clear_at: AtomicU32,
     clearing: Mutex<()>,
@@ -79,6 +81,7 @@ impl Drive {
             ids,
             fullness: Fullness::default(),
             service: CachePadded::default(),
+            lease_end_us: device.info().shared.then(AtomicU64::default),
             clear_at: AtomicU32::new(superblock.clear_at.0),
             clearing: Mutex::default(),
             device,
@@ -136,6 +139,18 @@ impl Drive {
 
     pub fn service(&self) -> &Service {
         &self.service
+    }
+
+    /// Whether clients can read and change the drive's keys. Once the lease has lapsed another host
+    /// may have changed them, so not even RAM may answer.
+    #[inline]
+    pub fn is_serving(&self) -> bool {
+        let is_leased = |end: &AtomicU64| self.device.now_us() < end.load(Ordering::Acquire);
+        self.service.is_up() && self.lease_end_us.as_ref().is_none_or(is_leased)
+    }
+
+    pub fn extend_lease(&self, end_us: u64) {
+        self.lease_end_us.iter().for_each(|end| end.store(end_us, Ordering::Release));
     }
 
     /// How much the logs can fill: everything but the free segments that reclaim keeps, and the

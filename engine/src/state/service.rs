@@ -16,7 +16,7 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    /// Whether clients can read and change the drive's keys.
+    /// Whether the drive is connected and has not failed.
     pub fn is_up(&self) -> bool {
         self.flags.load(Ordering::SeqCst) == 0
     }

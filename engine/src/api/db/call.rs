@@ -133,7 +133,7 @@ impl Call {
                 }
             }
         });
-        let all_are_up = self.worker.state().drives().iter().all(|drive| drive.service().is_up());
+        let all_are_up = self.worker.state().drives().iter().all(|drive| drive.is_serving());
         match ended {
             _ if !all_are_up => Err(self.out_of_service()),
             Some(false) => Err(Error::IncompleteScan),
@@ -268,7 +268,7 @@ impl Call {
     fn out_of_service(&self) -> Error {
         let drives = self.worker.state().drives().iter();
         let down: Vec<_> =
-            drives.filter(|drive| !drive.service().is_up()).map(|drive| drive.name()).collect();
+            drives.filter(|drive| !drive.is_serving()).map(|drive| drive.name()).collect();
         Error::OutOfService(down.join(" and "))
     }
 

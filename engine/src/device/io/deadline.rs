@@ -3,7 +3,7 @@
 use std::io;
 
 /// Linux resets an NVMe controller after 30 s and sends its commands again, which deserves a chance.
-const DEADLINE_US: u64 = 45_000_000;
+pub(crate) const DEADLINE_US: u64 = 45_000_000;
 const CHECK_PERIOD_US: u64 = 1_000_000;
 /// A longer gap between checks is the process's or the machine's pause, and not the drive's.
 const GAP_US_MAX: u64 = 5_000_000;

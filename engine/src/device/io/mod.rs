@@ -1,6 +1,6 @@
 //! One core's requests to one device, and the tickets that claim their results.
 
-mod deadline;
+pub mod deadline;
 mod depth;
 mod retry;
 mod scheduler;

@@ -85,7 +85,7 @@ pub(crate) fn commit(
     barrier: &mut Barrier,
 ) -> Result<u64, Refusal> {
     let drive = cx.drive();
-    if !drive.service().is_up() {
+    if !drive.is_serving() {
         return Err(Refusal::Failed);
     }
     // Compression and the value's checksum are the slow parts, so they come before the lock.

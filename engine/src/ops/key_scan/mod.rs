@@ -159,8 +159,9 @@ impl KeyScan {
         };
         let partitions = cx.drive().partitions();
         // The keys of a drive that is out of service miss, so they are not listed.
-        self.whole &= !cx.drive().service().is_disconnected();
-        if cx.drive().service().is_up() {
+        let is_serving = cx.drive().is_serving();
+        self.whole &= is_serving || cx.drive().has_failed();
+        if is_serving {
             let partition = &partitions[self.partition];
             let step = self.cursor.step(cx, partition, self.client, &mut each);
             let ScanStep::Ended { whole } = step else { return step };

@@ -11,7 +11,7 @@ fn a_second_host_is_refused_while_the_first_lives_and_takes_over_once_it_is_paus
         let target = TargetSetup { has_reservations, queues: 1, ..TargetSetup::new(64 << 20, 512) };
         let Some(target) = NvmfTarget::start_with(target) else { return };
         let (setup, device) = (Setup::new(), format!("--device {}", target.device()));
-        let flags = format!("{device} -t 1 --durability always --hot-cache 0");
+        let flags = format!("{device} -t 1 --durability periodic");
         let mut first = setup.start(&flags);
         let mut client = first.client();
         client.set("k", b"first");
@@ -27,17 +27,24 @@ fn a_second_host_is_refused_while_the_first_lives_and_takes_over_once_it_is_paus
         }
         eventually("it serves again", || client.get("k").is_some());
 
+        // A delayed clearing is answered once all before it is durable.
+        client.send("flush_all 100000\r\n");
+        assert_eq!(client.line(), "OK");
         first.signal(Signal::STOP);
         let second = setup.start(&flags);
         let mut successor = second.client();
         assert_eq!(successor.get("k").unwrap(), b"first");
         (0..50).for_each(|number| successor.set(&format!("n{number}"), &noise(number, 5000)));
-        // These wait in its socket, and would go to the segments that the second has taken.
+        successor.set("k", b"second");
+        // These wait in its socket. The get would be answered from RAM, and the sets would go to
+        // the segments that the second has taken.
+        client.send("get k\r\n");
         (0..20).for_each(|number| {
             client.send(format!("set late{number} 0 0 1000\r\n{:1000}\r\n", ""))
         });
         first.signal(Signal::CONT);
-        assert!(!String::from_utf8_lossy(&client.rest()).contains("STORED"));
+        let replies = String::from_utf8_lossy(&client.rest()).into_owned();
+        assert!(!replies.contains("STORED") && !replies.contains("VALUE"), "{replies}");
         let (status, log) = first.await_exit();
         assert!(status.code() == Some(1) && log.contains("has failed: another"), "{log}");
 
