@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::initramfs::Initramfs;
@@ -18,6 +18,20 @@ const MODULES: [&str; 7] = [
     "vfio_iommu_type1",
     "vfio-pci-core",
     "vfio-pci",
+];
+
+/// Where a kernel keeps the modules that any guest loads.
+const MODULE_FOLDERS: [&str; 10] = [
+    "block",
+    "crypto",
+    "drivers/iommu/iommufd",
+    "drivers/net/ethernet/intel/e1000",
+    "drivers/nvme/common",
+    "drivers/nvme/host",
+    "drivers/vfio",
+    "drivers/vfio/pci",
+    "lib",
+    "virt/lib",
 ];
 
 /// The script's output and its status get a serial port each, apart from the kernel's console.
@@ -59,6 +73,8 @@ pub struct Guest {
     qemu: Qemu,
     busybox: PathBuf,
     kernel: PathBuf,
+    /// The kernel's folder of modules.
+    release: PathBuf,
     modules: Vec<PathBuf>,
     programs: Vec<PathBuf>,
     time_limit: Duration,
@@ -111,21 +127,10 @@ impl Guest {
     pub fn run(&self, drives: &[Drive<'_>], script: &str) -> GuestRun {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let folder = folder.path();
-        self.pack(folder, script);
-        let pages = if self.has_gigantic_page { "hugepagesz=1G hugepages=1" } else { "" };
         let mut qemu = self
-            .qemu
-            .command(folder, Some(self.iommu_bits), if self.has_gigantic_page { 6 } else { 1 })
+            .command(folder, script)
             .args(Qemu::drives(drives))
             .args(["-serial", "file:output", "-serial", "file:status"])
-            .args([
-                "-append",
-                &format!("{KERNEL_FLAGS} {pages}"),
-                "-initrd",
-                "initramfs",
-                "-kernel",
-            ])
-            .arg(&self.kernel)
             .stdin(Stdio::null())
             .spawn()
             .expect("QEMU runs");
@@ -147,11 +152,33 @@ impl Guest {
         GuestRun { status, output }
     }
 
+    /// Also loads those of these modules that the kernel has as files, in this order.
+    pub(crate) fn modules(mut self, names: &[&str]) -> Self {
+        self.modules.extend(find_modules(&self.release, names));
+        self
+    }
+
+    /// Whether the module is among the files that will be loaded.
+    pub(crate) fn has_module(&self, name: &str) -> bool {
+        self.modules.iter().any(|file| is_module(file, name))
+    }
+
+    /// The QEMU that boots into `script`, whose output goes to the next serial port that is added.
+    pub(crate) fn command(&self, folder: &Path, script: &str) -> Command {
+        self.pack(folder, script);
+        let pages = if self.has_gigantic_page { "hugepagesz=1G hugepages=1" } else { "" };
+        let memory_gib = if self.has_gigantic_page { 6 } else { 1 };
+        let mut qemu = self.qemu.command(folder, Some(self.iommu_bits), memory_gib);
+        qemu.args(["-append", &format!("{KERNEL_FLAGS} {pages}"), "-initrd", "initramfs"]);
+        qemu.arg("-kernel").arg(&self.kernel);
+        qemu
+    }
+
     fn find() -> Result<Self, String> {
         let need = |name| tool(name).ok_or(format!("{name} is not installed"));
         let (qemu, busybox, _) = (Qemu::find()?, need("busybox")?, need("ldd")?);
         let root = PathBuf::from(std::env::var_os("WINDROW_GUEST_ROOT").unwrap_or("/".into()));
-        let (kernel, modules) = find_kernel(&root).ok_or(format!(
+        let (kernel, release) = find_kernel(&root).ok_or(format!(
             "{} has no readable boot/vmlinuz-* with lib/modules; set WINDROW_GUEST_ROOT to an \
              unpacked kernel package",
             root.display()
@@ -161,7 +188,8 @@ impl Guest {
             qemu,
             busybox,
             kernel,
-            modules,
+            modules: find_modules(&release, &MODULES),
+            release,
             programs: Vec::new(),
             time_limit,
             iommu_bits: 48,
@@ -176,7 +204,7 @@ impl Guest {
         }
         for (index, module) in self.modules.iter().enumerate() {
             let name = module.file_name().expect("a module").display();
-            files.copy(module, Path::new(&format!("/modules/{index}-{name}")));
+            files.copy(module, Path::new(&format!("/modules/{index:02}-{name}")));
         }
         files.script("/init", INIT);
         files.script("/script", script);
@@ -184,22 +212,27 @@ impl Guest {
     }
 }
 
-/// A kernel under `root`, and those of [`MODULES`] that it has as files.
-fn find_kernel(root: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
+/// A kernel under `root`, and its folder of modules.
+fn find_kernel(root: &Path) -> Option<(PathBuf, PathBuf)> {
     let mut releases = entries(&root.canonicalize().ok()?.join("lib/modules"));
     releases.sort();
     releases.iter().rev().find_map(|release| {
         let kernel = root.join(format!("boot/vmlinuz-{}", release.file_name()?.display()));
         File::open(&kernel).ok()?;
-        let folders = ["virt/lib", "drivers/iommu/iommufd", "drivers/vfio", "drivers/vfio/pci"];
-        let files = folders.map(|folder| entries(&release.join("kernel").join(folder))).concat();
-        let file_of = |module| {
-            let prefix = format!("{module}.ko");
-            let named = |name: &std::ffi::OsStr| name.to_string_lossy().starts_with(&prefix);
-            files.iter().find(|file| file.file_name().is_some_and(named)).cloned()
-        };
-        Some((kernel.canonicalize().ok()?, MODULES.into_iter().filter_map(file_of).collect()))
+        Some((kernel.canonicalize().ok()?, release.clone()))
     })
+}
+
+fn find_modules(release: &Path, names: &[&str]) -> Vec<PathBuf> {
+    let files = MODULE_FOLDERS.map(|folder| entries(&release.join("kernel").join(folder))).concat();
+    names
+        .iter()
+        .filter_map(|name| files.iter().find(|file| is_module(file, name)).cloned())
+        .collect()
+}
+
+fn is_module(file: &Path, name: &str) -> bool {
+    file.file_name().is_some_and(|own| own.to_string_lossy().starts_with(&format!("{name}.ko")))
 }
 
 fn entries(folder: &Path) -> Vec<PathBuf> {

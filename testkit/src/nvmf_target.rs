@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::{skip_spdk, tool};
 
-const NQN: &str = "nqn.2026-01.test.windrow:disk";
+pub(crate) const NQN: &str = "nqn.2026-01.test.windrow:disk";
 const START_WAIT: Duration = Duration::from_secs(60);
 /// Another process may take the chosen port before the target does.
 const ATTEMPTS: usize = 3;
@@ -35,6 +35,8 @@ pub struct TargetSetup {
     pub deallocate_sectors_max: u32,
     /// How many I/O queues it grants.
     pub queues: u16,
+    /// Whether the namespace keeps its UUID through a restart, without which Linux drops it.
+    pub keeps_identity: bool,
 }
 
 impl TargetSetup {
@@ -48,6 +50,7 @@ impl TargetSetup {
             retry_delay: 0,
             deallocate_sectors_max: 1 << 21,
             queues: 127,
+            keeps_identity: false,
         }
     }
 }
@@ -85,8 +88,8 @@ impl NvmfTarget {
         panic!("{} did not start:\n{log}", program.display());
     }
 
-    /// Starts a target that has been stopped, on the same port and file. Its namespace has a new
-    /// UUID, and no reservation.
+    /// Starts a target that has been stopped, on the same port and file. Its namespace has no
+    /// reservation, and by default a new UUID.
     pub fn restart(&mut self) {
         self.stop();
         self.process = spawn(&self.program, self.folder.path());
@@ -119,6 +122,22 @@ impl NvmfTarget {
         );
     }
 
+    /// Has each write stay in the target's storage for `delay`, where nothing can abort it. The
+    /// namespace is replaced, so this comes before any host connects.
+    pub fn delay_writes(&self, delay: Duration) {
+        self.call("nvmf_subsystem_remove_ns", &format!(r#""nqn": "{NQN}", "nsid": 1"#));
+        let delay_us = delay.as_micros();
+        let parameters = format!(
+            r#""base_bdev_name": "EE_disk", "name": "slow", "avg_read_latency": 0,
+               "p99_read_latency": 0, "avg_write_latency": {delay_us}, "p99_write_latency": {delay_us}"#
+        );
+        self.call("bdev_delay_create", &parameters);
+        self.call(
+            "nvmf_subsystem_add_ns",
+            &format!(r#""nqn": "{NQN}", "namespace": {{"bdev_name": "slow"}}"#),
+        );
+    }
+
     /// Runs `meanwhile` while the subsystem has only another, empty namespace.
     pub fn without_namespace(&self, meanwhile: impl FnOnce()) {
         let add = |name: &str, id: u32| {
@@ -138,6 +157,10 @@ impl NvmfTarget {
     /// The namespace, as `--device` names it.
     pub fn device(&self) -> String {
         format!("spdk:tcp://{}/{NQN}", self.socket)
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.socket.port()
     }
 
     /// The file behind the namespace, which lasts until this is dropped.
@@ -248,6 +271,12 @@ fn allowed_cpus() -> String {
 fn config(socket: SocketAddr, setup: TargetSetup) -> String {
     let TargetSetup { sector_bytes, retry_delay, deallocate_sectors_max, queues, .. } = setup;
     let masked = if setup.has_reservations { "" } else { r#""reservs""# };
+    let identity = match setup.keeps_identity {
+        true => {
+            r#", "uuid": "aaaaaaaa-2222-3333-4444-555555555555", "nguid": "AAAAAAAA222233334444555555555555""#
+        }
+        false => "",
+    };
     let (address, port) = (socket.ip(), socket.port());
     let family = if socket.is_ipv6() { "IPv6" } else { "IPv4" };
     format!(
@@ -269,7 +298,7 @@ fn config(socket: SocketAddr, setup: TargetSetup) -> String {
     {{"method": "nvmf_create_subsystem",
       "params": {{"nqn": "{NQN}", "allow_any_host": true, "dmrsl": {deallocate_sectors_max}}}}},
     {{"method": "nvmf_subsystem_add_ns",
-      "params": {{"nqn": "{NQN}", "namespace": {{"bdev_name": "EE_disk"}}}}}},
+      "params": {{"nqn": "{NQN}", "namespace": {{"bdev_name": "EE_disk"{identity}}}}}}},
     {{"method": "nvmf_subsystem_add_listener",
       "params": {{"nqn": "{NQN}", "listen_address": {{"trtype": "TCP", "adrfam": "{family}",
                   "traddr": "{address}", "trsvcid": "{port}"}}}}}}]}}
