@@ -176,6 +176,8 @@ impl Queue for AioQueue {
 impl Drop for AioQueue {
     fn drop(&mut self) {
         if self.is_abandoned && !self.in_flight.is_empty() {
+            // The reservation stays too, so that the next owner has the target end these requests.
+            std::mem::forget(self.file.keeper().map(|_| Arc::clone(&self.file)));
             return std::mem::forget(std::mem::take(&mut self.in_flight));
         }
         // SAFETY: the context is this queue's. The call returns once its requests have ended, and

@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,11 @@ use rustix::process::{Resource, getrlimit};
 
 use super::aio::AioQueue;
 use super::discard::WithDiscard;
+use super::host::{Host, System};
+use super::nvme::keeper::{Keeper, log_unreserved};
+use super::nvme::reservation::Reservation;
 use super::resources::{is_under_dev, use_direct_io};
+use super::sysfs::is_partition;
 use super::transfer::OpenFile;
 use super::uring::UringQueue;
 use super::{
@@ -119,8 +123,7 @@ impl FileDevice {
             overhead_bytes: 0,
             name,
         };
-        let open =
-            Arc::new(OpenFile { file, sector_bytes, size_bytes: AtomicU64::new(size_bytes) });
+        let open = Arc::new(OpenFile::new(file, sector_bytes, size_bytes));
         Ok(Self { info, open, is_block, uring, _owner: owner })
     }
 }
@@ -177,9 +180,27 @@ impl Device for FileDevice {
         Ok(size_bytes.max(had_bytes))
     }
 
+    fn claim(&self) -> Result<()> {
+        let (OpenFile { file, keeper, .. }, name) = (&*self.open, &self.info.name);
+        if !self.info.shared || keeper.get().is_some() {
+            return Ok(());
+        }
+        let started = if is_partition(file) {
+            // Other hosts may be using the namespace's other partitions.
+            log_unreserved(name, "it is only a partition");
+            None
+        } else {
+            Keeper::start(name, file, Reservation::new(System.random()? as u32)).doing(|| {
+                format!("reserve {name} (stop its other user, or release that reservation)")
+            })?
+        };
+        keeper.get_or_init(|| started);
+        Ok(())
+    }
+
     fn check(&self) -> io::Result<()> {
         if self.is_block {
-            return Ok(());
+            return self.open.keeper().map_or(Ok(()), Keeper::check);
         }
         let (metadata, size_bytes) =
             (self.open.file.metadata()?, self.open.size_bytes.load(Ordering::Relaxed));

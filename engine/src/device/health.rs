@@ -1,21 +1,14 @@
 //! An NVMe drive's own account of its health: log page 2 of the NVMe base specification.
 
-#![allow(unsafe_code)]
-
 use std::fs::File;
-use std::os::fd::AsRawFd;
 
 use super::Disk;
+use super::nvme::passthrough::Passthrough;
 
 pub(super) const PAGE_BYTES: usize = 512;
 const LOG_ID: u32 = 2;
-const GET_LOG_PAGE: u8 = 2;
-/// The page is the whole controller's.
-const ALL_NAMESPACES: u32 = u32::MAX;
 /// A data unit is a thousand sectors of 512 bytes.
 const UNIT_BYTES: u64 = 512_000;
-const TIMEOUT_MS: u32 = 30_000;
-const NVME_IOCTL_ADMIN_CMD: u32 = 0xc048_4e41;
 /// By bit.
 const WARNINGS: [&str; 5] = [
     "little spare flash",
@@ -42,26 +35,6 @@ pub struct Health {
     pub media_errors: u64,
 }
 
-/// The kernel's `nvme_passthru_cmd`.
-#[repr(C)]
-#[derive(Default)]
-struct Passthrough {
-    opcode: u8,
-    _flags: [u8; 3],
-    namespace: u32,
-    _words: [u32; 2],
-    _metadata: u64,
-    data: u64,
-    _metadata_bytes: u32,
-    data_bytes: u32,
-    /// Command dwords 10 to 15.
-    arguments: [u32; 6],
-    timeout_ms: u32,
-    _result: u32,
-}
-
-const _: () = assert!(size_of::<Passthrough>() == (NVME_IOCTL_ADMIN_CMD as usize >> 16) & 0x3fff);
-
 impl Health {
     /// None for a page of zeros, which is what a software target gives.
     pub(super) fn decode(page: &[u8; PAGE_BYTES]) -> Option<Self> {
@@ -82,21 +55,8 @@ impl Health {
     /// Asks an NVMe block device, which the kernel allows only with `CAP_SYS_ADMIN`.
     pub fn through_kernel(device: &File) -> Option<Self> {
         Disk::of(device).filter(Disk::is_nvme)?;
-        let (mut page, last_word) = ([0; PAGE_BYTES], PAGE_BYTES as u32 / 4 - 1);
-        // Bit 15 leaves a pending event for whoever else watches the drive.
-        let mut command = Passthrough {
-            opcode: GET_LOG_PAGE,
-            namespace: ALL_NAMESPACES,
-            data: page.as_mut_ptr() as u64,
-            data_bytes: PAGE_BYTES as u32,
-            arguments: [last_word << 16 | 1 << 15 | LOG_ID, 0, 0, 0, 0, 0],
-            timeout_ms: TIMEOUT_MS,
-            ..Passthrough::default()
-        };
-        // SAFETY: the descriptor is an NVMe drive's, and the call writes only `command` and `page`.
-        let status =
-            unsafe { libc::ioctl(device.as_raw_fd(), NVME_IOCTL_ADMIN_CMD as _, &mut command) };
-        Self::decode(&page).filter(|_| status == 0)
+        let mut commands = Passthrough::new(device).ok()?;
+        Self::decode(commands.log_page(LOG_ID, PAGE_BYTES).ok()?.try_into().ok()?)
     }
 
     /// The warnings, in words.

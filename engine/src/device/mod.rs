@@ -16,6 +16,7 @@ mod file;
 mod health;
 pub mod host;
 pub mod io;
+mod nvme;
 pub mod resources;
 #[cfg(feature = "spdk")]
 mod spdk;

@@ -19,6 +19,11 @@ pub fn numa_node_of(spec: &DeviceSpec) -> Option<usize> {
     }
 }
 
+/// Whether a block device is only a part of its [`Disk`].
+pub(super) fn is_partition(device: &File) -> bool {
+    device.metadata().is_ok_and(|metadata| block_folder(metadata.rdev()).join("partition").exists())
+}
+
 /// A whole block device, by its folder.
 pub struct Disk(PathBuf);
 
@@ -36,8 +41,7 @@ impl Disk {
     }
 
     fn numbered(id: u64) -> Option<Self> {
-        let link = format!("/sys/dev/block/{}:{}", rustix::fs::major(id), rustix::fs::minor(id));
-        let mut folder = Path::new(&link).canonicalize().ok()?;
+        let mut folder = block_folder(id).canonicalize().ok()?;
         if folder.join("partition").exists() {
             folder.pop();
         }
@@ -129,6 +133,10 @@ impl PciDevice {
 /// The file holds -1 where the firmware does not say.
 fn numa_node(folder: &Path) -> Option<usize> {
     read(folder.join("numa_node"))?.parse().ok()
+}
+
+fn block_folder(id: u64) -> PathBuf {
+    format!("/sys/dev/block/{}:{}", rustix::fs::major(id), rustix::fs::minor(id)).into()
 }
 
 fn is_block(metadata: &Metadata) -> bool {

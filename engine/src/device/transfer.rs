@@ -2,8 +2,10 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::nvme::keeper::Keeper;
 use super::{Completion, Operation, Request};
 
 /// The descriptor that a device's queues share.
@@ -12,6 +14,19 @@ pub(super) struct OpenFile {
     pub sector_bytes: u32,
     /// As it was opened or has been enlarged. A file that is shorter has been truncated.
     pub size_bytes: AtomicU64,
+    /// Set once a shared device has been claimed. It is here so that the reservation outlasts every
+    /// queue's writes.
+    pub keeper: OnceLock<Option<Keeper>>,
+}
+
+impl OpenFile {
+    pub fn new(file: File, sector_bytes: u32, size_bytes: u64) -> Self {
+        Self { file, sector_bytes, size_bytes: AtomicU64::new(size_bytes), keeper: OnceLock::new() }
+    }
+
+    pub fn keeper(&self) -> Option<&Keeper> {
+        self.keeper.get()?.as_ref()
+    }
 }
 
 pub(super) struct Transfer {
@@ -33,7 +48,7 @@ impl Transfer {
             // A flush is never tried twice: the second could succeed after the first lost data.
             let again = matches!(-returned as i32, libc::EAGAIN | libc::EINTR)
                 && !matches!(operation, Operation::Flush);
-            return (!again).then(|| Err(io::Error::from_raw_os_error(-returned as i32)));
+            return (!again).then(|| Err(explain(-returned as i32)));
         };
         let reached = self.done_bytes + count;
         let (end, kind) = match operation {
@@ -61,6 +76,18 @@ impl Transfer {
     }
 }
 
+/// Linux reports a reservation conflict as "Invalid exchange".
+fn explain(error_number: i32) -> io::Error {
+    match error_number {
+        libc::EBADE => io::Error::new(
+            io::ErrorKind::ResourceBusy,
+            "another host has reserved it (a reservation conflict); stop that host, or release \
+             its reservation",
+        ),
+        _ => io::Error::from_raw_os_error(error_number),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
@@ -71,7 +98,7 @@ mod tests {
     #[test]
     fn a_short_transfer_goes_on_from_its_last_whole_sector_until_it_gets_no_further() {
         let file = tempfile::tempfile().unwrap();
-        let file = OpenFile { file, sector_bytes: 512, size_bytes: AtomicU64::new(1 << 20) };
+        let file = OpenFile::new(file, 512, 1 << 20);
         let pool = Pool::new(Region::anonymous(BUFFER_BYTES_MAX).unwrap());
         let operations = || {
             let [read, write] = [(); 2].map(|()| pool.take(4096).unwrap());

@@ -174,6 +174,8 @@ impl Queue for UringQueue {
 impl Drop for UringQueue {
     fn drop(&mut self) {
         if self.is_abandoned && !self.in_flight.is_empty() {
+            // The reservation stays too, so that the next owner has the target end these requests.
+            std::mem::forget(self.file.keeper().map(|_| Arc::clone(&self.file)));
             return std::mem::forget(std::mem::take(&mut self.in_flight));
         }
         while !self.in_flight.is_empty() {

@@ -13,9 +13,9 @@ use spdk_sys::Namespace;
 
 use super::env::Env;
 use super::log;
-use super::status::Loss;
 use crate::device::Health;
 use crate::device::health::PAGE_BYTES;
+use crate::device::nvme::loss::Loss;
 
 /// How long a target keeps a silent connection.
 pub(super) const KEEP_ALIVE_MS: u32 = 20_000;

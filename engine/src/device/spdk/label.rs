@@ -9,7 +9,7 @@ use std::io::ErrorKind;
 use parking_lot::Mutex;
 
 use super::session::Session;
-use super::status::Loss;
+use crate::device::nvme::loss::Loss;
 use crate::device::{Operation, PAGE_BYTES};
 
 const PAGES: usize = 2;
@@ -45,7 +45,8 @@ impl Snapshot {
             if let Some(page) = page
                 && **page != *session.read_page(number)?
             {
-                let message = "it has been changed or replaced while it was disconnected";
+                let message = "another host has used it, or it has been changed or replaced, while it \
+                               was disconnected";
                 return Err(Loss::lasting(ErrorKind::Other, message));
             }
         }

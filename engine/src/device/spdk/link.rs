@@ -21,11 +21,11 @@ use super::controller::{Controller, can_replace};
 use super::label::{Label, Snapshot};
 use super::lock::Lock;
 use super::pair::Pair;
-use super::reservation::{Reservation, Takeover};
 use super::session::Session;
-use super::status::Loss;
 use crate::base::doorbell::Doorbell;
 use crate::device::Health;
+use crate::device::nvme::loss::Loss;
+use crate::device::nvme::reservation::{Reservation, Takeover};
 
 pub(super) struct Port {
     /// Once a pair is gone from here, its commands' buffers are free.

@@ -20,7 +20,6 @@ mod pair;
 mod pcie;
 mod pinned;
 mod queue;
-mod reservation;
 mod session;
 mod small_pages;
 mod status;
@@ -39,6 +38,7 @@ use super::{Device, DeviceInfo, Health, OpenOptions, PAGE_BYTES, Queue, QueueSet
 use crate::base::device_spec::SpdkTarget;
 use crate::base::error::{Doing, Error, Result};
 use crate::device::host::{Host, System};
+use crate::device::nvme::reservation::Reservation;
 use arena::Arena;
 use controller::Controller;
 use link::Link;
@@ -47,7 +47,6 @@ use monitor::{Dial, Monitor};
 pub(super) use pcie::pinned_bytes;
 use pinned::Pinned;
 use queue::SpdkQueue;
-use reservation::Reservation;
 use write_through::WriteThrough;
 
 /// How long a command may take before its controller counts as lost. The kernel's driver waits as

@@ -11,8 +11,8 @@ use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use super::controller::{Controller, KEEP_ALIVE_MS};
 use super::link::Link;
-use super::status::Loss;
 use crate::base::error::Result;
+use crate::device::nvme::loss::Loss;
 
 /// How often the admin queue is served.
 const PERIOD: Duration = Duration::from_millis(100);

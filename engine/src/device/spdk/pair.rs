@@ -11,7 +11,8 @@ use spdk_sys::{Finished, Namespace};
 
 use super::controller::Controller;
 use super::log;
-use super::status::{Loss, Status};
+use super::status::Status;
+use crate::device::nvme::loss::Loss;
 use crate::device::{BUFFER_BYTES_MAX, Operation};
 
 /// The most that one command deallocates, so that it ends well within the time-out.

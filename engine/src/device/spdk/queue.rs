@@ -13,7 +13,8 @@ use slab::Slab;
 use super::link::{Link, Port};
 use super::monitor::Monitor;
 use super::pair::Pair;
-use super::status::{Loss, Status};
+use super::status::Status;
+use crate::device::nvme::loss::Loss;
 use crate::device::{Completion, Operation, Queue, QueueSetup, Request};
 
 /// Enough for one core to keep a drive busy. Over PCIe each slot costs a page of the driver's.

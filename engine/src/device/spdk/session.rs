@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::controller::Controller;
 use super::pair::Pair;
-use super::status::Loss;
 use crate::device::PAGE_BYTES;
+use crate::device::nvme::loss::Loss;
+use crate::device::nvme::reservation::{Command, Commands};
 
 const READ: u8 = 0x02;
 
@@ -34,18 +35,6 @@ impl Session {
         })
     }
 
-    /// Sends `data` with a command, which is an opcode and its dwords 10 and 11.
-    pub fn send(&mut self, command: (u8, u32, u32), data: &[u8]) -> Result<(), Loss> {
-        self.buffer[..data.len()].copy_from_slice(data);
-        self.run(command, data.len())
-    }
-
-    /// The page that a command gives.
-    pub fn receive(&mut self, command: (u8, u32, u32)) -> Result<&[u8], Loss> {
-        self.buffer.fill(0);
-        self.run(command, PAGE_BYTES).map(|()| &self.buffer[..])
-    }
-
     /// One of the namespace's first pages.
     pub fn read_page(&mut self, number: u32) -> Result<Vec<u8>, Loss> {
         // A command without dword 12 reads one sector.
@@ -58,7 +47,7 @@ impl Session {
         Ok(page)
     }
 
-    fn run(&mut self, command: (u8, u32, u32), bytes: usize) -> Result<(), Loss> {
+    fn run(&mut self, command: Command, bytes: usize) -> Result<(), Loss> {
         let mut pair = self.pair.take().ok_or_else(Loss::of_connection)?;
         // SAFETY: the pair's one slot is free, and TCP moves no more than the buffer that it is
         // given. The pair is dropped before this returns, unless the command has ended.
@@ -77,5 +66,17 @@ impl Session {
         outcome.map_err(|status| {
             status.loss().unwrap_or(Loss::passing(ErrorKind::Other, status.error().to_string()))
         })
+    }
+}
+
+impl Commands for Session {
+    fn send(&mut self, command: Command, data: &[u8]) -> Result<(), Loss> {
+        self.buffer[..data.len()].copy_from_slice(data);
+        self.run(command, data.len())
+    }
+
+    fn receive(&mut self, command: Command) -> Result<&[u8], Loss> {
+        self.buffer.fill(0);
+        self.run(command, PAGE_BYTES).map(|()| &self.buffer[..])
     }
 }

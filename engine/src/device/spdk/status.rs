@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use spdk_sys::{Finished, Namespace};
 
+use crate::device::nvme::loss::Loss;
+
 // Status code types and status codes, from the NVMe base specification.
 const GENERIC: u8 = 0;
 const MEDIA: u8 = 2;
@@ -22,24 +24,7 @@ const RESERVATION_CONFLICT: u8 = 0x83;
 /// From an unrecovered read error to the last of the failed integrity checks.
 const DATA_IS_LOST: std::ops::RangeInclusive<u8> = 0x81..=0x84;
 
-/// Why a connection can be used no longer.
-#[derive(Clone)]
-pub(super) struct Loss {
-    pub kind: ErrorKind,
-    pub what_happened: String,
-    /// Another connection may do better.
-    pub may_pass: bool,
-}
-
 impl Loss {
-    pub fn passing(kind: ErrorKind, what_happened: impl Into<String>) -> Self {
-        Self { kind, what_happened: what_happened.into(), may_pass: true }
-    }
-
-    pub fn lasting(kind: ErrorKind, what_happened: impl Into<String>) -> Self {
-        Self { may_pass: false, ..Self::passing(kind, what_happened) }
-    }
-
     pub fn of_connection() -> Self {
         Self::passing(ErrorKind::ConnectionAborted, "its controller is disconnected or has failed")
     }
@@ -49,16 +34,8 @@ impl Loss {
         Self::passing(ErrorKind::NotFound, "its namespace has been removed or replaced")
     }
 
-    pub fn of_reservation() -> Self {
-        Self::lasting(ErrorKind::ResourceBusy, "another host has reserved it")
-    }
-
     pub fn of_patience(timeout: Duration) -> Self {
         Self::passing(ErrorKind::TimedOut, format!("it has not answered a command in {timeout:?}"))
-    }
-
-    pub fn error(&self) -> io::Error {
-        io::Error::new(self.kind, self.what_happened.as_str())
     }
 }
 

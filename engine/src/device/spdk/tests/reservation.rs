@@ -4,9 +4,9 @@ use std::io::ErrorKind;
 
 use windrow_testkit::NvmfTarget;
 
-use super::super::reservation::Takeover;
 use super::super::session::Session;
 use super::*;
+use crate::device::nvme::reservation::{Commands, Takeover};
 
 /// Another host, which this one's lock does not stop.
 fn stranger(server: &NvmfTarget) -> Session {
@@ -55,4 +55,21 @@ fn another_programs_reservation_is_never_taken() {
     let refusal = open_named(&server.device()).unwrap().claim().unwrap_err().to_string();
     assert!(refusal.contains("another program has reserved it, with the key 0xabc"), "{refusal}");
     assert!(can_write(&mut other));
+}
+
+#[test]
+fn a_claim_fails_if_the_target_cannot_end_the_holders_write() {
+    let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+    // SPDK's target waits 10 s for the commands of a host that is preempted.
+    server.delay_writes(Duration::from_secs(20));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut holder = stranger(&server);
+            Reservation::new(1).take(&mut holder, Takeover::AnyWindrow).unwrap();
+            can_write(&mut holder)
+        });
+        eventually(|| std::fs::read(server.path()).unwrap()[64 * 512] == 1);
+        let refusal = open_named(&server.device()).unwrap().claim().unwrap_err().to_string();
+        assert!(refusal.contains("cannot end an earlier connection's commands"), "{refusal}");
+    });
 }
