@@ -18,6 +18,7 @@ use rustix::process::{Resource, getrlimit};
 use super::aio::AioQueue;
 use super::discard::WithDiscard;
 use super::host::{Host, System};
+use super::nvme::LATE_WRITE_WINDOW;
 use super::nvme::keeper::{Keeper, log_unreserved};
 use super::nvme::reservation::Reservation;
 use super::resources::{is_under_dev, use_direct_io};
@@ -196,6 +197,10 @@ impl Device for FileDevice {
         };
         keeper.get_or_init(|| started);
         Ok(())
+    }
+
+    fn late_write_window(&self) -> Option<Duration> {
+        (self.info.shared && self.open.keeper().is_none()).then_some(LATE_WRITE_WINDOW)
     }
 
     fn check(&self) -> io::Result<()> {

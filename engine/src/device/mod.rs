@@ -27,6 +27,7 @@ mod transfer;
 mod uring;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use buffer::{BUFFER_BYTES_MAX, Buffer, PAGE_BYTES, Pool, Region};
 pub use health::Health;
@@ -78,6 +79,12 @@ pub(crate) trait Device: Send + Sync {
     /// exists, and once the device is known not to be in use.
     fn claim(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// For how long after [`Device::claim`] the writes of an owner that crashed may still arrive.
+    /// None if they cannot.
+    fn late_write_window(&self) -> Option<Duration> {
+        None
     }
 
     /// Reports a failure that requests may not show, such as a file that has been deleted.

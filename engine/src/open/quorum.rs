@@ -103,6 +103,18 @@ pub(crate) fn promise(
     next: &Membership,
     host: &dyn Host,
 ) -> Result<()> {
+    promise_once(drives, next, host)?;
+    // A crashed owner's write that arrived after recovery would overwrite newer records. Each round
+    // of the wait takes one lease, and shows other hosts that the drives are taken.
+    let crashed = drives.iter().filter(|drive| drive.file.superblock.state != State::Stopped);
+    let Some(window) = crashed.filter_map(|drive| drive.device.late_write_window()).max() else {
+        return Ok(());
+    };
+    tracing::info!("waiting {} s for late writes from before the crash", window.as_secs());
+    (0..window.as_micros() as u64 / LEASE_US).try_for_each(|_| promise_once(drives, next, host))
+}
+
+fn promise_once(drives: &mut [StoreDevice], next: &Membership, host: &dyn Host) -> Result<()> {
     drives.iter_mut().try_for_each(|StoreDevice { device, file, .. }| {
         file.superblock.membership.promised = next.epoch;
         Provisioner::claim(&**device, host)?.write_superblock(file)

@@ -3,6 +3,7 @@
 mod hosts;
 mod outages;
 mod pcie;
+mod takeover;
 
 use windrow_bench::{Dataset, Generator, Until, Workload};
 use windrow_testkit::NvmfTarget;

@@ -15,10 +15,8 @@ use super::env::Env;
 use super::log;
 use crate::device::Health;
 use crate::device::health::PAGE_BYTES;
+use crate::device::nvme::KEEP_ALIVE_MS;
 use crate::device::nvme::loss::Loss;
-
-/// How long a target keeps a silent connection.
-pub(super) const KEEP_ALIVE_MS: u32 = 20_000;
 
 /// A stop waits for a query of the drive's health, so that is given up soon.
 const HEALTH_TIMEOUT_MS: u32 = 1000;

@@ -38,6 +38,7 @@ use super::{Device, DeviceInfo, Health, OpenOptions, PAGE_BYTES, Queue, QueueSet
 use crate::base::device_spec::SpdkTarget;
 use crate::base::error::{Doing, Error, Result};
 use crate::device::host::{Host, System};
+use crate::device::nvme::LATE_WRITE_WINDOW;
 use crate::device::nvme::reservation::Reservation;
 use arena::Arena;
 use controller::Controller;
@@ -155,6 +156,10 @@ impl Device for SpdkDevice {
         self.monitor.link.claim(Reservation::new(System.random()? as u32)).doing(|| {
             format!("reserve {} (stop its other user, or release that reservation)", self.info.name)
         })
+    }
+
+    fn late_write_window(&self) -> Option<Duration> {
+        (self.info.shared && !self.monitor.link.namespace.reservable).then_some(LATE_WRITE_WINDOW)
     }
 
     fn check(&self) -> io::Result<()> {

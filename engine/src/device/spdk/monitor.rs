@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
-use super::controller::{Controller, KEEP_ALIVE_MS};
+use super::controller::Controller;
 use super::link::Link;
 use crate::base::error::Result;
+use crate::device::nvme::LATE_WRITE_WINDOW;
 use crate::device::nvme::loss::Loss;
 
 /// How often the admin queue is served.
@@ -137,7 +138,7 @@ fn pause_after(loss: &Loss, is_reservable: bool) -> std::result::Result<Duration
         (true, _) => Ok(Duration::ZERO),
         // The command may be stuck in the target's own storage, for any length of time.
         (false, ErrorKind::TimedOut) => Err(Loss { may_pass: false, ..loss.clone() }),
-        (false, _) => Ok(Duration::from_millis(KEEP_ALIVE_MS.into())),
+        (false, _) => Ok(LATE_WRITE_WINDOW),
     }
 }
 

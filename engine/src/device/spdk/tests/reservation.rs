@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use windrow_testkit::NvmfTarget;
+use windrow_testkit::{NvmfTarget, TargetSetup};
 
 use super::super::session::Session;
 use super::*;
@@ -72,4 +72,16 @@ fn a_claim_fails_if_the_target_cannot_end_the_holders_write() {
         let refusal = open_named(&server.device()).unwrap().claim().unwrap_err().to_string();
         assert!(refusal.contains("cannot end an earlier connection's commands"), "{refusal}");
     });
+}
+
+#[test]
+fn without_reservations_a_silent_host_cannot_write_after_the_late_write_window() {
+    let setup = TargetSetup { has_reservations: false, ..TargetSetup::new(DEVICE_BYTES, 512) };
+    let Some(server) = NvmfTarget::start_with(setup) else { return };
+    // A session sends no keep-alives.
+    let mut silent = stranger(&server);
+    assert!(can_write(&mut silent));
+    let window = open_named(&server.device()).unwrap().late_write_window().unwrap();
+    std::thread::sleep(window * 9 / 8);
+    assert!(!can_write(&mut silent));
 }

@@ -133,8 +133,7 @@ fn a_target_that_dies_before_any_write_ends_every_request() {
 fn a_device_that_no_core_polls_keeps_its_connection() {
     let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
     let device = open_named(&server.device()).unwrap();
-    // The target looks for lapsed connections once in each such time.
-    std::thread::sleep(Duration::from_millis(controller::KEEP_ALIVE_MS.into()) * 9 / 4);
+    std::thread::sleep(LATE_WRITE_WINDOW * 9 / 8);
     let mut rig = Rig::new(&*device);
     rig.succeed(vec![rig.read(0, 4096)]);
 }
