@@ -1,6 +1,7 @@
 //! The server on SPDK, over NVMe/TCP and over PCIe.
 
 mod hosts;
+mod kernel;
 mod outages;
 mod pcie;
 mod takeover;
