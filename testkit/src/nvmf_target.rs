@@ -122,6 +122,16 @@ impl NvmfTarget {
         );
     }
 
+    /// Gives the namespace's number at once to an empty volume that has 512-byte sectors and keeps nothing.
+    pub fn swap_volume(&self) {
+        self.call("bdev_null_create", r#""name": "new", "num_blocks": 131072, "block_size": 512"#);
+        self.call("nvmf_subsystem_remove_ns", &format!(r#""nqn": "{NQN}", "nsid": 1"#));
+        self.call(
+            "nvmf_subsystem_add_ns",
+            &format!(r#""nqn": "{NQN}", "namespace": {{"bdev_name": "new", "nsid": 1}}"#),
+        );
+    }
+
     /// Has each write stay in the target's storage for `delay`, where nothing can abort it. The
     /// namespace is replaced, so this comes before any host connects.
     pub fn delay_writes(&self, delay: Duration) {

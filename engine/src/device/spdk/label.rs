@@ -13,6 +13,8 @@ use crate::device::nvme::loss::Loss;
 use crate::device::{Operation, PAGE_BYTES};
 
 const PAGES: usize = 2;
+/// Enough for a superblock's checksum, and the salt that names its drive.
+const SAMPLE_BYTES: usize = 64;
 
 /// A page is none until it has been written, and while it is being written.
 #[derive(Default)]
@@ -21,19 +23,56 @@ pub(super) struct Label(Mutex<[Option<Box<[u8]>>; PAGES]>);
 impl Label {
     /// Notes that a request has started, or that it is durable.
     pub fn note(&self, operation: &Operation, is_durable: bool) {
-        let Operation::Write { offset, buffer } = operation else { return };
-        if *offset < (PAGES * PAGE_BYTES) as u64 {
-            let mut known = self.0.lock();
-            let written = known.iter_mut().skip(*offset as usize / PAGE_BYTES);
-            for (page, bytes) in written.zip(buffer.chunks(PAGE_BYTES)) {
-                *page = is_durable.then(|| bytes.into());
+        let (offset, bytes, written) = match operation {
+            Operation::Write { offset, buffer } => (*offset, buffer.len() as u64, &buffer[..]),
+            Operation::Discard { offset, bytes } => (*offset, *bytes, &[][..]),
+            Operation::Read { .. } | Operation::Flush => return,
+        };
+        if offset >= (PAGES * PAGE_BYTES) as u64 {
+            return;
+        }
+        for (page, start) in self.0.lock().iter_mut().zip((0..).step_by(PAGE_BYTES)) {
+            if offset < start + PAGE_BYTES as u64 && start < offset.saturating_add(bytes) {
+                let whole = start
+                    .checked_sub(offset)
+                    .and_then(|skip| written.get(skip as usize..skip as usize + PAGE_BYTES));
+                *page = whole.filter(|_| is_durable).map(Box::from);
             }
         }
+    }
+
+    /// The start of a page that is known now, if either is.
+    pub fn sample(&self) -> Option<Sample> {
+        self.0
+            .lock()
+            .iter()
+            .enumerate()
+            .find_map(|(page, bytes)| Some(Sample { page, bytes: *bytes.as_ref()?.first_chunk()? }))
+    }
+
+    /// False if the sample's page has been written since, or is being written.
+    pub fn still_has(&self, sample: &Sample) -> bool {
+        self.0.lock()[sample.page].as_ref().is_some_and(|bytes| sample.matches(bytes))
     }
 
     /// The pages as they are known now, unless neither is.
     pub fn snapshot(&self) -> Option<Snapshot> {
         Some(Snapshot(self.0.lock().clone())).filter(|pages| pages.0.iter().any(Option::is_some))
+    }
+}
+
+pub(super) struct Sample {
+    page: usize,
+    bytes: [u8; SAMPLE_BYTES],
+}
+
+impl Sample {
+    pub fn offset(&self) -> u64 {
+        (self.page * PAGE_BYTES) as u64
+    }
+
+    pub fn matches(&self, sector: &[u8]) -> bool {
+        sector.starts_with(&self.bytes)
     }
 }
 

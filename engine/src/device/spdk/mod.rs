@@ -26,6 +26,7 @@ mod status;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod witness;
 mod write_through;
 
 use std::io;
@@ -179,6 +180,10 @@ impl Device for SpdkDevice {
             let name = &self.info.name;
             format!("make a queue on {name} (check the device, or use fewer cores)")
         })?;
-        Ok(if self.info.shared { Box::new(WriteThrough::new(queue)) } else { Box::new(queue) })
+        if !self.info.shared {
+            return Ok(Box::new(queue));
+        }
+        let queue = WriteThrough::new(queue);
+        Ok(Box::new(queue.doing(|| format!("allocate an I/O buffer for {}", self.info.name))?))
     }
 }

@@ -98,6 +98,11 @@ impl SpdkQueue {
         &self.monitor.link
     }
 
+    /// Has the connection ended, for every queue.
+    pub fn fail(&self, loss: Loss) {
+        self.monitor.report(loss);
+    }
+
     pub fn depth(&self) -> usize {
         self.commands.depth
     }
@@ -323,7 +328,7 @@ impl Queue for SpdkQueue {
     }
 
     fn abandon(&mut self) {
-        self.monitor.report(Loss::lasting(io::ErrorKind::Other, "it has been given up"));
+        self.fail(Loss::lasting(io::ErrorKind::Other, "it has been given up"));
     }
 }
 

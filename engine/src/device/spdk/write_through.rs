@@ -5,15 +5,17 @@
 //! comes back with all that the engine was told had been written, and the index stays true.
 //!
 //! Writes that end together share a flush. Force Unit Access would save that, but not every target
-//! heeds it.
+//! heeds it. They also wait for `witness.rs` to show that they have reached the right volume.
 
 use std::collections::VecDeque;
 
 use super::queue::SpdkQueue;
+use super::witness::Witness;
 use crate::device::{Completion, Operation, Queue, Request};
 
 /// The engine's tags are small numbers.
 const OWN_FLUSH: u64 = u64::MAX;
+const OWN_READ: u64 = u64::MAX - 1;
 
 pub(super) struct WriteThrough {
     inner: SpdkQueue,
@@ -23,20 +25,25 @@ pub(super) struct WriteThrough {
     /// count of cache losses just before it ended.
     unflushed: Vec<(u64, Request)>,
     flushing: Vec<(u64, Request)>,
+    /// The result of that flush, while the witness has yet to answer.
+    flushed: Option<std::io::Result<()>>,
+    witness: Witness,
     to_repeat: VecDeque<Request>,
     ended: Vec<Completion>,
 }
 
 impl WriteThrough {
-    pub fn new(inner: SpdkQueue) -> Self {
-        Self {
+    pub fn new(inner: SpdkQueue) -> std::io::Result<Self> {
+        Ok(Self {
+            witness: Witness::new(OWN_READ, inner.link().namespace.sector_bytes)?,
             inner,
             changes: 0,
             unflushed: Vec::new(),
             flushing: Vec::new(),
+            flushed: None,
             to_repeat: VecDeque::new(),
             ended: Vec::new(),
-        }
+        })
     }
 
     fn end_flush(&mut self, result: &std::io::Result<()>, done: &mut Vec<Completion>) {
@@ -73,7 +80,10 @@ impl Queue for WriteThrough {
         self.inner.poll(&mut ended);
         for completion in ended.drain(..) {
             match (&completion.request.operation, &completion.result) {
-                (_, result) if completion.request.tag == OWN_FLUSH => self.end_flush(result, done),
+                _ if completion.request.tag == OWN_FLUSH => self.flushed = Some(completion.result),
+                _ if completion.request.tag == OWN_READ => {
+                    self.witness.receive(completion, &self.inner);
+                }
                 (Operation::Write { .. }, Ok(())) => {
                     self.unflushed.push((cache_losses, completion.request));
                 }
@@ -84,12 +94,20 @@ impl Queue for WriteThrough {
             }
         }
         self.ended = ended;
+        self.witness.send(&mut self.inner);
+        if let Some(answer) = self.witness.answer()
+            && let Some(flushed) = self.flushed.take()
+        {
+            self.end_flush(&flushed.and(answer), done);
+        }
         let flush = Request { tag: OWN_FLUSH, operation: Operation::Flush };
         if self.flushing.is_empty()
             && !self.unflushed.is_empty()
             && self.inner.submit(flush).is_ok()
         {
             std::mem::swap(&mut self.unflushed, &mut self.flushing);
+            self.witness.ask();
+            self.witness.send(&mut self.inner);
         }
         while let Some(request) = self.to_repeat.pop_front() {
             if let Err(request) = self.inner.submit(request) {

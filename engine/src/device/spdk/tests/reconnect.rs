@@ -101,6 +101,21 @@ fn another_namespace_is_not_taken_for_the_one_that_is_away() {
 }
 
 #[test]
+fn a_write_that_goes_to_another_volume_is_not_reported_as_done() {
+    // The host may hear of the swap before it writes. That has the same outcome, but proves less.
+    for _ in 0..3 {
+        let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+        let (device, mut rig) = owned(&server, TIMEOUT);
+        server.swap_volume();
+        assert!(rig.run(vec![rig.write(1 << 20, 4096)]).remove(0).result.is_err());
+        eventually(|| device.check().is_err());
+        let cause = device.check().unwrap_err().to_string();
+        println!("{cause}");
+        assert!(cause.contains("replaced"), "{cause}");
+    }
+}
+
+#[test]
 fn without_reservations_a_restart_is_survived_and_a_time_out_is_not() {
     let setup = TargetSetup { has_reservations: false, ..TargetSetup::new(DEVICE_BYTES, 512) };
     let Some(mut server) = NvmfTarget::start_with(setup) else { return };
