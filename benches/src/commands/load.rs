@@ -112,7 +112,7 @@ impl Options {
     fn change(&self, named: Workload) -> Workload {
         let until = self.requests.map(Until::Requests).or(self.seconds.map(Until::Elapsed));
         self.client.adjust(Workload {
-            order: self.order.unwrap_or(named.order),
+            order: self.order.clone().unwrap_or(named.order),
             mix: self.set_percent.map_or(named.mix, |sets| Mix::sets(f64::from(sets) / 100.0)),
             multiget: self.multiget.get(),
             look_aside: self.look_aside,

@@ -8,11 +8,13 @@ mod index;
 mod load;
 mod options;
 mod recovery;
+mod replay;
 mod rig;
 mod wear;
 
 use std::fmt::Display;
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -47,9 +49,14 @@ enum Action {
     Engine(engine::Options),
     /// Fill windrow, kill it, and time its recovery, for several counts of keys and of cores
     Recovery(recovery::Options),
+    /// Replay a trace of keys against windrow and memcached, and compare their misses
+    Replay(replay::Options),
     /// Measure how much of a device windrow can fill, and its write amplification
     Wear(wear::Options),
 }
+
+/// How long windrow is given to write what it has acknowledged, before its writes are counted.
+const WRITE_DELAY: Duration = Duration::from_millis(300);
 
 /// A subcommand's results, which are printed whether or not they pass.
 trait Outcome: Display + Serialize {
@@ -74,6 +81,7 @@ impl Command {
             Action::Index(options) => self.conclude(index::run(options)),
             Action::Engine(options) => self.conclude(engine::run(options)),
             Action::Recovery(options) => self.conclude(recovery::run(options)),
+            Action::Replay(options) => self.conclude(replay::run(options)),
             Action::Wear(options) => self.conclude(wear::run(options)),
         };
         // Ctrl-C reaches the servers too, and their end is then not their fault.
@@ -92,6 +100,13 @@ impl Command {
 /// What a server that is started with `-m limit_mib` promises to stay within.
 fn memory_allowed_bytes(limit_mib: u64) -> u64 {
     (limit_mib << 20) * 11 / 10
+}
+
+/// windrow's default `-m`, or more if the index needs it for a device full of such records.
+fn memory_needed_mib(device_bytes: u64, record_bytes: u64) -> u64 {
+    const DEFAULT_MIB: u64 = 64;
+    const BYTES_PER_KEY: u64 = 32;
+    ((device_bytes / record_bytes).saturating_mul(BYTES_PER_KEY) >> 20).max(DEFAULT_MIB)
 }
 
 fn check_memory(peak_bytes: u64, allowed_bytes: u64) -> Result<()> {

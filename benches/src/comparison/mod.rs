@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 pub(crate) use findings::{Figure, Findings, Section};
 pub(crate) use loaded::Loaded;
 pub(crate) use plot::Curve;
-pub(crate) use sample::{Cost, Sample, Series};
+pub(crate) use sample::{Cost, Sample, Series, median};
 
 use crate::progress::Progress;
 

@@ -75,7 +75,7 @@ pub(crate) struct Series {
     pub rounds: Vec<Sample>,
 }
 
-fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+pub(crate) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<f64> = values.collect();
     values.sort_by(f64::total_cmp);
     Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
@@ -112,6 +112,10 @@ impl Series {
 
     pub fn p99_over(&self, other: &Self, name: &str) -> Figure {
         self.over(other, name, |sample| sample.p99_us)
+    }
+
+    pub fn misses_over(&self, other: &Self, name: &str) -> Figure {
+        self.over(other, name, |sample| sample.miss_share)
     }
 
     /// With no round in which both sides have the field, the figure is NaN and meets no target.

@@ -112,6 +112,7 @@ impl<'a> Driver<'a> {
     fn top_up(&mut self, index: usize, now_ns: u64) -> Result<()> {
         while self.connections[index].pipeline.in_flight < self.exchange.workload.depth
             && self.requests.due_ns(now_ns).is_some()
+            && !self.exchange.must_wait(&self.connections[index].pipeline)
         {
             self.send(index, now_ns);
         }

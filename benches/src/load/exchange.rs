@@ -9,7 +9,7 @@ use super::ledger::{Ledger, Verdict};
 use super::reply::{Item, Reply, quote};
 use super::report::Tally;
 use super::requests::{Keys, Verb};
-use super::workload::{Protocol, Workload};
+use super::workload::{Order, Protocol, Workload};
 
 const KEYS_AHEAD: usize = 32;
 
@@ -93,14 +93,30 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    fn next_key(&mut self) -> u32 {
+    fn peek_key(&mut self) -> u32 {
         if self.used == KEYS_AHEAD {
             self.drawn.fill_with(|| self.keys.draw());
             self.ledger.prefetch(&self.drawn);
             self.used = 0;
         }
+        self.drawn[self.used]
+    }
+
+    fn next_key(&mut self) -> u32 {
+        let key = self.peek_key();
         self.used += 1;
-        self.drawn[self.used - 1]
+        key
+    }
+
+    /// Whether a trace's next key has a get in flight, whose miss would be followed by a set.
+    pub fn must_wait(&mut self, pipeline: &Pipeline) -> bool {
+        if !matches!(self.workload.order, Order::Trace(_)) {
+            return false;
+        }
+        let next = self.peek_key();
+        let asks =
+            |awaited: &Awaited| matches!(*awaited, Awaited::Value { key, .. } if key == next);
+        pipeline.awaited.iter().any(asks)
     }
 
     /// Adds a request to a pipeline. Its latency counts from `sent_ns`.

@@ -1,5 +1,7 @@
 //! The stream of requests that follows from a workload and a seed. Times are from the run's start.
 
+use std::sync::Arc;
+
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::Zipf;
@@ -34,6 +36,10 @@ enum Choice {
         ranks: Zipf<f64>,
         stride: u64,
     },
+    Trace {
+        keys: Arc<[u32]>,
+        next: usize,
+    },
 }
 
 impl Keys {
@@ -46,6 +52,7 @@ impl Keys {
                 ranks: Zipf::new(count.into(), alpha).expect("a validated workload"),
                 stride: stride(count.into()),
             },
+            Order::Trace(ref keys) => Choice::Trace { keys: keys.clone(), next: 0 },
         };
         Self { first: workload.keys.start, count, random: SmallRng::seed_from_u64(seed), choice }
     }
@@ -56,6 +63,9 @@ impl Keys {
             Choice::Sequential { next } => std::mem::replace(next, (*next + 1) % self.count),
             Choice::Zipf { ranks, stride } => {
                 (self.random.sample(*ranks) as u64 * *stride % u64::from(self.count)) as u32
+            }
+            Choice::Trace { keys, next } => {
+                keys[std::mem::replace(next, (*next + 1) % keys.len())] - self.first
             }
         };
         self.first + offset

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -42,7 +43,7 @@ pub struct Workload {
 }
 
 /// How keys are chosen.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Order {
     /// At random, each as likely as any other.
     Uniform,
@@ -50,6 +51,9 @@ pub enum Order {
     Sequential,
     /// The key of rank n in proportion to n to the power of minus this.
     Zipf(f64),
+    /// As listed, and round again, on one connection. A get waits for the answer to an earlier get
+    /// of its key, so that pipelining does not turn one miss into two.
+    Trace(Arc<[u32]>),
 }
 
 /// The share of requests, from 0 to 1, that each command has. The rest are gets.
@@ -136,6 +140,12 @@ impl Workload {
         Self { order: Order::Sequential, ..Self::uniform(keys, 0.0, until) }
     }
 
+    /// One get for each key of `trace`, in order, and a set after each miss.
+    pub fn replay(keys: Range<u32>, trace: Arc<[u32]>) -> Self {
+        let gets = Self::uniform(keys, 0.0, Until::Requests(trace.len() as u64));
+        Self { order: Order::Trace(trace), look_aside: true, connections: 1, ..gets }
+    }
+
     /// The same requests, on `connections` connections `depth` deep.
     pub fn pipelined(self, connections: usize, depth: usize) -> Self {
         Self { connections, depth, ..self }
@@ -163,6 +173,17 @@ impl Workload {
         );
         if let Order::Zipf(alpha) = self.order {
             ensure!(alpha.is_finite() && alpha >= 0.0, "Zipf's alpha must be 0 or more");
+        }
+        if let Order::Trace(trace) = &self.order {
+            ensure!(
+                !trace.is_empty() && trace.iter().all(|key| self.keys.contains(key)),
+                "a trace must list one or more keys, all among {:?}",
+                self.keys
+            );
+            ensure!(
+                self.connections == 1 && self.multiget == 1 && self.rate.is_none(),
+                "a trace is replayed on one connection, in a closed loop, with one key a get"
+            );
         }
         ensure!(
             self.rate.is_none_or(|rate| rate.is_finite() && rate > 0.0),

@@ -26,15 +26,25 @@ pub(crate) struct Setup<'a> {
 /// `options` are more for `-o`.
 pub(crate) fn start(setup: &Setup<'_>, options: &[String]) -> Result<Server> {
     let hash_power = (setup.items.max(1).ilog2() + 1).max(16);
-    let mut command = Command::new(setup.program);
-    command.args(["-t", &setup.cores.len().to_string(), "-m", &setup.memory_mib.to_string()]);
+    let mut command = command(setup);
     command.args(["-R", "1000", "-o", &format!("hashpower={hash_power}")]);
     command.args(["-o", "no_lru_crawler,slab_automove=0"]);
     command.args(options.iter().flat_map(|option| ["-o", option]));
-    if rustix::process::geteuid().is_root() {
-        command.args(["-u", "root"]);
-    }
     let mut server = Server::start(command, setup.cores, Protocol::Memcached)?;
     server.configure("lru mode flat")?;
     Ok(server)
+}
+
+/// Without the settings above, for a comparison of what is kept. They favour speed over hits.
+pub(crate) fn start_untuned(setup: &Setup<'_>) -> Result<Server> {
+    Server::start(command(setup), setup.cores, Protocol::Memcached)
+}
+
+fn command(setup: &Setup<'_>) -> Command {
+    let mut command = Command::new(setup.program);
+    command.args(["-t", &setup.cores.len().to_string(), "-m", &setup.memory_mib.to_string()]);
+    if rustix::process::geteuid().is_root() {
+        command.args(["-u", "root"]);
+    }
+    command
 }
