@@ -25,6 +25,14 @@ fn overwrite_and_read(fault: Fault, timeout: Duration) -> Result<Report> {
 }
 
 #[test]
+fn a_replay_goes_on_after_a_refused_set() {
+    let mut generator = Generator::new(Dataset::new(2, 16, 100).unwrap(), 1);
+    let replay = Workload::replay(0..2, [0, 0, 1].into());
+    let report = generator.run(mock(Fault::RefusesSets), &replay).unwrap();
+    assert_eq!((report.misses, report.declined, report.sets), (3, 3, 0));
+}
+
+#[test]
 fn every_get_is_counted_as_what_it_was() {
     let all = u64::from(KEYS);
     for (fault, expected) in [

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::dataset::Dataset;
 use super::ledger::{Ledger, Verdict};
-use super::reply::{Item, Reply, quote};
+use super::reply::{Full, Item, Reply, quote};
 use super::report::Tally;
 use super::requests::{Keys, Verb};
 use super::workload::{Order, Protocol, Workload};
@@ -266,6 +266,11 @@ impl<'a> Exchange<'a> {
             (Verb::Add, Reply::NotStored) | (Verb::Cas { .. }, Reply::Exists | Reply::NotFound) => {
                 (&mut report.declined, false)
             }
+            // memcached refuses a set now and then, when its LRU's thread has fallen behind.
+            (_, Reply::NoRoom) if matches!(self.workload.order, Order::Trace(_)) => {
+                (&mut report.declined, false)
+            }
+            (_, Reply::NoRoom) => bail!(Full),
             _ => bail!("it answered {verb:?} of key {key} with {reply}"),
         };
         *count += 1;

@@ -32,6 +32,7 @@ pub(super) enum Reply<'a> {
     Exists,
     NotFound,
     Deleted,
+    NoRoom,
 }
 
 #[derive(Debug, PartialEq)]
@@ -52,6 +53,7 @@ impl fmt::Display for Reply<'_> {
             Self::Exists => "EXISTS",
             Self::NotFound => "NOT_FOUND",
             Self::Deleted => "DELETED",
+            Self::NoRoom => return f.write_str(&quote(OUT_OF_MEMORY)),
         })
     }
 }
@@ -87,7 +89,7 @@ fn status(line: &[u8], protocol: Protocol) -> Result<Reply<'static>> {
         (_, b"EXISTS\r\n") => Reply::Exists,
         (_, b"NOT_FOUND\r\n") => Reply::NotFound,
         (_, b"DELETED\r\n") => Reply::Deleted,
-        (_, OUT_OF_MEMORY) => bail!(Full),
+        (_, OUT_OF_MEMORY) => Reply::NoRoom,
         _ => bail!("it answered {}", quote(line)),
     })
 }
@@ -124,8 +126,6 @@ pub(super) fn quote(bytes: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use anyhow::Context;
-
     use super::*;
 
     fn parse(input: &[u8]) -> Result<Option<(Reply<'_>, usize)>> {
@@ -158,8 +158,8 @@ mod tests {
 
     #[test]
     fn a_full_server_is_told_from_a_failed_one() {
-        assert!(parse(OUT_OF_MEMORY).context("in a run").unwrap_err().is::<Full>());
-        assert!(!parse(b"SERVER_ERROR device failed\r\n").unwrap_err().is::<Full>());
+        assert_eq!(parse(OUT_OF_MEMORY).unwrap(), Some((Reply::NoRoom, OUT_OF_MEMORY.len())));
+        assert!(parse(b"SERVER_ERROR device failed\r\n").is_err());
     }
 
     #[test]

@@ -21,7 +21,7 @@ pub struct Report {
     pub client_cpu_seconds: f64,
     /// Values that `set`, `add` and `cas` stored.
     pub sets: u64,
-    /// Each `add` and `cas` whose condition did not hold.
+    /// Each `add` and `cas` whose condition did not hold, and each set of a trace that had no room.
     pub declined: u64,
     /// Deletes, whether or not they found their key.
     pub deletes: u64,

@@ -68,6 +68,8 @@ pub(super) struct Results {
     /// windrow's misses over memcached's.
     misses: Figure,
     write_amplification: f64,
+    /// Sets that memcached had no room for, in its worst round. Each may have cost it a miss.
+    memcached_refusals: u64,
 }
 
 pub(super) fn run(options: &Options) -> Result<Results> {
@@ -105,13 +107,17 @@ pub(super) fn run(options: &Options) -> Result<Results> {
         amplifications.push(written_bytes as f64 / stats.number("stored_bytes")? as f64);
         Ok(sample)
     });
+    let mut memcached_refusals = 0;
     let peer = Side::new("memcached", |_| {
-        replay(&mut memcached::start_untuned(&memcached::Setup {
+        let mut server = memcached::start_untuned(&memcached::Setup {
             program: &options.memcached,
             cores: &cores.server,
             memory_mib: cache_mib,
             items: distinct_keys,
-        })?)
+        })?;
+        let sample = replay(&mut server)?;
+        memcached_refusals = memcached_refusals.max(server.stats()?.number("store_no_memory")?);
+        Ok(sample)
     });
     let plan = Plan { rounds: options.rounds, turn: Duration::ZERO };
     let [windrow, memcached] = plan.compare([own, peer])?;
@@ -122,6 +128,7 @@ pub(super) fn run(options: &Options) -> Result<Results> {
         cache_mib,
         misses: windrow.misses_over(&memcached, "memcached's misses"),
         write_amplification: median(amplifications.into_iter()).unwrap_or(f64::NAN),
+        memcached_refusals,
         windrow,
         memcached,
     })
@@ -152,6 +159,9 @@ impl fmt::Display for Results {
             self.write_amplification
         )?;
         writeln!(f, "| memcached | {:.2}% | |\n", percent(&self.memcached))?;
+        if let refusals @ 1.. = self.memcached_refusals {
+            writeln!(f, "memcached refused up to {refusals} sets in a round, for lack of room.")?;
+        }
         let verdict = if misses.value <= 1.0 { "met" } else { "missed" };
         writeln!(f, "windrow has {misses} (target: at most 1×, {verdict})")
     }
