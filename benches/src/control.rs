@@ -27,6 +27,7 @@ impl Control {
     pub fn connect(server: SocketAddr, timeout: Duration) -> Result<Self> {
         let connect = || -> io::Result<TcpStream> {
             let stream = TcpStream::connect_timeout(&server, timeout)?;
+            stream.set_nodelay(true)?;
             stream.set_read_timeout(Some(interrupt::TICK))?;
             stream.set_write_timeout(Some(timeout))?;
             Ok(stream)
@@ -56,9 +57,28 @@ impl Control {
         Ok(self.exchange(command)?.trim_end().to_owned())
     }
 
+    /// Sends a command, with its value on a second line if it has one, and fails on any reply but
+    /// `expected`.
+    pub fn expect(&mut self, command: &str, expected: &str) -> Result<()> {
+        let reply = self.command(command)?;
+        ensure!(
+            reply == expected,
+            "{} answered `{}` with {reply:?}, not {expected:?}",
+            self.server,
+            first_line(command)
+        );
+        Ok(())
+    }
+
+    /// Stores a value that does not expire.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        self.expect(&format!("set {key} 0 0 {}\r\n{value}", value.len()), "STORED")
+    }
+
     fn exchange(&mut self, command: &str) -> Result<String> {
         let server = self.server;
-        self.try_exchange(command).with_context(|| format!("{server} did not answer `{command}`"))
+        self.try_exchange(command)
+            .with_context(|| format!("{server} did not answer `{}`", first_line(command)))
     }
 
     /// Reads up to the first line that is not a statistic.
@@ -80,6 +100,11 @@ impl Control {
         }
         Ok(reply)
     }
+}
+
+/// A command without its value, which may be large or a password.
+fn first_line(command: &str) -> &str {
+    command.lines().next().unwrap_or_default()
 }
 
 impl Stats {

@@ -1,5 +1,6 @@
 //! The command line: one module a subcommand.
 
+mod cache;
 mod churn;
 mod compare;
 mod engine;
@@ -43,6 +44,8 @@ enum Action {
     Churn(churn::Options),
     /// Compare windrow with memcached, extstore, Redis and fio, and judge it by its targets
     Compare(Box<compare::Options>),
+    /// Measure what windrow keeps and writes under ordinary traffic, and judge it by its targets
+    Cache(cache::Options),
     /// Measure the index: its bytes for each key, its growth, and gets among many keys
     Index(index::Options),
     /// Compare the embedded engine with the device's limit, and two cores with one
@@ -78,6 +81,7 @@ impl Command {
             Action::Import(options) => self.conclude(import::run(options)),
             Action::Churn(options) => self.conclude(churn::run(options)),
             Action::Compare(options) => self.conclude(compare::run(options)),
+            Action::Cache(options) => self.conclude(cache::run(options)),
             Action::Index(options) => self.conclude(index::run(options)),
             Action::Engine(options) => self.conclude(engine::run(options)),
             Action::Recovery(options) => self.conclude(recovery::run(options)),

@@ -1,5 +1,5 @@
-//! Where and for how long a comparison runs: the options and the state that `compare`, `index` and
-//! `engine` share.
+//! Where and for how long a comparison runs: the options and the state that `compare`, `cache`,
+//! `index` and `engine` share.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -99,8 +99,8 @@ impl Options {
         let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         let shared = cores.server.iter().any(|core| cores.client.contains(core));
         format!(
-            "{}, Linux {}. Server on cores {:?}, client on {:?}{}. Medians of {} rounds of {:?}, \
-             with the lowest and highest round in brackets.",
+            "{}, Linux {}. Server on cores {:?}, client on {:?}{}. Ratios are medians of {} \
+             rounds of {:?}, with the lowest and highest round in brackets.",
             model.map_or("An unknown CPU", |(_, model)| model),
             kernel.trim(),
             cores.server,

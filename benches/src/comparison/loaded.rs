@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use super::{Sample, Side};
 use crate::host::Usage;
 use crate::interrupt;
-use crate::load::{Generator, Report, Until, Workload};
+use crate::load::{Dataset, Generator, Report, Until, Workload};
 use crate::peers::{Evictor, Server};
 use crate::progress::Progress;
 
@@ -35,6 +35,11 @@ impl Loaded {
     ) -> Result<Self> {
         server.signal(Signal::STOP)?;
         Ok(Self { name, state: RefCell::new((server, generator)), buffered })
+    }
+
+    /// For turns that make their own connections, and leave the generator unused.
+    pub fn bare(name: String, server: Server) -> Result<Self> {
+        Self::new(name, server, Generator::new(Dataset::new(1, 16, 16)?, 0), None)
     }
 
     /// Lets the server run during `work`.

@@ -1,5 +1,6 @@
 //! The programs under test, each started as a child process that ends when its owner is dropped.
 
+mod admin;
 pub(crate) mod extstore;
 pub(crate) mod fio;
 pub(crate) mod memcached;
@@ -13,6 +14,7 @@ mod server;
 pub(crate) mod spdk_perf;
 pub(crate) mod windrow;
 
+pub(crate) use admin::Admin;
 pub(crate) use page_cache::Evictor;
 pub(crate) use place::Place;
 pub(crate) use server::Server;

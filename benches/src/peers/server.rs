@@ -65,9 +65,12 @@ impl Server {
 
     /// Sends a command that must be answered with `OK`.
     pub fn configure(&mut self, command: &str) -> Result<()> {
-        let reply = self.control.command(command).map_err(|error| self.process.explain(error))?;
-        ensure!(reply == "OK", "the server answered `{command}` with {reply:?}");
-        Ok(())
+        self.control.expect(command, "OK").map_err(|error| self.explain(error))
+    }
+
+    /// Adds what became of the server to the error of a connection that the caller made.
+    pub fn explain(&mut self, error: anyhow::Error) -> anyhow::Error {
+        self.process.explain(error)
     }
 
     pub fn run(

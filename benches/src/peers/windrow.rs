@@ -54,7 +54,7 @@ impl Windrow {
     }
 
     /// Runs `windrow tenant`, and returns the API's answer.
-    pub fn manage(&self, arguments: &[&str]) -> Result<serde_json::Value> {
+    pub(super) fn manage(&self, arguments: &[&str]) -> Result<serde_json::Value> {
         let output =
             Command::new(self.program()?).args(["tenant", "--json"]).args(arguments).output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -1,17 +1,15 @@
 //! The tail of a quiet tenant's gets, beside one that asks for all it can get.
 
 use std::cell::RefCell;
-use std::hash::{BuildHasher, RandomState};
-use std::net::{Ipv4Addr, TcpListener};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::bench::{Bench, dataset};
 use crate::commands::rig::Slot;
 use crate::comparison::{Figure, Sample, Section, Side};
 use crate::load::{Generator, Named, Until, Workload};
-use crate::peers::windrow;
+use crate::peers::{Admin, windrow};
 
 const QUIET_PER_SECOND: f64 = 1000.0;
 const LIMIT_PER_SECOND: &str = "5000";
@@ -21,33 +19,23 @@ pub(super) fn run(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
     let mut setup = bench.on_flash(dataset(Named::Flash1k, bench.options.data_size / 8)?);
     let quota = 2 * setup.dataset.stored_bytes();
     setup.device_bytes = setup.device_bytes.max((4 * quota).next_multiple_of(1 << 20));
-    let token_file = bench.rig.folder(0)?.join("token");
-    std::fs::write(&token_file, format!("{:x}", RandomState::new().hash_one(())))?;
-    let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.to_string();
-    let admin = [
-        "--admin",
-        &address,
-        "--admin-token-file",
-        token_file.to_str().context("--folder is not UTF-8")?,
-    ];
     let program = &bench.options.windrow;
+    let admin = Admin::new(program, bench.rig.folder(0)?)?;
     let server = RefCell::new(program.start_empty(&windrow::Setup {
         place: &bench.rig.place(Slot::First, setup.device_bytes)?,
         memory_mib: setup.memory_mib,
         cores: &bench.rig.cores.server,
-        flags: &[&["--tenants"], &admin[..], windrow::NO_HOT_CACHE].concat(),
+        flags: &[&admin.server_flags(), windrow::NO_HOT_CACHE].concat(),
     })?);
-    let manage = |arguments: &[&str]| program.manage(&[arguments, &admin].concat());
     let port = server.borrow().address();
     let tenant = |name: &str| {
-        let created = manage(&["create", name, "--quota", &quota.to_string()])?;
-        let password = created["password"].as_str().context("a new tenant has no password")?;
-        let mut generator = bench.generator(&setup).logging_in(name, password);
+        let password = admin.create(name, quota)?;
+        let mut generator = bench.generator(&setup).logging_in(name, &password);
         generator.run(port, &bench.fill(&setup))?.check()?;
         anyhow::Ok(RefCell::new(generator))
     };
     let (quiet, limited, unlimited) = (tenant("quiet")?, tenant("limited")?, tenant("unlimited")?);
-    manage(&["resize", "limited", "--max-ops-per-second", LIMIT_PER_SECOND])?;
+    admin.manage(&["resize", "limited", "--max-ops-per-second", LIMIT_PER_SECOND])?;
 
     let for_time =
         |set_share, time| Workload::uniform(setup.all_keys(), set_share, Until::Elapsed(time));
