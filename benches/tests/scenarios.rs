@@ -147,6 +147,81 @@ fn curves_are_written_as_plots_beside_the_table() {
     );
 }
 
+fn figure(scenario: &Value, index: usize) -> f64 {
+    number(&scenario["figures"][index]["value"])
+}
+
+/// Each scenario must be judged.
+fn cache(tools: &[&str], arguments: &str) -> Vec<Value> {
+    let Some(folder) = folder(tools) else { return Vec::new() };
+    let scenarios = run(&folder, &format!("cache --device-size 32M --duration 1 {arguments}"));
+    assert!(scenarios.iter().all(|scenario| scenario["met"].is_boolean()));
+    scenarios
+}
+
+#[test]
+fn a_store_that_cannot_evict_is_found_to_lose_nothing() {
+    let Some(folder) = folder(&[]) else { return };
+    let mut command = Command::new(BENCH);
+    command.current_dir(&folder).args("cache --device-size 64M --duration 0.2".split(' '));
+    command.args("--only full-locks,full-touches --folder . --json -- -M".split(' '));
+    let results: Value = serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+    assert_eq!(list(&results["scenarios"]).len(), 2);
+    for scenario in list(&results["scenarios"]) {
+        assert!(scenario["work"].as_str().unwrap().contains("take 78.0%"), "{scenario}");
+        assert_eq!((figure(scenario, 0), &scenario["met"]), (0.0, &Value::Bool(true)));
+    }
+}
+
+#[test]
+fn what_is_kept_or_lost_is_a_share_of_the_items() {
+    let names = "full-rewrites,hot-set-30,mixed-ttls,tenant-hot-set-40,tenant-expiry";
+    for scenario in cache(&[], &format!("--only {names}")) {
+        assert!((0.0..=100.0).contains(&figure(&scenario, 0)), "{scenario}");
+    }
+}
+
+#[test]
+fn every_new_item_is_seen_to_be_written() {
+    let scenarios = cache(&[], "--value-size 1K --laps 1 --only sets-new,tenant-wear,trickle");
+    // The trickle's keys and values alone are 0.93 GiB a day.
+    assert!(scenarios.iter().all(|scenario| figure(scenario, 0) > 0.9), "{scenarios:?}");
+}
+
+#[test]
+fn a_small_change_is_measured_alone_and_in_a_burst() {
+    for scenario in cache(&[], "--only touch,append") {
+        assert!(figure(&scenario, 0) > 0.0 && figure(&scenario, 1) > 0.0, "{scenario}");
+    }
+}
+
+#[test]
+fn changes_of_one_key_are_compared_with_memcached() {
+    for scenario in cache(&["memcached"], "--only locks,counter,appenders") {
+        let peer = list(&scenario["sides"]).last().unwrap();
+        assert!(peer["name"].as_str().unwrap().starts_with("memcached 1."), "{scenario}");
+    }
+}
+
+#[test]
+fn a_trace_that_fits_misses_once_for_each_key() {
+    let Some(folder) = folder(&["memcached"]) else { return };
+    // Each key comes twice in a row, so its second get would overtake the set if it did not wait.
+    let keys = || (0..1000u32).map(|request| request / 2 % 100);
+    let text: String = keys().map(|key| format!("user:{key}\r\n")).collect();
+    let binary = keys().flat_map(u32::to_be_bytes).collect();
+    for (format, bytes) in [("text", format!("\u{feff}{text}").into_bytes()), ("be32", binary)] {
+        fs::write(folder.path().join("trace"), bytes).unwrap();
+        let mut command = Command::new(BENCH);
+        command.current_dir(&folder).args(["replay", "trace", "--format", format]);
+        let output = command.args("--rounds 1 --folder . --json".split(' ')).output().unwrap();
+        let results: Value = serde_json::from_slice(&output.stdout).unwrap();
+        for side in ["windrow", "memcached"] {
+            assert_eq!(results[side]["median"]["miss_share"], 0.1, "{results}");
+        }
+    }
+}
+
 #[test]
 fn the_index_is_measured_full_growing_and_at_two_sizes() {
     let Some(folder) = folder(&[]) else { return };
