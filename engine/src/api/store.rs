@@ -10,6 +10,7 @@ use crate::base::error::Result;
 use crate::base::stats::{Latencies, Stats};
 use crate::device::Health;
 use crate::device::host::{Host, System};
+use crate::format::Stream;
 use crate::format::record::VALUE_BYTES_MAX;
 use crate::open::assemble::Assembled;
 use crate::open::assemble::assemble;
@@ -176,9 +177,9 @@ fn add_drive(drive: &Drive, now: u32, stats: &mut Stats) {
         stats.index_capacity += partition.index().capacity() as u64;
         if !drive.has_failed() {
             let guard = partition.lock();
-            let (live, oldest) =
-                (guard.live_data().live(now), guard.log().member(guard.log().tail()));
-            let age = oldest.map_or(0, |oldest| now.saturating_sub(oldest.opened_at));
+            let live = guard.live_data().live(now);
+            let oldest = Stream::BOTH.into_iter().filter_map(|stream| guard.log(stream).oldest());
+            let age = oldest.map(|oldest| now.saturating_sub(oldest.opened_at)).max().unwrap_or(0);
             stats.oldest_seconds = stats.oldest_seconds.max(age.into());
             stats.items += live.items;
             stats.live_bytes += live.bytes;

@@ -22,7 +22,7 @@ use crate::ops::barrier::Barrier;
 use crate::ops::clear;
 use crate::ops::commit::{self, Change};
 use crate::ops::key_scan::{KeyScan, ScanStep, ScannedItem};
-use crate::ops::large::{LargeReader, Lost, Upload};
+use crate::ops::large::{LargeReader, Lost, Replacing, Upload};
 use crate::ops::lookup::Lookup;
 use crate::ops::refusal::Refusal;
 use crate::state::context::{CoreContext, DriveContext};
@@ -147,7 +147,12 @@ impl Worker {
     /// now. False means that it waits for a read.
     pub fn resolve(&self, lookup: &mut Lookup, key: &[u8]) -> bool {
         self.core.cache_prefetches().issue();
-        lookup.resolve(self.drive_of(lookup.hash), key)
+        let cx = self.drive_of(lookup.hash);
+        let is_resolved = lookup.resolve(cx, key);
+        if is_resolved && self.state().tenants().is_some() {
+            commit::renew(cx, lookup, key);
+        }
+        is_resolved
     }
 
     /// The next chunk of a large value, which is empty at the end. It stays the same until
@@ -185,7 +190,35 @@ impl Worker {
         value_bytes: u64,
     ) -> Result<Upload, Refusal> {
         let hash = self.state().hasher().hash(space.id, key);
-        Upload::begin(self.drive_of(hash), space, hash, value_bytes)
+        Upload::begin(self.drive_of(hash), (space, hash), value_bytes, None)
+    }
+
+    /// Like [`Self::begin_upload`], for a value that is to replace the item that `lookup` has
+    /// resolved. A full store that does not evict takes it if it is no larger.
+    pub fn begin_replacement(&self, lookup: &Lookup, value_bytes: u64) -> Result<Upload, Refusal> {
+        self.begin_upload_over(lookup, value_bytes, false)
+    }
+
+    /// Like [`Self::begin_replacement`], for a value that starts with the item's. The upload takes
+    /// only what comes after its [`Upload::kept_bytes`]. It must be dropped, and begun again, if the
+    /// key's value changes before the commit.
+    pub fn begin_append(&self, lookup: &Lookup, value_bytes: u64) -> Result<Upload, Refusal> {
+        self.begin_upload_over(lookup, value_bytes, true)
+    }
+
+    fn begin_upload_over(
+        &self,
+        lookup: &Lookup,
+        value_bytes: u64,
+        appends: bool,
+    ) -> Result<Upload, Refusal> {
+        let replacing = lookup.item().and(lookup.found()).map(|found| Replacing { found, appends });
+        Upload::begin(
+            self.drive_of(lookup.hash),
+            (lookup.space(), lookup.hash),
+            value_bytes,
+            replacing,
+        )
     }
 
     /// Adds the next [`Upload::wants_bytes`] of the value.
@@ -227,7 +260,8 @@ impl Worker {
 
     /// The expiry at a Unix time.
     pub fn expiry_at(&self, unix_seconds: i64) -> Expiry {
-        self.expiry_in(unix_seconds.saturating_sub((self.core.now().wall_ms / 1000) as i64))
+        let wall_ms = self.state().clock().reading(self.core.now()).wall_ms;
+        self.expiry_in(unix_seconds.saturating_sub((wall_ms / 1000) as i64))
     }
 
     /// How long is left until `expiry`, or none if that is never.

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use super::flusher::write_buffer;
 use crate::device::Operation;
 use crate::device::io::Io;
 use crate::format::BLOCK_BYTES;
@@ -40,9 +41,7 @@ impl CatalogFile {
             bytes.resize(bytes.len().next_multiple_of(BLOCK_BYTES), 0);
             drive.writes().budget().spend(bytes.len());
             for (piece, offset) in bytes.chunks(PIECE_BYTES).zip((start.0..).step_by(PIECE_BYTES)) {
-                let take = || drive.writes().pool().take(piece.len()).map(Ok);
-                let failed = || drive.has_failed().then(|| Err(io::Error::other("a write failed")));
-                let mut buffer = cx.wait_until(|| take().or_else(failed)).await?;
+                let mut buffer = write_buffer(cx, piece.len()).await?;
                 buffer.copy_from_slice(piece);
                 cx.io().perform(Operation::Write { offset, buffer: Arc::new(buffer) }).await?;
             }

@@ -11,6 +11,8 @@ mod reclaim;
 pub mod recovery;
 mod writer;
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use catalog_file::CatalogFile;
@@ -58,10 +60,14 @@ impl Tasks {
             recovery::replay_partitions(&shared.recovery, &all).await
         }));
         for drive in drives {
-            let (shared, cx) = (Arc::clone(background), drive.clone());
-            tasks.optional.push(Box::pin(async move {
-                reclaim::run(&cx, &shared.reclaim_policies[cx.number()]).await
-            }));
+            let is_reading = Rc::new(Cell::new(false));
+            for _ in 0..reclaim::TASKS_PER_CORE {
+                let (shared, cx, is_reading) =
+                    (Arc::clone(background), drive.clone(), Rc::clone(&is_reading));
+                tasks.optional.push(Box::pin(async move {
+                    reclaim::run(&cx, &shared.reclaim_policies[cx.number()], &is_reading).await
+                }));
+            }
             if drive.is_writer() {
                 let (shared, cx) = (Arc::clone(background), drive.clone());
                 tasks.writers.push(Box::pin(async move {

@@ -10,21 +10,20 @@ use std::pin::pin;
 use super::catalog_file::CatalogFile;
 use super::flusher::{Flusher, superblock_buffer};
 use super::lease;
-use super::recovery::{self, Recovery};
+use super::recovery::{self, Recovery, Restart, Stored};
 
 use crate::base::task::{alongside, unless, until};
 use crate::device::Operation;
 use crate::log::ownership::HEARTBEAT_US;
-use crate::log::superblock::SuperblockFile;
 use crate::state::context::DriveContext;
 
 pub(super) async fn run(cx: &DriveContext, recovery: &Recovery, catalog: CatalogFile) {
-    let file = recovery.take_file(cx.number());
-    let last = file.last.clone();
+    let stored = recovery.take_stored(cx.number());
+    let last = stored.file.last.clone();
     let recover_and_write = async {
-        let Some(file) = recover(cx, recovery, file).await else { return };
+        let Some(restart) = recover(cx, recovery, stored).await else { return };
         let written = Cell::new(0);
-        let started = Flusher::start(cx, file, catalog, &written).await;
+        let started = Flusher::start(cx, restart, catalog, &written).await;
         let Some(flusher) = recovery.finish_drive(cx, started) else { return };
         alongside(flusher.run(), submit_writes(cx, &written)).await;
     };
@@ -35,19 +34,15 @@ pub(super) async fn run(cx: &DriveContext, recovery: &Recovery, catalog: Catalog
 }
 
 /// Recovery can take minutes, and other hosts must see meanwhile that the drive is in use.
-async fn recover(
-    cx: &DriveContext,
-    recovery: &Recovery,
-    file: SuperblockFile,
-) -> Option<SuperblockFile> {
-    let (device, mut stored) = (cx.drive().device(), file.as_stored());
-    let mut recovering = pin!(recovery::recover_drive(recovery, cx, file));
+async fn recover(cx: &DriveContext, recovery: &Recovery, stored: Stored) -> Option<Restart> {
+    let (device, mut file) = (cx.drive().device(), stored.file.as_stored());
+    let mut recovering = pin!(recovery::recover_drive(recovery, cx, stored));
     while device.info().shared && !cx.drive().has_failed() {
         let due_us = cx.now().monotonic_us + HEARTBEAT_US;
-        if let Some(file) = unless(|| cx.has_come(due_us), recovering.as_mut()).await {
-            return file;
+        if let Some(restart) = unless(|| cx.has_come(due_us), recovering.as_mut()).await {
+            return restart;
         }
-        if let Err(cause) = stored.write(cx.io(), device, &mut superblock_buffer(cx).await).await {
+        if let Err(cause) = file.write(cx.io(), device, &mut superblock_buffer(cx).await).await {
             cx.fail(&cause);
         }
     }
@@ -68,15 +63,19 @@ async fn submit_writes(cx: &DriveContext, written: &Cell<u64>) {
                 return Some(cause);
             }
             let operation = Operation::Write { offset: write.address.0, buffer: write.buffer };
-            in_flight.push_back((write.partition, cx.io().submit(operation)));
+            in_flight.push_back(((write.partition, write.stream), cx.io().submit(operation)));
         }
         let before = written.get();
         while let Some(result) = in_flight.front().and_then(|(_, ticket)| ticket.outcome()) {
-            let (partition, _) = in_flight.pop_front().expect("it was just looked at");
+            let ((partition, stream), _) = in_flight.pop_front().expect("it was just looked at");
             if let Err(cause) = result {
                 return Some(cause);
             }
-            drive.partitions()[usize::from(partition)].lock().log_mut().note_written();
+            drive.partitions()[usize::from(partition)]
+                .lock()
+                .logs_mut()
+                .log_mut(stream)
+                .note_written();
             written.set(written.get() + 1);
         }
         if written.get() != before {

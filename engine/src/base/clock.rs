@@ -1,9 +1,10 @@
 //! Time. A worker is given the time by its caller, and never reads a clock itself.
 //!
 //! Expiry runs on the store's own clock. It starts as Unix time, runs at the monotonic clock's
-//! rate, and across a restart moves on by the wall clock's difference, but never back.
+//! rate, and across a restart moves on by the wall clock's difference, but never back. A wall
+//! clock that is not set, as when a host boots into 1970, is ignored until it is.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -51,6 +52,10 @@ impl Expiry {
         }
     }
 
+    pub(crate) fn earlier(self, other: Self) -> Self {
+        Self(self.0.wrapping_sub(1).min(other.0.wrapping_sub(1)).wrapping_add(1))
+    }
+
     pub(crate) fn has_passed(self, now: u32) -> bool {
         self != Self::NEVER && self.0 <= now
     }
@@ -64,9 +69,14 @@ pub(crate) struct Reading {
 }
 
 impl Reading {
-    /// The store's time at `now`. It is at least `at_least_ms` after this reading.
-    pub fn resumed_ms(self, at_least_ms: u64, now: Now) -> u64 {
-        self.store_ms.saturating_add(now.wall_ms.saturating_sub(self.wall_ms).max(at_least_ms))
+    /// The reading at `now`, which is at least `at_least_ms` after this one. If the wall clock is
+    /// not set, its time is an estimate.
+    pub fn resumed(self, at_least_ms: u64, now: Now) -> Self {
+        let known_ms =
+            if is_set(self.wall_ms) { now.wall_ms.saturating_sub(self.wall_ms) } else { 0 };
+        let later = |ms: u64| ms.saturating_add(known_ms.max(at_least_ms));
+        let wall_ms = if is_set(now.wall_ms) { now.wall_ms } else { later(self.wall_ms) };
+        Self { store_ms: later(self.store_ms), wall_ms }
     }
 
     /// What the store's clock, as it now runs, would have read at an earlier wall time.
@@ -84,21 +94,49 @@ impl Reading {
 }
 
 pub(crate) struct Clock {
-    start_store_ms: u64,
     start_monotonic_us: u64,
+    /// What the store's clock and the wall clock read at the start, as far as is known by now.
+    start_store_ms: AtomicU64,
+    start_wall_ms: AtomicU64,
+    /// The wall clock has not been set since the start, so the outage before it is not counted yet.
+    awaits_wall_clock: AtomicBool,
     /// Shared, so that an item that one core has seen expire has expired for all.
     seconds: AtomicU32,
 }
 
 impl Clock {
-    pub fn new(start_store_ms: u64, now: Now) -> Self {
-        let seconds = AtomicU32::new(whole_seconds(start_store_ms));
-        Self { start_store_ms, start_monotonic_us: now.monotonic_us, seconds }
+    pub fn new(start: Reading, now: Now) -> Self {
+        Self {
+            start_monotonic_us: now.monotonic_us,
+            start_store_ms: start.store_ms.into(),
+            start_wall_ms: start.wall_ms.into(),
+            awaits_wall_clock: (is_set(start.wall_ms) && !is_set(now.wall_ms)).into(),
+            seconds: whole_seconds(start.store_ms).into(),
+        }
     }
 
+    /// While the wall clock is not set, the reading has an estimate in its place.
     pub fn reading(&self, now: Now) -> Reading {
-        let elapsed_ms = now.monotonic_us.saturating_sub(self.start_monotonic_us) / 1000;
-        Reading { store_ms: self.start_store_ms.saturating_add(elapsed_ms), wall_ms: now.wall_ms }
+        let since = |start_ms: &AtomicU64| {
+            start_ms.load(Ordering::Relaxed).saturating_add(self.elapsed_ms(now))
+        };
+        let is_trusted = is_set(now.wall_ms) && !self.awaits_wall_clock.load(Ordering::Relaxed);
+        let wall_ms = if is_trusted { now.wall_ms } else { since(&self.start_wall_ms) };
+        Reading { store_ms: since(&self.start_store_ms), wall_ms }
+    }
+
+    fn elapsed_ms(&self, now: Now) -> u64 {
+        now.monotonic_us.saturating_sub(self.start_monotonic_us) / 1000
+    }
+
+    fn follow_wall_clock(&self, now: Now) {
+        let start_wall_ms = now.wall_ms.saturating_sub(self.elapsed_ms(now));
+        if self.awaits_wall_clock.swap(false, Ordering::Relaxed) {
+            let outage_ms =
+                start_wall_ms.saturating_sub(self.start_wall_ms.load(Ordering::Relaxed));
+            self.start_store_ms.fetch_add(outage_ms, Ordering::Relaxed);
+        }
+        self.start_wall_ms.store(start_wall_ms, Ordering::Relaxed);
     }
 
     /// The second that expiry is judged by.
@@ -110,12 +148,55 @@ impl Clock {
     pub fn advance(&self, now: Now, before: impl FnOnce(u32)) {
         let seconds = whole_seconds(self.reading(now).store_ms);
         if seconds > self.seconds() {
+            if is_set(now.wall_ms) {
+                self.follow_wall_clock(now);
+            }
             before(seconds);
             self.seconds.fetch_max(seconds, Ordering::AcqRel);
         }
     }
 }
 
+/// A wall clock that is before 2025, when no store existed, has not been set.
+fn is_set(wall_ms: u64) -> bool {
+    wall_ms >= 1_735_689_600_000
+}
+
 fn whole_seconds(ms: u64) -> u32 {
     u32::try_from(ms / 1000).unwrap_or(u32::MAX).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TODAY_MS: u64 = 1_800_000_000_000;
+
+    fn at(seconds: u64, wall_ms: u64) -> Now {
+        Now { monotonic_us: seconds * 1_000_000, wall_ms }
+    }
+
+    #[test]
+    fn a_run_in_1970_costs_only_the_time_that_has_passed() {
+        let stopped = Reading { store_ms: TODAY_MS, wall_ms: TODAY_MS };
+        let clock = Clock::new(stopped.resumed(0, at(0, 5000)), at(0, 5000));
+        let stopped = clock.reading(at(10, 15_000));
+        assert_eq!(stopped.store_ms, TODAY_MS + 10_000);
+        assert_eq!(stopped.resumed(0, at(0, TODAY_MS + 60_000)).store_ms, TODAY_MS + 60_000);
+
+        // Once the wall clock is set, the outage of 50 s counts too.
+        clock.advance(at(11, TODAY_MS + 61_000), |_| {});
+        clock.advance(at(12, 17_000), |_| {});
+        let expected_ms = TODAY_MS + 62_000;
+        assert_eq!(
+            clock.reading(at(12, 17_000)),
+            Reading { store_ms: expected_ms, wall_ms: expected_ms }
+        );
+    }
+
+    #[test]
+    fn a_store_that_was_made_in_1970_does_not_age_by_decades() {
+        let stopped = Reading { store_ms: 9000, wall_ms: 9000 };
+        assert_eq!(stopped.resumed(0, at(0, TODAY_MS)).store_ms, 9000);
+    }
 }

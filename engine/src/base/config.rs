@@ -11,11 +11,16 @@ const WRITE_BUDGET_BYTES_MIN: u64 = 1 << 30;
 /// What survives a crash or a power cut.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Durability {
+    /// [`Self::Consistent`] for a cache, and [`Self::Always`] for a store that does not evict.
+    #[default]
+    Auto,
     /// Every acknowledged change.
     Always,
+    /// Every acknowledged change, except that a key which changed in the last 250 ms may be a miss.
+    /// No key goes back to an older value.
+    Consistent,
     /// Every acknowledged invalidation, and every write but those of the last 100 ms and the flush
-    /// that follows.
-    #[default]
+    /// that follows. Their keys go back to their older values.
     Periodic,
     /// Nothing. A clean stop keeps everything.
     Shutdown,
@@ -69,13 +74,17 @@ pub struct Config {
     pub(crate) tag_mask: u32,
     /// Caps each partition's index, so that a small test can fill it.
     pub(crate) index_buckets_max: usize,
+    /// Gives new drives this many partitions, so that a small test can have many.
+    pub(crate) partitions: Option<u32>,
+    /// Overrides the unit of writing, so that a small test can have a large one.
+    pub(crate) unit_bytes: Option<usize>,
 }
 
 impl Config {
     /// The most threads that can work on one store.
     pub const CORES_MAX: usize = 1024;
 
-    /// A cache with one core, 64 MiB of RAM and `periodic` durability.
+    /// A cache with one core, 64 MiB of RAM and `consistent` durability.
     pub fn new(devices: Vec<DeviceSpec>) -> Self {
         Self {
             devices,
@@ -97,6 +106,17 @@ impl Config {
             served_until_ms: None,
             tag_mask: u32::MAX,
             index_buckets_max: usize::MAX,
+            partitions: None,
+            unit_bytes: None,
+        }
+    }
+
+    /// The durability that is in force, which is never [`Durability::Auto`].
+    pub(crate) fn effective_durability(&self) -> Durability {
+        match self.durability {
+            Durability::Auto if self.evict => Durability::Consistent,
+            Durability::Auto => Durability::Always,
+            chosen => chosen,
         }
     }
 

@@ -5,10 +5,17 @@
 pub(crate) enum Failpoint {
     /// A group commit finishes without a flush.
     DroppedFlush,
-    /// A segment is reused before the superblock that retires it is durable.
+    /// A segment is reused before the round that retires it is durable.
     SegmentFreedEarly,
-    /// A delete that misses writes no tombstone, even if the key's eviction is not durable yet.
-    MissWritesNoTombstone,
+    /// An evicted item leaves the index before its segment is retired.
+    EvictedBeforeRetired,
+    /// Reclaim drops a tombstone although the record that it names is still there.
+    TombstoneDroppedEarly,
+    /// A change is acknowledged before the note that its key is changing is durable.
+    NoteNotAwaited,
+    /// A change to a record that reclaim has just copied does not make the original's segment
+    /// overdue.
+    OriginalForgotten,
     /// Recovery mistakes damage for a torn tail.
     DamageTakenForTornTail,
     /// Both copies of the superblock are written before either is flushed.
@@ -21,8 +28,8 @@ pub(crate) enum Failpoint {
     StaleDriveTrusted,
     /// A value that the write budget rejects leaves the key's older value in place.
     UnadmittedKeepsOld,
-    /// A tenant's clearing is acknowledged before its watermarks are durable.
-    ClearingWritesNoWatermark,
+    /// A tenant's clearing is acknowledged before its floor is durable.
+    ClearingNotAwaited,
     /// Reclaim and recovery give up on a read as soon as a client would.
     ReadErrorTakenForDamage,
 }

@@ -168,13 +168,6 @@ impl<T: Atom> Array<T> {
     }
 }
 
-impl Array<AtomicU64> {
-    pub fn as_plain(&mut self) -> &mut [u64] {
-        // SAFETY: a word has the layout of its atomic, and `&mut self` shuts out every other use.
-        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().cast(), self.len) }
-    }
-}
-
 impl<T: Atom> std::ops::Deref for Array<T> {
     type Target = [T];
 

@@ -3,6 +3,8 @@
 //! ```text
 //! │ fingerprint, length, tenant │ checksum, shape │ address │ generation │ CAS │ flags, expiry │ key… │ value… │
 //! ```
+//!
+//! A tenant's item has its serial number in one more word, after the value.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,7 +30,7 @@ pub(crate) struct RecordView<'a> {
 
 impl RecordView<'_> {
     pub(super) fn words(&self) -> usize {
-        words(self.key.len(), self.value.len())
+        words(self.header.shape(), self.value.len())
     }
 
     pub(super) fn write(&self, fingerprint: u32, out: &[AtomicU64]) {
@@ -47,19 +49,16 @@ impl RecordView<'_> {
         let (key, value) = out[HEADER_WORDS..].split_at(self.key.len().div_ceil(WORD_BYTES));
         store(self.key, key);
         store(self.value, value);
+        if self.header.serial != 0 {
+            out[self.words() - 1].store(self.header.serial, Relaxed);
+        }
     }
 }
 
 /// The fingerprint and the length of the item that starts `words`.
 pub(super) fn outline(item: &[AtomicU64]) -> (u32, usize) {
     let ((fingerprint, value_bytes), (_, shape)) = (split(&item[0]), split(&item[1]));
-    (
-        fingerprint,
-        words(
-            RecordHeader::of_shape(shape).key_bytes.into(),
-            (value_bytes % (1 << TENANT_SHIFT)) as usize,
-        ),
-    )
+    (fingerprint, words(shape, (value_bytes % (1 << TENANT_SHIFT)) as usize))
 }
 
 /// Copies an item out, if it is the record at `record_id`. A writer may be overwriting these words,
@@ -80,8 +79,13 @@ pub(super) fn read(
     let (cas, (_, length)) = (fields[4].load(Relaxed), split(&fields[0]));
     let (tenant, value_bytes) =
         (TenantId((length >> TENANT_SHIFT) as u16), length % (1 << TENANT_SHIFT));
+    let serial = match RecordHeader::has_serial(shape) {
+        true => item.get(words(shape, value_bytes as usize) - 1)?.load(Relaxed),
+        false => 0,
+    };
     let header = RecordHeader {
         tenant,
+        serial,
         cas,
         flags,
         expiry: Expiry(expiry),
@@ -100,8 +104,10 @@ pub(super) fn read(
     Some(Contents { header, bytes, key: 0..key_bytes, value: Some(value) })
 }
 
-fn words(key_bytes: usize, value_bytes: usize) -> usize {
-    HEADER_WORDS + key_bytes.div_ceil(WORD_BYTES) + value_bytes.div_ceil(WORD_BYTES)
+fn words(shape: u32, value_bytes: usize) -> usize {
+    let key_words = usize::from(RecordHeader::of_shape(shape).key_bytes).div_ceil(WORD_BYTES);
+    let serial_words = usize::from(RecordHeader::has_serial(shape));
+    HEADER_WORDS + key_words + value_bytes.div_ceil(WORD_BYTES) + serial_words
 }
 
 fn store(bytes: &[u8], out: &[AtomicU64]) {

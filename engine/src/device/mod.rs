@@ -98,6 +98,12 @@ pub(crate) trait Device: Send + Sync {
         false
     }
 
+    /// The unit in which the drive would rather be written: a power of two, and at least 4 KiB. A
+    /// smaller write wears it as much as a whole unit.
+    fn write_unit_bytes(&self) -> usize {
+        PAGE_BYTES
+    }
+
     /// The monotonic clock at this instant. A turn's own time will not do for a lease, as the
     /// process can be paused within a turn.
     fn now_us(&self) -> u64 {

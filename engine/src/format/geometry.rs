@@ -43,10 +43,10 @@ impl Geometry {
             && self.segment_bytes.is_power_of_two()
             && (SEGMENT_BYTES_MIN..=SEGMENT_BYTES_MAX).contains(&self.segment_bytes.into())
             && (1..=Self::PARTITIONS_MAX).contains(&(self.partitions as usize))
-            && self.segments() >= 64 * self.partitions as usize
+            && self.segments() >= 16 * self.partitions as usize
     }
 
-    /// The number of segments, including segment 0, which holds the superblocks.
+    /// The number of segments, including segment 0, which is in no log.
     pub fn segments(&self) -> usize {
         (self.size_bytes / u64::from(self.segment_bytes)) as usize
     }
@@ -54,6 +54,11 @@ impl Geometry {
     /// The segments that the log can use.
     pub fn log_segments(&self) -> impl Iterator<Item = SegmentId> + use<> {
         (1..self.segments() as u32).map(SegmentId)
+    }
+
+    /// The largest unit of writing that wastes little of a segment.
+    pub fn unit_bytes_max(&self) -> usize {
+        self.segment_bytes as usize / 64
     }
 
     pub fn start(&self, segment: SegmentId) -> Address {

@@ -1,7 +1,7 @@
 //! The bytes on a device, as `docs/format.md` describes them. Nothing here does I/O.
 //!
 //! ```text
-//! device   │ superblocks │ segment 1 │ segment 2 │ …
+//! device   │ superblock │ segment 1 │ segment 2 │ … │ superblock, journal │ …
 //! segment  │ batch │ batch │ … →        ← … │ summary 1 │ summary 0 │ seal │
 //! batch    │ header │ record │ record │ … │ zeros up to a multiple of 4 KiB │
 //! ```
@@ -13,11 +13,16 @@ pub(crate) mod compression;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod geometry;
+pub(crate) mod journal;
+pub(crate) mod manifest;
 pub(crate) mod membership;
+pub(crate) mod note;
 pub(crate) mod record;
 pub(crate) mod summary;
 pub(crate) mod superblock;
-pub(crate) mod watermark;
+pub(crate) mod version_1;
+
+use serde::{Deserialize, Serialize};
 
 pub(crate) use checksum::{Binding, Salt};
 pub(crate) use geometry::Geometry;
@@ -28,7 +33,7 @@ pub(crate) const BLOCK_BYTES: usize = 4096;
 pub(crate) const BATCH_BYTES_MAX: usize = 256 << 10;
 
 /// A byte's offset on its device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Address(pub u64);
 
 impl Address {
@@ -42,18 +47,31 @@ impl Address {
 pub(crate) struct SegmentId(pub u32);
 
 /// Identifies one use of one segment. Later uses have higher numbers, and no number repeats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Generation(pub u64);
 
 /// A record's address and its segment's generation. No other record ever has the same id.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RecordId {
     pub address: Address,
     pub generation: Generation,
 }
 
-/// A segment's place in its partition's log, counted from 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// One of a partition's two logs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Stream {
+    /// What clients write.
+    New = 0,
+    /// What reclaim has kept.
+    Main = 1,
+}
+
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::New, Self::Main];
+}
+
+/// A segment's place in its log, counted from 1. Reclaim leaves gaps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Sequence(pub u64);
 
 impl Sequence {
@@ -62,8 +80,8 @@ impl Sequence {
     }
 }
 
-/// A place in a partition's log.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// A place in a log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Position {
     pub sequence: Sequence,
     pub offset: u32,

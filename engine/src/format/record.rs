@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Binding;
 use super::checksum::crc;
+use super::manifest::Chunks;
 use crate::base::clock::Expiry;
 use crate::base::ids::TenantId;
 use crate::base::limits::KEY_BYTES_MAX;
@@ -14,13 +15,16 @@ use crate::base::limits::KEY_BYTES_MAX;
 pub const INLINE_BYTES_MAX: usize = 64 << 10;
 /// The longest value that can be stored, in chunks.
 pub const VALUE_BYTES_MAX: u64 = 512 << 20;
-/// Four chunks fill a batch.
-pub(crate) const CHUNK_BYTES: usize = INLINE_BYTES_MAX - 128;
 pub(crate) const ALIGN_BYTES: usize = 8;
 /// Enough bytes to hold any record's header and key, and the whole manifest of a large value.
-pub(crate) const PREFIX_BYTES_MAX: usize = size_bytes(KEY_BYTES_MAX, size_of::<Chunks>());
+pub(crate) const PREFIX_BYTES_MAX: usize =
+    (HEADER_BYTES + SERIAL_BYTES + KEY_BYTES_MAX + size_of::<Chunks>())
+        .next_multiple_of(ALIGN_BYTES);
 
 const MARKS: u8 = 0b11;
+const HAS_SERIAL: u32 = 1 << 30;
+const IS_NOTE: u32 = 1 << 31;
+const SERIAL_BYTES: usize = size_of::<u64>();
 pub(super) const HEADER_BYTES: usize = size_of::<RawHeader>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,13 +34,22 @@ pub(crate) enum Kind {
     Large = 1,
     /// Part of a large value. Its key is the hash of the item's key, and its CAS is its id.
     Chunk = 2,
-    /// Deletes a key. A tombstone that has an expiry is a tenant's watermark instead.
-    Tombstone = 3,
+    /// Format 1's tombstone or watermark.
+    Version1Tombstone = 3,
+    /// A [`Note`](super::note::Note). Its low two bits are the same, and its segment's version or a
+    /// third bit tells the two apart.
+    Note = 7,
 }
 
 impl Kind {
-    pub(super) fn from_low_bits(bits: u64) -> Self {
-        [Self::Value, Self::Large, Self::Chunk, Self::Tombstone][(bits % 4) as usize]
+    pub(super) fn from_low_bits(bits: u64, may_be_note: bool) -> Self {
+        let last = if may_be_note { Self::Note } else { Self::Version1Tombstone };
+        [Self::Value, Self::Large, Self::Chunk, last][(bits % 4) as usize]
+    }
+
+    /// Whether the record is a key's value, or the manifest of one.
+    pub fn is_item(self) -> bool {
+        matches!(self, Self::Value | Self::Large)
     }
 }
 
@@ -50,7 +63,8 @@ struct RawHeader {
     flags: U32,
     expiry: U32,
     /// From the low end: the value's length (17 bits), the key's (8), the kind (2), marks (2),
-    /// whether the value is compressed (1), zeros (2).
+    /// whether the value is compressed (1), whether a serial number follows (1), whether it is a
+    /// note (1).
     shape: U32,
     tenant: U16,
 }
@@ -60,6 +74,8 @@ struct RawHeader {
 pub(crate) struct RecordHeader {
     pub kind: Kind,
     pub tenant: TenantId,
+    /// The id that was next when a tenant wrote the item, which copies keep. Otherwise 0.
+    pub serial: u64,
     pub cas: u64,
     pub flags: u32,
     pub expiry: Expiry,
@@ -78,6 +94,7 @@ impl RecordHeader {
         Self {
             kind,
             tenant: TenantId::NONE,
+            serial: 0,
             cas: 0,
             flags: 0,
             marks: 0,
@@ -93,8 +110,9 @@ impl RecordHeader {
     /// zero.
     pub fn of_shape(shape: u32) -> Self {
         Self {
-            kind: Kind::from_low_bits((shape >> 25).into()),
+            kind: Kind::from_low_bits((shape >> 25).into(), shape & IS_NOTE != 0),
             tenant: TenantId::NONE,
+            serial: 0,
             cas: 0,
             flags: 0,
             expiry: Expiry::NEVER,
@@ -109,15 +127,25 @@ impl RecordHeader {
     pub fn shape(&self) -> u32 {
         self.value_bytes
             | u32::from(self.key_bytes) << 17
-            | (self.kind as u32) << 25
+            | (self.kind as u32 & 3) << 25
             | u32::from(self.marks & MARKS) << 27
             | u32::from(self.compressed) << 29
+            | if self.serial == 0 { 0 } else { HAS_SERIAL }
+            | if self.kind == Kind::Note { IS_NOTE } else { 0 }
+    }
+
+    pub fn has_serial(shape: u32) -> bool {
+        shape & HAS_SERIAL != 0
     }
 
     /// Reads the record that starts `bytes`, if its header and key are sound.
     pub fn decode(bytes: &[u8], binding: Binding) -> Option<Self> {
-        let (raw, _) = RawHeader::ref_from_prefix(bytes).ok()?;
+        let (raw, rest) = RawHeader::ref_from_prefix(bytes).ok()?;
         let header = Self {
+            serial: match Self::has_serial(raw.shape.get()) {
+                true => Some(u64::from_le_bytes(*rest.first_chunk()?)).filter(|&id| id != 0)?,
+                false => 0,
+            },
             tenant: TenantId(raw.tenant.get()),
             cas: raw.cas.get(),
             flags: raw.flags.get(),
@@ -146,13 +174,16 @@ impl RecordHeader {
         out[padded..].fill(0);
         let (front, back) = out.split_at_mut(self.value_start());
         front[..HEADER_BYTES].copy_from_slice(raw.as_bytes());
-        front[HEADER_BYTES..].copy_from_slice(key);
+        if self.serial != 0 {
+            front[HEADER_BYTES..][..SERIAL_BYTES].copy_from_slice(&self.serial.to_le_bytes());
+        }
+        front[self.key_range()].copy_from_slice(key);
         binding.sign(front);
         back[..value.len()].copy_from_slice(value);
     }
 
     pub fn size_bytes(&self) -> usize {
-        size_bytes(self.key_bytes.into(), self.value_bytes as usize)
+        self.value_range().end.next_multiple_of(ALIGN_BYTES)
     }
 
     /// The key, in the bytes that this was decoded from.
@@ -161,12 +192,15 @@ impl RecordHeader {
     }
 
     pub fn key_range(&self) -> std::ops::Range<usize> {
-        HEADER_BYTES..self.value_start()
+        let start = HEADER_BYTES + if self.serial == 0 { 0 } else { SERIAL_BYTES };
+        start..start + usize::from(self.key_bytes)
     }
 
     /// The value, if all of it is there and sound.
     pub fn checked_value<'a>(&self, record: &'a [u8]) -> Option<&'a [u8]> {
-        record.get(self.value_range()).filter(|value| crc(value) == self.value_crc)
+        // A note has no value, and another use for that field.
+        let is_sound = |value: &&[u8]| self.kind == Kind::Note || crc(value) == self.value_crc;
+        record.get(self.value_range()).filter(is_sound)
     }
 
     pub fn value_range(&self) -> std::ops::Range<usize> {
@@ -174,69 +208,7 @@ impl RecordHeader {
     }
 
     fn value_start(&self) -> usize {
-        HEADER_BYTES + usize::from(self.key_bytes)
-    }
-}
-
-pub(crate) const fn size_bytes(key_bytes: usize, value_bytes: usize) -> usize {
-    (HEADER_BYTES + key_bytes + value_bytes).next_multiple_of(ALIGN_BYTES)
-}
-
-/// The chunks of a large value. Their ids are consecutive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Chunks {
-    first_id: U64,
-    value_bytes: U32,
-    /// The bytes that compression saved across all chunks.
-    saved_bytes: U32,
-}
-
-impl Chunks {
-    pub fn new(first_id: u64, value_bytes: u64) -> Self {
-        Self {
-            first_id: first_id.into(),
-            value_bytes: (value_bytes as u32).into(),
-            saved_bytes: 0.into(),
-        }
-    }
-
-    pub fn note_saving(&mut self, bytes: usize) {
-        self.saved_bytes += bytes as u32;
-    }
-
-    pub fn decode(value: &[u8]) -> Option<Self> {
-        let chunks = Self::read_from_bytes(value).ok()?;
-        (chunks.value_bytes() <= VALUE_BYTES_MAX
-            && chunks.saved_bytes <= chunks.value_bytes
-            && chunks.first_id.get() < 1 << 63)
-            .then_some(chunks)
-    }
-
-    pub fn count_for(value_bytes: u64) -> u64 {
-        value_bytes.div_ceil(CHUNK_BYTES as u64)
-    }
-
-    pub fn value_bytes(&self) -> u64 {
-        self.value_bytes.get().into()
-    }
-
-    pub fn ids(&self) -> std::ops::Range<u64> {
-        self.first_id.get()..self.first_id.get() + Self::count_for(self.value_bytes())
-    }
-
-    /// How much of the value the chunk `id` holds.
-    pub fn bytes_in(&self, id: u64) -> usize {
-        let before = (id - self.first_id.get()) * CHUNK_BYTES as u64;
-        self.value_bytes().saturating_sub(before).min(CHUNK_BYTES as u64) as usize
-    }
-
-    /// The log space that the chunks take, including their headers and summary entries.
-    pub fn size_bytes(&self) -> u64 {
-        let overheads =
-            Self::count_for(self.value_bytes()) * (INLINE_BYTES_MAX - CHUNK_BYTES) as u64;
-        (self.value_bytes() - u64::from(self.saved_bytes.get()) + overheads)
-            .next_multiple_of(ALIGN_BYTES as u64)
+        self.key_range().end
     }
 }
 
@@ -248,6 +220,7 @@ mod tests {
     fn sample(binding: Binding) -> (RecordHeader, Vec<u8>) {
         let (key, value) = (b"key", b"a value");
         let header = RecordHeader {
+            serial: 6,
             cas: 7,
             flags: 8,
             expiry: Expiry(9),

@@ -2,28 +2,31 @@
 //! values. Full blocks grow back from the seal, which is the segment's last block.
 
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::block::{BlockHeader, HEADER_BYTES, Identity, Role};
-use super::checksum::Binding;
-use super::checksum::crc;
-use super::record::{ALIGN_BYTES, Chunks, INLINE_BYTES_MAX, Kind, PREFIX_BYTES_MAX, RecordHeader};
-use super::{Address, BLOCK_BYTES, Position, Salt};
+use super::block::{BlockHeader, HEADER_BYTES, Identity, Layout, Role};
+use super::checksum::{Binding, crc};
+use super::manifest::Chunks;
+use super::note::{NOTE_BYTES, Note};
+use super::record::{ALIGN_BYTES, INLINE_BYTES_MAX, Kind, PREFIX_BYTES_MAX, RecordHeader};
+use super::{Address, BLOCK_BYTES, Generation, Position, RecordId, Salt};
 use crate::base::clock::Expiry;
 use crate::base::hash::KeyHash;
 use crate::base::ids::TenantId;
 
-pub(crate) const ENTRY_BYTES: usize = size_of::<Raw>();
-pub(crate) const ENTRIES_PER_BLOCK: usize = (BLOCK_BYTES - HEADER_BYTES) / ENTRY_BYTES;
+/// The size of an entry that has no serial number.
+pub(crate) const ENTRY_BYTES: usize = size_of::<Raw>() - size_of::<U64>();
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Raw {
     hash: [u8; KeyHash::BYTES],
     stamp: U32,
-    /// From the low end: kind (2 bits), offset (19), size (27), tenant (16). Offset and size are
-    /// in units of 8 bytes.
+    /// From the low end: kind (2 bits), offset (19), size (27), tenant (16). A note has its
+    /// target's address in place of the last two. All but the tenant are in units of 8 bytes.
     packed: U64,
+    /// Stored only if the segment's layout says so.
+    serial: U64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +39,10 @@ pub(crate) struct Entry {
     pub offset: u32,
     /// The record's size. A large value's manifest counts its chunks too.
     pub size_bytes: u32,
-    /// The expiry, or the low half of a chunk's id.
+    /// The expiry, or the low half of a chunk's id or of a note's generation.
     stamp: u32,
+    /// An item's serial number, or the address that a note names.
+    wide: u64,
 }
 
 impl Entry {
@@ -46,7 +51,11 @@ impl Entry {
         let size_bytes =
             header.size_bytes() as u32 + chunks.map_or(0, |all| all.size_bytes() as u32);
         let stamp = if header.kind == Kind::Chunk { header.cas as u32 } else { header.expiry.0 };
-        Self { hash, kind: header.kind, tenant: header.tenant, offset, size_bytes, stamp }
+        let (tenant, wide) = match header.kind {
+            Kind::Note => (TenantId::NONE, Note::address_in(header).0),
+            _ => (header.tenant, header.serial),
+        };
+        Self { hash, kind: header.kind, tenant, offset, size_bytes, stamp, wide }
     }
 
     /// The hash under which the index keeps the record.
@@ -56,13 +65,30 @@ impl Entry {
 
     /// A chunk has no expiry of its own: it lives as long as its value's manifest.
     pub fn expiry(&self) -> Expiry {
-        if self.kind == Kind::Chunk { Expiry::NEVER } else { Expiry(self.stamp) }
+        if matches!(self.kind, Kind::Chunk | Kind::Note) {
+            Expiry::NEVER
+        } else {
+            Expiry(self.stamp)
+        }
+    }
+
+    /// The serial number of a tenant's item in a segment of this generation, or else 0. Format 1
+    /// stored none, so there the generation, which is an id of about the same time, stands in.
+    pub fn serial(&self, generation: Generation) -> u64 {
+        match self.wide {
+            _ if self.tenant == TenantId::NONE || !self.kind.is_item() => 0,
+            0 => generation.0,
+            serial => serial,
+        }
+    }
+
+    pub(super) fn target(&self) -> Option<(Address, u32)> {
+        (self.kind == Kind::Note).then_some((Address(self.wide), self.stamp))
     }
 
     /// Whether this chunk is one of `chunks`.
     pub fn is_among(&self, chunks: &Chunks) -> bool {
-        let ids = chunks.ids();
-        u64::from(self.stamp.wrapping_sub(ids.start as u32)) < ids.end - ids.start
+        chunks.includes(self.stamp)
     }
 
     /// How much to read to have the whole record.
@@ -72,37 +98,83 @@ impl Entry {
     }
 
     fn encode(&self) -> Raw {
-        let units = |bytes: u32| u64::from(bytes) / ALIGN_BYTES as u64;
-        let packed = self.kind as u64
-            | units(self.offset) << 2
-            | units(self.size_bytes) << 21
-            | u64::from(self.tenant.0) << 48;
-        Raw { hash: self.hash.to_bytes(), stamp: self.stamp.into(), packed: packed.into() }
+        let units = |bytes: u64| bytes / ALIGN_BYTES as u64;
+        let (rest, serial) = match self.kind {
+            Kind::Note => (units(self.wide), 0),
+            _ => (units(self.size_bytes.into()) | u64::from(self.tenant.0) << 27, self.wide),
+        };
+        let packed = (self.kind as u64 % 4) | units(self.offset.into()) << 2 | rest << 21;
+        let (stamp, serial) = (self.stamp.into(), serial.into());
+        Raw { hash: self.hash.to_bytes(), stamp, packed: packed.into(), serial }
     }
 
-    fn decode(raw: &Raw) -> Self {
+    fn decode(bytes: &[u8], layout: Layout) -> Self {
+        let mut raw = Raw::new_zeroed();
+        raw.as_mut_bytes()[..ENTRY_BYTES].copy_from_slice(&bytes[..ENTRY_BYTES]);
+        let serial = bytes[ENTRY_BYTES..].first_chunk().map_or(0, |bits| u64::from_le_bytes(*bits));
         let packed = raw.packed.get();
-        let bytes =
-            |shift: u32, bits: u32| ((packed >> shift) % (1 << bits)) as u32 * ALIGN_BYTES as u32;
-        Self {
-            hash: KeyHash::from_bytes(raw.hash),
-            kind: Kind::from_low_bits(packed),
-            tenant: TenantId((packed >> 48) as u16),
-            offset: bytes(2, 19),
-            size_bytes: bytes(21, 27),
-            stamp: raw.stamp.get(),
-        }
+        let bytes = |shift: u32, bits: u32| (packed >> shift) % (1 << bits) * ALIGN_BYTES as u64;
+        let kind = Kind::from_low_bits(packed, !layout.is_version_1);
+        let (size_bytes, tenant, wide) = match kind {
+            Kind::Note => (NOTE_BYTES as u32, TenantId::NONE, bytes(21, 43)),
+            _ => (bytes(21, 27) as u32, TenantId((packed >> 48) as u16), serial),
+        };
+        let (hash, offset) = (KeyHash::from_bytes(raw.hash), bytes(2, 19) as u32);
+        Self { hash, kind, tenant, offset, size_bytes, stamp: raw.stamp.get(), wide }
     }
 }
 
-/// The space that the summary of `count` records takes in a segment.
-pub(crate) fn size_bytes(count: usize) -> usize {
-    count.div_ceil(ENTRIES_PER_BLOCK).max(1) * BLOCK_BYTES
-}
+impl Layout {
+    fn entry_bytes(self) -> usize {
+        if self.has_serials { size_of::<Raw>() } else { ENTRY_BYTES }
+    }
 
-/// How many blocks come before the seal in the summary of `count` records.
-pub(crate) fn full_blocks(count: usize) -> usize {
-    count.saturating_sub(1) / ENTRIES_PER_BLOCK
+    pub fn entries_per_block(self) -> usize {
+        (BLOCK_BYTES - HEADER_BYTES) / self.entry_bytes()
+    }
+
+    /// The space that the summary of `count` records takes in a segment.
+    pub fn summary_bytes(self, count: usize) -> usize {
+        (self.full_blocks(count) + 1) * BLOCK_BYTES
+    }
+
+    /// How many blocks come before the seal in the summary of `count` records.
+    pub fn full_blocks(self, count: usize) -> usize {
+        count.saturating_sub(1) / self.entries_per_block()
+    }
+
+    fn encode_body(self, entries: &[Entry], block: &mut [u8]) -> u32 {
+        let (body, entry_bytes) = (&mut block[HEADER_BYTES..], self.entry_bytes());
+        body[entries.len() * entry_bytes..].fill(0);
+        for (entry, out) in entries.iter().zip(body.chunks_exact_mut(entry_bytes)) {
+            out.copy_from_slice(&entry.encode().as_bytes()[..entry_bytes]);
+        }
+        crc(body)
+    }
+
+    fn decode_body(
+        self,
+        block: &[u8],
+        body_crc: u32,
+        count: usize,
+        end: u32,
+        out: &mut Vec<Entry>,
+    ) -> Option<()> {
+        let body = &block[HEADER_BYTES..];
+        let raw = body.get(..count * self.entry_bytes())?.chunks_exact(self.entry_bytes());
+        let before = out.len();
+        out.extend(raw.map(|bytes| Entry::decode(bytes, self)));
+        // The read size of a large value's manifest is only an upper bound, so an entry may reach
+        // past `end` by at most that bound.
+        let inside = |entry: &Entry| {
+            entry.offset as usize + entry.read_bytes() <= end as usize + PREFIX_BYTES_MAX
+        };
+        let sound = crc(body) == body_crc && out[before..].iter().all(inside);
+        if !sound {
+            out.truncate(before);
+        }
+        sound.then_some(())
+    }
 }
 
 /// Writes and reads the summary of one segment.
@@ -133,10 +205,11 @@ impl Codec {
         flushed: Position,
         out: &mut [u8],
     ) -> Address {
-        assert_eq!(entries.len(), out.len() / BLOCK_BYTES * ENTRIES_PER_BLOCK);
-        let blocks = entries.chunks(ENTRIES_PER_BLOCK).zip(out.rchunks_mut(BLOCK_BYTES));
+        let layout = self.identity.layout;
+        assert_eq!(entries.len(), out.len() / BLOCK_BYTES * layout.entries_per_block());
+        let blocks = entries.chunks(layout.entries_per_block()).zip(out.rchunks_mut(BLOCK_BYTES));
         for (number, (entries, block)) in (first..).zip(blocks) {
-            let role = Role::Summary { body_crc: encode_body(entries, block) };
+            let role = Role::Summary { body_crc: layout.encode_body(entries, block) };
             let header = BlockHeader { identity: self.identity, flushed, role };
             header.encode(self.salt, self.block_address(number), block);
         }
@@ -145,6 +218,10 @@ impl Codec {
 
     pub fn address_of(&self, entry: &Entry) -> Address {
         self.start.plus(entry.offset as usize)
+    }
+
+    pub fn record_id(&self, entry: &Entry) -> RecordId {
+        RecordId { address: self.address_of(entry), generation: self.identity.generation }
     }
 
     /// What the checksums of the entry's record are bound to.
@@ -161,8 +238,9 @@ impl Codec {
         flushed: Position,
         out: &mut [u8],
     ) {
-        assert_eq!(full_blocks(count) * ENTRIES_PER_BLOCK + last.len(), count);
-        let body_crc = encode_body(last, out);
+        let layout = self.identity.layout;
+        assert_eq!(layout.full_blocks(count) * layout.entries_per_block() + last.len(), count);
+        let body_crc = layout.encode_body(last, out);
         let role = Role::Seal { data_end: end, count: count as u32, body_crc };
         BlockHeader { identity: self.identity, flushed, role }.encode(
             self.salt,
@@ -182,7 +260,8 @@ impl Codec {
         let Role::Summary { body_crc } = self.role(block, self.block_address(number))? else {
             return None;
         };
-        decode_body(block, body_crc, ENTRIES_PER_BLOCK, end, out)
+        let layout = self.identity.layout;
+        layout.decode_body(block, body_crc, layout.entries_per_block(), end, out)
     }
 
     /// Adds the seal's own entries to `out`, if it is sound and says that the data ends at `end`.
@@ -192,12 +271,21 @@ impl Codec {
         else {
             return None;
         };
-        let count = count as usize;
-        if data_end != end || end as usize + size_bytes(count) > self.segment_bytes as usize {
+        let (count, layout) = (count as usize, self.identity.layout);
+        if data_end != end
+            || end as usize + layout.summary_bytes(count) > self.segment_bytes as usize
+        {
             return None;
         }
-        decode_body(block, body_crc, count - full_blocks(count) * ENTRIES_PER_BLOCK, end, out)?;
-        Some(full_blocks(count))
+        let blocks = layout.full_blocks(count);
+        layout.decode_body(
+            block,
+            body_crc,
+            count - blocks * layout.entries_per_block(),
+            end,
+            out,
+        )?;
+        Some(blocks)
     }
 
     /// What the block at `address` is, if it belongs to this use of the segment.
@@ -205,36 +293,4 @@ impl Codec {
         let header = BlockHeader::decode(block, self.salt, address)?;
         (header.identity == self.identity).then_some(header.role)
     }
-}
-
-fn encode_body(entries: &[Entry], block: &mut [u8]) -> u32 {
-    let body = &mut block[HEADER_BYTES..];
-    body[entries.len() * ENTRY_BYTES..].fill(0);
-    for (entry, out) in entries.iter().zip(body.chunks_exact_mut(ENTRY_BYTES)) {
-        out.copy_from_slice(entry.encode().as_bytes());
-    }
-    crc(body)
-}
-
-fn decode_body(
-    block: &[u8],
-    body_crc: u32,
-    count: usize,
-    end: u32,
-    out: &mut Vec<Entry>,
-) -> Option<()> {
-    let body = &block[HEADER_BYTES..];
-    let (raw, _) = <[Raw]>::ref_from_prefix_with_elems(body, count).ok()?;
-    let before = out.len();
-    out.extend(raw.iter().map(Entry::decode));
-    // The read size of a large value's manifest is only an upper bound, so an entry may reach past
-    // `end` by at most that bound.
-    let inside = |entry: &Entry| {
-        entry.offset as usize + entry.read_bytes() <= end as usize + PREFIX_BYTES_MAX
-    };
-    let sound = crc(body) == body_crc && out[before..].iter().all(inside);
-    if !sound {
-        out.truncate(before);
-    }
-    sound.then_some(())
 }

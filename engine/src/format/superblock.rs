@@ -1,17 +1,24 @@
-//! The superblock: what a device is, and where its logs begin. It is written in place,
-//! so there are two copies, and one is durable before the other is touched.
+//! The superblock: what a device is, and where its journal is.
+//!
+//! It is written in place, so there are two copies, and one is durable before the other is touched.
+//! The first is in the device's first block. The second starts a segment far from it, and the
+//! *label* in the second block says which.
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::checksum::crc;
+use super::journal::{JournalPosition, JournalRoot};
 use super::membership::{self, Membership};
-use super::{BLOCK_BYTES, Generation, Geometry, Position, Salt, Sequence};
+use super::{Address, BLOCK_BYTES, Generation, Geometry, Salt, SegmentId, version_1};
 use crate::base::clock::{Expiry, Now, Reading};
 
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 pub(crate) const SUPERBLOCK_BYTES: usize = BLOCK_BYTES;
+/// Format 1 has its second copy here.
+pub(crate) const LABEL: Address = Address(SUPERBLOCK_BYTES as u64);
 pub(super) const MAGIC: [u8; 8] = *b"windrow\0";
+const LABEL_MAGIC: [u8; 8] = *b"windrow>";
 /// The checksum covers a copy from here on. Every version keeps the fields before in place.
 pub(super) const CHECKED_FROM: usize = 12;
 
@@ -29,13 +36,31 @@ struct Raw {
     partitions: U32,
     counter: U64,
     id_ceiling: U64,
-    resumed_generation: U64,
+    /// The journal's anchor, or in format 1 the resumed generation.
+    root: U64,
     store_ms: U64,
     wall_ms: U64,
     clear_at: U32,
     state: U16,
     membership: membership::Raw,
-    logs: [[U64; 3]; Geometry::PARTITIONS_MAX],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct RawJournal {
+    generation: U64,
+    offset: U32,
+    /// Those that are not in use are zero.
+    segments: [U32; JournalRoot::SEGMENTS_MAX],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct RawLabel {
+    magic: [u8; 8],
+    crc: U32,
+    salt: U64,
+    second_copy: U64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,15 +74,11 @@ pub(crate) enum State {
     Stale = 3,
 }
 
-/// What the superblock knows of one partition's log.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Bounds {
-    /// Segments before this one are dead.
-    pub tail: Sequence,
-    /// The log is durable at least this far.
-    pub flushed: Position,
-    /// Where the log ended at the last start or clean stop.
-    pub resumed: Position,
+/// Where recovery learns what the logs consist of.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Root {
+    Journal(JournalRoot),
+    Version1(version_1::Root),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,15 +91,12 @@ pub(crate) struct Superblock {
     pub counter: u64,
     /// No CAS, generation or chunk id from here on has been given out.
     pub id_ceiling: u64,
-    /// The first generation after the last start. A segment past its log's `resumed` position with
-    /// a lower generation belongs to a torn tail that recovery cut off.
-    pub resumed_generation: Generation,
     pub written_at: Reading,
     /// When a delayed clearing is due.
     pub clear_at: Expiry,
     pub state: State,
     pub membership: Membership,
-    pub logs: Vec<Bounds>,
+    pub root: Root,
 }
 
 /// The result of reading both copies of the superblock.
@@ -111,12 +129,11 @@ impl Superblock {
             geometry,
             counter: 0,
             id_ceiling: 0,
-            resumed_generation: Generation(0),
             written_at: Reading { store_ms: now.wall_ms, wall_ms: now.wall_ms },
             clear_at: Expiry::NEVER,
             state: State::Stopped,
             membership,
-            logs: vec![Bounds::default(); geometry.partitions as usize],
+            root: Root::Journal(JournalRoot::new(geometry.locate(JournalRoot::ANCHOR).0)),
         }
     }
 
@@ -124,11 +141,38 @@ impl Superblock {
         self.id_ceiling != 0
     }
 
+    pub fn version(&self) -> u32 {
+        if matches!(self.root, Root::Version1(_)) { 1 } else { VERSION }
+    }
+
+    /// The addresses of its two copies.
+    pub fn copies(&self) -> [Address; 2] {
+        match &self.root {
+            Root::Journal(journal) => [Address(0), self.geometry.start(journal.anchor)],
+            Root::Version1(_) => [Address(0), LABEL],
+        }
+    }
+
     pub fn encode(&self, out: &mut [u8]) {
-        let mut raw = Raw {
+        out.fill(0);
+        let (front, back) = out.split_at_mut(size_of::<Raw>());
+        let root = match &self.root {
+            Root::Journal(JournalRoot { anchor, segments, flushed }) => {
+                let mut raw = RawJournal::new_zeroed();
+                (raw.generation, raw.offset) = (flushed.generation.0.into(), flushed.offset.into());
+                raw.segments.iter_mut().zip(segments).for_each(|(raw, id)| raw.set(id.0));
+                raw.write_to_prefix(back).expect("it fits the block");
+                anchor.0.into()
+            }
+            Root::Version1(root) => {
+                root.encode_logs(back);
+                root.resumed_generation.0
+            }
+        };
+        let raw = Raw {
             magic: MAGIC,
             crc: 0.into(),
-            version: VERSION.into(),
+            version: self.version().into(),
             salt: self.salt.0.into(),
             secret: self.secret,
             size_bytes: self.geometry.size_bytes.into(),
@@ -136,42 +180,64 @@ impl Superblock {
             partitions: self.geometry.partitions.into(),
             counter: self.counter.into(),
             id_ceiling: self.id_ceiling.into(),
-            resumed_generation: self.resumed_generation.0.into(),
+            root: root.into(),
             store_ms: self.written_at.store_ms.into(),
             wall_ms: self.written_at.wall_ms.into(),
             clear_at: self.clear_at.0.into(),
             state: (self.state as u16).into(),
             membership: self.membership.encode(),
-            logs: FromZeros::new_zeroed(),
         };
-        for (raw, log) in raw.logs.iter_mut().zip(&self.logs) {
-            *raw = [log.tail.0, log.flushed.pack(), log.resumed.pack()].map(U64::new);
-        }
-        out.fill(0);
-        out[..size_of::<Raw>()].copy_from_slice(raw.as_bytes());
-        let checksum = crc(&out[CHECKED_FROM..SUPERBLOCK_BYTES]);
-        out[MAGIC.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
+        front.copy_from_slice(raw.as_bytes());
+        sign(out);
     }
 
-    /// Picks the superblock from the first `2 * SUPERBLOCK_BYTES` of a device.
-    pub fn find(bytes: &[u8]) -> Found {
+    pub fn encode_label(&self, out: &mut [u8]) {
+        let (salt, second_copy) = (self.salt.0.into(), self.copies()[1].0.into());
+        out.fill(0);
+        let raw = RawLabel { magic: LABEL_MAGIC, crc: 0.into(), salt, second_copy };
+        raw.write_to_prefix(out).expect("it fits the block");
+        sign(out);
+    }
+
+    /// Where the second copy is, according to a device's first two blocks. Returns none if they
+    /// bear no trace of a store.
+    pub fn second_copy([first, second]: [&[u8]; 2]) -> Option<Address> {
+        let (raw, _) = RawLabel::ref_from_prefix(second).expect("it fits the block");
+        let label = (raw.magic == LABEL_MAGIC && is_signed(second)).then_some(raw);
+        let labelled = |salt: Option<Salt>| {
+            let own = label.filter(|label| salt.is_none_or(|salt| salt.0 == label.salt.get()));
+            own.map(|label| Address(label.second_copy.get()))
+        };
+        match Self::decode(first) {
+            // A crash in the change of formats can leave the first copy behind.
+            Some(old) if old.version() == 1 => labelled(Some(old.salt)).or(Some(LABEL)),
+            Some(superblock) => Some(superblock.copies()[1]),
+            None if second.starts_with(&MAGIC) => Some(LABEL),
+            None if first.starts_with(&MAGIC) || raw.magic == LABEL_MAGIC => {
+                labelled(None).or(Some(JournalRoot::ANCHOR))
+            }
+            None => None,
+        }
+    }
+
+    /// Picks the superblock from its two copies.
+    pub fn find(copies: [&[u8]; 2]) -> Found {
         let mut best: Option<(Self, usize)> = None;
         let mut unsound = Found::Nothing;
-        for (copy, bytes) in bytes.chunks_exact(SUPERBLOCK_BYTES).enumerate() {
+        for (copy, bytes) in copies.into_iter().enumerate() {
             let (raw, _) = Raw::ref_from_prefix(bytes).expect("a superblock fits its block");
             if raw.magic != MAGIC {
                 continue;
             }
-            let (version, sound) =
-                (raw.version.get(), crc(&bytes[CHECKED_FROM..]) == raw.crc.get());
-            match Self::decode(raw).filter(|_| sound && version == VERSION) {
+            let version = raw.version.get();
+            match Self::decode(bytes) {
                 Some(superblock)
                     if best.as_ref().is_none_or(|(other, _)| superblock.succeeds(other)) =>
                 {
                     best = Some((superblock, copy));
                 }
                 Some(_) => {}
-                None if version > VERSION && sound => return Found::Newer { version },
+                None if version > VERSION && is_signed(bytes) => return Found::Newer { version },
                 // A flipped bit can look like a new version, so a valid copy takes precedence over
                 // this damaged one.
                 None if version > VERSION => unsound = Found::Newer { version },
@@ -191,31 +257,55 @@ impl Superblock {
         self.salt == first.salt && self.counter > first.counter
     }
 
-    fn decode(raw: &Raw) -> Option<Self> {
+    /// One copy, if it is sound.
+    pub fn decode(block: &[u8]) -> Option<Self> {
+        let (raw, rest) = Raw::ref_from_prefix(block).ok()?;
         let geometry = Geometry {
             size_bytes: raw.size_bytes.get(),
             segment_bytes: raw.segment_bytes.get(),
             partitions: raw.partitions.get(),
         };
+        (raw.magic == MAGIC && is_signed(block) && geometry.is_valid()).then_some(())?;
+        let (root, partitions) = (raw.root.get(), geometry.partitions as usize);
         let states = [State::Stopped, State::Running, State::RunningVolatile, State::Stale];
-        let bounds = |&[tail, flushed, resumed]: &[U64; 3]| Bounds {
-            tail: Sequence(tail.get()),
-            flushed: Position::unpack(flushed.get()),
-            resumed: Position::unpack(resumed.get()),
-        };
-        geometry.is_valid().then_some(())?;
         Some(Self {
             salt: Salt(raw.salt.get()),
             secret: raw.secret,
             geometry,
             counter: raw.counter.get(),
             id_ceiling: raw.id_ceiling.get(),
-            resumed_generation: Generation(raw.resumed_generation.get()),
             written_at: Reading { store_ms: raw.store_ms.get(), wall_ms: raw.wall_ms.get() },
             clear_at: Expiry(raw.clear_at.get()),
             state: *states.get(usize::from(raw.state.get()))?,
             membership: Membership::decode(&raw.membership)?,
-            logs: raw.logs[..geometry.partitions as usize].iter().map(bounds).collect(),
+            root: match raw.version.get() {
+                1 => Root::Version1(version_1::Root::decode(Generation(root), rest, partitions)?),
+                VERSION => Root::Journal(decode_journal(root, rest, &geometry)?),
+                _ => return None,
+            },
         })
     }
+}
+
+fn decode_journal(anchor: u64, bytes: &[u8], geometry: &Geometry) -> Option<JournalRoot> {
+    let (raw, _) = RawJournal::ref_from_prefix(bytes).ok()?;
+    let segments = raw.segments.iter().map(|id| SegmentId(id.get())).take_while(|id| id.0 != 0);
+    let (generation, offset) = (Generation(raw.generation.get()), raw.offset.get());
+    let root = JournalRoot {
+        anchor: SegmentId(anchor.try_into().ok()?),
+        segments: segments.collect(),
+        flushed: JournalPosition { generation, offset },
+    };
+    let is_sound = root.segments.len().is_multiple_of(2)
+        && root.taken().all(|id| (1..geometry.segments()).contains(&(id.0 as usize)));
+    is_sound.then_some(root)
+}
+
+fn sign(block: &mut [u8]) {
+    let checksum = crc(&block[CHECKED_FROM..SUPERBLOCK_BYTES]);
+    block[MAGIC.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
+}
+
+fn is_signed(block: &[u8]) -> bool {
+    block[MAGIC.len()..CHECKED_FROM] == crc(&block[CHECKED_FROM..SUPERBLOCK_BYTES]).to_le_bytes()
 }

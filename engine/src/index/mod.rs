@@ -5,6 +5,7 @@
 //! core may search at any time; changes are made under the partition's lock.
 
 mod entry;
+mod ghosts;
 mod probe;
 mod rebuild;
 mod room;
@@ -18,8 +19,9 @@ use arrayvec::ArrayVec;
 use crossbeam_utils::CachePadded;
 pub(crate) use entry::Pointer;
 use entry::{Packing, READS_MAX};
+pub(crate) use ghosts::Ghosts;
 use probe::Probe;
-pub(crate) use rebuild::{Note, Rebuild};
+pub(crate) use rebuild::{Aside, Rebuild};
 use shape::Shape;
 
 use crate::base::hash::KeyHash;
@@ -65,6 +67,7 @@ pub(crate) struct Index {
     packing: Packing,
     probe: Probe,
     footprint: Footprint,
+    ghosts: Ghosts,
     version: CachePadded<Version>,
     len: CachePadded<AtomicUsize>,
 }
@@ -87,6 +90,7 @@ impl Index {
             packing: Packing::new(device_bytes),
             probe: Probe::detect(),
             footprint: footprint.clone(),
+            ghosts: Ghosts::new(full.buckets * BUCKET_BYTES / Ghosts::INDEX_BYTES_EACH, footprint)?,
             version: CachePadded::new(Version { moves: AtomicU64::new(0), shape }),
             len: CachePadded::default(),
         };
@@ -96,6 +100,10 @@ impl Index {
 
     pub fn len(&self) -> usize {
         self.len.load(Ordering::Relaxed)
+    }
+
+    pub fn ghosts(&self) -> &Ghosts {
+        &self.ghosts
     }
 
     /// The table's size when fully grown.

@@ -12,32 +12,34 @@ use crate::base::hash::KeyHash;
 use crate::base::ids::TenantId;
 use crate::base::memory::{Array, Pages, Prefetches};
 
-/// A word of the caller's data, and the entry's tenant.
-pub(crate) type Note = (u64, TenantId);
+/// A word of the caller's data, the entry's tenant, and a word that is kept only for tenants.
+pub(crate) type Aside = (u64, TenantId, u64);
 
 /// An index that is being filled. Each entry has a note beside it.
 pub(crate) struct Rebuild<'a> {
     index: &'a Index,
     /// For each slot, the hash's `place` and the caller's word.
     notes: Array<AtomicU64>,
-    /// For each slot, the entry's tenant. This takes no RAM in a store without tenants.
+    /// For each slot, the rest of its aside. These take no RAM in a store without tenants.
     tenants: Array<AtomicU16>,
+    serials: Array<AtomicU64>,
     has_tenants: bool,
 }
 
 impl<'a> Rebuild<'a> {
     /// The side notes' size, as a multiple of the index's.
-    pub const SIZE_FACTOR: usize = 2;
+    pub fn size_factor(has_tenants: bool) -> f64 {
+        if has_tenants { 3.25 } else { 2.0 }
+    }
 
     /// The index must be empty. It is sized for `records` at once, which is quicker than growing.
     pub fn new(index: &'a Index, records: usize, has_tenants: bool) -> io::Result<Self> {
-        // With tenants the notes are needed to the end, so they cannot serve as scratch space to
-        // shrink an oversized table. The table starts small instead.
-        index.reshape(index.shape_for(if has_tenants { 0 } else { records }));
+        index.reshape(index.shape_for(records));
         Ok(Self {
             index,
-            notes: Array::zeroed(index.words.len() * Self::SIZE_FACTOR, Pages::Huge)?,
+            notes: Array::zeroed(index.words.len() * 2, Pages::Huge)?,
             tenants: Array::zeroed(index.words.len(), Pages::Small)?,
+            serials: Array::zeroed(index.words.len(), Pages::Small)?,
             has_tenants,
         })
     }
@@ -54,19 +56,26 @@ impl<'a> Rebuild<'a> {
         prefetches.issue();
     }
 
-    /// Removes the entry of `hash`, and returns its note.
-    pub fn remove(&self, hash: KeyHash) -> Option<Note> {
-        let mut slots = self.index.candidates(hash).into_iter().map(|(slot, _)| slot);
-        let slot = slots.find(|slot| self.notes[2 * slot.0].load(Relaxed) == hash.place)?;
+    /// Removes the entry of `hash` if `is_meant` accepts its pointer, and returns what it was.
+    pub fn remove(
+        &self,
+        hash: KeyHash,
+        is_meant: impl Fn(Pointer) -> bool,
+    ) -> Option<(Pointer, Aside)> {
+        let mut candidates = self.index.candidates(hash).into_iter();
+        let (slot, pointer) = candidates.find(|&(slot, pointer)| {
+            self.notes[2 * slot.0].load(Relaxed) == hash.place && is_meant(pointer)
+        })?;
         self.index.remove(slot);
-        Some(self.note(slot))
+        Some((pointer, self.note(slot)))
     }
 
     /// Adds an entry for a hash that has none. False if there is no room at all.
-    pub fn insert(&self, hash: KeyHash, pointer: Pointer, new: Note) -> bool {
-        let note = |slot: Slot, place, (word, tenant): Note| {
+    pub fn insert(&self, hash: KeyHash, pointer: Pointer, new: Aside) -> bool {
+        let note = |slot: Slot, place, (word, tenant, serial): Aside| {
             if self.has_tenants {
                 self.tenants[slot.0].store(tenant.0, Relaxed);
+                self.serials[slot.0].store(serial, Relaxed);
             }
             self.notes[2 * slot.0].store(place, Relaxed);
             self.notes[2 * slot.0 + 1].store(word, Relaxed);
@@ -80,7 +89,7 @@ impl<'a> Rebuild<'a> {
     }
 
     /// Removes the entries that `doomed` picks by their pointer and note.
-    pub fn remove_if(&self, mut doomed: impl FnMut(Pointer, Note) -> bool) {
+    pub fn remove_if(&self, mut doomed: impl FnMut(Pointer, Aside) -> bool) {
         self.index.remove_if(|slot, pointer| doomed(pointer, self.note(slot)));
     }
 
@@ -91,7 +100,11 @@ impl<'a> Rebuild<'a> {
         if fitting.buckets >= index.shape().buckets / 8 * 7 {
             return;
         }
-        let end = self.gather(|slot, word| Some([notes[2 * slot.0].load(Relaxed), word]));
+        // Each entry's place and word go to the front of the notes, never over one still unread.
+        let slots = (0..index.shape().buckets).flat_map(|bucket| index.slots(bucket));
+        let entries = slots.filter(|&(_, word)| word != 0);
+        let words = entries.flat_map(|(slot, word)| [notes[2 * slot.0].load(Relaxed), word]);
+        let end = words.zip(notes.iter()).map(|(word, note)| note.store(word, Relaxed)).count();
         index.clear();
         index.reshape(fitting);
         for [place, word] in notes[..end].as_chunks().0 {
@@ -103,32 +116,16 @@ impl<'a> Rebuild<'a> {
         }
     }
 
-    /// Maps each entry to a pair of words with `describe`, skipping those that give none, and
-    /// passes the pairs to `sorted` in order.
-    pub fn sort(
-        mut self,
-        describe: impl Fn(Pointer, Note) -> Option<[u64; 2]>,
-        sorted: impl FnOnce(&[[u64; 2]]),
-    ) {
-        let end =
-            self.gather(|slot, word| describe(self.index.packing.unpack(word), self.note(slot)));
-        let (pairs, _) = self.notes.as_plain()[..end].as_chunks_mut();
-        pairs.sort_unstable();
-        sorted(pairs);
-    }
-
-    /// Writes a pair for each entry to the front of the notes array, never over a note that is
-    /// still unread. Returns the number of words written.
-    fn gather(&self, pair_of: impl Fn(Slot, u64) -> Option<[u64; 2]>) -> usize {
-        let slots = (0..self.index.shape().buckets).flat_map(|bucket| self.index.slots(bucket));
-        let pairs =
-            slots.filter(|&(_, word)| word != 0).filter_map(|(slot, word)| pair_of(slot, word));
-        pairs.flatten().zip(self.notes.iter()).map(|(word, note)| note.store(word, Relaxed)).count()
-    }
-
-    fn note(&self, slot: Slot) -> Note {
-        let tenant = if self.has_tenants { self.tenants[slot.0].load(Relaxed) } else { 0 };
-        (self.notes[2 * slot.0 + 1].load(Relaxed), TenantId(tenant))
+    fn note(&self, slot: Slot) -> Aside {
+        let word = self.notes[2 * slot.0 + 1].load(Relaxed);
+        match self.has_tenants {
+            true => (
+                word,
+                TenantId(self.tenants[slot.0].load(Relaxed)),
+                self.serials[slot.0].load(Relaxed),
+            ),
+            false => (word, TenantId::NONE, 0),
+        }
     }
 }
 
@@ -152,12 +149,10 @@ mod tests {
             assert!((0..20_000).all(|number| rebuild.insert(
                 key(number).0,
                 key(number).1,
-                (number, TenantId::NONE)
+                (number, TenantId::NONE, 0)
             )));
-            assert!(
-                (10_000..20_000)
-                    .all(|number| rebuild.remove(key(number).0) == Some((number, TenantId::NONE)))
-            );
+            assert!((10_000..20_000).all(|number| rebuild.remove(key(number).0, |_| true)
+                == Some((key(number).1, (number, TenantId::NONE, 0)))));
             rebuild.finish();
             assert!(footprint.bytes() < 10_000 * 12);
             for (number, (hash, pointer)) in (0..20_000).map(|number| (number, key(number))) {

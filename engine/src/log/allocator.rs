@@ -1,18 +1,18 @@
-//! The segment allocator: which of a drive's segments are free, and what a reader must know of those
-//! that are in use.
+//! The segment allocator: which of a drive's segments are free.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
 use crate::base::clock::Clock;
 use crate::format::block::Identity;
+use crate::format::note::Target;
 use crate::format::summary::Codec;
-use crate::format::{Address, Generation, Geometry, Position, RecordId, Salt, SegmentId, Sequence};
+use crate::format::{Address, Generation, Geometry, RecordId, Salt, SegmentId};
 use crate::log::id_lease::IdLease;
+use crate::log::segment::Segment;
 
 /// What a record is appended for. The last free segments are kept for the purposes that make room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,50 +20,6 @@ pub(crate) enum Purpose {
     Store,
     Delete,
     Reclaim,
-}
-
-/// What any core may read of a segment without a lock.
-#[derive(Default)]
-pub(crate) struct Segment {
-    generation: AtomicU64,
-    sequence: AtomicU64,
-    /// Records from this offset on may still be only in write buffers.
-    written_bytes: AtomicU32,
-    /// When the segment was opened or recovered, in seconds on the store's clock. Live-data
-    /// accounting measures its records' lifetimes from then.
-    opened_at: AtomicU32,
-}
-
-impl Segment {
-    pub fn generation(&self) -> Generation {
-        Generation(self.generation.load(Ordering::Acquire))
-    }
-
-    /// The segment's place in its log. Unless the partition is locked, check the generation
-    /// afterwards.
-    pub fn sequence(&self) -> Sequence {
-        Sequence(self.sequence.load(Ordering::Acquire))
-    }
-
-    pub fn opened_at(&self) -> u32 {
-        self.opened_at.load(Ordering::Relaxed)
-    }
-
-    pub fn is_written(&self, offset: u32) -> bool {
-        offset < self.written_bytes.load(Ordering::Acquire)
-    }
-
-    pub fn set_written(&self, bytes: u32) {
-        self.written_bytes.store(bytes, Ordering::Release);
-    }
-
-    /// Starts a use of the segment, before any index entry points into it.
-    pub fn begin(&self, generation: Generation, sequence: Sequence, written_bytes: u32, now: u32) {
-        self.opened_at.store(now, Ordering::Relaxed);
-        self.set_written(written_bytes);
-        self.generation.store(generation.0, Ordering::Release);
-        self.sequence.store(sequence.0, Ordering::Release);
-    }
 }
 
 pub(crate) struct SegmentAllocator {
@@ -78,6 +34,7 @@ pub(crate) struct SegmentAllocator {
     /// The length of `dead`, plus the segments whose discard is in flight.
     dead_len: AtomicUsize,
     reserve: usize,
+    expired_bytes: AtomicU64,
     reclaim_wanted: AtomicBool,
     ids: Arc<IdLease>,
     clock: Arc<Clock>,
@@ -95,6 +52,7 @@ impl SegmentAllocator {
             dead: Mutex::default(),
             dead_len: AtomicUsize::new(0),
             reserve: (geometry.segments() / 128).clamp(2, 128),
+            expired_bytes: AtomicU64::new(0),
             reclaim_wanted: AtomicBool::new(true),
             ids,
             clock,
@@ -132,10 +90,20 @@ impl SegmentAllocator {
         RecordId { address, generation: self.segment_at(address).generation() }
     }
 
-    /// Where in its log an indexed record is.
-    pub fn position_of(&self, address: Address) -> Position {
-        let (id, offset) = self.geometry.locate(address);
-        Position { sequence: self.segment(id).sequence(), offset }
+    /// The segment that a note names, unless that has been freed since.
+    pub fn segment_of(&self, target: Target) -> Option<SegmentId> {
+        let (id, _) = self.geometry.locate(target.address);
+        target.is_in(self.segments.get(id.0 as usize)?.generation()).then_some(id)
+    }
+
+    /// The bytes of expired items that have left the index, in all segments that are in use.
+    pub fn expired_bytes(&self) -> u64 {
+        self.expired_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn note_expired(&self, address: Address, bytes: u32) {
+        self.segment_at(address).expired_bytes.add(bytes);
+        self.expired_bytes.fetch_add(bytes.into(), Ordering::Relaxed);
     }
 
     /// Whether the record at `address` can be read from the device, or is still in a write buffer.
@@ -173,17 +141,17 @@ impl SegmentAllocator {
         self.free() >= self.min_free(purpose)
     }
 
-    /// Takes a free segment, to be the one at `sequence` in a log.
+    /// Takes a free segment. `identity` is given its generation and the time.
     pub fn allocate(
         &self,
         purpose: Purpose,
-        sequence: Sequence,
-    ) -> Option<(SegmentId, Generation)> {
+        identity: impl FnOnce(Generation, u32) -> Identity,
+    ) -> Option<(SegmentId, Identity)> {
         self.want_reclaim();
-        let generation = Generation(self.ids.take(1)?);
+        let identity = identity(Generation(self.ids.take(1)?), self.clock.seconds());
         let id = self.take(purpose)?;
-        self.segment(id).begin(generation, sequence, 0, self.clock.seconds());
-        Some((id, generation))
+        self.segment(id).begin(&identity, 0, identity.opened_at);
+        Some((id, identity))
     }
 
     fn take(&self, purpose: Purpose) -> Option<SegmentId> {
@@ -195,7 +163,28 @@ impl SegmentAllocator {
         free.pop_front()
     }
 
-    pub fn release(&self, ids: impl IntoIterator<Item = SegmentId>) {
+    /// Ends the use of segments that recovery will no longer look for. They become free at once, or
+    /// after a discard.
+    pub fn release(&self, ids: &[SegmentId], discards: bool) {
+        ids.iter().for_each(|&id| self.forget(id));
+        if discards {
+            let mut dead = self.dead.lock();
+            dead.extend(ids);
+            self.dead_len.fetch_add(ids.len(), Ordering::Relaxed);
+        } else {
+            self.add_free(ids);
+        }
+    }
+
+    /// Ends the use of a segment without freeing it.
+    pub fn forget(&self, id: SegmentId) {
+        let segment = self.segment(id);
+        segment.end();
+        self.expired_bytes.fetch_sub(segment.expired_bytes.get().into(), Ordering::Relaxed);
+        segment.expired_bytes.set(0);
+    }
+
+    fn add_free(&self, ids: &[SegmentId]) {
         let mut free = self.free.lock();
         free.extend(ids);
         self.free_len.store(free.len(), Ordering::Relaxed);
@@ -203,14 +192,6 @@ impl SegmentAllocator {
 
     pub fn dead(&self) -> usize {
         self.dead_len.load(Ordering::Relaxed)
-    }
-
-    /// Queues segments for a discard, after which they become free.
-    pub fn queue_discard(&self, ids: impl Iterator<Item = SegmentId>) {
-        let mut dead = self.dead.lock();
-        let before = dead.len();
-        dead.extend(ids);
-        self.dead_len.fetch_add(dead.len() - before, Ordering::Relaxed);
     }
 
     /// Takes the next run of up to `most` adjacent segments to discard.
@@ -223,16 +204,15 @@ impl SegmentAllocator {
     }
 
     pub fn finish_discard(&self, run: Vec<SegmentId>) {
-        let count = run.len();
-        self.release(run);
-        self.dead_len.fetch_sub(count, Ordering::Relaxed);
+        self.add_free(&run);
+        self.dead_len.fetch_sub(run.len(), Ordering::Relaxed);
     }
 
     /// How many free segments `purpose` must leave.
     pub fn min_free(&self, purpose: Purpose) -> usize {
         match purpose {
             Purpose::Store => self.reserve + 1,
-            Purpose::Delete => self.reserve,
+            Purpose::Delete => self.reserve - 1,
             Purpose::Reclaim => 0,
         }
     }

@@ -17,6 +17,8 @@ pub(crate) struct GroupCommit {
     finished: AtomicU64,
     /// Partitions that someone is waiting for.
     urgent: AtomicU64,
+    /// Partitions whose notes someone is waiting for.
+    noted: AtomicU64,
     /// Partitions with changes that the timer must flush.
     dirty: AtomicU64,
     superblock_wanted: AtomicBool,
@@ -28,7 +30,9 @@ pub(crate) struct GroupCommit {
 /// What one group commit must do.
 pub(crate) struct Round {
     number: u64,
+    /// The partitions whose changes it commits, and those of which it commits at least the notes.
     pub partitions: u64,
+    pub noted: u64,
     pub superblock: bool,
     /// The round does not count as finished until the superblock is durable.
     pub superblock_awaited: bool,
@@ -41,6 +45,7 @@ impl GroupCommit {
             wanted: AtomicU64::new(0),
             finished: AtomicU64::new(0),
             urgent: AtomicU64::new(0),
+            noted: AtomicU64::new(0),
             dirty: AtomicU64::new(0),
             superblock_wanted: AtomicBool::new(false),
             superblock_awaited: AtomicBool::new(false),
@@ -52,7 +57,7 @@ impl GroupCommit {
         self.writer.ring();
     }
 
-    /// Marks a partition to be flushed within the period of `periodic` durability.
+    /// Marks a partition to be flushed within the flusher's period.
     pub fn mark_dirty(&self, partition: usize) {
         // The first change starts the writer's timer.
         if self.dirty.load(SeqCst) & 1 << partition == 0
@@ -69,6 +74,12 @@ impl GroupCommit {
     /// Returns the round after which everything now in these partitions is durable.
     pub fn ask_for_flush(&self, partitions: u64) -> u64 {
         self.urgent.fetch_or(partitions, SeqCst);
+        self.ask()
+    }
+
+    /// Returns the round after which the notes now in this partition are durable.
+    pub fn ask_for_notes(&self, partition: usize) -> u64 {
+        self.noted.fetch_or(1 << partition, SeqCst);
         self.ask()
     }
 
@@ -93,6 +104,10 @@ impl GroupCommit {
         number
     }
 
+    pub fn has_notes(&self) -> bool {
+        self.noted.load(SeqCst) != 0
+    }
+
     pub fn is_wanted(&self) -> bool {
         self.wanted.load(SeqCst) > self.started.load(SeqCst)
     }
@@ -104,14 +119,14 @@ impl GroupCommit {
         let superblock_awaited = self.superblock_awaited.swap(false, SeqCst);
         let superblock =
             self.superblock_wanted.swap(false, SeqCst) || superblock_awaited || superblock;
-        let mut partitions = self.urgent.swap(0, SeqCst);
+        let (mut partitions, noted) = (self.urgent.swap(0, SeqCst), self.noted.swap(0, SeqCst));
         if superblock {
             partitions = u64::MAX;
         } else if all_dirty {
-            partitions |= self.dirty.load(SeqCst);
+            partitions |= self.dirty.load(SeqCst) | noted;
         }
         self.dirty.fetch_and(!partitions, SeqCst);
-        Round { number, partitions, superblock, superblock_awaited }
+        Round { number, partitions, noted, superblock, superblock_awaited }
     }
 
     pub fn finish(&self, round: &Round) {

@@ -19,7 +19,7 @@ use crate::format::Address;
 use crate::format::superblock::{Found, SUPERBLOCK_BYTES, Superblock};
 
 /// The superblock is written at least this often. So it also tells recovery, to within this time, how
-/// far the logs were flushed, how far the clock had run, and when the outage began.
+/// far the journal was flushed, how far the clock had run, and when the outage began.
 pub(crate) const HEARTBEAT_US: u64 = 1_000_000;
 pub(crate) const QUIET: Duration = Duration::from_secs(3);
 /// For how long a confirmation lets the owner serve and write.
@@ -35,28 +35,51 @@ pub(crate) enum Probe {
 
 /// The superblock that this process last read from a drive or sent to it. Clones share it.
 #[derive(Clone, Default)]
-pub(crate) struct LastSuperblock(Arc<Mutex<Option<Box<Superblock>>>>);
+pub(crate) struct LastSuperblock(Arc<Mutex<Last>>);
+
+#[derive(Default)]
+struct Last {
+    superblock: Option<Box<Superblock>>,
+    /// The device's first blocks bore no trace of it, and have not been written since.
+    lacks_first_copy: bool,
+}
 
 impl LastSuperblock {
     pub fn get(&self) -> Option<Box<Superblock>> {
-        self.0.lock().clone()
+        self.0.lock().superblock.clone()
     }
 
     pub fn set(&self, superblock: Box<Superblock>) {
-        *self.0.lock() = Some(superblock);
+        self.0.lock().superblock = Some(superblock);
+    }
+
+    pub(super) fn set_lacks_first_copy(&self, lacks_first_copy: bool) {
+        self.0.lock().lacks_first_copy = lacks_first_copy;
     }
 
     /// Fails if someone else has written to the drive. Damage is no sign of that, and an older
     /// superblock of this drive's is a write that was lost.
     pub async fn confirm(&self, io: &Io) -> io::Result<Probe> {
-        let bytes = match io.read(Address(0), 2 * SUPERBLOCK_BYTES, Class::Probe).wait().await {
-            Ok(bytes) => bytes,
-            Err(cause) => return Ok(Probe::Unreadable(cause)),
+        let Some([_, second]) = self.get().map(|own| own.copies()) else {
+            return Ok(Probe::Unchanged);
         };
-        let Some(own) = &*self.0.lock() else { return Ok(Probe::Unchanged) };
-        let what_happened = match Superblock::find(&bytes) {
+        let (near, far) = (
+            io.read(Address(0), 2 * SUPERBLOCK_BYTES, Class::Probe),
+            io.read(second, SUPERBLOCK_BYTES, Class::Probe),
+        );
+        let (near, far) = match (near.wait().await.map(|bytes| bytes.to_vec()), far.wait().await) {
+            (Ok(near), Ok(far)) => (near, far),
+            (Err(cause), _) | (_, Err(cause)) => return Ok(Probe::Unreadable(cause)),
+        };
+        let (own, (first, label)) =
+            (self.get().expect("it stays"), near.split_at(SUPERBLOCK_BYTES));
+        let found = match Superblock::second_copy([first, label]) {
+            None if !self.0.lock().lacks_first_copy => Found::Nothing,
+            _ => Superblock::find([first, &far]),
+        };
+        let what_happened = match found {
             Found::Superblock { superblock, .. }
-                if superblock == *own
+                if superblock == own
                     || (superblock.salt == own.salt && superblock.counter < own.counter) =>
             {
                 return Ok(Probe::Unchanged);

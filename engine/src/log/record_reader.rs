@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use crate::device::io::{Class, Io};
-use crate::format::record::{Chunks, Kind, RecordHeader};
+use crate::format::manifest::Chunks;
+use crate::format::record::{Kind, RecordHeader};
 use crate::format::summary::{Codec, Entry};
 use crate::log::Record;
 

@@ -6,10 +6,12 @@
 use crate::base::clock::Expiry;
 use crate::base::hash::{Hasher, KeyHash};
 use crate::device::io::Io;
-use crate::format::block::{BlockHeader, HEADER_BYTES, Role};
-use crate::format::record::{Chunks, Kind, RecordHeader};
+use crate::format::block::{BlockHeader, HEADER_BYTES, Origin, Role};
+use crate::format::manifest::Chunks;
+use crate::format::note::Note;
+use crate::format::record::{Kind, RecordHeader};
 use crate::format::summary::{Codec, Entry};
-use crate::format::{BATCH_BYTES_MAX, BLOCK_BYTES, Position};
+use crate::format::{Address, BATCH_BYTES_MAX, BLOCK_BYTES, Position};
 
 /// A batch whose headers and keys are all sound.
 pub(crate) struct Batch {
@@ -19,7 +21,7 @@ pub(crate) struct Batch {
     /// Where the next batch starts.
     pub end: u32,
     pub flushed: Position,
-    pub only_copies: bool,
+    pub origin: Origin,
 }
 
 /// A record whose header and key are sound.
@@ -67,7 +69,7 @@ impl<'a> SegmentScanner<'a> {
         self.reached = offset;
         let start = offset as usize;
         let header = self.header(start).await?;
-        let Role::Batch { bytes, only_copies } = header.role else { return Err(Flaw::Unsound) };
+        let Role::Batch { bytes, origin } = header.role else { return Err(Flaw::Unsound) };
         let bytes = bytes as usize;
         if !(HEADER_BYTES..=BATCH_BYTES_MAX).contains(&bytes) {
             return Err(Flaw::Unsound);
@@ -75,14 +77,9 @@ impl<'a> SegmentScanner<'a> {
         self.load(start, bytes).await?;
         let flaw = self.flaw_in(start, bytes);
         let data = &self.window[start - self.window_start..][..bytes];
-        let end = (start + bytes.next_multiple_of(BLOCK_BYTES)) as u32;
-        let mut batch = Batch {
-            entries: Vec::new(),
-            damaged_values: 0,
-            end,
-            flushed: header.flushed,
-            only_copies,
-        };
+        let end = (start + self.codec.identity.layout.padded(bytes)) as u32;
+        let mut batch =
+            Batch { entries: Vec::new(), damaged_values: 0, end, flushed: header.flushed, origin };
         let mut at = HEADER_BYTES;
         while at < bytes {
             self.reached = (start + at) as u32;
@@ -116,10 +113,11 @@ impl<'a> SegmentScanner<'a> {
             .filter(|header| header.size_bytes() <= record.len())?;
         let hash = match header.kind {
             Kind::Value | Kind::Large => self.hasher.hash(header.tenant, header.key(record)),
-            Kind::Tombstone if header.expiry == Expiry::NEVER => {
+            Kind::Note => Note::hash_in(&header),
+            Kind::Version1Tombstone if header.expiry == Expiry::NEVER => {
                 self.hasher.hash(header.tenant, header.key(record))
             }
-            Kind::Chunk | Kind::Tombstone => {
+            Kind::Chunk | Kind::Version1Tombstone => {
                 KeyHash::from_bytes(header.key(record).try_into().ok()?)
             }
         };
@@ -174,19 +172,33 @@ impl<'a> SegmentScanner<'a> {
         self.window_start = start;
         let from = start + self.window.len();
         let length = BATCH_BYTES_MAX.min(self.data_bytes_max() - from);
-        if let Ok(fetched) = self.io.fetch(self.codec.start.plus(from), length).await {
-            self.window.extend_from_slice(&fetched);
-            return Ok(());
-        }
-        for block in (from..from + length).step_by(BLOCK_BYTES) {
-            match self.io.fetch(self.codec.start.plus(block), BLOCK_BYTES).await {
-                Ok(fetched) => self.window.extend_from_slice(&fetched),
-                Err(_) => {
-                    self.window.resize(self.window.len() + BLOCK_BYTES, 0);
-                    self.unreadable.push(block);
-                }
-            }
-        }
+        let piece =
+            read_around_errors(self.io, self.codec.start.plus(from), length, &mut self.window);
+        self.unreadable.extend(piece.await.into_iter().map(|offset| from + offset));
         Ok(())
     }
+}
+
+/// Adds whole blocks to `out`, with zeros for those that cannot be read. Returns their offsets.
+pub(super) async fn read_around_errors(
+    io: &Io,
+    start: Address,
+    bytes: usize,
+    out: &mut Vec<u8>,
+) -> Vec<usize> {
+    let mut unreadable = Vec::new();
+    if let Ok(fetched) = io.fetch(start, bytes).await {
+        out.extend_from_slice(&fetched);
+        return unreadable;
+    }
+    for offset in (0..bytes).step_by(BLOCK_BYTES) {
+        match io.fetch(start.plus(offset), BLOCK_BYTES).await {
+            Ok(fetched) => out.extend_from_slice(&fetched),
+            Err(_) => {
+                out.resize(out.len() + BLOCK_BYTES, 0);
+                unreadable.push(offset);
+            }
+        }
+    }
+    unreadable
 }

@@ -5,7 +5,7 @@ use crate::format::BLOCK_BYTES;
 use crate::format::summary::{Codec, Entry};
 
 /// How many blocks one read fetches.
-const RUN_BLOCKS: usize = 32;
+const RUN_BLOCKS: usize = 16;
 
 /// Part of the summary cannot be read, or fails its checksum.
 #[derive(Debug)]
@@ -19,7 +19,6 @@ pub(crate) struct SummaryReader<'a> {
     blocks: std::ops::Range<usize>,
     /// The seal's entries, which come last.
     last: Vec<Entry>,
-    piece: Vec<Entry>,
 }
 
 impl<'a> SummaryReader<'a> {
@@ -28,22 +27,23 @@ impl<'a> SummaryReader<'a> {
         let seal = io.fetch(codec.seal_address(), BLOCK_BYTES).await.map_err(|_| Unsound)?;
         let mut last = Vec::new();
         let blocks = codec.decode_seal(&seal, end, &mut last).ok_or(Unsound)?;
-        Ok(Self { io, codec, end, blocks: 0..blocks, last, piece: Vec::new() })
+        Ok(Self { io, codec, end, blocks: 0..blocks, last })
     }
 
     /// The next entries, or none at the end.
-    pub async fn next(&mut self) -> Result<Option<&[Entry]>, Unsound> {
-        self.piece.clear();
+    pub async fn next(&mut self) -> Result<Option<Vec<Entry>>, Unsound> {
+        let mut piece = Vec::new();
         if let count @ 1.. = self.blocks.len().min(RUN_BLOCKS) {
+            piece.reserve(count * self.codec.identity.layout.entries_per_block() + self.last.len());
             let address = self.codec.block_address(self.blocks.start + count - 1);
             let run = self.io.fetch(address, count * BLOCK_BYTES).await.map_err(|_| Unsound)?;
             for (block, number) in run.rchunks(BLOCK_BYTES).zip(self.blocks.by_ref()) {
-                self.codec.decode_block(number, block, self.end, &mut self.piece).ok_or(Unsound)?;
+                self.codec.decode_block(number, block, self.end, &mut piece).ok_or(Unsound)?;
             }
         }
         if self.blocks.is_empty() {
-            self.piece.append(&mut self.last);
+            piece.append(&mut self.last);
         }
-        Ok((!self.piece.is_empty()).then_some(&self.piece))
+        Ok((!piece.is_empty()).then_some(piece))
     }
 }

@@ -7,7 +7,8 @@ use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::device::io::Io;
 use crate::device::{Buffer, Device, Operation};
 use crate::format::Address;
-use crate::format::superblock::{Found, SUPERBLOCK_BYTES, Superblock};
+use crate::format::journal::JournalRoot;
+use crate::format::superblock::{Found, LABEL, SUPERBLOCK_BYTES, Superblock};
 use crate::log::ownership::LastSuperblock;
 
 /// A superblock, and the state of its two copies on the device.
@@ -16,41 +17,28 @@ pub(crate) struct SuperblockFile {
     pub superblock: Superblock,
     /// The copy that may be stale or torn. The other is not touched until this one is durable.
     weaker_copy: usize,
+    has_label: bool,
     pub last: LastSuperblock,
+}
+
+/// What a device holds in place of a superblock.
+pub(crate) struct Examination {
+    pub found: Found,
+    has_label: bool,
+    /// Something else has replaced the first two blocks, and only the second copy is left.
+    pub is_overwritten: bool,
 }
 
 impl SuperblockFile {
     /// A superblock that will replace whatever the device holds. Copy 0 is written first, because
     /// it wins when the two copies belong to different stores.
     pub fn fresh(superblock: Superblock) -> Self {
-        Self { superblock, weaker_copy: 0, last: LastSuperblock::default() }
-    }
-
-    /// A superblock that has been read from `sound_copy`.
-    pub fn found(superblock: Box<Superblock>, sound_copy: usize) -> Self {
-        let last = LastSuperblock::default();
-        last.set(superblock.clone());
-        Self { superblock: *superblock, weaker_copy: 1 - sound_copy, last }
+        Self { superblock, weaker_copy: 0, has_label: false, last: LastSuperblock::default() }
     }
 
     /// The superblock as the device has it, without the changes that are yet to be written.
     pub fn as_stored(&self) -> Self {
         Self { superblock: *self.last.get().expect("it has been read or written"), ..self.clone() }
-    }
-
-    pub async fn read(io: &Io) -> io::Result<Found> {
-        let mut bytes = vec![0; 2 * SUPERBLOCK_BYTES];
-        let mut unread = None;
-        for (copy, out) in bytes.chunks_mut(SUPERBLOCK_BYTES).enumerate() {
-            match io.fetch(Address((copy * SUPERBLOCK_BYTES) as u64), SUPERBLOCK_BYTES).await {
-                Ok(fetched) => out.copy_from_slice(&fetched),
-                Err(cause) => unread = Some(cause),
-            }
-        }
-        match (Superblock::find(&bytes), unread) {
-            (Found::Nothing | Found::Damaged, Some(cause)) => Err(cause),
-            (found, _) => Ok(found),
-        }
     }
 
     /// Makes `self.superblock` durable in both copies, unless someone else has written there. `buffer` is
@@ -64,19 +52,73 @@ impl SuperblockFile {
         self.last.confirm(io).await?;
         self.superblock.counter =
             self.last.get().map_or(self.superblock.counter, |last| last.counter) + 1;
-        self.superblock.encode(Arc::get_mut(buffer).expect("the last write has given it back"));
-        let Found::Superblock { superblock, .. } = Superblock::find(buffer) else {
-            unreachable!("it was just encoded")
-        };
-        self.last.set(superblock);
-        for copy in [self.weaker_copy, 1 - self.weaker_copy] {
-            let offset = (copy * SUPERBLOCK_BYTES) as u64;
-            io.perform(Operation::Write { offset, buffer: Arc::clone(buffer) }).await?;
-            if copy != self.weaker_copy || !is_enabled(Failpoint::SuperblocksWrittenTogether) {
+        self.last.set(Box::new(self.superblock.clone()));
+        let copies = self.superblock.copies();
+        let label = (copies[1] != LABEL && !self.has_label).then_some((LABEL, true));
+        // The label comes between the copies, as it may replace format 1's second copy.
+        let [first, second] =
+            [self.weaker_copy, 1 - self.weaker_copy].map(|copy| (copies[copy], false));
+        for place @ (address, is_label) in [first].into_iter().chain(label).chain([second]) {
+            let out = Arc::get_mut(buffer).expect("the last write has given it back");
+            if is_label {
+                self.superblock.encode_label(out)
+            } else {
+                self.superblock.encode(out)
+            }
+            io.perform(Operation::Write { offset: address.0, buffer: Arc::clone(buffer) }).await?;
+            if place != first || !is_enabled(Failpoint::SuperblocksWrittenTogether) {
                 flush(io, device).await?;
             }
         }
+        self.has_label |= label.is_some();
+        self.last.set_lacks_first_copy(false);
         Ok(())
+    }
+}
+
+impl Examination {
+    pub async fn read(io: &Io, device_bytes: u64) -> io::Result<Self> {
+        let mut unread = None;
+        let mut read = async |address: Address| match io.fetch(address, SUPERBLOCK_BYTES).await {
+            Ok(fetched) => (fetched.to_vec(), true),
+            Err(cause) => {
+                unread = Some(cause);
+                (vec![0; SUPERBLOCK_BYTES], false)
+            }
+        };
+        let ((first, was_read), (label, _)) = (read(Address(0)).await, read(LABEL).await);
+        let stated = Superblock::second_copy([&first, &label]);
+        let address = stated.unwrap_or(JournalRoot::ANCHOR);
+        let is_within = address.0 + SUPERBLOCK_BYTES as u64 <= device_bytes;
+        let mut second = if is_within { read(address).await.0 } else { Vec::new() };
+        // Without a trace at the start, what lies there counts only if it is a whole second copy.
+        let is_in_place = |copy: Superblock| copy.copies()[1] == address;
+        if stated.is_none() && !Superblock::decode(&second).is_some_and(is_in_place) {
+            second.clear();
+        }
+        second.resize(SUPERBLOCK_BYTES, 0);
+        let found = Superblock::find([&first, &second]);
+        let mut expected = vec![0; SUPERBLOCK_BYTES];
+        match (&found, unread) {
+            (Found::Nothing | Found::Damaged, Some(cause)) => return Err(cause),
+            (Found::Superblock { superblock, .. }, _) => superblock.encode_label(&mut expected),
+            _ => {}
+        }
+        Ok(Self {
+            found,
+            has_label: label == expected,
+            is_overwritten: stated.is_none() && was_read,
+        })
+    }
+
+    /// The superblock that was found, or what was found instead.
+    pub fn into_file(self) -> Result<SuperblockFile, Found> {
+        let Found::Superblock { superblock, copy } = self.found else { return Err(self.found) };
+        let last = LastSuperblock::default();
+        last.set(superblock.clone());
+        last.set_lacks_first_copy(self.is_overwritten);
+        let has_label = self.has_label;
+        Ok(SuperblockFile { superblock: *superblock, weaker_copy: 1 - copy, has_label, last })
     }
 }
 

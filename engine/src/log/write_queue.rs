@@ -9,11 +9,12 @@ use crossbeam_utils::CachePadded;
 use super::write_budget::WriteBudget;
 use crate::base::doorbell::Doorbell;
 use crate::device::{Buffer, Pool};
-use crate::format::Address;
+use crate::format::{Address, Stream};
 
 /// A batch, a run of summary blocks or a seal.
 pub(crate) struct Write {
     pub partition: u16,
+    pub stream: Stream,
     pub address: Address,
     pub buffer: Arc<Buffer>,
 }

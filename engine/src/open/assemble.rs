@@ -1,5 +1,6 @@
 //! Builds a store's state in RAM, and each core's queues, for drives that may serve.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::discovery::StoreDevice;
@@ -8,25 +9,27 @@ use super::provision::Provisioner;
 use super::quorum::Quorum;
 use crate::background::Background;
 use crate::background::catalog_file::CatalogFile;
-use crate::background::recovery::Recovery;
+use crate::background::recovery::{Recorded, Recovery, Stored};
 use crate::base::clock::{Clock, Now};
 use crate::base::config::Config;
 use crate::base::error::Error;
 use crate::base::error::{Doing, Result};
 use crate::base::hash::Hasher;
+use crate::base::ids::TenantId;
 use crate::cache::HotCache;
 use crate::device::Pool;
 use crate::device::host::Host;
 use crate::device::io::{Scheduler, Tolerance};
+use crate::format::journal::TenantFloor;
 use crate::format::superblock::{State, Superblock};
 use crate::format::{Geometry, catalog};
 use crate::index::{Footprint, Index};
 use crate::log::ownership::HEARTBEAT_US;
 use crate::log::write_budget::WriteBudget;
 use crate::state::cores::Cores;
-use crate::state::drive::{Drive, StoreWide};
+use crate::state::drive::{Allowance, Drive, StoreWide};
 use crate::state::store::{Routing, StoreState};
-use crate::state::tenant::{Catalog, Tenants};
+use crate::state::tenant::{Catalog, SavedTenants, Tenants};
 
 /// A store that has yet to recover.
 pub(crate) struct Assembled {
@@ -48,26 +51,34 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
             "this store has tenants; serve it with --tenants, or erase it with `windrow format --force`".to_owned(),
         ));
     }
-    let partitions = geometries.iter().map(|drive| drive.partitions as usize).sum();
     let overhead_bytes =
         devices.iter().map(|drive| drive.device.info().overhead_bytes).sum::<usize>()
-            + if has_tenants { Tenants::memory_bytes(partitions) } else { 0 };
-    let plan = MemoryPlan::new(config, &geometries, overhead_bytes)?;
+            + if has_tenants { Tenants::MEMORY_BYTES } else { 0 };
+    let plan = MemoryPlan::new(config, &geometries, overhead_bytes, has_tenants)?;
+    let read_journal = |StoreDevice { device, file, .. }: &StoreDevice| {
+        let provisioner = Provisioner::new(&**device, host)?;
+        Ok(provisioner.read_with(async |io| Recorded::read(io, &file.superblock).await))
+    };
+    let journals = devices.iter().map(read_journal).collect::<Result<Vec<_>>>()?;
 
     let footprint = Footprint::default();
     let indexes = new_indexes(&geometries, &plan, &footprint)?;
     let flash_bytes = geometries.iter().map(|drive| drive.size_bytes).sum();
+    let clock = Arc::new(resume_clock(&superblocks, host.now()));
     let tenants = has_tenants.then(|| {
         let capacity = indexes.iter().map(|index| index.capacity() as u64).sum();
-        Arc::new(Tenants::new(catalog, partitions, flash_bytes, capacity, !config.is_tool))
+        let saved =
+            SavedTenants { catalog, floors: newest_floors(&journals), next_serial: ids.take(0) };
+        let tenants = Tenants::new(saved, flash_bytes, capacity, !config.is_tool);
+        tenants.advance(clock.seconds());
+        Arc::new(tenants)
     });
-    let clock = Arc::new(resume_clock(&superblocks, host.now()));
     let store_wide = StoreWide { ids: Arc::new(ids), clock, tenants };
     let cores = Cores::new(config.cores).doing(|| "make an event descriptor".to_owned())?;
 
-    let (mut drives, mut indexes) = (Vec::new(), indexes.into_iter().enumerate());
+    let (mut drives, mut indexes) = (Vec::new(), indexes.into_iter());
     for (number, StoreDevice { device, file, .. }) in devices.iter().enumerate() {
-        let Geometry { partitions, size_bytes, .. } = file.superblock.geometry;
+        let geometry @ Geometry { partitions, size_bytes, .. } = file.superblock.geometry;
         let pool = Pool::new(device.allocate(write_pool_bytes(config, partitions as usize))?);
         let share =
             |all: u64| (u128::from(all) * u128::from(size_bytes) / u128::from(flash_bytes)) as u64;
@@ -75,7 +86,14 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
             Arc::clone(device),
             &file.superblock,
             indexes.by_ref().take(partitions as usize),
-            (pool, WriteBudget::new(config.write_budget_bytes.map(share))),
+            Allowance {
+                write_pool: pool,
+                budget: WriteBudget::new(config.write_budget_bytes.map(share)),
+                touches_max: plan.touches_max[number],
+                unit_bytes: config
+                    .unit_bytes
+                    .unwrap_or(device.write_unit_bytes().min(geometry.unit_bytes_max())),
+            },
             cores.doorbell(cores.writer_of(number)),
             &store_wide,
         ));
@@ -85,9 +103,10 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
     let routing = routing(config, &superblocks, missing);
     let hot_cache = HotCache::new(plan.hot_bytes_max, plan.shared_bytes)
         .doing(|| "allocate the hot cache (lower the memory limit)".to_owned())?;
-    let files = devices.into_iter().map(|drive| drive.file).collect();
+    let stored = devices.into_iter().zip(journals);
+    let stored = stored.map(|(drive, recorded)| Stored { file: drive.file, recorded }).collect();
     let background =
-        Background::new(Recovery::new(files, &drives, plan.recovery_bytes), catalog_files);
+        Background::new(Recovery::new(stored, &drives, plan.recovery_bytes), catalog_files);
     let state = StoreState::new(
         config.clone(),
         routing,
@@ -140,8 +159,8 @@ fn resume_clock(superblocks: &[&Superblock], now: Now) -> Clock {
     // ahead keeps items that expired meanwhile from coming back.
     let unrecorded_ms = |state| if state == State::Stopped { 0 } else { HEARTBEAT_US / 900 };
     let resumed =
-        superblocks.iter().map(|one| one.written_at.resumed_ms(unrecorded_ms(one.state), now));
-    Clock::new(resumed.max().unwrap_or(0), now)
+        superblocks.iter().map(|one| one.written_at.resumed(unrecorded_ms(one.state), now));
+    Clock::new(resumed.max_by_key(|reading| reading.store_ms).expect("a store has a drive"), now)
 }
 
 fn routing(config: &Config, superblocks: &[&Superblock], missing_drives: usize) -> Routing {
@@ -152,6 +171,17 @@ fn routing(config: &Config, superblocks: &[&Superblock], missing_drives: usize) 
         holders: std::array::from_fn(|share| holder(share).expect("holders are present") as u8),
         missing_drives,
     }
+}
+
+/// Each tenant's highest floor on any of the drives, with its latest delayed clearing.
+fn newest_floors(journals: &[Recorded]) -> BTreeMap<TenantId, TenantFloor> {
+    let mut floors = BTreeMap::new();
+    for (&id, &floor) in journals.iter().flat_map(|journal| &journal.floors) {
+        let known: &mut TenantFloor = floors.entry(id).or_default();
+        let latest = std::cmp::max_by_key(*known, floor, |one| one.version);
+        *known = TenantFloor { serial: known.serial.max(floor.serial), ..latest };
+    }
+    floors
 }
 
 /// The newest catalog on any of the drives, and the versions of each drive's copies.

@@ -16,7 +16,7 @@ use crate::format::{Geometry, Salt};
 use crate::log::ownership::QUIET;
 use crate::log::superblock::SuperblockFile;
 use crate::open::memory_plan::{MemoryPlan, open_options};
-use crate::open::provision::{Provisioner, plan};
+use crate::open::provision::{Overwritten, Provisioner, plan};
 
 /// A device that holds part of the store.
 #[derive(Clone)]
@@ -98,7 +98,9 @@ impl<'a> Discovery<'a> {
         for spec in in_opening_order(config) {
             let device = discovery.open_if_there(spec, Access::Write)?;
             let stored = match device.as_deref().filter(|device| device.info().shared) {
-                Some(device) => Provisioner::new(device, host)?.examine().unwrap_or(None),
+                Some(device) => {
+                    Provisioner::new(device, host)?.examine(Overwritten::Accept).unwrap_or(None)
+                }
                 None => None,
             };
             discovery.candidates.push(Candidate { spec: spec.clone(), device, stored });
@@ -155,14 +157,15 @@ impl<'a> Discovery<'a> {
             let present = stored.as_ref().map(|file| file.superblock.geometry.size_bytes);
             let present = present.or(device.as_ref().map(|device| device.info().size_bytes));
             let size_bytes = spec.size_bytes.or(present.filter(|&bytes| bytes != 0));
-            let geometry = plan(spec, size_bytes.unwrap_or(self.config.default_file_bytes))?;
+            let mut geometry = plan(spec, size_bytes.unwrap_or(self.config.default_file_bytes))?;
+            geometry.partitions = self.config.partitions.unwrap_or(geometry.partitions);
             drives.push((Salt(self.host.random()?), geometry));
         }
         if budgeted {
             let members = self.members.iter().map(|drive| drive.file.superblock.geometry);
             let geometries: Vec<_> =
                 members.chain(drives.iter().map(|&(_, geometry)| geometry)).collect();
-            MemoryPlan::new(self.config, &geometries, 0)?;
+            MemoryPlan::new(self.config, &geometries, 0, self.config.tenants)?;
         }
         let (secret, membership) = match self.members.first() {
             Some(StoreDevice { file, .. }) => (
@@ -218,8 +221,13 @@ impl<'a> Discovery<'a> {
             }
             opened => opened?,
         };
+        let overwritten = match self.config.accept_damage {
+            true => Overwritten::Accept,
+            false if self.config.auto_format || spec.is_disposable => Overwritten::Ignore,
+            false => Overwritten::Refuse,
+        };
         let stored = match device.as_deref() {
-            Some(device) => Provisioner::new(device, self.host)?.examine(),
+            Some(device) => Provisioner::new(device, self.host)?.examine(overwritten),
             None => Ok(None),
         };
         match stored {

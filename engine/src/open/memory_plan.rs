@@ -6,13 +6,17 @@ use crate::base::error::{Error, Result};
 use crate::device::io::PoolSizes;
 use crate::device::{Access, BUFFER_BYTES_MAX, OpenOptions};
 use crate::format::Geometry;
-use crate::index::{BUCKET_BYTES, Rebuild};
+use crate::format::journal::JournalRoot;
+use crate::index::{BUCKET_BYTES, Ghosts, Rebuild};
+use crate::state::partition::{Partition, Touches};
 
 const MIB: usize = 1 << 20;
 /// A segment's entry in the free list or a log, and its state in the segment allocator.
-const BYTES_PER_SEGMENT: usize = 56;
-/// A partition's pending summary entries and its live-data accounting.
-const BYTES_PER_PARTITION: usize = 32 << 10;
+const BYTES_PER_SEGMENT: usize = 112;
+/// A partition's part of a round of the journal, while that is put together.
+const ROUND_BYTES_PER_PARTITION: usize = 32 << 10;
+/// Touches may take this fraction of the memory.
+const MEMORY_PER_TOUCH_BYTE: usize = 256;
 /// Each core's queue, its compressor, and its lists of entries while it reclaims or recovers.
 const BYTES_PER_QUEUE: usize = 320 << 10;
 /// No device holds enough records to fill a larger index.
@@ -34,12 +38,12 @@ fn pool_sizes(config: &Config) -> PoolSizes {
 }
 
 /// The size of a drive's write pool. Every partition can hold a batch open, however fragmented the
-/// pool is, with room left for writes in flight. With plenty of memory the pool is larger, so that
+/// pool is, with room left for reclaim and for writes in flight. With plenty of memory the pool is larger, so that
 /// writers can continue during a slow flush.
 pub(crate) fn write_pool_bytes(config: &Config, partitions: usize) -> usize {
     let plenty = (config.memory_bytes as usize).saturating_sub(128 * MIB) / 16;
     let more = (plenty / config.devices.len()).min(16 * MIB);
-    (partitions + 4 + more / BUFFER_BYTES_MAX) * BUFFER_BYTES_MAX
+    (partitions + 5 + more / BUFFER_BYTES_MAX) * BUFFER_BYTES_MAX
 }
 
 /// Options for opening a device, sized for the largest geometry, as the drive's own is not known
@@ -62,6 +66,8 @@ pub(crate) struct MemoryPlan {
     pub fixed_bytes: usize,
     /// By drive: the number of buckets in each partition's index.
     pub index_buckets: Vec<usize>,
+    /// By drive: how many touches each partition may remember.
+    pub touches_max: Vec<usize>,
     /// What recovery may use besides the index. Nothing else needs this memory until recovery ends.
     pub recovery_bytes: usize,
     /// The RAM that the index and the hot cache share. The cache may take at most `hot_bytes_max`
@@ -74,16 +80,29 @@ pub(crate) struct MemoryPlan {
 
 impl MemoryPlan {
     /// `overhead_bytes` is what the back ends and the tenants use for themselves.
-    pub fn new(config: &Config, drives: &[Geometry], overhead_bytes: usize) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        drives: &[Geometry],
+        overhead_bytes: usize,
+        has_tenants: bool,
+    ) -> Result<Self> {
         let core_pools = pool_sizes(config);
         let fixed_of = |drive: &Geometry| {
             write_pool_bytes(config, drive.partitions as usize)
-                + drive.partitions as usize * BYTES_PER_PARTITION
+                + drive.partitions as usize * (Partition::MEMORY_BYTES + ROUND_BYTES_PER_PARTITION)
                 + drive.segments() * BYTES_PER_SEGMENT
                 + config.cores * (core_pools.total_bytes() + BYTES_PER_QUEUE)
         };
-        let fixed = overhead_bytes + drives.iter().map(fixed_of).sum::<usize>();
         let memory = config.memory_bytes as usize;
+        let touches_bytes = memory / MEMORY_PER_TOUCH_BYTE;
+        let fixed = overhead_bytes + touches_bytes + drives.iter().map(fixed_of).sum::<usize>();
+        // Touches may take a quarter of a checkpoint's half of the journal.
+        let touches_of = |drive: &Geometry| {
+            let half_bytes =
+                JournalRoot::segments_for(drive).max(1) * drive.segment_bytes as usize / 2;
+            let in_memory = touches_bytes / drives.len() / Touches::MEMORY_BYTES;
+            (half_bytes / 4 / Touches::JOURNAL_BYTES).min(in_memory) / drive.partitions as usize
+        };
         let least = fixed + drives.len() * INDEX_BYTES_MIN + SPARE_BYTES_MIN;
         if memory < least {
             return Err(Error::Invalid(format!(
@@ -99,9 +118,14 @@ impl MemoryPlan {
         let flash: f64 = drives.iter().map(|drive| drive.size_bytes as f64).sum();
         let share =
             |drive: &Geometry| drive.size_bytes as f64 / flash / f64::from(drive.partitions);
-        let notes = drives.iter().map(share).fold(0.0, f64::max) * Rebuild::SIZE_FACTOR as f64;
+        let notes =
+            drives.iter().map(share).fold(0.0, f64::max) * Rebuild::size_factor(has_tenants);
         let rest = memory - fixed;
-        let index = (rest as f64 / (1.0 + notes.max(0.125))).min((rest - SPARE_BYTES_MIN) as f64);
+        // Only a cache has ghosts, and it has none until recovery is over.
+        let ghosts =
+            if config.evict && !has_tenants { 1.0 / Ghosts::INDEX_BYTES_EACH as f64 } else { 0.0 };
+        let serving = (rest - (rest / 9).max(SPARE_BYTES_MIN)) as f64 / (1.0 + ghosts);
+        let index = (rest as f64 / (1.0 + notes)).min(serving);
         let buckets_of = |drive: &Geometry| {
             let useful =
                 drive.size_bytes / DEVICE_BYTES_PER_INDEX_BYTE / u64::from(drive.partitions);
@@ -124,6 +148,7 @@ impl MemoryPlan {
             core_pools,
             fixed_bytes: fixed,
             index_buckets,
+            touches_max: drives.iter().map(touches_of).collect(),
             recovery_bytes,
             shared_bytes,
             hot_bytes_max,

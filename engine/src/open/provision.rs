@@ -1,5 +1,6 @@
 //! Reads and writes one device outside any running store.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use crate::device::{BUFFER_BYTES_MAX, Device, Operation};
 use crate::format::superblock::{Found, SUPERBLOCK_BYTES, Superblock, VERSION};
 use crate::format::{Address, BLOCK_BYTES, Geometry};
 use crate::log::ownership::Probe;
-use crate::log::superblock::{SuperblockFile, flush};
+use crate::log::superblock::{Examination, SuperblockFile, flush};
 
 const DISCARD_BYTES_MAX: u64 = 1 << 30;
 const SCAN_READS: usize = 2;
@@ -28,6 +29,15 @@ pub(crate) fn plan(spec: &DeviceSpec, size_bytes: u64) -> Result<Geometry> {
             Geometry::SIZE_BYTES_MAX >> 40
         ))
     })
+}
+
+/// What to make of a device of which only the superblock's second copy is left. That may be damage,
+/// or the device may have been put to another use, which opening the store would destroy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Overwritten {
+    Refuse,
+    Accept,
+    Ignore,
 }
 
 /// A device with a queue of its own, for the work that comes before the cores start.
@@ -56,31 +66,34 @@ impl<'a> Provisioner<'a> {
         Ok(Self { io, doorbell, device, host })
     }
 
-    /// The device's superblock, if it has one.
-    pub fn examine(&self) -> Result<Option<SuperblockFile>> {
+    /// The device's superblock, if it has one. If something has overwritten the start of the device,
+    /// `overwritten` decides what its second copy counts for.
+    pub fn examine(&self, overwritten: Overwritten) -> Result<Option<SuperblockFile>> {
         let (device, device_bytes) = (self.name(), self.device.info().size_bytes);
-        match self.run("read", SuperblockFile::read(&self.io))? {
-            Found::Superblock { superblock, copy } => {
-                let stored_bytes = superblock.geometry.size_bytes;
-                if device_bytes < stored_bytes {
-                    return Err(Error::Truncated { device, stored_bytes, device_bytes });
+        let examination = self.run("read", Examination::read(&self.io, device_bytes))?;
+        match (examination.is_overwritten, examination.into_file()) {
+            (true, Ok(_)) if overwritten == Overwritten::Ignore => Ok(None),
+            (true, Ok(_)) if overwritten == Overwritten::Refuse => Err(Error::Invalid(format!(
+                "something has overwritten the start of {device}, which held a windrow store; open that \
+                 from its second superblock with --accept-damage, or erase it with `windrow format --force`"
+            ))),
+            (_, Ok(file)) => match file.superblock.geometry.size_bytes {
+                stored_bytes if device_bytes < stored_bytes => {
+                    Err(Error::Truncated { device, stored_bytes, device_bytes })
                 }
-                Ok(Some(SuperblockFile::found(superblock, copy)))
-            }
-            Found::Newer { version } => {
+                _ => Ok(Some(file)),
+            },
+            (_, Err(Found::Newer { version })) => {
                 Err(Error::NewerFormat { device, found: version, known: VERSION })
             }
-            Found::Damaged => Err(Error::DamagedRoot(device)),
-            Found::Nothing => Ok(None),
+            (_, Err(Found::Nothing)) => Ok(None),
+            (_, Err(_)) => Err(Error::DamagedRoot(device)),
         }
     }
 
     /// Reads the superblock of a device that has been checked to hold one.
     pub fn reread(&self) -> Result<SuperblockFile> {
-        match self.run("read", SuperblockFile::read(&self.io))? {
-            Found::Superblock { superblock, copy } => Ok(SuperblockFile::found(superblock, copy)),
-            _ => Err(Error::DamagedRoot(self.name())),
-        }
+        self.examine(Overwritten::Accept)?.ok_or_else(|| Error::DamagedRoot(self.name()))
     }
 
     /// Refuses a device whose superblock has been written since `file` was read.
@@ -107,7 +120,7 @@ impl<'a> Provisioner<'a> {
     pub fn check_blank(&self) -> Result<()> {
         let offset = self.run("read", self.first_data())?;
         // That can take hours, in which another host may have made a store here.
-        if self.examine()?.is_some() {
+        if self.examine(Overwritten::Ignore)?.is_some() {
             return Err(Error::InUse(self.name()));
         }
         offset.map_or(Ok(()), |offset| Err(Error::Foreign { device: self.name(), offset }))
@@ -119,7 +132,11 @@ impl<'a> Provisioner<'a> {
         let geometry = superblock.geometry;
         let mut file = SuperblockFile::fresh(superblock);
         self.enlarge(&mut file, geometry.size_bytes)?;
-        self.io.block_on(self.host, &self.doorbell, self.discard_log(geometry));
+        let (segment_bytes, anchor) =
+            (u64::from(geometry.segment_bytes), file.superblock.copies()[1].0);
+        for range in [segment_bytes..anchor, anchor + segment_bytes..geometry.size_bytes] {
+            self.io.block_on(self.host, &self.doorbell, self.discard(range));
+        }
         Ok(file)
     }
 
@@ -143,10 +160,9 @@ impl<'a> Provisioner<'a> {
     }
 
     /// A discard is only advice, so its failure is none of the format's.
-    async fn discard_log(&self, geometry: Geometry) {
-        let mut offset = u64::from(geometry.segment_bytes);
-        while self.device.info().discards && offset < geometry.size_bytes {
-            let bytes = DISCARD_BYTES_MAX.min(geometry.size_bytes - offset);
+    async fn discard(&self, Range { start: mut offset, end }: Range<u64>) {
+        while self.device.info().discards && offset < end {
+            let bytes = DISCARD_BYTES_MAX.min(end - offset);
             if let Err(cause) = self.io.perform(Operation::Discard { offset, bytes }).await {
                 return tracing::debug!("cannot discard {}: {cause}", self.name());
             }

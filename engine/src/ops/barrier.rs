@@ -22,7 +22,7 @@ impl Barrier {
         if self.rounds.len() <= drive {
             self.rounds.resize(drive + 1, 0);
         }
-        self.rounds[drive] = round;
+        self.rounds[drive] = round.max(self.rounds[drive]);
     }
 
     /// Adds every change that any core has made so far.

@@ -4,12 +4,9 @@
 //! caller needs the answer, and then looks at the index again: the answer is that of the moment of
 //! resolving, whatever has happened to the key or the segment since the start.
 
-use std::cell::Cell;
 use std::fmt;
 use std::io;
 use std::ops::Range;
-
-use zerocopy::IntoBytes;
 
 use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::base::hash::KeyHash;
@@ -18,7 +15,8 @@ use crate::cache::{OfferedOn, RecordView};
 use crate::device::io::{Class, Fetched, Ticket, Tolerance};
 use crate::device::is_media_error;
 use crate::format::RecordId;
-use crate::format::record::{Chunks, Kind, PREFIX_BYTES_MAX, RecordHeader};
+use crate::format::manifest::Chunks;
+use crate::format::record::{Kind, PREFIX_BYTES_MAX, RecordHeader};
 use crate::format::summary::Entry;
 use crate::index::{Pointer, Slot};
 use crate::log::contents::{Contents, Want};
@@ -26,8 +24,7 @@ use crate::ops::item::{Item, Value};
 use crate::ops::large::Large;
 use crate::state::context::{CoreContext, DriveContext};
 use crate::state::live_data::Charge;
-use crate::state::partition::{OldEntry, Partition};
-use crate::state::removals::Removal;
+use crate::state::partition::{OldEntry, Partition, Removal};
 
 /// Which record a lookup is after.
 #[derive(Clone, Copy)]
@@ -61,13 +58,14 @@ pub(crate) struct Found {
 }
 
 impl Found {
+    #[inline]
     pub fn charge(&self, hash: KeyHash) -> Charge {
-        Charge::of(&Entry::new(hash, &self.header, self.chunks, 0))
+        Charge::of(&Entry::new(hash, &self.header, self.chunks, 0), self.record_id.generation)
     }
 
     pub fn value(&self) -> &[u8] {
         match (&self.chunks, &self.bytes) {
-            (Some(chunks), _) => chunks.as_bytes(),
+            (Some(chunks), _) => chunks.encoded(),
             (None, Some(bytes)) => &bytes[self.value.start as usize..self.value.end as usize],
             (None, None) => &[],
         }
@@ -81,7 +79,7 @@ pub(crate) enum Verdict {
     /// Its header is lost, so it may or may not be this key's.
     Damaged,
     /// The read failed, so it may be this key's, and a later read may succeed. A change to the key
-    /// drops the entry if `may_go`, and is refused otherwise.
+    /// drops the entry if `may_be_dropped`, and is refused otherwise.
     Unreadable {
         may_be_dropped: bool,
     },
@@ -104,9 +102,6 @@ pub struct Lookup {
     pub(crate) ruled_out: Vec<(RecordId, Verdict)>,
     /// The drive was out of service when the lookup was last resolved.
     drive_is_down: bool,
-    /// Whether to skip records that their tenant has evicted or cleared. A read may, but a change
-    /// must find them.
-    pub(crate) skips_hidden: Cell<bool>,
 }
 
 impl Lookup {
@@ -150,7 +145,6 @@ impl Lookup {
     }
 
     pub(crate) fn new(hash: KeyHash, target: Target, want: Want, class: Class) -> Self {
-        let skips_hidden = Cell::new(want == Want::Hit);
         Self {
             hash,
             target,
@@ -159,7 +153,6 @@ impl Lookup {
             progress: Progress::Nothing,
             ruled_out: Vec::new(),
             drive_is_down: false,
-            skips_hidden,
         }
     }
 
@@ -219,6 +212,9 @@ impl Lookup {
         loop {
             let Some((slot, pointer, record_id)) = self.next_candidate(cx, partition) else {
                 self.progress = Progress::Nothing;
+                if self.want == Want::Hit {
+                    partition.index().ghosts().note_miss(self.hash);
+                }
                 return true;
             };
             let entry = (slot, pointer.reads);
@@ -246,36 +242,41 @@ impl Lookup {
                     }
                 }
             }
-            if let Progress::Found(found) = &mut self.progress {
-                if found.header.expiry.has_passed(cx.seconds()) {
-                    // Removing the entry spares later misses a read. No tombstone is needed, as the
-                    // expired record supersedes the key's older records.
-                    let (mut guard, address) = (partition.lock(), found.record_id.address);
-                    if let Some((slot, _)) = partition.index().find(self.hash, address)
-                        && drive.allocator().record_at(address) == found.record_id
-                    {
-                        guard.remove(
-                            OldEntry { slot, address, charge: found.charge(self.hash) },
-                            Removal::Logged,
-                        );
-                    }
-                    continue;
-                }
-                if let Some(tenants) = cx.store().tenants()
-                    && found.header.kind != Kind::Chunk
-                {
-                    found.hidden = partition.hides(found.header.tenant, found.record_id.address)
-                        || matches!(self.target, Target::Key { space } if !tenants.is_current(space));
-                    // If the segment was reused meanwhile, `hides` checked a position that is not
-                    // this record's.
-                    if cx.drive().allocator().record_at(found.record_id.address) != found.record_id
-                    {
-                        continue;
-                    }
-                }
+            if self.is_current(cx, partition) {
                 return true;
             }
         }
+    }
+
+    /// Whether a record has been found that is the answer as of now. The entry of one that has
+    /// expired or been buried by its tenant is removed, which spares later misses a read.
+    #[inline]
+    fn is_current(&mut self, cx: &DriveContext, partition: &Partition) -> bool {
+        let Progress::Found(found) = &mut self.progress else { return false };
+        if found.header.kind == Kind::Chunk {
+            return true;
+        }
+        let charge = found.charge(self.hash);
+        let removal_of = |charge| Removal::of(cx.drive(), charge, cx.seconds());
+        if removal_of(charge).is_some() || partition.may_be_touched(charge.size_bytes) {
+            let mut guard = partition.lock();
+            let Some(old) = guard.entry_of(self.hash, found.record_id, charge) else {
+                return false;
+            };
+            if let Some(removal) = removal_of(old.charge) {
+                guard.remove(old, removal);
+                found
+                    .chunks
+                    .inspect(|chunks| guard.discount_chunks(self.hash, chunks.ids(), removal));
+                return false;
+            }
+            found.header.expiry = old.charge.expiry;
+        }
+        if let Some(tenants) = cx.store().tenants() {
+            found.hidden = tenants.hides(charge.tenant, charge.serial)
+                || matches!(self.target, Target::Key { space } if !tenants.is_current(space));
+        }
+        true
     }
 
     /// Forgets what was read.
@@ -290,18 +291,15 @@ impl Lookup {
         let drive = cx.drive();
         let partition = drive.partition(self.hash);
         let mut guard = partition.lock();
-        if let [(slot, Pointer { address, .. })] =
-            partition.index().candidates(self.index_hash())[..]
-        {
-            let record_id = drive.allocator().record_at(address);
-            let removal = if self.verdict_on(record_id) == Some(Verdict::Damaged) {
-                Removal::OfUnknownKey
+        if let [(slot, pointer)] = partition.index().candidates(self.index_hash())[..] {
+            let record_id = drive.allocator().record_at(pointer.address);
+            let old = OldEntry { slot, pointer, charge: Charge::NONE };
+            if self.verdict_on(record_id) == Some(Verdict::Damaged) {
+                // If the log is busy, the next reader tries again.
+                let _ = guard.condemn(old);
             } else if self.record_id() == Some(record_id) {
-                Removal::OfDamagedChunk
-            } else {
-                return;
-            };
-            guard.remove(OldEntry { slot, address, charge: Charge::NONE }, removal);
+                guard.remove(old, Removal::Unrecoverable);
+            }
         }
     }
 
@@ -331,9 +329,6 @@ impl Lookup {
         let mut first = None;
         for &(slot, pointer) in &partition.index().candidates(self.index_hash()) {
             let record_id = cx.drive().allocator().record_at(pointer.address);
-            if self.skips_hidden.get() && partition.hides(self.space().id, record_id.address) {
-                continue;
-            }
             if self.record_id() == Some(record_id)
                 || (first.is_none() && self.verdict_on(record_id).is_none())
             {
@@ -385,7 +380,7 @@ impl Lookup {
             return None;
         }
         let guard = drive.partition(self.hash).lock();
-        let bytes = guard.log().unwritten_from(record_id.address)?;
+        let bytes = guard.logs().unwritten_from(record_id.address)?;
         let bytes = &bytes[..bytes.len().min(self.bytes_wanted(pointer))];
         let mut copy = cx.io().hold(bytes.len());
         copy.copy_from_slice(bytes);

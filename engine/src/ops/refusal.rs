@@ -1,5 +1,6 @@
 //! Why a change is not made, and what is then done to make room for it.
 
+use crate::log::allocator::Purpose;
 use crate::state::context::DriveContext;
 use crate::state::partition::PartitionGuard;
 
@@ -34,13 +35,15 @@ pub(crate) fn no_room(cx: &DriveContext, guard: &mut PartitionGuard<'_>) -> Refu
         guard.pressure().set_refused_key(false);
         return Refusal::Full;
     }
-    request_room(cx)
+    request_room(cx, Purpose::Store)
 }
 
 /// Refuses for now, requests reclaim, and arranges for the core to be woken when there is progress.
-pub(crate) fn request_room(cx: &DriveContext) -> Refusal {
+pub(crate) fn request_room(cx: &DriveContext, purpose: Purpose) -> Refusal {
     let drive = cx.drive();
-    if drive.fullness().is_wedged() {
+    if drive.allocator().free() <= drive.allocator().min_free(purpose)
+        && drive.fullness().is_exhausted(drive.packed_bytes())
+    {
         return Refusal::Full;
     }
     drive.fullness().starve();

@@ -87,7 +87,7 @@ impl<'a> TenantAdmin<'a> {
         id.map(|id| self.tenants.key_space(id)).ok_or(TenantError::TooMany)
     }
 
-    /// Deletes all of a tenant's items. After [`Refusal::Busy`], try again soon.
+    /// Deletes all of a tenant's items.
     pub fn clear(self, space: KeySpace, barrier: &mut Barrier) -> Result<(), Refusal> {
         super::clear::clear(self.store, space, Expiry::PAST, barrier)
     }

@@ -1,9 +1,11 @@
 //! A client, which makes one call on the engine at a time, so that others can come in between.
 
+use std::rc::Rc;
 use std::task::Poll;
 
 use super::model::{Content, Version};
 use super::oracle::Oracle;
+use super::scan::Scan;
 use crate::api::worker::Worker;
 use crate::base::clock::Expiry;
 use crate::base::config::Durability;
@@ -17,12 +19,22 @@ use crate::ops::large::{LargeReader, Lost, Upload};
 use crate::ops::lookup::Lookup;
 use crate::ops::refusal::Refusal;
 
+/// Appends stop here, so that the values fit the smallest quota.
+const VALUE_BYTES_MAX: usize = 230_000;
+
 pub(super) enum Intent {
     Get,
-    Store { flags: u32, expiry: Expiry, content: Content },
+    Store {
+        flags: u32,
+        expiry: Expiry,
+        content: Content,
+    },
     Touch(Expiry),
+    /// Appends this many bytes to a large value, and then becomes a store.
+    Append(usize),
     Delete,
     Clear(Expiry),
+    Scan,
 }
 
 /// What a client is waiting for.
@@ -40,6 +52,7 @@ enum Stage {
         sent: usize,
     },
     Resolve,
+    Scan(Box<Scan>),
     /// `seen` is the CAS that the lookup found.
     Commit {
         seen: Option<u64>,
@@ -66,6 +79,8 @@ pub(super) struct Client {
     intent: Intent,
     lookup: Lookup,
     upload: Option<Upload>,
+    /// The CAS of the value that is being appended to.
+    base: Option<u64>,
     barrier: Barrier,
     stage: Stage,
 }
@@ -76,6 +91,11 @@ impl Client {
         let want =
             if matches!(intent, Intent::Get | Intent::Touch(_)) { Want::Hit } else { Want::Header };
         let is_large = matches!(&intent, Intent::Store { content, .. } if content.bytes().len() > INLINE_BYTES_MAX);
+        let stage = match intent {
+            Intent::Scan => Stage::Scan(Box::new(Scan::new(oracle, space, token))),
+            _ if is_large => Stage::Upload { sent: 0 },
+            _ => Stage::Resolve,
+        };
         let mut lookup = worker.lookup(space, &name, want, token);
         worker.start(&mut lookup, token % 3 == 2);
         Self {
@@ -90,7 +110,8 @@ impl Client {
             intent,
             upload: None,
             barrier: Barrier::default(),
-            stage: if is_large { Stage::Upload { sent: 0 } } else { Stage::Resolve },
+            base: None,
+            stage,
         }
     }
 
@@ -135,7 +156,8 @@ impl Client {
                     }
                 }
             }
-            Stage::Resolve => return Ok(self.resolve(worker, oracle)),
+            Stage::Resolve => return self.resolve(worker, oracle),
+            Stage::Scan(scan) => return Ok(scan.step(worker, oracle, self.key)),
             &mut Stage::Commit { seen } => {
                 self.stage = Stage::Acknowledge { number: self.commit(worker, oracle, seen)? }
             }
@@ -158,7 +180,10 @@ impl Client {
                     return Ok(Wait::Done);
                 }
                 Poll::Ready(Err(Lost::ForGood)) => {
-                    if oracle.model.current(self.key).is_some_and(|now| now.cas == version.cas) {
+                    // Once its reading has begun, a value stays whole unless it is cleared.
+                    let is_current =
+                        oracle.model.current(self.key).is_some_and(|now| now.cas == version.cas);
+                    if is_current || (*read > 0 && oracle.cleared_at_us < self.started_at_us) {
                         oracle.check_miss(self.key);
                     }
                     return Ok(Wait::Done);
@@ -174,7 +199,12 @@ impl Client {
                     (Intent::Clear(_), _) => {
                         oracle.model.make_all_durable(oracle.neighbours(self.key), number)
                     }
-                    (Intent::Delete, _) | (_, Durability::Always) => {
+                    (Intent::Delete, _) | (_, Durability::Always | Durability::Consistent) => {
+                        oracle.model.make_durable(self.key, number)
+                    }
+                    (Intent::Touch(expiry) | Intent::Store { expiry, .. }, _)
+                        if *expiry == Expiry::PAST =>
+                    {
                         oracle.model.make_durable(self.key, number)
                     }
                     _ => {}
@@ -185,9 +215,9 @@ impl Client {
         Ok(Wait::Nothing)
     }
 
-    fn resolve(&mut self, worker: &Worker, oracle: &mut Oracle) -> Wait {
+    fn resolve(&mut self, worker: &Worker, oracle: &mut Oracle) -> Result<Wait, Refusal> {
         if !worker.resolve(&mut self.lookup, &self.name) {
-            return Wait::Read;
+            return Ok(Wait::Read);
         }
         let item = self.lookup.item();
         match &item {
@@ -203,10 +233,36 @@ impl Client {
                 let version = oracle.model.current(self.key).expect("the hit was checked").clone();
                 Stage::Stream { reader: LargeReader::new(large, self.token), version, read: 0 }
             }
-            (Intent::Get, _) | (Intent::Touch(_), None) => return Wait::Done,
+            (
+                &Intent::Append(bytes),
+                Some(Item { value: Value::Large(_), cas, flags, expiry, .. }),
+            ) => {
+                let old =
+                    oracle.model.current(self.key).expect("the hit was checked").content.bytes();
+                let whole: Rc<[u8]> = [old, &old[..bytes]].concat().into();
+                if whole.len() > VALUE_BYTES_MAX {
+                    return Ok(Wait::Done);
+                }
+                let upload =
+                    self.upload.insert(worker.begin_append(&self.lookup, whole.len() as u64)?);
+                let content = Content(Rc::clone(&whole), 0..whole.len());
+                (self.intent, self.base) = (Intent::Store { flags, expiry, content }, Some(cas));
+                oracle.appends += u64::from(upload.kept_bytes() > 0);
+                Stage::Upload { sent: upload.kept_bytes() as usize }
+            }
+            (Intent::Get | Intent::Append(_), _) | (Intent::Touch(_), None) => {
+                return Ok(Wait::Done);
+            }
+            (_, item)
+                if self
+                    .base
+                    .is_some_and(|base| item.as_ref().is_none_or(|item| item.cas != base)) =>
+            {
+                return Ok(Wait::Done);
+            }
             (_, item) => Stage::Commit { seen: item.map(|item| item.cas) },
         };
-        Wait::Nothing
+        Ok(Wait::Nothing)
     }
 
     /// Returns the number of the change in the model.
@@ -226,12 +282,13 @@ impl Client {
                 ..self.lookup.item().expect("it was found").attributes()
             }),
             Intent::Delete => Change::Delete,
-            Intent::Get => unreachable!("a get changes nothing"),
+            Intent::Get | Intent::Scan | Intent::Append(_) => unreachable!("it commits nothing"),
             &Intent::Clear(at) => {
                 let outcome = worker.clear(self.space, at, &mut self.barrier);
                 let now = at.has_passed(oracle.model.seconds);
                 oracle.model.clear_at = if now { Expiry::NEVER } else { at };
                 let number = if now {
+                    oracle.cleared_at_us = oracle.now_us;
                     oracle.model.clear(oracle.neighbours(self.key), oracle.now_us)
                 } else {
                     0

@@ -31,6 +31,8 @@ fn crashed_store() -> World {
         evict: true,
         disks: 1,
         disk_bytes: 16 << 20,
+        partitions: 1,
+        unit_bytes: BLOCK_BYTES,
         keys: KEYS,
         tag_mask: u32::MAX,
         index_buckets: None,

@@ -15,6 +15,7 @@ mod machine;
 mod model;
 mod oracle;
 mod process;
+mod scan;
 mod scenario;
 mod tenants;
 mod trouble;
@@ -83,6 +84,8 @@ fn every_promise_holds() {
     reached("cuts in reclaim", |counts| counts.cuts_in_reclaim);
     reached("cuts in a resize", |counts| counts.cuts_in_resize);
     reached("requests", |counts| counts.requests);
+    reached("key scans", |counts| counts.scans);
+    reached("appends that kept chunks", |counts| counts.appends);
     reached("evictions", |counts| counts.evictions);
     reached("copies", |counts| counts.copies);
     reached("hits in RAM", |counts| counts.hot_cache_hits);
@@ -105,17 +108,20 @@ fn a_seed_replays_exactly() {
 }
 
 /// Each failpoint, with the words of the check that must catch it. Any other panic does not count.
-const CAUGHT_BY: [(Failpoint, &str); 11] = [
+const CAUGHT_BY: [(Failpoint, &str); 14] = [
     (Failpoint::DroppedFlush, LOST),
     (Failpoint::SegmentFreedEarly, REFUSED_AS_DAMAGED),
-    (Failpoint::MissWritesNoTombstone, RESURRECTED),
+    (Failpoint::EvictedBeforeRetired, RESURRECTED),
+    (Failpoint::TombstoneDroppedEarly, RESURRECTED),
+    (Failpoint::NoteNotAwaited, RESURRECTED),
+    (Failpoint::OriginalForgotten, RESURRECTED),
     (Failpoint::DamageTakenForTornTail, "was lost to damage that was never counted"),
     (Failpoint::SuperblocksWrittenTogether, "both copies of the store's superblock"),
     (Failpoint::KeyNotCompared, NOT_THE_LATEST),
     (Failpoint::FailedFlushRetried, RESURRECTED),
     (Failpoint::StaleDriveTrusted, RESURRECTED),
     (Failpoint::UnadmittedKeepsOld, NOT_THE_LATEST),
-    (Failpoint::ClearingWritesNoWatermark, RESURRECTED),
+    (Failpoint::ClearingNotAwaited, RESURRECTED),
     (Failpoint::ReadErrorTakenForDamage, REFUSED_AS_DAMAGED),
 ];
 const LOST: &str = "was lost from a sound drive";

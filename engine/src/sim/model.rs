@@ -1,6 +1,6 @@
 //! What each key must hold, now and after a crash.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -42,7 +42,10 @@ pub(super) struct Model {
     /// For each key, every state that a crash could leave it in. The last is the present one.
     keys: Vec<Vec<State>>,
     changes: u64,
-    cas_values: HashSet<u64>,
+    /// For each CAS: its key, and the change that took it from the key, if any has.
+    cas_values: HashMap<u64, (usize, u64)>,
+    /// For each key, the change since which it has always had a value.
+    present_since: Vec<u64>,
     /// The furthest that the store's clock has been seen. What has expired by it stays expired.
     pub seconds: u32,
     pub live_bytes: u64,
@@ -56,7 +59,8 @@ impl Model {
         Self {
             keys: (0..keys).map(empty).collect(),
             changes: 0,
-            cas_values: HashSet::new(),
+            cas_values: HashMap::new(),
+            present_since: vec![0; keys],
             seconds: 0,
             live_bytes: 0,
             clear_at: Expiry::NEVER,
@@ -87,12 +91,43 @@ impl Model {
     pub fn change(&mut self, key: usize, version: Option<Version>, at_us: u64) -> u64 {
         self.live_bytes = self.live_bytes + size(version.as_ref()) - size(self.stored(key));
         self.changes += 1;
+        if self.current(key).is_none() {
+            self.present_since[key] = self.changes;
+        }
+        let before = self.stored(key).map(|old| (old.cas, self.changes));
+        for (cas, ended_by) in
+            before.into_iter().chain(version.as_ref().map(|new| (new.cas, u64::MAX)))
+        {
+            self.cas_values.insert(cas, (key, ended_by));
+        }
         self.keys[key].push(State { number: self.changes, at_us, version });
         self.changes
     }
 
-    pub fn check_cas_is_new(&mut self, cas: u64) {
-        assert!(self.cas_values.insert(cas), "a CAS was given out twice");
+    /// The number of the last change.
+    pub fn changes(&self) -> u64 {
+        self.changes
+    }
+
+    pub fn check_cas_is_new(&self, cas: u64) {
+        assert!(!self.cas_values.contains_key(&cas), "a CAS was given out twice");
+    }
+
+    /// The key that has had this CAS at some time since the change `number`.
+    pub fn key_with(&self, cas: u64, number: u64) -> Option<usize> {
+        self.cas_values.get(&cas).filter(|(_, ended_by)| *ended_by > number).map(|(key, _)| *key)
+    }
+
+    /// Whether the key has had a value ever since the change `number`.
+    pub fn is_present_since(&self, key: usize, number: u64) -> bool {
+        self.current(key).is_some() && self.present_since[key] <= number
+    }
+
+    /// Lets a crash make the key a miss if it has changed at `at_us` or later.
+    pub fn allow_miss_after(&mut self, key: usize, at_us: u64) {
+        if self.keys[key].last().is_some_and(|last| last.at_us >= at_us.max(1)) {
+            self.keys[key].insert(0, State { number: 0, at_us: 0, version: None });
+        }
     }
 
     /// Deletes the keys, and returns the number of the last of those changes.
@@ -157,7 +192,8 @@ impl Model {
                 (version, true)
             }
         };
-        let number = self.change(key, version, at_us);
+        // What a start has found does not count as a recent change.
+        let number = self.change(key, version, 0);
         self.make_durable(key, number);
         explained
     }

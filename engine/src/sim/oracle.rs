@@ -3,7 +3,7 @@
 
 use super::machine::Machine;
 use super::model::{Model, Version};
-use super::scenario::Scenario;
+use super::scenario::{Load, Scenario};
 use crate::api::store::Store;
 use crate::ops::refusal::Refusal;
 
@@ -18,12 +18,17 @@ pub(super) struct Oracle {
     pub disk_of: Vec<usize>,
     /// The disk of each key, as of the last start with no drive missing.
     pub home_of: Vec<usize>,
-    /// Live data has reached half of a drive.
+    /// Live data has reached the share of a drive from which the store may be full.
     pub filled: bool,
+    /// When a key space was last cleared.
+    pub cleared_at_us: u64,
     /// Media damage has been injected.
     pub harmed: bool,
     /// What earlier runs counted as damaged.
     pub damage_counted: u64,
+    /// How many key scans have been checked, and how many appends have kept chunks.
+    pub scans: u64,
+    pub appends: u64,
 }
 
 impl Oracle {
@@ -37,14 +42,21 @@ impl Oracle {
             now_us: 0,
             store: None,
             filled: false,
+            cleared_at_us: 0,
             harmed: false,
             damage_counted: 0,
+            scans: 0,
+            appends: 0,
         }
     }
 
     pub fn note_change(&mut self, key: usize, version: Option<Version>) -> u64 {
         let number = self.model.change(key, version, self.now_us);
-        self.filled |= self.model.live_bytes * 2 >= self.scenario.disk_bytes as u64;
+        // Large values waste up to a quarter of such small segments. A store that does not evict is
+        // full at 90% of what so small a drive has left for its logs.
+        let percent =
+            if self.scenario.load == Load::Dense && self.scenario.evict { 80 } else { 50 };
+        self.filled |= self.model.live_bytes * 100 >= self.scenario.disk_bytes as u64 * percent;
         number
     }
 

@@ -219,7 +219,7 @@ impl Process {
         assert!(seconds >= model.seconds, "the store's clock went back");
         model.seconds = seconds;
         if model.clear_at.has_passed(seconds) {
-            model.clear_at = Expiry::NEVER;
+            (model.clear_at, oracle.cleared_at_us) = (Expiry::NEVER, oracle.now_us);
             let number = model.clear(0..model.len(), oracle.now_us);
             model.make_all_durable(0..model.len(), number);
         }

@@ -10,6 +10,8 @@ pub(super) enum Load {
     Light,
     /// Live data is near half of a drive.
     Half,
+    /// Live data is near three quarters of a drive, in values that fit its segments well.
+    Dense,
     /// More than fits.
     Heavy,
 }
@@ -41,6 +43,8 @@ pub(super) struct Scenario {
     pub evict: bool,
     pub disks: usize,
     pub disk_bytes: usize,
+    pub partitions: u32,
+    pub unit_bytes: usize,
     pub keys: usize,
     pub tag_mask: u32,
     /// If set, an index size that is too small for the keys.
@@ -66,32 +70,37 @@ impl Scenario {
             Resizes => 3,
             _ => 1 + usize::from(random.u8(..8) == 0),
         };
-        let load = [Load::Half, Load::Heavy]
-            .get(random.usize(..8))
+        let load = [Load::Half, Load::Half, Load::Dense, Load::Heavy, Load::Heavy]
+            .get(random.usize(..20))
             .copied()
             .filter(|_| disks == 1)
             .unwrap_or(Load::Light);
         let evict = trouble == Absences || random.u8(..3) != 0;
         let crowded = evict && trouble != Resizes && random.u8(..5) == 0;
+        let partitions = match random.u8(..8) {
+            _ if load != Load::Light || disks > 1 => 1,
+            0 | 1 => 8,
+            2 => 2,
+            _ => 1,
+        };
         Self {
             load,
             trouble,
             durability: match random.u8(..20) {
                 0 => Durability::Shutdown,
-                1..8 => Durability::Always,
-                _ => Durability::Periodic,
+                1..6 => Durability::Always,
+                6..9 => Durability::Periodic,
+                _ => Durability::Consistent,
             },
             evict,
             disks,
-            // The larger size has two partitions.
-            disk_bytes: if load == Load::Light && disks == 1 && random.u8(..4) == 0 {
-                32 << 20
-            } else {
-                16 << 20
-            },
+            disk_bytes: if partitions == 8 { 32 << 20 } else { 16 << 20 },
+            partitions,
+            unit_bytes: if load == Load::Light && random.u8(..6) == 0 { 16 << 10 } else { 4 << 10 },
             keys: match load {
                 Load::Light => random.usize(4..100),
                 Load::Half => 170,
+                Load::Dense => 820,
                 Load::Heavy => 500,
             },
             tag_mask: if !crowded && random.u8(..3) == 0 { 1 } else { u32::MAX },
@@ -109,6 +118,7 @@ impl Scenario {
 
     pub fn value_bytes(&self, random: &mut Rng) -> usize {
         match (self.load, random.u8(..100)) {
+            (Load::Dense, _) => random.usize(14_000..18_000),
             (_, 0..2) => random.usize(65_537..200_000),
             (Load::Light, 2..6) => random.usize(..=65_536),
             (Load::Light, 6..25) => random.usize(..6000),

@@ -21,7 +21,9 @@ use crate::log::contents::Want;
 
 /// `periodic` durability makes a write durable within 100 ms plus a flush, which is quick here.
 const PERIODIC_PROMISE_US: u64 = 115_000;
-/// After this long at rest, the superblock covers all that has been written.
+/// Under `consistent` durability, only a key that has changed this lately may be a miss.
+const CONSISTENT_PROMISE_US: u64 = 250_000;
+/// After this long at rest, the journal and the superblock cover all that has been written.
 pub(super) const SETTLE_US: u64 = 2_200_000;
 
 /// How a run ends.
@@ -41,6 +43,8 @@ pub(super) struct EventCounts {
     pub cuts_in_reclaim: u64,
     pub cuts_in_resize: u64,
     pub requests: u64,
+    pub scans: u64,
+    pub appends: u64,
     pub evictions: u64,
     pub copies: u64,
     pub damaged: u64,
@@ -126,7 +130,7 @@ impl World {
         let scenario = &self.oracle.scenario;
         Config {
             cores: self.random.usize(1..=3),
-            memory_bytes: 32 << 20,
+            memory_bytes: 40 << 20,
             hot_cache_bytes: Some([0, 0, 16 << 10, 1 << 20][self.random.usize(..4)]),
             compress: scenario.compresses && self.random.bool(),
             write_budget_bytes: scenario.budgeted.then(|| self.random.u64(1..40) << 20),
@@ -136,6 +140,8 @@ impl World {
             accept_damage: scenario.trouble == Trouble::Media,
             start_empty: self.start_empty,
             tag_mask: scenario.tag_mask,
+            partitions: Some(scenario.partitions),
+            unit_bytes: Some(scenario.unit_bytes),
             index_buckets_max: scenario.index_buckets.unwrap_or(if scenario.load == Load::Light {
                 96
             } else {
@@ -298,6 +304,9 @@ impl World {
             2..12 if scenario.tenants => Intent::Clear(worker.expiry_in(0)),
             0..250 => Intent::Get,
             250..300 => Intent::Touch(expiry),
+            450..460 if light => Intent::Scan,
+            460..461 => Intent::Scan,
+            470..520 if light => Intent::Append(1 << random.u32(..17)),
             300..350 => Intent::Delete,
             350..450 if light => Intent::Delete,
             _ => {
@@ -334,7 +343,7 @@ impl World {
                 .partitions()
                 .iter()
                 .map(|partition| partition.lock())
-                .any(|guard| guard.is_claimed() || guard.log().retired() > 0)
+                .any(|guard| guard.is_claimed())
         };
         self.counts.cuts_in_reclaim +=
             u64::from(end == End::PowerCut && store.drives().iter().any(reclaiming));
@@ -347,17 +356,24 @@ impl World {
             state.disks[outage.disk].failed |=
                 store.drives().iter().any(|drive| drive.has_failed());
         }
-        let flushed_before_us = match oracle.scenario.durability {
-            _ if stopped => u64::MAX,
-            Durability::Periodic
-                if state.stalled_until_us + PERIODIC_PROMISE_US < oracle.now_us =>
-            {
-                oracle.now_us - PERIODIC_PROMISE_US
-            }
-            _ => 0,
+        let durability = oracle.scenario.durability;
+        let before = |promise_us| {
+            Some(oracle.now_us.saturating_sub(promise_us))
+                .filter(|&at_us| state.stalled_until_us < at_us)
         };
-        for key in (0..oracle.model.len()).filter(|&key| !state.disks[oracle.disk_of[key]].failed) {
-            oracle.model.make_durable_before(key, flushed_before_us);
+        let flushed_before_us = match durability {
+            _ if stopped => Some(u64::MAX),
+            Durability::Periodic => before(PERIODIC_PROMISE_US),
+            Durability::Consistent => before(CONSISTENT_PROMISE_US),
+            _ => None,
+        };
+        for key in 0..oracle.model.len() {
+            let at_us =
+                flushed_before_us.filter(|_| !state.disks[oracle.disk_of[key]].failed).unwrap_or(0);
+            oracle.model.make_durable_before(key, at_us);
+            if durability == Durability::Consistent {
+                oracle.model.allow_miss_after(key, at_us);
+            }
         }
         if oracle.scenario.durability == Durability::Shutdown && end != End::Stop {
             let number = oracle.model.clear(0..oracle.model.len(), oracle.now_us);
@@ -386,6 +402,7 @@ impl World {
             self.counts.read_errors += stats.read_errors;
             self.counts.failed_drives += stats.failed_devices;
         }
+        (self.counts.scans, self.counts.appends) = (self.oracle.scans, self.oracle.appends);
         self.counts.power_cuts += u64::from(power_cut);
         if self.oracle.scenario.durability == Durability::Shutdown {
             self.forfeit.fill(true);

@@ -251,6 +251,11 @@ impl DriveContext {
         .await
     }
 
+    /// Waits until a round of the drive's group commit has finished.
+    pub async fn await_round(&self, round: u64) {
+        self.wait_until(|| self.drive().group_commit().has_finished(round).then_some(())).await;
+    }
+
     /// Lets the core serve its clients for a turn.
     pub async fn pause(&self) {
         self.core.stay_awake();

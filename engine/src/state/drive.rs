@@ -14,12 +14,15 @@ use super::tenant::Tenants;
 use crate::base::clock::{Clock, Expiry};
 use crate::base::doorbell::Doorbell;
 use crate::base::hash::KeyHash;
-use crate::base::ids::Ids;
+use crate::base::ids::{Ids, TenantId};
+use crate::base::limits::TENANTS_MAX;
 use crate::device::{Device, Pool};
+use crate::format::block::Layout;
+use crate::format::journal::JournalRoot;
 use crate::format::superblock::Superblock;
-use crate::format::{Geometry, Salt};
+use crate::format::{Geometry, Salt, SegmentId};
 use crate::index::Index;
-use crate::log::Log;
+use crate::log::Logs;
 use crate::log::allocator::{Purpose, SegmentAllocator};
 use crate::log::group_commit::GroupCommit;
 use crate::log::id_lease::IdLease;
@@ -39,7 +42,20 @@ pub(crate) struct Drive {
     /// When a delayed clearing is due. It changes only under `clearing`.
     clear_at: AtomicU32,
     clearing: Mutex<()>,
+    /// By tenant id: the floor that the journal has.
+    durable_floors: Box<[AtomicU64]>,
+    unit_bytes: usize,
     device: Arc<dyn Device>,
+}
+
+/// A drive's share of what the store may use.
+pub(crate) struct Allowance {
+    pub write_pool: Arc<Pool>,
+    pub budget: WriteBudget,
+    /// How many touches each partition may remember.
+    pub touches_max: usize,
+    /// The unit in which the logs and the journal are written.
+    pub unit_bytes: usize,
 }
 
 /// What the drives of a store have in common.
@@ -50,13 +66,12 @@ pub(crate) struct StoreWide {
 }
 
 impl Drive {
-    /// `indexes` are its partitions', each with its number among those of all drives. `writer`
-    /// wakes the core that writes to it.
+    /// `writer` wakes the core that writes to it.
     pub fn new(
         device: Arc<dyn Device>,
         superblock: &Superblock,
-        indexes: impl Iterator<Item = (usize, Index)>,
-        (write_pool, budget): (Arc<Pool>, WriteBudget),
+        indexes: impl Iterator<Item = Index>,
+        Allowance { write_pool, budget, touches_max, unit_bytes }: Allowance,
         writer: &Arc<Doorbell>,
         store_wide: &StoreWide,
     ) -> Self {
@@ -69,10 +84,18 @@ impl Drive {
             Arc::clone(&ids),
             Arc::clone(&store_wide.clock),
         ));
-        let partition = |(on_drive, (number, index))| {
-            let log = Log::new(on_drive, Arc::clone(&allocator), Arc::clone(&writes));
-            Partition::new(number, index, log, Arc::clone(&allocator), store_wide.tenants.clone())
+        let layout = Layout::new(store_wide.tenants.is_some(), unit_bytes);
+        let partition = |(number, index)| {
+            let logs = Logs::new(number, layout, Arc::clone(&allocator), &writes);
+            Partition::new(
+                index,
+                logs,
+                Arc::clone(&allocator),
+                store_wide.tenants.clone(),
+                touches_max,
+            )
         };
+        let floors = if layout.has_serials { 1 + TENANTS_MAX } else { 0 };
         Self {
             partitions: indexes.enumerate().map(partition).collect(),
             allocator,
@@ -84,6 +107,8 @@ impl Drive {
             lease_end_us: device.info().shared.then(AtomicU64::default),
             clear_at: AtomicU32::new(superblock.clear_at.0),
             clearing: Mutex::default(),
+            durable_floors: (0..floors).map(|_| AtomicU64::new(0)).collect(),
+            unit_bytes,
             device,
         }
     }
@@ -153,24 +178,46 @@ impl Drive {
         self.lease_end_us.iter().for_each(|end| end.store(end_us, Ordering::Release));
     }
 
-    /// How much the logs can fill: everything but the free segments that reclaim keeps, and the
-    /// unused part of the open ones.
+    /// How much the logs can fill: everything but the superblocks, the journal, the free segments that
+    /// reclaim keeps, and the unused part of the open ones.
     pub fn log_bytes(&self) -> u64 {
         let (allocator, geometry) = (&self.allocator, self.geometry());
-        let kept =
-            1 + allocator.min_free(Purpose::Store) + allocator.margin() + self.partitions.len() / 2;
+        let free = allocator.min_free(Purpose::Store) + allocator.margin();
+        let kept = 2 + JournalRoot::segments_for(geometry) + free + self.partitions.len();
         (geometry.segments() - kept) as u64 * u64::from(geometry.segment_bytes)
     }
 
-    /// Takes no lock, so it may be a little out of date.
-    pub fn live_bytes(&self) -> u64 {
-        self.partitions.iter().map(Partition::live_bytes).sum()
+    /// The space that the live data takes in segments. This takes no lock, so it may be a little
+    /// out of date.
+    pub fn packed_bytes(&self) -> u64 {
+        self.partitions.iter().map(Partition::packed_bytes).sum()
     }
 
     /// Whether a drive that may not evict has room for `growth_bytes` more of live data.
     pub fn has_room_for(&self, growth_bytes: u64) -> bool {
-        self.allocator.free() > self.geometry().segments() / 4
-            || self.fullness.has_room(self.live_bytes(), growth_bytes, self.log_bytes())
+        let spare_segments = self.allocator.free().saturating_sub(self.geometry().segments() / 3);
+        growth_bytes < spare_segments as u64 * u64::from(self.geometry().segment_bytes)
+            || self.fullness.has_room(self.packed_bytes(), growth_bytes, self.log_bytes())
+    }
+
+    /// The unit in which the logs and the journal are written.
+    pub fn unit_bytes(&self) -> usize {
+        self.unit_bytes
+    }
+
+    /// Frees segments that recovery will no longer look for.
+    pub fn release(&self, ids: &[SegmentId]) {
+        self.allocator.release(ids, self.device.info().discards);
+    }
+
+    /// Whether the journal says that the tenant's item with this serial number is gone.
+    pub fn has_buried(&self, tenant: TenantId, serial: u64) -> bool {
+        let floor = self.durable_floors.get(usize::from(tenant.0));
+        floor.is_some_and(|floor| serial < floor.load(Ordering::Acquire))
+    }
+
+    pub fn note_durable_floor(&self, tenant: TenantId, serial: u64) {
+        self.durable_floors[usize::from(tenant.0)].store(serial, Ordering::Release);
     }
 
     pub fn clear_at(&self) -> Expiry {

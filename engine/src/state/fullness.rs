@@ -3,55 +3,66 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-/// Live data may take this share of the log. Padding takes a few percent more, and the rest is
-/// the dead records that reclaim needs to find if it is to make room at a bearable cost.
+/// Live data may take this share of the log. The rest is the dead records that reclaim needs to
+/// find if it is to make room at a bearable cost.
 const LIVE_PERCENT_MAX: u64 = 90;
+/// A large value is written before the one that it replaces is dead. Such uploads may take this
+/// share of the log on top.
+const REPLACING_PERCENT_MAX: u64 = 5;
 
+/// All sizes here count the room that records waste at the ends of segments.
 pub(crate) struct Fullness {
-    /// Set when a full pass of reclaim has made no room, as happens when values fit segments badly.
-    /// Nothing is stored until live data falls to this size. It is zero if reclaim cannot run at
-    /// all, and `u64::MAX` when not set.
-    resume_at_bytes: AtomicU64,
+    /// The live data when a full pass of reclaim last made no room, or `u64::MAX`.
+    exhausted_at_bytes: AtomicU64,
     /// A change has had to wait for room since reclaim last checked.
     starved: AtomicBool,
+    replacing_bytes: AtomicU64,
 }
 
 impl Default for Fullness {
     fn default() -> Self {
-        Self { resume_at_bytes: AtomicU64::new(u64::MAX), starved: AtomicBool::new(false) }
+        let (starved, replacing_bytes) = Default::default();
+        Self { exhausted_at_bytes: AtomicU64::new(u64::MAX), starved, replacing_bytes }
     }
 }
 
 impl Fullness {
     /// Whether a change may be made that adds `growth_bytes` to the live data.
     pub fn has_room(&self, live_bytes: u64, growth_bytes: u64, log_bytes: u64) -> bool {
-        live_bytes <= self.resume_at_bytes.load(Relaxed)
-            && (growth_bytes == 0
-                || (live_bytes + growth_bytes) * 100 <= log_bytes * LIVE_PERCENT_MAX)
+        growth_bytes == 0 || (live_bytes + growth_bytes) * 100 <= log_bytes * LIVE_PERCENT_MAX
     }
 
-    pub fn is_exhausted(&self) -> bool {
-        self.resume_at_bytes.load(Relaxed) != u64::MAX
+    /// Sets room aside for a value while the one that it replaces is still live. On failure,
+    /// returns whether there would be room once other such uploads have ended.
+    pub fn begin_replacing(&self, bytes: u64, live_bytes: u64, log_bytes: u64) -> Result<(), bool> {
+        let unused_bytes = (log_bytes * LIVE_PERCENT_MAX / 100).saturating_sub(live_bytes);
+        let room_bytes = unused_bytes + log_bytes * REPLACING_PERCENT_MAX / 100;
+        let add = |taken: u64| Some(taken + bytes).filter(|&all| all <= room_bytes);
+        self.replacing_bytes
+            .fetch_update(Relaxed, Relaxed, add)
+            .map(drop)
+            .map_err(|_| bytes <= room_bytes)
     }
 
-    /// Whether not even a delete can expect room.
-    pub fn is_wedged(&self) -> bool {
-        self.resume_at_bytes.load(Relaxed) == 0
+    pub fn end_replacing(&self, bytes: u64) {
+        self.replacing_bytes.fetch_sub(bytes, Relaxed);
     }
 
-    pub fn exhaust(&self, resume_at_bytes: u64) {
-        self.resume_at_bytes.store(resume_at_bytes, Relaxed);
+    /// Whether waiting for reclaim is in vain until something has been deleted or has expired.
+    pub fn is_exhausted(&self, live_bytes: u64) -> bool {
+        live_bytes >= self.exhausted_at_bytes.load(Relaxed)
+    }
+
+    pub fn set_exhausted(&self, live_bytes: Option<u64>) {
+        self.exhausted_at_bytes.store(live_bytes.unwrap_or(u64::MAX), Relaxed);
     }
 
     pub fn starve(&self) {
         self.starved.store(true, Relaxed);
     }
 
-    /// Whether reclaim has nothing to gain, and nobody is waiting for it to try.
-    pub fn should_rest(&self, live_bytes: u64) -> bool {
-        if live_bytes <= self.resume_at_bytes.load(Relaxed) {
-            self.resume_at_bytes.store(u64::MAX, Relaxed);
-        }
-        self.is_exhausted() && !self.starved.swap(false, Relaxed)
+    /// Whether a change has had to wait for room since the last call.
+    pub fn take_starved(&self) -> bool {
+        self.starved.swap(false, Relaxed)
     }
 }

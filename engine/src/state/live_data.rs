@@ -1,15 +1,18 @@
 //! How much of a partition is live.
 //!
-//! Reclaim may evict only when half the device is live, and expired items must not count towards
+//! Reclaim may evict only when 80% of the device is live, and expired items must not count towards
 //! that. So items are counted by expiry time, in steps of at most 1/32 of their lifetime.
 
 use std::collections::BTreeMap;
 
 use crate::base::clock::Expiry;
 use crate::base::ids::TenantId;
-use crate::format::record::{Chunks, Kind};
+use crate::format::Generation;
+use crate::format::manifest::Chunks;
+use crate::format::record::INLINE_BYTES_MAX;
 use crate::format::summary::{ENTRY_BYTES, Entry};
 use crate::index::Pointer;
+use crate::log::allocator::SegmentAllocator;
 use crate::state::sizes::Sizes;
 
 /// A count of items, and of the log space that they take.
@@ -20,6 +23,16 @@ pub(crate) struct Totals {
     /// The number of index entries for their chunks, estimated from size. It may be slightly high,
     /// or low if the chunks are compressed.
     pub chunks: u64,
+    /// The sum of each record's size squared, in units of 64 bytes.
+    squares: u64,
+}
+
+impl Totals {
+    /// The space that the records take in segments of this size. A record that does not fit at the
+    /// end of a segment leaves that end empty, and the larger it is, the likelier and the more.
+    pub fn packed_bytes(self, segment_bytes: u32) -> u64 {
+        self.bytes + self.squares / (u64::from(segment_bytes - (72 << 10)) / 64)
+    }
 }
 
 impl std::ops::AddAssign for Totals {
@@ -27,6 +40,7 @@ impl std::ops::AddAssign for Totals {
         self.items += other.items;
         self.bytes += other.bytes;
         self.chunks += other.chunks;
+        self.squares += other.squares;
     }
 }
 
@@ -36,6 +50,7 @@ impl std::ops::SubAssign for Totals {
         self.items = self.items.saturating_sub(other.items);
         self.bytes = self.bytes.saturating_sub(other.bytes);
         self.chunks = self.chunks.saturating_sub(other.chunks);
+        self.squares = self.squares.saturating_sub(other.squares);
     }
 }
 
@@ -45,19 +60,21 @@ pub(crate) struct Charge {
     pub size_bytes: u32,
     pub expiry: Expiry,
     pub tenant: TenantId,
+    /// Orders a tenant's items by when they were written.
+    pub serial: u64,
 }
 
 impl Charge {
     /// Chunks are charged with their manifest, so that they stop counting when it does.
-    pub const NONE: Self = Self { size_bytes: 0, expiry: Expiry::NEVER, tenant: TenantId::NONE };
+    pub const NONE: Self =
+        Self { size_bytes: 0, expiry: Expiry::NEVER, tenant: TenantId::NONE, serial: 0 };
 
-    pub fn of(entry: &Entry) -> Self {
-        match entry.kind {
-            Kind::Value | Kind::Large => {
-                Self { size_bytes: entry.size_bytes, expiry: entry.expiry(), tenant: entry.tenant }
-            }
-            Kind::Chunk | Kind::Tombstone => Self::NONE,
-        }
+    /// `generation` is that of the entry's segment.
+    pub fn of(entry: &Entry, generation: Generation) -> Self {
+        let Entry { size_bytes, tenant, .. } = *entry;
+        let item =
+            Self { size_bytes, expiry: entry.expiry(), tenant, serial: entry.serial(generation) };
+        if entry.kind.is_item() { item } else { Self::NONE }
     }
 
     /// An estimate for a record that cannot be read.
@@ -69,7 +86,15 @@ impl Charge {
         let items = u64::from(self.size_bytes != 0);
         let chunks = Some(Chunks::count_for(self.size_bytes.into())).filter(|&count| count > 1);
         let bytes = u64::from(self.size_bytes) + items * ENTRY_BYTES as u64;
-        Totals { items, bytes, chunks: chunks.unwrap_or(0) }
+        let squares = bytes * bytes.min(INLINE_BYTES_MAX as u64) / 64;
+        Totals { items, bytes, chunks: chunks.unwrap_or(0), squares }
+    }
+
+    /// What the record itself takes in its segment, without any chunks.
+    pub fn own_bytes(self, pointer: Pointer) -> u32 {
+        let read_bytes = pointer.size_bytes_max() as u32;
+        ENTRY_BYTES as u32
+            + if self.size_bytes == 0 { read_bytes } else { self.size_bytes.min(read_bytes) }
     }
 
     /// The end of the expiry step that the item is counted in. `since` must be the same when a
@@ -99,7 +124,25 @@ pub(crate) struct LiveData {
 }
 
 impl LiveData {
-    pub fn add(&mut self, charge: Charge, since: u32) {
+    /// Counts a record that enters the index, here and in its segment.
+    pub fn enter(&mut self, allocator: &SegmentAllocator, pointer: Pointer, charge: Charge) {
+        let segment = allocator.segment_at(pointer.address);
+        let tally = if charge.size_bytes == 0 { &segment.other_bytes } else { &segment.item_bytes };
+        tally.add(charge.own_bytes(pointer));
+        segment.note_expiry(charge.expiry);
+        self.add(charge, segment.opened_at());
+    }
+
+    /// Undoes [`Self::enter`]. A chunk has stopped counting in its segment with its value.
+    pub fn leave(&mut self, allocator: &SegmentAllocator, pointer: Pointer, charge: Charge) {
+        let segment = allocator.segment_at(pointer.address);
+        if charge.size_bytes != 0 {
+            segment.item_bytes.subtract(charge.own_bytes(pointer));
+        }
+        self.remove(charge, segment.opened_at());
+    }
+
+    fn add(&mut self, charge: Charge, since: u32) {
         self.indexed += charge.totals();
         self.sizes.add(charge.size_bytes, charge.totals().items);
         if charge.expiry == Expiry::NEVER {
@@ -115,7 +158,7 @@ impl LiveData {
         }
     }
 
-    pub fn remove(&mut self, charge: Charge, since: u32) {
+    fn remove(&mut self, charge: Charge, since: u32) {
         self.indexed -= charge.totals();
         self.sizes.remove(charge.size_bytes, charge.totals().items);
         if charge.expiry == Expiry::NEVER {
@@ -148,10 +191,12 @@ impl LiveData {
         expired
     }
 
-    /// The live bytes as of the last [`Self::advance`], or a few more. Unlike [`Self::live`], this
+    /// What is live as of the last [`Self::advance`], or a little more. Unlike [`Self::live`], this
     /// takes constant time.
-    pub fn live_bytes_upper_bound(&self) -> u64 {
-        self.indexed.bytes.saturating_sub(self.lapsed.bytes)
+    pub fn live_upper_bound(&self) -> Totals {
+        let mut live = self.indexed;
+        live -= self.lapsed;
+        live
     }
 
     pub fn live(&self, now: u32) -> Totals {

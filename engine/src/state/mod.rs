@@ -1,7 +1,7 @@
 //! What an open store keeps in RAM, and the locks that guard it.
 //!
 //! ```text
-//!   StoreState ─┬─ Drive ─── Partition: an index, a log, and the counts of both
+//!   StoreState ─┬─ Drive ─── Partition: an index, two logs, and the counts of both
 //!               ├─ Tenants ─ Account
 //!               └─ Cores
 //!
@@ -15,7 +15,6 @@ pub mod fullness;
 mod index_pressure;
 pub mod live_data;
 pub mod partition;
-pub mod removals;
 pub mod service;
 pub mod sizes;
 pub mod store;

@@ -118,7 +118,7 @@ impl StoreState {
     pub fn advance(&self, now: Now) {
         self.clock.advance(now, |second| {
             self.drives.iter().for_each(|drive| drive.clear_if_due(second));
-            self.tenants.iter().for_each(|tenants| tenants.clear_due(second));
+            self.tenants.iter().for_each(|tenants| tenants.advance(second));
         });
         self.hot_cache.fit(self.index_bytes());
     }

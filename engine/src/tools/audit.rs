@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 
 use super::findings::{Cost, Damage, Finding, Verdict};
-use super::offline_store::{LogSegment, OfflineDrive};
+use super::offline_store::OfflineDrive;
+use crate::background::recovery::dry_run::RecoveredSegment;
 use crate::base::task::until;
 use crate::device::io::Class;
 use crate::format::block::HEADER_BYTES;
 use crate::format::record::Kind;
-use crate::format::summary::{Codec, ENTRIES_PER_BLOCK, Entry, full_blocks};
+use crate::format::summary::{Codec, Entry};
 use crate::format::{Address, BLOCK_BYTES};
 use crate::log::contents::Want;
 use crate::log::segment_scanner::SegmentScanner;
@@ -28,9 +29,12 @@ pub(super) struct Audit<'a> {
 }
 
 impl<'a> Audit<'a> {
-    pub async fn run(member: &'a OfflineDrive, segment: LogSegment, verdict: &'a RefCell<Verdict>) {
+    pub async fn run(
+        member: &'a OfflineDrive,
+        segment: RecoveredSegment,
+        verdict: &'a RefCell<Verdict>,
+    ) {
         let (cx, codec) = (&member.cx, segment.codec);
-        let log = &member.logs[usize::from(codec.identity.partition)];
         let mut audit = Self {
             member,
             codec,
@@ -38,14 +42,12 @@ impl<'a> Audit<'a> {
             verdict,
             summary: member.summary(&segment).await,
             records: 0,
-            is_unexplained: !segment.kept && codec.identity.sequence.next() == log.kept.tail,
+            is_unexplained: segment.is_damaged,
         };
-        let lacks_summary = segment.summarised && audit.summary.is_none();
-        if let Some(end) = segment.end {
-            audit.batches(end, segment.kept).await;
-            if lacks_summary {
-                audit.summary_blocks(end).await;
-            }
+        let lacks_summary = segment.has_summary && audit.summary.is_none();
+        audit.batches(segment.end, segment.is_kept).await;
+        if lacks_summary {
+            audit.summary_blocks(segment.end).await;
         }
         if audit.is_unexplained {
             audit.report(codec.start, Damage::Chain, Cost::OlderItems);
@@ -148,7 +150,7 @@ impl<'a> Audit<'a> {
         if blocks.is_none() {
             self.report(codec.seal_address(), Damage::Seal, Cost::Nothing);
         }
-        for number in 0..blocks.unwrap_or(full_blocks(self.records)) {
+        for number in 0..blocks.unwrap_or(codec.identity.layout.full_blocks(self.records)) {
             let block = io.fetch(codec.block_address(number), BLOCK_BYTES).await.ok();
             let decode = |block: &[u8]| codec.decode_block(number, block, end, &mut Vec::new());
             if block.as_deref().and_then(decode).is_none() {
@@ -161,8 +163,9 @@ impl<'a> Audit<'a> {
     /// would index that record wrongly or not at all.
     fn report_mismatch(&mut self) {
         let count = self.summary.take().map_or(0, |summary| summary.len());
-        let place = match self.records / ENTRIES_PER_BLOCK {
-            number if number < full_blocks(count) => self.codec.block_address(number),
+        let layout = self.codec.identity.layout;
+        let place = match self.records / layout.entries_per_block() {
+            number if number < layout.full_blocks(count) => self.codec.block_address(number),
             _ => self.codec.seal_address(),
         };
         self.report(place, Damage::SummaryMismatch, Cost::OneItem);

@@ -5,12 +5,11 @@ use std::cell::RefCell;
 use super::audit::Audit;
 use super::findings::{Cost, Damage, Finding, Verdict};
 use super::offline_store::{OfflineDrive, OfflineStore};
-use crate::background::recovery::dry_run::RecoveredLog;
 use crate::base::config::Config;
 use crate::base::error::Result;
 use crate::device::host::{Host, System};
-use crate::format::superblock::{Found, SUPERBLOCK_BYTES, State, Superblock};
-use crate::format::{Address, Sequence};
+use crate::format::Address;
+use crate::format::superblock::{SUPERBLOCK_BYTES, State, Superblock};
 use crate::open::placement::PresentDrives;
 
 /// Recovery reads only summaries, so it is about this share of the work.
@@ -34,9 +33,7 @@ pub(crate) fn check_on(
     let report = |done| progress(RECOVERY_SHARE + done * (1.0 - RECOVERY_SHARE));
     store.for_each_drive(report, async |member, done| {
         check_superblock_copies(member, &verdict).await;
-        for (partition, log) in (0..).zip(&member.logs) {
-            check_gaps(member, partition, log, &mut verdict.borrow_mut());
-        }
+        check_chains(member, &mut verdict.borrow_mut());
         member
             .each_segment(done, async |segment| Audit::run(member, segment, &verdict).await)
             .await;
@@ -67,11 +64,11 @@ fn check_membership(store: &OfflineStore<'_>, verdict: &mut Verdict) {
 }
 
 async fn check_superblock_copies(member: &OfflineDrive, verdict: &RefCell<Verdict>) {
-    for offset in [0, SUPERBLOCK_BYTES as u64] {
+    for Address(offset) in member.superblock.copies() {
         let copy = member.cx.io().fetch(Address(offset), SUPERBLOCK_BYTES).await;
         // A crash between the two writes leaves one copy behind, but its counter is never off by
         // more than one.
-        let is_sound = matches!(copy.map(|bytes| Superblock::find(&bytes)), Ok(Found::Superblock { superblock, .. })
+        let is_sound = matches!(copy.map(|bytes| Superblock::decode(&bytes)), Ok(Some(superblock))
             if superblock.salt == member.superblock.salt && member.superblock.counter.abs_diff(superblock.counter) <= 1);
         if !is_sound {
             verdict.borrow_mut().add(Finding {
@@ -85,22 +82,16 @@ async fn check_superblock_copies(member: &OfflineDrive, verdict: &RefCell<Verdic
     }
 }
 
-/// Reports each run of segments that recovery needed and the survey did not find. Their offsets are
-/// unknown.
-fn check_gaps(member: &OfflineDrive, partition: u16, log: &RecoveredLog, verdict: &mut Verdict) {
-    let sequences = log.links.iter().map(|link| link.codec.identity.sequence);
-    let dropped = sequences.take_while(|&sequence| sequence < log.kept.tail);
-    let mut expected: Sequence = log.found.tail;
-    for sequence in dropped.chain([log.kept.tail]) {
-        if sequence > expected {
-            verdict.add(Finding {
-                drive: member.name(),
-                offset: None,
-                partition: Some(partition),
-                damage: Damage::Chain,
-                cost: Cost::OlderItems,
-            });
-        }
-        expected = sequence.next();
+/// Reports a damaged journal, and each run of segments that recovery needed and the survey did not
+/// find. Their offsets are unknown.
+fn check_chains(member: &OfflineDrive, verdict: &mut Verdict) {
+    let mut add = |partition, damage, cost| {
+        verdict.add(Finding { drive: member.name(), offset: None, partition, damage, cost });
+    };
+    if member.recovered.has_damaged_journal {
+        add(None, Damage::Journal, Cost::Drive);
+    }
+    for (partition, logs) in (0..).zip(&member.recovered.logs) {
+        (0..logs.gaps).for_each(|_| add(Some(partition), Damage::Chain, Cost::OlderItems));
     }
 }

@@ -30,6 +30,8 @@ pub enum Damage {
     Seal,
     /// A summary passes its checksums, but disagrees with the records.
     SummaryMismatch,
+    /// A round of the journal that was durable.
+    Journal,
 }
 
 /// What the store loses to a piece of damage, least first.

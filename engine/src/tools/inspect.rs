@@ -3,14 +3,14 @@
 use std::cell::RefCell;
 use std::time::{Duration, SystemTime};
 
-use super::offline_store::{LogSegment, OfflineDrive, OfflineStore};
+use super::offline_store::{OfflineDrive, OfflineStore};
+use crate::background::recovery::dry_run::RecoveredSegment;
 use crate::base::config::Config;
 use crate::base::error::Result;
 use crate::device::host::System;
 use crate::format::membership::SHARES;
-use crate::format::summary::Entry;
-use crate::format::superblock::{State, VERSION};
-use crate::log::segment_scanner::SegmentScanner;
+use crate::format::superblock::State;
+use crate::log::entry_reader::EntryReader;
 use crate::open::placement::PresentDrives;
 use crate::state::live_data::{Charge, Totals};
 
@@ -24,7 +24,7 @@ const WALL_MS_END: u64 = 253_402_300_800_000;
 /// What a stopped store holds.
 #[derive(Clone, Debug)]
 pub struct Inspection {
-    /// The version of the format on its devices.
+    /// The oldest version of the format on its devices.
     pub format: u32,
     /// The drives that were named.
     pub drives: Vec<DriveReport>,
@@ -102,11 +102,16 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
     let sizes = RefCell::new(Histogram::new([0].into_iter().chain((6..30).map(|bits| 1 << bits))));
     let ages = RefCell::new(Histogram::new(AGE_BOUNDS_SECONDS));
     let live = RefCell::new(vec![Totals::default(); store.members.len()]);
-    let count = async |member: &OfflineDrive, segment: LogSegment| {
+    let count = async |member: &OfflineDrive, segment: RecoveredSegment| {
         let age = member.cx.seconds().saturating_sub(segment.codec.identity.opened_at);
-        for entry in entries(member, &segment).await {
-            let totals = Charge::of(&entry).totals();
-            if totals.items > 0 && member.is_indexed(&segment.codec, &entry) {
+        let RecoveredSegment { codec, end, has_summary, .. } = segment;
+        let mut reader =
+            EntryReader::new(member.cx.io(), member.cx.store().hasher(), (codec, end), has_summary);
+        while let Ok(Some(entries)) = reader.next().await {
+            for entry in
+                entries.iter().filter(|one| one.kind.is_item() && member.is_indexed(&codec, one))
+            {
+                let totals = Charge::of(entry, codec.identity.generation).totals();
                 sizes.borrow_mut().add(entry.size_bytes.into(), totals);
                 ages.borrow_mut().add(age.into(), totals);
                 live.borrow_mut()[member.cx.number()] += totals;
@@ -124,7 +129,11 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
     let present = PresentDrives::new(&superblocks);
     let drives = store.members.iter().zip(live.into_inner());
     Ok(Inspection {
-        format: VERSION,
+        format: superblocks
+            .iter()
+            .map(|superblock| superblock.version())
+            .min()
+            .expect("there is a drive"),
         drives: drives.map(|(member, live)| describe(member, &present, live)).collect(),
         missing_drives: present.missing(),
         sizes: sizes.into_inner().occupied(),
@@ -132,28 +141,12 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
     })
 }
 
-/// The summary entries of the records that recovery keeps in a segment.
-async fn entries(member: &OfflineDrive, segment: &LogSegment) -> Vec<Entry> {
-    let Some(end) = segment.end.filter(|_| segment.kept) else { return Vec::new() };
-    if let Some(summary) = member.summary(segment).await {
-        return summary;
-    }
-    let mut scanner =
-        SegmentScanner::new(member.cx.io(), member.cx.store().hasher(), segment.codec);
-    let (mut entries, mut offset) = (Vec::new(), 0);
-    while offset < end
-        && let Ok(batch) = scanner.batch(offset).await
-    {
-        entries.extend(batch.entries);
-        offset = batch.end;
-    }
-    entries
-}
-
 fn describe(member: &OfflineDrive, present: &PresentDrives<'_>, live: Totals) -> DriveReport {
     let (superblock, geometry) = (&member.superblock, member.superblock.geometry);
     let (segments, segment_bytes) = (geometry.segments() as u64 - 1, geometry.segment_bytes.into());
-    let free_bytes = member.cx.drive().allocator().free() as u64 * segment_bytes;
+    let logs = member.recovered.logs.iter().flat_map(|logs| &logs.segments);
+    let free_bytes =
+        (segments - logs.filter(|segment| segment.is_kept).count() as u64) * segment_bytes;
     let holds = |share: &usize| present.newest.membership.holder(*share) == superblock.salt;
     let wall_ms = superblock.written_at.wall_ms.min(WALL_MS_END - 1);
     DriveReport {

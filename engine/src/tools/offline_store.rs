@@ -9,7 +9,7 @@ use tracing::subscriber::{NoSubscriber, with_default};
 use super::read_only::ReadOnly;
 use crate::api::store::{Status, Store};
 use crate::api::worker::Worker;
-use crate::background::recovery::dry_run::{RecoveredLog, dry_run};
+use crate::background::recovery::dry_run::{RecoveredDrive, RecoveredSegment, dry_run};
 use crate::base::config::Config;
 use crate::base::error::{Error, Result};
 use crate::base::task::step;
@@ -32,20 +32,7 @@ pub(super) struct OfflineDrive {
     pub cx: DriveContext,
     /// The superblock as it is on the device.
     pub superblock: Superblock,
-    /// By partition.
-    pub logs: Vec<RecoveredLog>,
-}
-
-/// A segment that is not part of a torn tail.
-#[derive(Clone, Copy)]
-pub(super) struct LogSegment {
-    pub codec: Codec,
-    /// Where its batches end, if anything says so.
-    pub end: Option<u32>,
-    /// Whether the segment's summary is known to have been flushed.
-    pub summarised: bool,
-    /// Recovery keeps its records.
-    pub kept: bool,
+    pub recovered: RecoveredDrive,
 }
 
 pub(super) struct OfflineStore<'a> {
@@ -72,8 +59,8 @@ impl<'a> OfflineStore<'a> {
         let recover = async {
             let mut members = Vec::new();
             for (cx, superblock) in contexts.iter().zip(superblocks) {
-                let logs = dry_run(store.background().recovery(), &contexts, cx).await?;
-                members.push(OfflineDrive { cx: cx.clone(), superblock, logs });
+                let recovered = dry_run(store.background().recovery(), &contexts, cx).await?;
+                members.push(OfflineDrive { cx: cx.clone(), superblock, recovered });
             }
             Some(members)
         };
@@ -156,7 +143,7 @@ impl OfflineDrive {
     }
 
     /// Runs `each` on every segment, several at once, and counts them in `done`.
-    pub async fn each_segment(&self, done: &Cell<u64>, each: impl AsyncFn(LogSegment)) {
+    pub async fn each_segment(&self, done: &Cell<u64>, each: impl AsyncFn(RecoveredSegment)) {
         let counted = async |segment| {
             each(segment).await;
             done.set(done.get() + 1);
@@ -171,43 +158,18 @@ impl OfflineDrive {
     }
 
     /// The segment's summary, if it must have one and all of it is sound.
-    pub async fn summary(&self, segment: &LogSegment) -> Option<Vec<Entry>> {
-        let end = segment.end.filter(|_| segment.summarised)?;
+    pub async fn summary(&self, segment: &RecoveredSegment) -> Option<Vec<Entry>> {
+        let end = segment.has_summary.then_some(segment.end)?;
         let mut reader = SummaryReader::open(self.cx.io(), segment.codec, end).await.ok()?;
         let mut all = Vec::new();
         while let Some(entries) = reader.next().await.ok()? {
-            all.extend_from_slice(entries);
+            all.extend(entries);
         }
         Some(all)
     }
 
-    fn segments(&self) -> impl Iterator<Item = LogSegment> {
-        self.logs.iter().flat_map(|log| (0..log.links.len()).map_while(|at| self.segment(log, at)))
-    }
-
-    fn segment(&self, log: &RecoveredLog, at: usize) -> Option<LogSegment> {
-        let (link, drive) = (log.links[at], self.cx.drive());
-        let (codec, sequence) = (link.codec, link.codec.identity.sequence);
-        let kept = sequence >= log.kept.tail;
-        let end = if kept {
-            let partition = &drive.partitions()[usize::from(codec.identity.partition)];
-            Some(partition.lock().log().member(sequence)?.end)
-        } else {
-            let next = log.links.get(at + 1).map(|next| next.codec.identity);
-            let stated = next.filter(|next| next.sequence == sequence.next());
-            let flushed = [log.found.resumed, log.end(), log.found.flushed]
-                .into_iter()
-                .find(|position| position.sequence == sequence && position.offset > 0);
-            // Past the flushed position, a flaw is a torn tail and not damage.
-            let sealed = stated.map(|next| next.previous_end).or(link.sealed_end);
-            let flushed = flushed.map(|position| position.offset);
-            if sequence < log.found.flushed.sequence {
-                sealed.or(flushed)
-            } else {
-                flushed.or(sealed)
-            }
-        };
-        Some(LogSegment { codec, end, summarised: log.is_summarised(sequence), kept })
+    fn segments(&self) -> impl Iterator<Item = RecoveredSegment> {
+        self.recovered.logs.iter().flat_map(|logs| logs.segments.iter().copied())
     }
 }
 

@@ -1,7 +1,7 @@
 //! A wrapper that keeps devices from being written.
 //!
-//! Recovery writes the summaries that a crash left out, and never reads them back. Here such writes
-//! succeed and go nowhere. That holds for SPDK too, which cannot open a device read-only.
+//! Recovery writes back the few batches that only the journal has. Here such writes stay in RAM,
+//! where reads find them. That holds for SPDK too, which cannot open a device read-only.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -55,7 +55,11 @@ impl Device for ReadOnly<Arc<dyn Device>> {
     }
 
     fn queue(&self, setup: QueueSetup<'_>) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(ReadQueue { inner: self.0.queue(setup)?, withheld: Vec::new() }))
+        Ok(Box::new(ReadQueue {
+            inner: self.0.queue(setup)?,
+            withheld: Vec::new(),
+            written: Vec::new(),
+        }))
     }
 
     fn check(&self) -> std::io::Result<()> {
@@ -66,6 +70,8 @@ impl Device for ReadOnly<Arc<dyn Device>> {
 struct ReadQueue {
     inner: Box<dyn Queue>,
     withheld: Vec<Request>,
+    /// The offset and the bytes of each write.
+    written: Vec<(u64, Vec<u8>)>,
 }
 
 impl Queue for ReadQueue {
@@ -73,13 +79,27 @@ impl Queue for ReadQueue {
         if matches!(request.operation, Operation::Read { .. }) {
             return self.inner.submit(request);
         }
+        if let Operation::Write { offset, buffer } = &request.operation {
+            self.written.push((*offset, buffer.to_vec()));
+        }
         self.withheld.push(request);
         Ok(())
     }
 
     fn poll(&mut self, done: &mut Vec<Completion>) {
         done.extend(self.withheld.drain(..).map(|request| Completion { request, result: Ok(()) }));
+        let first = done.len();
         self.inner.poll(done);
+        for completion in &mut done[first..] {
+            let Operation::Read { offset, buffer } = &mut completion.request.operation else {
+                continue;
+            };
+            for (start, bytes) in &self.written {
+                let (into, from) = (start.saturating_sub(*offset), offset.saturating_sub(*start));
+                let out = buffer.iter_mut().skip(into as usize);
+                out.zip(bytes.iter().skip(from as usize)).for_each(|(out, byte)| *out = *byte);
+            }
+        }
     }
 
     fn arm(&mut self) -> bool {

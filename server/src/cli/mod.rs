@@ -201,13 +201,15 @@ pub struct ServeOptions {
     #[arg(long, value_enum, default_value = "epoll")]
     pub net: NetKind,
 
-    /// What survives a crash: every acknowledged write, all but the last 100 ms, or nothing
-    #[arg(long, default_value = "periodic", value_parser = named(&[
+    /// What survives a crash: every acknowledged write (the default with -M), that or a miss (the
+    /// default), all but the last 100 ms, or nothing
+    #[arg(long, value_parser = named(&[
         ("always", Durability::Always),
+        ("consistent", Durability::Consistent),
         ("periodic", Durability::Periodic),
         ("shutdown", Durability::Shutdown),
     ]))]
-    pub durability: Durability,
+    pub durability: Option<Durability>,
 
     /// Start empty after an outage longer than this, as in 90s, 15m or 2h
     #[arg(long, value_name = "DURATION", value_parser = duration)]

@@ -28,7 +28,7 @@ impl ServeOptions {
         config.devices = self.devices();
         config.cores = cores;
         config.memory_bytes = self.engine_bytes(cores)?;
-        config.durability = self.durability;
+        config.durability = self.durability.unwrap_or_default();
         config.evict = !self.disable_evictions;
         config.accept_damage = self.accept_damage;
         config.auto_format = self.auto_format;

@@ -1,4 +1,5 @@
-//! Concatenates two values into a large one, a chunk at a time, for `append` and `prepend`.
+//! Concatenates two values into a large one, a chunk at a time, for `append` and `prepend`. An append
+//! copies only the end of the old value.
 
 use std::task::Poll;
 
@@ -65,21 +66,27 @@ impl Join {
             if room == 0 {
                 worker.upload(&mut self.upload, &self.staged)?;
                 self.staged.clear();
+                // The last chunk is committed in the same turn, so no other append comes between.
+                if self.upload.wants_bytes() == 0 {
+                    break;
+                }
                 return Err(Halt::Yield.into());
             }
-            let source = match parts[self.part] {
-                Value::Bytes(bytes) => bytes,
-                Value::Large(large) => {
-                    match worker.read_large(
-                        self.reader.get_or_insert_with(|| LargeReader::new(large, token)),
-                    ) {
-                        Poll::Pending => return Err(Halt::Read.into()),
-                        Poll::Ready(Err(Lost::ForGood)) => return Ok(None),
-                        Poll::Ready(Err(Lost::ForNow)) => return Err(Refusal::Failed.into()),
-                        Poll::Ready(Ok(chunk)) => chunk,
+            let kept_bytes = if self.part == 0 { self.upload.kept_bytes() } else { 0 };
+            let source =
+                match parts[self.part] {
+                    Value::Bytes(bytes) => bytes,
+                    Value::Large(large) => {
+                        match worker.read_large(self.reader.get_or_insert_with(|| {
+                            LargeReader::new(large, token).after(kept_bytes)
+                        })) {
+                            Poll::Pending => return Err(Halt::Read.into()),
+                            Poll::Ready(Err(Lost::ForGood)) => return Ok(None),
+                            Poll::Ready(Err(Lost::ForNow)) => return Err(Refusal::Failed.into()),
+                            Poll::Ready(Ok(chunk)) => chunk,
+                        }
                     }
-                }
-            };
+                };
             let (source_bytes, rest) = (source.len(), &source[self.offset..]);
             self.staged.extend_from_slice(&rest[..rest.len().min(room)]);
             self.offset += rest.len().min(room);

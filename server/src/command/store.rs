@@ -48,7 +48,7 @@ impl Call<'_, '_> {
     /// reason, after skipping the rest of it so that the next request can be parsed.
     fn receive_value(
         &mut self,
-        step: &Step,
+        step: &mut Step,
         storage: Storage,
         bytes: u32,
     ) -> Result<Option<Fault>, Stop> {
@@ -58,11 +58,14 @@ impl Call<'_, '_> {
             stop => Err(stop),
         };
         if self.transfer.is_none() {
-            let upload = worker.begin_upload(
-                self.cx.session.key_space(),
-                storage.key.of(self.input.bytes()),
-                bytes.into(),
-            );
+            let key = storage.key.of(self.input.bytes());
+            let mut upload = worker.begin_upload(self.cx.session.key_space(), key, bytes.into());
+            // A full store still has room for a value that replaces one as large.
+            if matches!(upload, Err(Refusal::Full))
+                && matches!(storage.mode, StoreMode::Set | StoreMode::Replace | StoreMode::Cas)
+            {
+                upload = worker.begin_replacement(self.resolve(step)?, bytes.into());
+            }
             let refused = upload.as_ref().err().map_or(Ok(None), |&cause| refusal(cause))?;
             let incoming_bytes = bytes as usize + end.len();
             let transfer =
@@ -184,10 +187,12 @@ impl Call<'_, '_> {
             }
             _ => {
                 if transfer.join.as_ref().is_none_or(|join| !join.is_for(item.value)) {
-                    transfer.join = Some(Join::new(
-                        worker.begin_upload(self.cx.session.key_space(), key, value_bytes)?,
-                        item.value,
-                    ));
+                    transfer.join = None;
+                    let upload = match storage.mode {
+                        StoreMode::Append => worker.begin_append(lookup, value_bytes)?,
+                        _ => worker.begin_replacement(lookup, value_bytes)?,
+                    };
+                    transfer.join = Some(Join::new(upload, item.value));
                 }
                 match transfer.join.as_mut().expect("just made").run(worker, parts, self.token)? {
                     Some(upload) => Body::Upload(upload),

@@ -72,6 +72,7 @@ fn damage_names(damage: Damage) -> (&'static str, &'static str) {
             ("forked_drive", "the drives were used separately and have diverged")
         }
         Damage::SuperblockCopy => ("root_copy", "one copy of the superblock is damaged"),
+        Damage::Journal => ("journal", "the journal is damaged"),
         Damage::Chain => ("chain", "part of the log is missing"),
         Damage::BatchHeader => ("batch_header", "a batch's header is damaged"),
         Damage::RecordHeader => ("record_header", "a record's header or key is damaged"),

@@ -103,9 +103,8 @@ impl Call {
     }
 
     pub fn touch(&mut self, key: &[u8], time_to_live: Option<Duration>) -> Result<bool> {
-        let Attributes { expiry, invalidates, .. } = self.attributes(time_to_live);
-        let amend =
-            |item: Item<'_>| Change::Amend(Attributes { expiry, invalidates, ..item.attributes() });
+        let Attributes { expiry, .. } = self.attributes(time_to_live);
+        let amend = |item: Item<'_>| Change::Amend(Attributes { expiry, ..item.attributes() });
         Ok(self.change(key, Want::Value, |item| item.map(amend))?.is_some())
     }
 
@@ -205,8 +204,11 @@ impl Call {
     }
 
     fn upload(&mut self, key: &[u8], mut value: &[u8]) -> Result<Upload> {
+        let mut lookup = self.worker.lookup(KeySpace::DEFAULT, key, Want::Header, 0);
         let mut upload = self.insist(key, |worker| {
-            Some(worker.begin_upload(KeySpace::DEFAULT, key, value.len() as u64))
+            worker
+                .resolve(&mut lookup, key)
+                .then(|| worker.begin_replacement(&lookup, value.len() as u64))
         })?;
         while let Some(chunk) =
             value.split_off(..upload.wants_bytes()).filter(|chunk| !chunk.is_empty())
@@ -279,11 +281,7 @@ impl Call {
     }
 
     fn attributes(&self, time_to_live: Option<Duration>) -> Attributes {
-        let expiry = time_to_live.map_or(Expiry::NEVER, |time| self.expiry_after(time));
-        Attributes {
-            invalidates: time_to_live == Some(Duration::ZERO),
-            ..Attributes::new(0, expiry)
-        }
+        Attributes::new(0, time_to_live.map_or(Expiry::NEVER, |time| self.expiry_after(time)))
     }
 
     /// Expiry is in whole seconds, and rounding up keeps an item for all of its time.

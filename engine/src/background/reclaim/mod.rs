@@ -1,85 +1,87 @@
-//! Makes room in the log and the index, oldest segment first.
+//! Makes room in the logs and the index.
 //!
-//! In that order a key's older records always die before its newer ones, so a tombstone is never
-//! copied. A retired segment is reused only after the records copied from it are durable, and then
-//! a superblock whose tail is past it.
+//! ```text
+//! copy what stays ─► flush ─► retire the victim ─► flush ─► drop the other entries ─► free it
+//! ```
+//!
+//! Evicted items leave the index only when a crash can no longer bring them back. So a key that has
+//! no entry has no record either, and a set of a new key need not wait for anything.
 
+mod liveness;
 mod policy;
+mod survey;
+mod sweep;
 mod victim;
+
+use std::cell::Cell;
 
 use parking_lot::Mutex;
 pub(super) use policy::Policy;
-use policy::{Job, JobKind};
+use policy::{Job, Plan};
 use victim::Victim;
 
 use crate::base::task::{unless, until};
-use crate::format::Sequence;
 use crate::state::context::DriveContext;
 
-/// One core's reclaimer for one drive. Whichever core first sees the need does the work.
-pub(super) async fn run(cx: &DriveContext, policy: &Mutex<Policy>) {
+/// One task reads a victim while the others wait for their flushes.
+pub(super) const TASKS_PER_CORE: usize = 4;
+
+/// One of a core's reclaimers for one drive. Whichever core first sees the need does the work.
+/// `is_reading` says that one of this core's holds the buffers for background reads.
+pub(super) async fn run(cx: &DriveContext, policy: &Mutex<Policy>, is_reading: &Cell<bool>) {
     // The reads of a failed drive end with errors that say nothing of its records.
-    unless(|| cx.drive().has_failed(), work(cx, policy)).await;
+    unless(|| cx.drive().has_failed(), work(cx, policy, is_reading)).await;
 }
 
-async fn work(cx: &DriveContext, policy: &Mutex<Policy>) {
+async fn work(cx: &DriveContext, policy: &Mutex<Policy>, is_reading: &Cell<bool>) {
     let drive = cx.drive();
     until(|| cx.store().is_ready().then_some(())).await;
     loop {
-        until(|| drive.allocator().take_reclaim_request().then_some(())).await;
+        until(|| (!is_reading.get() && drive.allocator().take_reclaim_request()).then_some(()))
+            .await;
         let Some(job) = policy.lock().claim(cx.store(), drive, cx.seconds()) else {
             continue;
         };
-        match job.kind {
-            JobKind::Sweep => sweep(cx, policy, job).await,
-            JobKind::Compact | JobKind::Evict => retire_oldest(cx, policy, job).await,
+        is_reading.set(true);
+        let end_reading = || {
+            is_reading.set(false);
+            drive.allocator().want_reclaim();
+            cx.core().stay_awake();
+        };
+        match job {
+            Job::SweepIndex(partition) => {
+                sweep::partition(cx, partition).await;
+                drive.partitions()[partition].lock().release_claim();
+                end_reading();
+            }
+            Job::SweepFrom(first) => {
+                let next = sweep::some_segments(cx, first).await;
+                policy.lock().sweep.note_step(drive, next, cx.seconds());
+                end_reading();
+            }
+            Job::Reclaim(plan) => reclaim(cx, policy, plan, end_reading).await,
         }
-        policy.lock().finish(drive, job);
         drive.allocator().want_reclaim();
         cx.store().cores().wake_waiters();
         cx.pause().await;
     }
 }
 
-async fn retire_oldest(cx: &DriveContext, policy: &Mutex<Policy>, job: Job) {
-    let drive = cx.drive();
-    let partition = &drive.partitions()[job.partition];
-    let sequence = partition.lock().log().tail();
-    // Only a crowded index makes the open segment a victim.
-    cx.wait_until(|| {
-        let mut guard = partition.lock();
-        let log = guard.log_mut();
-        if log.is_open(sequence) {
-            log.seal().ok()?;
-        }
-        (log.is_written(sequence) || log.member(sequence).is_none()).then_some(())
-    })
-    .await;
-    if let Some(victim) = Victim::new(cx, policy, job, sequence) {
-        if victim.evacuate().await.is_err() {
-            tracing::error!(
-                "{} has no free segment to reclaim with, so it takes no changes; enlarge it with `windrow resize`",
-                drive.name()
-            );
-            return drive.fullness().exhaust(0);
-        }
-        let mut guard = partition.lock();
-        let log = guard.log_mut();
-        // A clearing may have retired it meanwhile.
-        if log.tail() == sequence {
-            log.retire_oldest();
-            cx.counters().reclaimed_segments.add(1);
-        }
+async fn reclaim(
+    cx: &DriveContext,
+    policy: &Mutex<Policy>,
+    plan: Plan,
+    end_reading: impl FnOnce(),
+) {
+    let mut victim = Victim::begin(cx, policy, plan).await;
+    let evacuated = match &mut victim {
+        Some(victim) => victim.evacuate().await,
+        None => None,
+    };
+    policy.lock().end_copying(cx.drive(), plan, evacuated);
+    end_reading();
+    if let Some(victim) = victim.filter(|_| evacuated.is_some()) {
+        victim.retire().await;
     }
-}
-
-async fn sweep(cx: &DriveContext, policy: &Mutex<Policy>, job: Job) {
-    let partition = &cx.drive().partitions()[job.partition];
-    let mut sequence: Sequence = partition.lock().log().tail();
-    while partition.lock().log().is_written(sequence) {
-        let Some(victim) = Victim::new(cx, policy, job, sequence) else { break };
-        victim.drop_expired().await;
-        sequence = sequence.next();
-    }
-    partition.lock().pressure().note_sweep(cx.seconds());
+    policy.lock().finish(cx.drive(), plan);
 }

@@ -1,212 +1,234 @@
 //! When to reclaim, where, and what to keep.
+//!
+//! Dead data goes first: reclaim compacts the segment that frees most for least. Only when the
+//! device is full of live data does it evict, in S3-FIFO's order.
 
+use super::survey::{Candidate, Survey, candidates};
+use super::sweep::Sweep;
+use super::victim::Evacuated;
+use crate::base::hash::mix;
+use crate::format::SegmentId;
 use crate::log::allocator::Purpose;
 use crate::state::drive::Drive;
 use crate::state::store::StoreState;
 
-/// Everything live is kept while it is under this share of the device. The documented guarantee is
-/// 50%; the margin allows for what changes while a segment is being reclaimed.
-const KEEP_ALL_PERCENT: u64 = 55;
-/// Above that, reinsertion may copy this share of the bytes reclaimed.
-const REINSERTION_PERCENT: u64 = 15;
-const CREDIT_BYTES_MAX: u64 = 256 << 20;
+/// Nothing is evicted while live data is under this share of the device, or while expired items
+/// take this share of it.
+const LIVE_PERMILLE_MIN: u64 = 802;
+const EXPIRED_PERCENT_MAX: u64 = 8;
+/// A segment is compacted even in a full cache if its copies would take less than this share of it.
+const CHEAP_COST: f64 = 0.25;
+/// Eviction may copy this many bytes for each that it frees, and run this many segments ahead.
+const COPIES_PER_BYTE_FREED: u64 = 3;
+const DEBT_SEGMENTS_MAX: u64 = 32;
+/// Compaction is futile if this many jobs in a row free less than one segment between them.
+const FUTILE_JOBS: u32 = 128;
 
-/// A piece of reclaim, in a partition that has been claimed for it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Job {
+pub(super) enum Job {
+    Reclaim(Plan),
+    /// Removes dead entries from the index of a partition, which has been claimed for that.
+    SweepIndex(usize),
+    /// Finds out what is dead in some segments, from this one on.
+    SweepFrom(SegmentId),
+}
+
+/// The reclaiming of one segment, in a partition that has been claimed for it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plan {
     pub partition: usize,
-    pub kind: JobKind,
-    /// The job makes room in the index, not in the log.
+    pub segment: SegmentId,
+    pub keep: Keep,
+    /// The job makes room in the index, not on the device.
     pub for_index: bool,
 }
 
+/// Which live items are copied. The others are evicted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum JobKind {
-    /// Retire the oldest segment, and copy all that is live in it.
-    Compact,
-    /// Retire the oldest segment, and copy only the items that qualify for reinsertion.
-    Evict,
-    /// Remove expired items, and those that tenants have evicted or cleared, from the index. The
-    /// log is not changed.
-    Sweep,
+pub(super) enum Keep {
+    All,
+    Read,
+    None,
 }
 
 #[derive(Default)]
 pub(crate) struct Policy {
-    /// The reinsertion credit that has been spent and not yet earned back by eviction jobs.
-    debt_bytes: u64,
-    /// How many jobs are running.
+    pub(super) sweep: Sweep,
+    /// How many segments are being reclaimed, and of how many the records are still being copied.
     running: usize,
-    /// The most room that reclaim has made so far, in segments, and the jobs since it last rose.
-    best_room: u64,
-    fruitless_jobs: usize,
-}
-
-/// A snapshot of all partitions of a drive.
-#[derive(Default)]
-struct DriveUsage {
-    live_bytes: u64,
-    client_bytes: u64,
-    retired: usize,
-    /// The idle partition whose oldest segment is the drive's oldest.
-    oldest: Option<usize>,
-    /// The idle partition with the fullest index, if that is crowded.
-    crowded: Option<Job>,
-}
-
-impl DriveUsage {
-    fn new(store: &StoreState, drive: &Drive, now: u32) -> Self {
-        let evict = store.config().evict;
-        let mut usage = Self::default();
-        let (mut oldest, mut fullest) = (None, 0);
-        for (number, partition) in drive.partitions().iter().enumerate() {
-            let mut guard = partition.lock();
-            usage.live_bytes += guard.live_data().live(now).bytes + guard.uploaded_bytes();
-            usage.client_bytes += guard.log().client_bytes();
-            usage.retired += guard.log().retired();
-            let tail = guard.log().tail();
-            let Some(member) = guard.log().member(tail).filter(|_| !guard.is_claimed()) else {
-                continue;
-            };
-            let age = Some(drive.allocator().segment(member.id).generation());
-            if !guard.log().is_open(tail) && (oldest.is_none() || age < oldest) {
-                (oldest, usage.oldest) = (age, Some(number));
-            }
-            let index = partition.index();
-            let fill = if guard.pressure().has_refused_key() { usize::MAX } else { index.len() };
-            if fill > index.capacity().max(fullest) {
-                let kind = match store.tenants() {
-                    // Quotas cannot fill the index, so removing dead entries is enough and no live
-                    // item need be evicted.
-                    Some(_) if !guard.pressure().was_swept_at(now) => Some(JobKind::Sweep),
-                    Some(_) => evict.then_some(JobKind::Compact),
-                    None if guard.is_worth_sweeping(now) => Some(JobKind::Sweep),
-                    None if guard.has_dead_chunks(now) => Some(JobKind::Compact),
-                    None => evict.then_some(JobKind::Evict),
-                };
-                if let Some(kind) = kind {
-                    (fullest, usage.crowded) =
-                        (fill, Some(Job { partition: number, kind, for_index: true }));
-                }
-            }
-        }
-        usage
-    }
+    copying: usize,
+    decisions: u64,
+    /// What eviction has copied beyond its allowance.
+    debt_bytes: u64,
+    /// The compactions since they last added up to a free segment, and what they have freed.
+    fruitless_jobs: u32,
+    freed_bytes: i64,
+    /// A bit for each partition whose victim found no free segment to be copied to.
+    stuck: u64,
 }
 
 impl Policy {
     /// Claims the job that is most needed, if any is.
     pub(super) fn claim(&mut self, store: &StoreState, drive: &Drive, now: u32) -> Option<Job> {
-        let (allocator, geometry, evict) =
-            (drive.allocator(), drive.geometry(), store.config().evict);
-        let usage = DriveUsage::new(store, drive, now);
-        // Each superblock write costs two flushes, so it waits until it frees several segments,
-        // unless writers are short of room.
-        let short = allocator.free() <= allocator.min_free(Purpose::Store);
-        if usage.retired >= allocator.margin() / 2 || (usage.retired > 0 && short) {
-            drive.group_commit().suggest_superblock();
+        let allocator = drive.allocator();
+        if allocator.free() > 0 {
+            self.stuck = 0;
         }
-
-        let keep_all = usage.live_bytes * 100 < geometry.size_bytes * KEEP_ALL_PERCENT
-            && drive.writes().budget().admits(false);
-        let mut target = allocator.min_free(Purpose::Store) + allocator.margin();
-        if keep_all {
-            // Compacting a long run of live segments frees nothing, so writers need more free
-            // segments to last through it.
-            let unused =
-                (geometry.size_bytes - usage.live_bytes) / u64::from(geometry.segment_bytes);
-            target = target.max(unused as usize / 8);
+        if allocator.free() > allocator.min_free(Purpose::Store) {
+            drive.fullness().set_exhausted(None);
         }
-        let coming = allocator.free() + allocator.dead() + usage.retired + self.running;
-        let needed =
-            coming < target && (evict || !drive.fullness().should_rest(drive.live_bytes()));
-        let for_room = usage.oldest.filter(|_| needed);
-        // Quotas are reservations, so nothing is evicted, unless values fit segments so badly that
-        // a full pass of reclaim makes no room.
-        let reserved = store.tenants().is_some() && self.fruitless_jobs <= geometry.segments();
-        let kind = if keep_all || !evict || reserved { JobKind::Compact } else { JobKind::Evict };
-        let job = usage.crowded.or(for_room.map(|partition| Job {
-            partition,
-            kind,
-            for_index: false,
-        }))?;
         // A job may need two segments for its copies before it frees one.
-        if self.running >= allocator.reserve() / 2 {
+        if self.copying >= allocator.reserve() / 2 {
             return None;
         }
-        self.running += 1;
-        if (!evict || store.tenants().is_some()) && !keep_all && !job.for_index {
-            self.watch_for_exhaustion(
-                drive,
-                evict,
-                coming as u64 + usage.client_bytes / u64::from(geometry.segment_bytes),
-            );
-        }
-        drive.partitions()[job.partition].lock().try_claim();
-        if job.kind == JobKind::Evict {
-            let earned = u64::from(geometry.segment_bytes) * REINSERTION_PERCENT / 100;
-            self.debt_bytes = self.debt_bytes.saturating_sub(earned);
+        self.decisions += 1;
+        let survey = Survey::new(store, drive, self.stuck, now);
+        let coming = allocator.free() + allocator.dead() + self.running;
+        let needs_room = coming < allocator.min_free(Purpose::Store) + allocator.margin();
+        let mut job = survey
+            .urgent
+            .or_else(|| needs_room.then(|| self.make_room(store, drive, &survey))?)?;
+        match &mut job {
+            Job::Reclaim(plan) => {
+                let mut guard = drive.partitions()[plan.partition].lock();
+                guard.try_claim().then_some(())?;
+                // Something may have become overdue since the survey.
+                let wanted = guard.logs().overdue().unwrap_or(plan.segment);
+                plan.segment = guard.logs().first_before(wanted);
+                (self.running, self.copying) = (self.running + 1, self.copying + 1);
+            }
+            Job::SweepIndex(partition) => {
+                drive.partitions()[*partition].lock().try_claim().then_some(())?
+            }
+            Job::SweepFrom(_) => {}
         }
         Some(job)
     }
 
-    /// Counts a job. If a full pass over the drive has made no room, the drive is as full as it can
-    /// be.
-    fn watch_for_exhaustion(&mut self, drive: &Drive, evict: bool, room: u64) {
-        self.fruitless_jobs += 1;
-        if room > self.best_room {
-            (self.best_room, self.fruitless_jobs) = (room, 0);
-        } else if self.fruitless_jobs > drive.geometry().segments() && !evict {
-            (self.best_room, self.fruitless_jobs) = (0, 0);
-            let hysteresis =
-                drive.allocator().margin() as u64 * u64::from(drive.geometry().segment_bytes);
-            drive.fullness().exhaust(drive.live_bytes().saturating_sub(hysteresis).max(1));
+    fn make_room(&mut self, store: &StoreState, drive: &Drive, survey: &Survey) -> Option<Job> {
+        let (geometry, evict) = (drive.geometry(), store.config().evict);
+        let packing = survey.live.packed_bytes(geometry.segment_bytes).max(1) as f64
+            / survey.live.bytes.max(1) as f64;
+        let (mut best, mut top) = (None::<Candidate>, f64::MIN);
+        for candidate in candidates(drive, self.decisions, packing) {
+            top = top.max(candidate.benefit);
+            if survey.busy >> candidate.partition & 1 == 0
+                && best.is_none_or(|best| candidate.benefit > best.benefit)
+            {
+                best = Some(candidate);
+            }
+        }
+        let compact = |Candidate { partition, id, .. }| {
+            Job::Reclaim(Plan { partition, segment: id, keep: Keep::All, for_index: false })
+        };
+        let has_budget = drive.writes().budget().admits(false);
+        if let Some(best) =
+            best.filter(|best| best.cost <= if has_budget { CHEAP_COST } else { 0.0 })
+        {
+            return Some(compact(best));
+        }
+
+        // Quotas are reservations, so with tenants the device is never full of live data.
+        let leaving_bytes = (self.running as u64 + 1) * u64::from(geometry.segment_bytes);
+        let expired_bytes = survey.expired_bytes + drive.allocator().expired_bytes();
+        let is_full = survey.live.bytes
+            >= geometry.size_bytes / 1000 * LIVE_PERMILLE_MIN + leaving_bytes
+            && expired_bytes < geometry.size_bytes / 100 * EXPIRED_PERCENT_MAX;
+        let may_evict = evict && store.tenants().is_none() && (is_full || !has_budget);
+        let is_worthwhile = top > 0.0 && self.fruitless_jobs < FUTILE_JOBS;
+        if let Some(first) =
+            self.sweep.next_step(store, drive, survey, !may_evict && !is_worthwhile)
+        {
+            return Some(Job::SweepFrom(first));
+        }
+        if may_evict {
+            return self.evict(drive, survey, packing);
+        }
+        if is_worthwhile {
+            // A much better segment is worth waiting for its partition.
+            return best.filter(|best| best.benefit * 4.0 >= top || self.running == 0).map(compact);
+        }
+        if self.running > 0 || self.sweep.is_running() {
+            return None;
+        }
+        // The values fit the segments so badly that the drive is as full as it can be.
+        if evict {
+            self.fruitless_jobs = self.fruitless_jobs.saturating_sub(1);
+            return self.evict(drive, survey, packing);
+        }
+        if !drive.fullness().take_starved() || drive.fullness().is_exhausted(drive.packed_bytes()) {
+            return None;
+        }
+        if best.is_none() || self.fruitless_jobs >= FUTILE_JOBS {
+            self.fruitless_jobs = 0;
+            drive.fullness().set_exhausted(Some(drive.packed_bytes()));
+            store.cores().wake_waiters();
+            return None;
+        }
+        best.map(compact)
+    }
+
+    /// A long run of items that have all been read frees nothing. So that writers do not wait for
+    /// its end, other segments are evicted from meanwhile, and at worst without keeping anything.
+    fn evict(&self, drive: &Drive, survey: &Survey, packing: f64) -> Option<Job> {
+        let debt_segments = self.debt_bytes / u64::from(drive.geometry().segment_bytes);
+        let at_random = || {
+            let idle = candidates(drive, self.decisions, packing)
+                .filter(|one| survey.busy >> one.partition & 1 == 0);
+            idle.map(|one| one.id).min_by_key(|id| mix(self.decisions << 32 | u64::from(id.0)))
+        };
+        let segment = match debt_segments >= DEBT_SEGMENTS_MAX {
+            true => at_random()?,
+            false => survey.queues.next_to_evict(drive)?,
+        };
+        let keep = if debt_segments >= 2 * DEBT_SEGMENTS_MAX { Keep::None } else { Keep::Read };
+        let (partition, ..) = drive.allocator().segment(segment).place();
+        Some(Job::Reclaim(Plan { partition, segment, keep, for_index: false }))
+    }
+
+    /// Whether a copy that finds no free segment can expect one to be freed.
+    pub(super) fn expects_room(&self, drive: &Drive) -> bool {
+        self.running > self.copying || drive.allocator().dead() > 0 || drive.allocator().free() > 0
+    }
+
+    pub(super) fn note_stuck(&mut self, drive: &Drive, plan: Plan) {
+        self.stuck |= 1 << plan.partition;
+        if self.stuck.count_ones() as usize == drive.partitions().len() {
+            tracing::error!(
+                "{} has no free segment to reclaim with, so it takes no changes; enlarge it with `windrow resize`",
+                drive.name()
+            );
+            drive.fullness().set_exhausted(Some(0));
         }
     }
 
-    pub(super) fn finish(&mut self, drive: &Drive, job: Job) {
+    pub(super) fn end_copying(&mut self, drive: &Drive, plan: Plan, evacuated: Option<Evacuated>) {
+        self.copying -= 1;
+        let Some(Evacuated { copied_bytes, carried_bytes }) = evacuated else { return };
+        self.sweep.note_carried(carried_bytes);
+        let segment_bytes = u64::from(drive.geometry().segment_bytes);
+        if plan.for_index {
+            return;
+        }
+        if plan.keep == Keep::All {
+            self.freed_bytes += segment_bytes as i64 - copied_bytes as i64;
+            self.fruitless_jobs += 1;
+            if self.freed_bytes >= segment_bytes as i64 || self.fruitless_jobs == FUTILE_JOBS {
+                let is_fruitful = std::mem::take(&mut self.freed_bytes) >= segment_bytes as i64;
+                self.fruitless_jobs *= u32::from(!is_fruitful);
+            }
+        } else {
+            let earned_bytes = segment_bytes.saturating_sub(copied_bytes) * COPIES_PER_BYTE_FREED;
+            self.debt_bytes = (self.debt_bytes + copied_bytes).saturating_sub(earned_bytes);
+        }
+    }
+
+    pub(super) fn finish(&mut self, drive: &Drive, plan: Plan) {
         self.running -= 1;
-        let mut guard = drive.partitions()[job.partition].lock();
-        if job.for_index && job.kind == JobKind::Compact {
+        let mut guard = drive.partitions()[plan.partition].lock();
+        if plan.for_index && plan.keep == Keep::All {
             guard.pressure().note_search_for_chunks();
         }
         guard.release_claim();
     }
-
-    /// Whether to reinsert an item of `size_bytes`. If so, `part_bytes`, the size of the record at
-    /// hand, is charged to the reinsertion credit. Items that were read only once may not use the
-    /// last half of the credit.
-    pub(super) fn grants_reinsertion(
-        &mut self,
-        drive: &Drive,
-        reads: u8,
-        size_bytes: u64,
-        part_bytes: u64,
-    ) -> bool {
-        let needed = match reads {
-            0 => return false,
-            1 => size_bytes + credit_max(drive) / 2,
-            _ => size_bytes,
-        };
-        let granted = self.debt_bytes + needed <= credit_max(drive)
-            && drive.writes().budget().admits(reads > 1);
-        if granted {
-            self.debt_bytes += part_bytes;
-        }
-        granted
-    }
-
-    /// Whether a copy that finds no free segment can expect one to be freed.
-    pub(super) fn expects_room(drive: &Drive) -> bool {
-        let retired =
-            drive.partitions().iter().any(|partition| partition.lock().log().retired() > 0);
-        if retired && drive.allocator().free() == 0 {
-            drive.group_commit().suggest_superblock();
-        }
-        retired || drive.allocator().dead() > 0 || drive.allocator().free() > 0
-    }
-}
-
-fn credit_max(drive: &Drive) -> u64 {
-    (drive.geometry().size_bytes / 10).min(CREDIT_BYTES_MAX)
 }

@@ -1,309 +1,341 @@
-//! Takes every index entry out of one segment, by dropping it or by copying its record.
+//! Reclaims one segment: copies what stays, retires it, and drops what is left.
 
 use parking_lot::Mutex;
 
-use super::policy::{Job, JobKind, Policy};
-use crate::base::hash::KeyHash;
-use crate::base::stats::Counter;
-use crate::base::task::until;
-use crate::device::io::Class;
-use crate::format::record::{Chunks, Kind};
-use crate::format::summary::{Codec, Entry};
-use crate::format::{BLOCK_BYTES, Position, Sequence};
-use crate::index::{Pointer, Slot};
-use crate::log::Record;
-use crate::log::allocator::Purpose;
-use crate::log::contents::Want;
+use super::liveness::{ENTRIES_PER_TURN, Liveness};
+use super::policy::{Keep, Plan, Policy};
+use crate::base::failpoint::{Failpoint, is_enabled};
+use crate::format::record::Kind;
+use crate::format::summary::{ENTRY_BYTES, Entry};
+use crate::format::{Position, Stream};
+use crate::index::Pointer;
+use crate::log::entry_reader::EntryReader;
 use crate::log::record_reader::read_records;
-use crate::log::segment_scanner::SegmentScanner;
-use crate::log::summary_reader::{SummaryReader, Unsound};
-use crate::ops::lookup::{Lookup, Target, Verdict};
+use crate::log::summary_reader::Unsound;
+use crate::log::{Busy, Record};
 use crate::state::context::DriveContext;
-use crate::state::drive::Drive;
-use crate::state::live_data::Charge;
-use crate::state::partition::{OldEntry, Partition, PartitionGuard};
-use crate::state::removals::Removal;
+use crate::state::partition::{Partition, PartitionGuard, Removal};
 
-/// How many entries are examined in one turn of the core's loop.
-const ENTRIES_PER_TURN: usize = 128;
-/// A record that must be kept has no segment to go to.
-pub(super) struct NoRoom;
-
-enum Stop {
-    Unsound,
-    NoRoom,
-}
-
-impl From<Unsound> for Stop {
-    fn from(_: Unsound) -> Self {
-        Self::Unsound
-    }
-}
-
-impl From<NoRoom> for Stop {
-    fn from(_: NoRoom) -> Self {
-        Self::NoRoom
-    }
-}
-
-/// The large value that a chunk belongs to, whether committed or still being uploaded.
+/// What a victim's records have taken in the main log.
 #[derive(Clone, Copy)]
-struct Owner {
-    hash: KeyHash,
-    chunks: Chunks,
-    reads: u8,
+pub(super) struct Evacuated {
+    pub copied_bytes: u64,
+    /// The part of that which is tombstones.
+    pub carried_bytes: u64,
+}
+
+/// Why an evacuation is given up.
+enum Stop {
+    /// A clearing has taken the victim.
+    Cleared,
+    /// Neither its summary nor its batches can be read.
+    Unsound,
+    /// A record that must be kept has no segment to go to.
+    NoRoom,
 }
 
 pub(super) struct Victim<'a> {
     cx: &'a DriveContext,
-    drive: &'a Drive,
     partition: &'a Partition,
     policy: &'a Mutex<Policy>,
-    kind: JobKind,
-    /// The counter for this job's evictions: for the index or for the log.
-    evictions: &'a Counter,
-    codec: Codec,
+    plan: Plan,
+    liveness: Liveness<'a>,
     end: u32,
+    clearings: u64,
+    /// Where the main log's head was at the start.
+    start: Position,
+    carried_bytes: u64,
+    /// Some index entries still point into it.
+    has_leftovers: bool,
+    /// Some of those are of items that should have been kept.
+    lacked_room: bool,
 }
 
 impl<'a> Victim<'a> {
-    /// None if the segment is dead already.
-    pub fn new(
+    /// Waits until the segment can be read. Returns none if it has left the logs.
+    pub async fn begin(
         cx: &'a DriveContext,
         policy: &'a Mutex<Policy>,
-        job: Job,
-        sequence: Sequence,
+        plan: Plan,
     ) -> Option<Self> {
-        let drive = cx.drive();
-        let partition = &drive.partitions()[job.partition];
-        let (codec, end) = partition.lock().log().codec(sequence)?;
-        let counters = cx.counters();
-        let evictions = if job.for_index { &counters.index_evictions } else { &counters.evictions };
-        Some(Self { cx, drive, partition, policy, kind: job.kind, evictions, codec, end })
+        let partition = &cx.drive().partitions()[plan.partition];
+        let sealed = cx.wait_until(|| {
+            let mut guard = partition.lock();
+            let Some((codec, end)) = guard.logs().codec(plan.segment) else { return Some(None) };
+            // Only a crowded index makes an open segment the victim.
+            let log = guard.logs_mut().log_mut(codec.identity.stream);
+            if log.is_open_at(codec.start) {
+                log.seal().ok()?;
+            }
+            cx.drive().allocator().segment(plan.segment).is_reclaimable().then(|| {
+                guard.logs_mut().begin_evacuation(plan.segment);
+                Some((codec, end, guard.logs().clearings(), guard.log(Stream::Main).head()))
+            })
+        });
+        let (codec, end, clearings, start) = sealed.await?;
+        Some(Self {
+            cx,
+            partition,
+            policy,
+            plan,
+            liveness: Liveness::new(cx, codec),
+            end,
+            clearings,
+            start,
+            carried_bytes: 0,
+            has_leftovers: false,
+            lacked_room: false,
+        })
     }
 
-    pub async fn evacuate(&self) -> Result<(), NoRoom> {
-        match self.through_summary().await {
-            Err(Stop::NoRoom) => return Err(NoRoom),
-            Err(Stop::Unsound) if self.is_alive(&self.partition.lock()) => {}
-            _ => return Ok(()),
+    /// Copies what stays to the main log. Returns none if the victim cannot be retired.
+    pub async fn evacuate(&mut self) -> Option<Evacuated> {
+        let (mut reader, drive) = (self.reader(), self.cx.drive());
+        let outcome = async {
+            while let Some(entries) = reader.next().await.map_err(|Unsound| Stop::Unsound)? {
+                self.keep_some(&entries).await?;
+            }
+            Ok(())
+        };
+        let outcome = outcome.await;
+        let mut guard = self.lock().ok()?;
+        guard.logs_mut().log_mut(Stream::Main).close_batch();
+        if reader.scan.is_some() {
+            self.cx.counters().damaged.add(1);
+            tracing::warn!("a summary on {} is damaged; read its segment instead", drive.name());
         }
-        self.cx.counters().damaged.add(1);
-        tracing::warn!(
-            "a summary on {} is damaged; reading its segment instead",
-            self.drive.name()
-        );
-        self.through_records().await
-    }
-
-    pub async fn drop_expired(&self) {
-        // Entries behind a damaged summary stay in the index until the segment is reclaimed.
-        let _ = self.through_summary().await;
-    }
-
-    async fn through_summary(&self) -> Result<(), Stop> {
-        let mut reader = SummaryReader::open(self.cx.io(), self.codec, self.end).await?;
-        while let Some(entries) = reader.next().await? {
-            self.reinsert_or_drop(entries).await?;
-        }
-        Ok(())
-    }
-
-    async fn through_records(&self) -> Result<(), NoRoom> {
-        let mut scanner = SegmentScanner::new(self.cx.io(), self.cx.store().hasher(), self.codec);
-        let (mut offset, mut whole) = (0, true);
-        while offset < self.end {
-            match scanner.batch(offset).await {
-                Ok(batch) => {
-                    self.reinsert_or_drop(&batch.entries).await?;
-                    offset = batch.end;
-                }
-                Err(_) => (offset, whole) = (offset + BLOCK_BYTES as u32, false),
+        match outcome {
+            Ok(()) => {
+                let offset = |at: Position| {
+                    at.sequence.0 * u64::from(drive.geometry().segment_bytes) + u64::from(at.offset)
+                };
+                let copied_bytes = offset(guard.log(Stream::Main).head()) - offset(self.start);
+                return Some(Evacuated { copied_bytes, carried_bytes: self.carried_bytes });
+            }
+            Err(Stop::Cleared) => {}
+            Err(Stop::Unsound) => self.give_up_partition(guard),
+            Err(Stop::NoRoom) => {
+                drop(guard);
+                self.policy.lock().note_stuck(drive, self.plan);
             }
         }
-        let mut guard = self.partition.lock();
-        // The keys in the damaged batches are unknown, but no index entry may outlive its segment.
-        if !whole && self.is_alive(&guard) {
-            self.cx.counters().damaged.add(guard.evict_segment(&self.codec));
-        }
-        Ok(())
+        None
     }
 
-    /// Drops or copies whichever of the entries are in the index.
-    async fn reinsert_or_drop(&self, entries: &[Entry]) -> Result<(), NoRoom> {
+    /// Takes the victim out of its log for good, and frees it.
+    pub async fn retire(mut self) {
+        let (cx, drive, id) = (self.cx, self.cx.drive(), self.plan.segment);
+        let partitions = 1 << self.plan.partition;
+        let commit = async || cx.await_round(drive.group_commit().ask_for_flush(partitions)).await;
+        if is_enabled(Failpoint::EvictedBeforeRetired) {
+            self.drop_leftovers().await;
+        }
+        // The copies must be durable first, and so must whatever has replaced the dead records.
+        let copied = self.partition.lock().log(Stream::Main).progress();
+        commit().await;
+        let Ok(()) = self.lock().map(|mut guard| guard.logs_mut().retire(id, copied)) else {
+            return;
+        };
+        if !is_enabled(Failpoint::SegmentFreedEarly) {
+            commit().await;
+        }
+        self.drop_leftovers().await;
+        self.partition.lock().end_evacuation(id);
+        drive.release(&[id]);
+        cx.counters().reclaimed_segments.add(1);
+    }
+
+    /// Copies the entries that stay.
+    async fn keep_some(&mut self, entries: &[Entry]) -> Result<(), Stop> {
         let mut keep = Vec::new();
-        let mut owner = None;
         for turn in entries.chunks(ENTRIES_PER_TURN) {
             self.partition.index().prefetch(turn.iter().map(Entry::index_hash));
-            for entry in turn.iter().filter(|entry| entry.kind != Kind::Tombstone) {
-                let Some((_, pointer)) = self.find(entry) else { continue };
-                if entry.expiry().has_passed(self.cx.seconds()) {
-                    self.drop_entry(entry, Some(&self.cx.counters().expirations));
-                } else if self.is_below_floor(entry) {
-                    self.drop_entry(entry, None);
-                } else if self.kind == JobKind::Sweep {
-                    continue;
-                } else if entry.kind == Kind::Chunk {
-                    owner = self.owner_of(entry, owner).await;
-                    let size = |owner: Owner| owner.chunks.size_bytes();
-                    if owner.is_some_and(|owner| self.keeps(owner.reads, size(owner), entry)) {
-                        keep.push(*entry);
-                    } else {
-                        // The item counts as evicted when its manifest is reached.
-                        self.drop_entry(entry, None);
-                        owner = None;
-                    }
-                } else if self.keeps(pointer.reads, entry.read_bytes() as u64, entry) {
-                    keep.push(*entry);
-                } else {
-                    self.drop_entry(entry, Some(self.evictions));
+            for entry in turn {
+                if let Some(tombstone) = self.liveness.needed_tombstone(entry) {
+                    self.append(|guard| guard.carry(&tombstone.into())).await?;
+                    self.carried_bytes += u64::from(entry.size_bytes) + ENTRY_BYTES as u64;
+                }
+                let Some(pointer) = self.indexed(entry) else { continue };
+                let reads = match entry.kind {
+                    Kind::Chunk => self.liveness.reads_of_owner(entry).await,
+                    _ if self.liveness.drop_if_dead(entry) => continue,
+                    _ => Some(pointer)
+                        .filter(|_| !self.liveness.is_hidden(entry))
+                        .map(|one| one.reads),
+                };
+                match reads.is_some_and(|reads| self.keeps(reads)) {
+                    true => keep.push(*entry),
+                    false => self.has_leftovers = true,
                 }
             }
             self.cx.pause().await;
         }
-        read_records(self.cx.io(), &self.codec, &keep, async |entry, record| {
-            self.copy(entry, record).await
-        })
-        .await
+        self.copy_all(&keep).await
     }
 
-    /// Whether the record's tenant has evicted or cleared it. A sweep leaves the record in the log,
-    /// so it may drop the entry only once the log has a watermark for it.
-    fn is_below_floor(&self, entry: &Entry) -> bool {
-        let at = Position { sequence: self.codec.identity.sequence, offset: entry.offset };
-        let account = || self.partition.lock_account(entry.tenant);
-        entry.kind != Kind::Chunk
-            && self.partition.hides(entry.tenant, self.codec.address_of(entry))
-            && (self.kind != JobKind::Sweep
-                || account().is_some_and(|account| account.has_marked(self.partition.number(), at)))
+    fn indexed(&self, entry: &Entry) -> Option<Pointer> {
+        (entry.kind.is_item() || entry.kind == Kind::Chunk)
+            .then(|| self.liveness.pointer_to(entry))?
     }
 
-    fn keeps(&self, reads: u8, item_bytes: u64, entry: &Entry) -> bool {
-        // A large value's manifest is cheap to copy, and its chunks have already been kept or dropped.
-        self.kind == JobKind::Compact
-            || (reads > 0 && entry.kind == Kind::Large)
-            || (reads > 0
-                && self.policy.lock().grants_reinsertion(
-                    self.drive,
-                    reads,
-                    item_bytes,
-                    entry.read_bytes() as u64,
-                ))
-    }
-
-    /// The live value that a chunk is part of. `last` is the answer for the chunk before.
-    async fn owner_of(&self, chunk: &Entry, last: Option<Owner>) -> Option<Owner> {
-        let owns = |owner: &Owner| owner.hash == chunk.hash && chunk.is_among(&owner.chunks);
-        if last.as_ref().is_some_and(owns) {
-            return last;
+    fn keeps(&self, reads: u8) -> bool {
+        match self.plan.keep {
+            Keep::All => true,
+            Keep::Read => reads > 0 && self.cx.drive().writes().budget().admits(reads > 1),
+            Keep::None => false,
         }
-        // Uploads are checked before the index, because an upload ends only after its manifest is
-        // indexed.
-        let uploading = |chunks| Owner { hash: chunk.hash, chunks, reads: u8::MAX };
-        let upload = self.partition.lock().uploads().map(uploading).find(owns);
-        if upload.is_some() {
-            return upload;
-        }
-        let mut lookup = Lookup::new(chunk.hash, Target::Hash, Want::Header, Class::Background);
-        until(|| lookup.resolve(self.cx, &[]).then_some(())).await;
-        let Some(found) = lookup.found() else {
-            // A manifest that cannot be read just now may still be there.
-            let unsure = lookup.ruled_out.iter().any(|&(_, other)| other != Verdict::AnotherKey);
-            return unsure.then(|| Owner { hash: chunk.hash, chunks: Chunks::new(0, 0), reads: 0 });
-        };
-        let reads = self
-            .partition
-            .index()
-            .find(chunk.hash, found.record_id.address)
-            .map_or(0, |(_, now)| now.reads);
-        let chunks = found.chunks.filter(|_| lookup.item().is_some())?;
-        Some(Owner { hash: chunk.hash, chunks, reads }).filter(owns)
     }
 
-    /// Copies a record to the head of the log.
-    async fn copy(&self, entry: &Entry, record: Option<Record<'_>>) -> Result<(), NoRoom> {
-        let counters = self.cx.counters();
-        let whole = |record: &Record<'_>| {
+    async fn copy_all(&mut self, entries: &[Entry]) -> Result<(), Stop> {
+        let (cx, codec) = (self.cx, self.liveness.codec);
+        read_records(cx.io(), &codec, entries, async |entry, record| self.copy(entry, record).await)
+            .await
+    }
+
+    async fn copy(&mut self, entry: &Entry, record: Option<Record<'_>>) -> Result<(), Stop> {
+        let (counters, evict) = (self.cx.counters(), self.cx.store().config().evict);
+        let is_whole = |record: &Record<'_>| {
             record.chunks.is_none_or(|chunks| self.partition.has_chunks(entry.hash, &chunks))
         };
-        let evicts = self.cx.store().config().evict;
-        let Some(record) = record.filter(whole) else {
-            let cause =
-                if record.is_some() && evicts { &counters.evictions } else { &counters.damaged };
-            self.drop_entry(entry, Some(cause));
+        let Some(record) = record.filter(is_whole) else {
+            drop(self.lock()?);
+            // A value that has lost a chunk to eviction is counted when its manifest is dropped.
+            let is_evicted = record.is_some() && evict;
+            counters.damaged.add((!is_evicted).into());
+            (self.has_leftovers, self.lacked_room) = (true, self.lacked_room || is_evicted);
             return Ok(());
         };
-        let attempt = || {
-            let guard = &mut self.partition.lock();
-            let Some((slot, pointer)) = self.find(entry).filter(|_| self.is_alive(guard)) else {
-                return true;
-            };
-            // Halving the count lets an item that is no longer read be evicted after one or two
-            // more passes.
-            let reads =
-                if self.kind == JobKind::Compact { pointer.reads } else { pointer.reads / 2 };
-            let old = OldEntry { slot, address: pointer.address, charge: Charge::of(entry) };
-            // The tenant may have evicted or cleared the record since it was chosen for copying.
-            // Holding the account's lock prevents that from here on.
-            let account = self.partition.lock_account(entry.tenant);
-            if self.is_below_floor(entry) {
-                drop(account);
-                self.drop_locked(guard, entry, None);
-                return true;
-            }
-            let put = guard.put(&mut { record }, Some(old), reads, Purpose::Reclaim, account);
-            counters.copies.add(put.is_ok().into());
-            put.is_ok()
+        let attempt = |guard: &mut PartitionGuard<'_>| {
+            let Some(old) = guard.entry_in(&self.liveness.codec, entry) else { return Ok(()) };
+            // An item that is no longer read is evicted after a few more passes.
+            let reads = old.pointer.reads.saturating_sub((self.plan.keep != Keep::All).into());
+            guard.copy(record, old, reads).map(|()| counters.copies.add(1))
         };
-        let copied = || match attempt() {
-            true => Some(true),
-            false if Policy::expects_room(self.drive) => None,
-            // The log has an open segment, so only a write buffer is lacking.
-            false if self.partition.lock().log().has_open_segment() => None,
-            false => Some(attempt()),
-        };
-        match self.cx.wait_until(copied).await {
-            true => {}
-            false if evicts => self
-                .drop_entry(entry, Some(&counters.evictions).filter(|_| entry.kind != Kind::Chunk)),
-            false => return Err(NoRoom),
+        match self.append(attempt).await {
+            Err(Stop::NoRoom) if evict => (self.has_leftovers, self.lacked_room) = (true, true),
+            outcome => outcome?,
         }
         Ok(())
     }
 
-    fn drop_entry(&self, entry: &Entry, counter: Option<&Counter>) {
-        self.drop_locked(&mut self.partition.lock(), entry, counter);
+    /// Repeats an append to the main log until there is room for it, if there can be.
+    async fn append(
+        &self,
+        attempt: impl Fn(&mut PartitionGuard<'_>) -> Result<(), Busy>,
+    ) -> Result<(), Stop> {
+        let once = || -> Result<bool, Stop> {
+            let mut guard = self.lock()?;
+            Ok(attempt(&mut guard).is_ok())
+        };
+        let settled = || match once() {
+            Ok(false) if self.policy.lock().expects_room(self.cx.drive()) => None,
+            // The log has an open segment, so only a write buffer is lacking.
+            Ok(false) if self.partition.lock().log(Stream::Main).open_records().is_some() => None,
+            Ok(false) => Some(once()),
+            outcome => Some(outcome),
+        };
+        self.cx.wait_until(settled).await?.then_some(()).ok_or(Stop::NoRoom)
     }
 
-    fn drop_locked(
-        &self,
-        guard: &mut PartitionGuard<'_>,
-        entry: &Entry,
-        counter: Option<&Counter>,
-    ) {
-        let Some((slot, pointer)) = self.find(entry).filter(|_| self.is_alive(guard)) else {
+    /// Removes the entries that still point into the retired victim.
+    async fn drop_leftovers(&mut self) {
+        if !std::mem::take(&mut self.has_leftovers) {
             return;
-        };
-        let removal = match self.kind {
-            JobKind::Sweep => Removal::Logged,
-            JobKind::Compact | JobKind::Evict => Removal::Evicted(self.codec.identity.sequence),
-        };
-        guard.remove(
-            OldEntry { slot, address: pointer.address, charge: Charge::of(entry) },
-            removal,
-        );
+        }
+        let mut reader = self.reader();
+        loop {
+            match reader.next().await {
+                Ok(Some(entries)) => self.drop_some(&entries).await,
+                Ok(None) => break,
+                // No index entry may outlive its segment.
+                Err(Unsound) => break self.count_lost(),
+            }
+        }
+        self.partition.lock().logs_mut().log_mut(Stream::Main).close_batch();
+    }
+
+    async fn drop_some(&mut self, entries: &[Entry]) {
+        let mut pinned = Vec::new();
+        for turn in entries.chunks(ENTRIES_PER_TURN) {
+            self.partition.index().prefetch(turn.iter().map(Entry::index_hash));
+            let mut guard = self.partition.lock();
+            for entry in
+                turn.iter().filter(|entry| entry.kind.is_item() || entry.kind == Kind::Chunk)
+            {
+                // A client may have begun to read the value since the chunk was passed over.
+                match entry.kind == Kind::Chunk && guard.pins().holds(entry) {
+                    true => pinned.extend(self.indexed(entry).map(|_| *entry)),
+                    false => self.drop_entry(&mut guard, entry),
+                }
+            }
+            drop(guard);
+            self.cx.pause().await;
+        }
+        let (cx, codec) = (self.cx, self.liveness.codec);
+        for entry in &pinned {
+            let mut guard = None;
+            let _ = read_records(cx.io(), &codec, &[*entry], async |entry, record| {
+                let locked = guard.insert(self.partition.lock());
+                let copy = record.zip(locked.entry_in(&codec, entry));
+                copy.map_or(Ok(()), |(record, old)| locked.copy(record, old, 0))
+            })
+            .await;
+            self.drop_entry(&mut guard.expect("each entry is passed on"), entry);
+        }
+    }
+
+    fn drop_entry(&self, guard: &mut PartitionGuard<'_>, entry: &Entry) {
+        let Some(old) = guard.entry_in(&self.liveness.codec, entry) else { return };
+        guard.remove(old, Removal::Unrecoverable);
+        let (counters, index) = (self.cx.counters(), self.partition.index());
         if entry.kind == Kind::Chunk {
             guard.pressure().note_dead_chunk();
+        } else if (self.plan.keep != Keep::All || self.lacked_room)
+            && !self.liveness.is_hidden(entry)
+        {
+            if self.plan.for_index { &counters.index_evictions } else { &counters.evictions }
+                .add(1);
+            if self.liveness.codec.identity.stream == Stream::New {
+                index.ghosts().add(entry.hash, index.len());
+            }
         }
-        counter.inspect(|counter| counter.add(1));
+    }
+
+    fn count_lost(&self) {
+        self.cx.counters().damaged.add(self.partition.lock().remove_all_in(self.plan.segment));
+    }
+
+    /// The victim's tombstones are lost, so any older record of the partition could come back.
+    fn give_up_partition(&self, mut guard: PartitionGuard<'_>) {
+        let (config, drive) = (self.cx.store().config(), self.cx.drive());
+        self.cx.counters().damaged.add(1);
+        if !config.evict && !config.accept_damage {
+            return self.cx.fail(&std::io::Error::other(
+                "damage on it would cost keys; restore it, or accept the loss with --accept-damage",
+            ));
+        }
+        tracing::error!(
+            "damage in partition {} of {} cannot be tied to a key, so its {} items are lost",
+            self.plan.partition,
+            drive.name(),
+            guard.live_data().live(self.cx.seconds()).items
+        );
+        guard.clear();
+        drive.group_commit().ask_for_flush(1 << self.plan.partition);
+    }
+
+    fn reader(&self) -> EntryReader<'a> {
+        EntryReader::new(
+            self.cx.io(),
+            self.cx.store().hasher(),
+            (self.liveness.codec, self.end),
+            true,
+        )
     }
 
     /// After a clearing the segment may be reused, and its addresses then mean other records.
-    fn is_alive(&self, guard: &PartitionGuard<'_>) -> bool {
-        guard.log().tail() <= self.codec.identity.sequence
-    }
-
-    fn find(&self, entry: &Entry) -> Option<(Slot, Pointer)> {
-        self.partition.index().find(entry.index_hash(), self.codec.address_of(entry))
+    fn lock(&self) -> Result<PartitionGuard<'a>, Stop> {
+        let guard = self.partition.lock();
+        if guard.logs().clearings() == self.clearings { Ok(guard) } else { Err(Stop::Cleared) }
     }
 }

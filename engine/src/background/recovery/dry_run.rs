@@ -2,80 +2,75 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::atomic::Ordering;
 
-use super::chain::Chain;
-use super::{Recovery, recover_drive, replay_partitions};
+use super::chain::{Chain, Link};
+use super::{Recovery, recover_partitions, replay_partitions};
 use crate::base::task::step;
 use crate::format::summary::Codec;
-use crate::format::superblock::Bounds;
-use crate::format::{Position, Sequence};
 use crate::state::context::DriveContext;
 
-/// A segment that the survey found in a log.
+/// A segment that is not part of a torn tail.
 #[derive(Clone, Copy)]
-pub(crate) struct Link {
+pub(crate) struct RecoveredSegment {
     pub codec: Codec,
-    /// Where its seal says that its batches end.
-    pub sealed_end: Option<u32>,
+    /// Where its batches end, as far as is known.
+    pub end: u32,
+    /// Whether its summary is known to have been flushed, so that a flaw in it is damage.
+    pub has_summary: bool,
+    /// Recovery keeps its records.
+    pub is_kept: bool,
+    /// Recovery could not list its records, and so dropped all that is older.
+    pub is_damaged: bool,
 }
 
-/// One partition's log.
-pub(crate) struct RecoveredLog {
-    /// In order, from `found.tail` on. There can be gaps.
-    pub links: Vec<Link>,
-    /// The log's bounds according to the superblock and the survey.
-    pub found: Bounds,
-    /// The log's bounds after the replay. Records before this tail were dropped because of damage,
-    /// and records past this end are a torn tail.
-    pub kept: Bounds,
+/// One partition's logs.
+pub(crate) struct RecoveredLogs {
+    pub segments: Vec<RecoveredSegment>,
+    /// How many runs of segments recovery needed and did not find.
+    pub gaps: usize,
 }
 
-impl RecoveredLog {
-    fn new(cx: &DriveContext, chain: &Chain) -> Self {
-        let links = chain.links.iter().map(|seen| Link {
-            codec: cx.drive().allocator().codec(seen.id, seen.identity),
-            sealed_end: seen.sealed_end,
-        });
-        Self { links: links.collect(), found: chain.bounds, kept: chain.bounds }
-    }
-
-    /// Whether the segment's summary is known to have been flushed, so that a flaw in it is damage
-    /// rather than a torn write.
-    pub fn is_summarised(&self, sequence: Sequence) -> bool {
-        sequence == self.found.resumed.sequence || sequence < self.found.flushed.sequence
-    }
-
-    /// Where the log ends.
-    pub fn end(&self) -> Position {
-        self.kept.resumed
+impl RecoveredLogs {
+    pub(super) fn new(cx: &DriveContext, chain: &Chain, damaged: &[Link]) -> Self {
+        let segment = |&Link { found, end, has_summary }: &Link, is_kept| RecoveredSegment {
+            codec: cx.drive().allocator().codec(found.id, found.identity),
+            end,
+            has_summary,
+            is_kept,
+            is_damaged: damaged.iter().any(|link| link.found.id == found.id),
+        };
+        let dropped = chain.dropped.iter().map(|link| segment(link, false));
+        let kept = chain.links.iter().flatten().map(|link| segment(link, true));
+        Self { segments: dropped.chain(kept).collect(), gaps: chain.missing.len() }
     }
 }
 
-/// Fills the index of one of the drives, and describes each partition's log. The store must have
-/// one core, with no tasks of its own. It never becomes ready. Returns none if recovery fails.
+pub(crate) struct RecoveredDrive {
+    /// By partition.
+    pub logs: Vec<RecoveredLogs>,
+    /// Its journal has lost rounds, and with them all its items.
+    pub has_damaged_journal: bool,
+}
+
+/// Fills the index of one of the drives, and describes what it holds. The store must have one core,
+/// with no tasks of its own. It never becomes ready. Returns none if recovery fails.
 pub(crate) async fn dry_run(
     recovery: &Recovery,
     contexts: &[DriveContext],
     cx: &DriveContext,
-) -> Option<Vec<RecoveredLog>> {
+) -> Option<RecoveredDrive> {
+    recovery.is_dry_run.store(true, Ordering::Relaxed);
+    let mut stored = recovery.take_stored(cx.number());
+    let has_damaged_journal = stored.recorded.is_damaged;
     let (mut leader, mut helper) = (
-        pin!(recover_drive(recovery, cx, recovery.take_file(cx.number()))),
+        pin!(recover_partitions(recovery, cx, &mut stored)),
         Some(Box::pin(replay_partitions(recovery, contexts))),
     );
-    let mut logs = Vec::new();
-    let file = poll_fn(|_| {
+    let logs = poll_fn(|_| {
         let led = step(leader.as_mut());
-        // The leader queues all of a drive's jobs in one step, and only the helper takes them.
-        if logs.is_empty() {
-            let work = recovery.work.lock();
-            logs.extend(work.jobs.iter().map(|job| RecoveredLog::new(cx, &job.chain)));
-        }
         helper.take_if(|helper| step(helper.as_mut()).is_ready());
         led
-    })
-    .await?;
-    for (log, kept) in logs.iter_mut().zip(file.superblock.logs) {
-        log.kept = kept;
-    }
-    Some(logs)
+    });
+    Some(RecoveredDrive { logs: logs.await?, has_damaged_journal })
 }

@@ -1,51 +1,75 @@
 //! Rebuilds the index from the device, on all cores.
 //!
 //! ```text
-//!   a drive's writer core:  survey ──► a job for each partition ──► superblock ──► ready
-//!   every core:                         └─ chain ─► replay ─┘
+//!   a drive's writer core:  survey ──► a job for each partition ──► checkpoint ──► ready
+//!   every core:                         └─ chain ─► tail ─► replay ─┘
 //! ```
 //!
-//! A clean start and one after a crash take the same path. Until the superblock is written, nothing on
-//! the device changes but summaries that were missing, so recovery can itself be cut short.
+//! A clean start and one after a crash take the same path. Until the checkpoint is written, nothing
+//! on the device changes but batches and summaries that were missing, so recovery can itself be cut
+//! short.
 
 mod chain;
 pub(crate) mod dry_run;
+mod indexing;
+mod partition;
+mod recorded;
 mod replay;
+mod restart;
 mod survey;
+mod tail;
+mod version_1;
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use dry_run::RecoveredLogs;
 use parking_lot::Mutex;
+pub(crate) use recorded::Recorded;
+use recorded::RecordedPartition;
+pub(super) use restart::Restart;
+use survey::FoundSegment;
 
 use crate::base::clock::Expiry;
-use crate::base::error::{Doing, Error};
+use crate::base::error::{Doing, Error, Result};
 use crate::base::task::unless;
-use crate::format::superblock::{Bounds, State, Superblock};
+use crate::format::Generation;
+use crate::format::membership::SHARES;
+use crate::format::superblock::{Root, State, Superblock};
 use crate::index::Rebuild;
 use crate::log::superblock::SuperblockFile;
 use crate::state::context::DriveContext;
 use crate::state::drive::Drive;
 use crate::state::store::StoreState;
-use chain::Chain;
-use replay::{HeldShares, Replay};
 
-/// One partition to replay.
+/// For each share of the keys that the drive holds, the first generation whose records are valid.
+type HeldShares = [Option<Generation>; SHARES];
+
+/// What has been read of a drive before its cores start.
+pub(crate) struct Stored {
+    pub file: SuperblockFile,
+    pub recorded: Recorded,
+}
+
+/// One partition to recover.
 struct Job {
     drive: usize,
     partition: usize,
-    chain: Chain,
+    found: Vec<FoundSegment>,
+    recorded: RecordedPartition,
+    /// The first generation of the last run.
+    run: Generation,
     shares: Arc<HeldShares>,
 }
 
 struct Work {
     /// By drive, until its writer takes it.
-    files: Vec<Option<SuperblockFile>>,
+    stored: Vec<Option<Stored>>,
     jobs: VecDeque<Job>,
-    /// By drive: the bounds of each replayed partition's log.
-    replayed: Vec<Vec<(usize, Bounds)>>,
+    /// By drive: the partitions that have been recovered.
+    replayed: Vec<Vec<(usize, RecoveredLogs)>>,
     /// The memory available to index rebuilds: the spare memory, and that of the indexes not yet
     /// filled.
     memory_bytes: usize,
@@ -57,6 +81,9 @@ struct Work {
 pub(crate) struct Recovery {
     work: Mutex<Work>,
     failed: AtomicBool,
+    is_dry_run: AtomicBool,
+    /// By drive: the format that it was found in.
+    versions: Vec<u32>,
     /// The progress so far. Each segment counts one step for the survey, and [`REPLAY_STEPS`] when
     /// it is replayed or skipped.
     steps_done: AtomicUsize,
@@ -66,12 +93,13 @@ pub(crate) struct Recovery {
 const REPLAY_STEPS: usize = 9;
 
 impl Recovery {
-    pub fn new(files: Vec<SuperblockFile>, drives: &[Drive], recovery_bytes: usize) -> Self {
+    pub fn new(stored: Vec<Stored>, drives: &[Drive], recovery_bytes: usize) -> Self {
         let indexes = drives.iter().map(|drive| drive.partitions().len() * index_bytes(drive));
+        let versions = stored.iter().map(|drive| drive.file.superblock.version()).collect();
         let work = Work {
-            files: files.into_iter().map(Some).collect(),
+            stored: stored.into_iter().map(Some).collect(),
             jobs: VecDeque::new(),
-            replayed: vec![Vec::new(); drives.len()],
+            replayed: drives.iter().map(|_| Vec::new()).collect(),
             memory_bytes: recovery_bytes + indexes.sum::<usize>(),
             running: 0,
             drives_left: drives.len(),
@@ -80,6 +108,8 @@ impl Recovery {
         Self {
             work: Mutex::new(work),
             failed: AtomicBool::new(false),
+            is_dry_run: AtomicBool::new(false),
+            versions,
             steps_done: AtomicUsize::new(0),
             steps: drives
                 .iter()
@@ -97,9 +127,17 @@ impl Recovery {
         self.work.lock().error.take()
     }
 
-    /// A drive's superblock, for its writer.
-    pub fn take_file(&self, drive: usize) -> SuperblockFile {
-        self.work.lock().files[drive].take().expect("a drive has one writer")
+    /// For a drive's writer.
+    pub fn take_stored(&self, drive: usize) -> Stored {
+        self.work.lock().stored[drive].take().expect("a drive has one writer")
+    }
+
+    fn is_dry_run(&self) -> bool {
+        self.is_dry_run.load(Ordering::Relaxed)
+    }
+
+    fn is_version_1(&self, drive: usize) -> bool {
+        self.versions[drive] == 1
     }
 
     /// Whether the store will never become ready. A drive that fails ends recovery, because its
@@ -132,9 +170,10 @@ impl Recovery {
     }
 
     /// The next job, if there is memory for it. One job at a time is always allowed.
-    fn take_job(&self, drives: &[Drive]) -> Option<Job> {
+    fn take_job(&self, store: &StoreState) -> Option<Job> {
         let work = &mut *self.work.lock();
-        let needed = index_bytes(&drives[work.jobs.front()?.drive]) * (1 + Rebuild::SIZE_FACTOR);
+        let drive = &store.drives()[work.jobs.front()?.drive];
+        let needed = index_bytes(drive) + rebuild_bytes(store, drive);
         if needed > work.memory_bytes && work.running > 0 {
             return None;
         }
@@ -148,43 +187,71 @@ fn index_bytes(drive: &Drive) -> usize {
     drive.partitions()[0].index().bytes_max()
 }
 
-/// Recovers a drive, as its writer. Returns the superblock to write, or none if recovery has failed or
-/// the store is being stopped.
+/// What rebuilding one partition's index takes besides the index.
+fn rebuild_bytes(store: &StoreState, drive: &Drive) -> usize {
+    (index_bytes(drive) as f64 * Rebuild::size_factor(store.tenants().is_some())) as usize
+}
+
+/// Recovers a drive, as its writer. Returns none if recovery has failed or the store is being
+/// stopped.
 pub(super) async fn recover_drive(
     recovery: &Recovery,
     cx: &DriveContext,
-    mut file: SuperblockFile,
-) -> Option<SuperblockFile> {
-    let drive = cx.drive();
-    let abandoned = || recovery.has_failed(cx.store()) || cx.core().is_stopping();
-    let found = unless(abandoned, survey::survey(cx, recovery)).await?;
+    mut stored: Stored,
+) -> Option<Restart> {
+    recover_partitions(recovery, cx, &mut stored).await?;
+    Restart::new(cx.drive(), stored).map_err(|error| recovery.fail(cx, error)).ok()
+}
 
-    let lost = must_start_empty(cx, &file.superblock);
+async fn recover_partitions(
+    recovery: &Recovery,
+    cx: &DriveContext,
+    stored: &mut Stored,
+) -> Option<Vec<RecoveredLogs>> {
+    let (drive, Stored { file: SuperblockFile { superblock, .. }, recorded }) =
+        (cx.drive(), stored);
+    let abandoned = || recovery.has_failed(cx.store()) || cx.core().is_stopping();
+    let found = unless(abandoned, survey::survey(cx, recovery, recorded)).await?;
+    if let Root::Version1(root) = &superblock.root {
+        version_1::record(root, &found, drive.geometry().segments(), recorded);
+    }
+
     // In a store with tenants, a pending store-wide clearing dates from before it had any. It is
     // applied now, so that it cannot delete their items later.
-    let cleared = file.superblock.clear_at.has_passed(if cx.store().tenants().is_some() {
-        u32::MAX
-    } else {
-        cx.seconds()
-    });
-    if cleared {
-        file.superblock.clear_at = Expiry::NEVER;
+    let now = if cx.store().tenants().is_some() { u32::MAX } else { cx.seconds() };
+    let is_cleared = superblock.clear_at.has_passed(now);
+    if is_cleared {
+        superblock.clear_at = Expiry::NEVER;
         drive.cancel_clearing();
     }
-    let chains = chain::link(&file.superblock, found, lost || cleared);
-    let linked: usize = chains.iter().map(|chain| chain.links.len()).sum();
-    recovery.advance((drive.geometry().segments() - linked) * REPLAY_STEPS);
-    let membership = &file.superblock.membership;
+    let is_emptied = must_start_empty(cx, superblock) || is_cleared;
+    if recorded.is_damaged && !is_emptied {
+        refuse_damage(cx).map_err(|error| recovery.fail(cx, error)).ok()?;
+        cx.counters().damaged.add(1);
+        tracing::error!("the journal of {} is damaged, so its items are lost", drive.name());
+    }
+    if is_emptied || recorded.is_damaged {
+        recorded.run = Generation(u64::MAX);
+        recorded.partitions.fill_with(RecordedPartition::default);
+    }
+
+    let logs = recorded.partitions.iter().flat_map(|partition| &partition.logs);
+    let listed: usize = logs.map(|log| log.ends.len()).sum();
+    recovery.advance(drive.geometry().segments().saturating_sub(listed) * REPLAY_STEPS);
+    let (membership, run) = (&superblock.membership, recorded.run);
     let since =
         |share| (membership.holder(share) == drive.salt()).then(|| membership.shares[share].since);
     let shares = Arc::new(std::array::from_fn(since));
-    let job = |(partition, chain)| Job {
+    let job = |(partition, (found, recorded))| Job {
         drive: cx.number(),
         partition,
-        chain,
+        found,
+        recorded,
+        run,
         shares: Arc::clone(&shares),
     };
-    recovery.work.lock().jobs.extend(chains.into_iter().enumerate().map(job));
+    let jobs = found.into_iter().zip(recorded.partitions.drain(..)).enumerate().map(job);
+    recovery.work.lock().jobs.extend(jobs);
     cx.store().cores().wake_waiters();
 
     let replayed = cx.wait_until(|| {
@@ -192,17 +259,20 @@ pub(super) async fn recover_drive(
         let whole = replayed.len() == drive.partitions().len();
         (whole || abandoned()).then(|| whole.then(|| std::mem::take(replayed)))
     });
-    let mut used = vec![false; drive.geometry().segments()];
-    for (partition, bounds) in replayed.await? {
-        file.superblock.logs[partition] = bounds;
-        drive.partitions()[partition]
-            .lock()
-            .log()
-            .segments()
-            .for_each(|id| used[id.0 as usize] = true);
+    let mut replayed = replayed.await?;
+    replayed.sort_by_key(|&(partition, _)| partition);
+    Some(replayed.into_iter().map(|(_, logs)| logs).collect())
+}
+
+fn refuse_damage(cx: &DriveContext) -> Result<()> {
+    if cx.store().config().evict || cx.store().config().accept_damage {
+        return Ok(());
     }
-    drive.allocator().release(drive.geometry().log_segments().filter(|id| !used[id.0 as usize]));
-    Some(file)
+    Err(Error::Invalid(format!(
+        "damage on {} would cost keys, and the store was left as it is; restore it, or accept the \
+         loss with --accept-damage",
+        cx.drive().name()
+    )))
 }
 
 /// Logs how the drive was last stopped, and returns whether its contents must be dropped.
@@ -239,19 +309,18 @@ pub(super) async fn replay_partitions(recovery: &Recovery, contexts: &[DriveCont
     let store = contexts[0].store();
     let next = || match store.is_ready() || recovery.has_failed(store) {
         true => Some(None),
-        false => recovery.take_job(store.drives()).map(Some),
+        false => recovery.take_job(store).map(Some),
     };
     while let Some(job) = contexts[0].wait_until(next).await {
-        let cx = &contexts[job.drive];
-        let replay = async {
-            Replay::new(cx, job.partition, &job.chain, &job.shares)?.run(&job.chain, recovery).await
-        };
-        let Some(replayed) = unless(|| recovery.has_failed(store), replay).await else { return };
-        match replayed {
-            Ok(bounds) => {
+        let (cx, partition) = (&contexts[job.drive], job.partition);
+        let recovered =
+            unless(|| recovery.has_failed(store), partition::recover(cx, recovery, job));
+        let Some(recovered) = recovered.await else { return };
+        match recovered {
+            Ok(logs) => {
                 let work = &mut *recovery.work.lock();
-                work.replayed[job.drive].push((job.partition, bounds));
-                work.memory_bytes += index_bytes(cx.drive()) * Rebuild::SIZE_FACTOR;
+                work.replayed[cx.number()].push((partition, logs));
+                work.memory_bytes += rebuild_bytes(store, cx.drive());
                 work.running -= 1;
             }
             Err(error) => recovery.fail(cx, error),

@@ -1,9 +1,9 @@
 //! The survey: reads the first and last block headers of every segment, to find which log it
 //! belongs to.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use crate::background::recovery::Recovery;
+use super::{Recorded, Recovery};
 use crate::device::io::Class;
 use crate::format::block::{BlockHeader, HEADER_BYTES, Identity, Role};
 use crate::format::{BLOCK_BYTES, Position, SegmentId};
@@ -23,11 +23,21 @@ pub(super) struct FoundSegment {
     pub records: u32,
 }
 
-pub(super) async fn survey(cx: &DriveContext, recovery: &Recovery) -> Vec<FoundSegment> {
+/// Returns the segments of each partition.
+pub(super) async fn survey(
+    cx: &DriveContext,
+    recovery: &Recovery,
+    recorded: &Recorded,
+) -> Vec<Vec<FoundSegment>> {
     let (drive, io) = (cx.drive(), cx.io());
-    let mut segments = drive.geometry().log_segments();
+    // A segment's first batch may be only in the journal.
+    let batches = recorded.partitions.iter().flat_map(|partition| &partition.batches);
+    let journaled: BTreeMap<_, _> = batches.map(|(address, bytes)| (*address, bytes)).collect();
+    let is_in_journal =
+        |id| recorded.journal.iter().any(|journal| journal.root.taken().any(|own| own == id));
+    let mut segments = drive.geometry().log_segments().filter(|&id| !is_in_journal(id));
     let mut reads = VecDeque::new();
-    let mut found = Vec::new();
+    let mut found = vec![Vec::new(); drive.partitions().len()];
     loop {
         for id in segments.by_ref().take(SEGMENTS_IN_FLIGHT - reads.len()) {
             let start = drive.geometry().start(id);
@@ -38,7 +48,9 @@ pub(super) async fn survey(cx: &DriveContext, recovery: &Recovery) -> Vec<FoundS
             ));
         }
         let Some((id, ends)) = reads.pop_front() else { return found };
-        let mut latest: Option<BlockHeader> = None;
+        let start = drive.geometry().start(id);
+        let mut latest =
+            journaled.get(&start).and_then(|bytes| BlockHeader::decode(bytes, drive.salt(), start));
         for (address, ticket) in ends {
             let bytes = ticket.wait().await;
             let header =
@@ -47,13 +59,15 @@ pub(super) async fn survey(cx: &DriveContext, recovery: &Recovery) -> Vec<FoundS
             latest =
                 latest.into_iter().chain(header).max_by_key(|header| header.identity.generation);
         }
-        found.extend(latest.map(|BlockHeader { identity, flushed, role }| {
+        if let Some(BlockHeader { identity, flushed, role }) = latest
+            && let Some(found) = found.get_mut(usize::from(identity.partition))
+        {
             let (sealed_end, records) = match role {
                 Role::Seal { data_end, count, .. } => (Some(data_end), count),
                 _ => (None, 0),
             };
-            FoundSegment { id, identity, flushed, sealed_end, records }
-        }));
+            found.push(FoundSegment { id, identity, flushed, sealed_end, records });
+        }
         recovery.advance(1);
     }
 }

@@ -1,92 +1,167 @@
 //! The part of a commit that holds its partition's lock.
 
-use super::Body;
-use crate::format::RecordId;
+use crate::base::clock::Expiry;
+use crate::base::config::Durability;
+use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::format::summary::Entry;
+use crate::format::{Generation, RecordId, Stream};
 use crate::index::Pointer;
 use crate::log::allocator::Purpose;
 use crate::log::{Busy, Record};
+use crate::ops::barrier::Barrier;
+use crate::ops::large::Upload;
 use crate::ops::lookup::{Lookup, Verdict};
 use crate::ops::refusal::{Refusal, check_room, no_room, request_room};
 use crate::state::context::DriveContext;
 use crate::state::live_data::Charge;
-use crate::state::partition::{OldEntry, Partition, PartitionGuard};
-use crate::state::removals::Removal;
+use crate::state::partition::{OldEntry, Partition, PartitionGuard, Removal};
 
-/// One change, under its partition's lock.
-pub(super) struct Edit<'a> {
-    pub cx: &'a DriveContext,
-    pub lookup: &'a Lookup,
-    pub partition: &'a Partition,
-    pub guard: PartitionGuard<'a>,
-    /// Where the key's new record is.
-    pub written: Option<RecordId>,
+/// Why a record is written.
+#[derive(Clone, Copy)]
+pub(super) enum Reason<'a> {
+    /// The key has a new value, which came in this upload if it is large.
+    Store(Option<&'a Upload>),
+    Amend,
+    /// A tenant's item has been read, and would otherwise soon be evicted.
+    Renewal,
 }
 
-impl Edit<'_> {
-    pub fn store(
+/// One change to a key that is still as its lookup saw it.
+pub(super) struct Edit<'a> {
+    cx: &'a DriveContext,
+    lookup: &'a Lookup,
+    number: usize,
+    partition: &'a Partition,
+    guard: PartitionGuard<'a>,
+    /// The key's entry before the change.
+    old: Option<OldEntry>,
+    is_touch: bool,
+    /// The key had no entry, and has none.
+    is_miss: bool,
+}
+
+impl<'a> Edit<'a> {
+    pub fn begin(cx: &'a DriveContext, lookup: &'a Lookup) -> Result<Self, Refusal> {
+        let number = cx.drive().partition_of(lookup.hash);
+        let partition = &cx.drive().partitions()[number];
+        let guard = partition.lock();
+        let mut edit = Self {
+            cx,
+            lookup,
+            number,
+            partition,
+            guard,
+            old: None,
+            is_touch: false,
+            is_miss: false,
+        };
+        edit.check_tenant()?;
+        edit.guard.admit_change().map_err(|Busy| request_room(cx, Purpose::Delete))?;
+        edit.old = edit.validate()?;
+        Ok(edit)
+    }
+
+    pub fn take_id(&self) -> Result<u64, Refusal> {
+        self.cx.drive().ids().take(1).ok_or_else(|| request_room(self.cx, Purpose::Reclaim))
+    }
+
+    /// Appends the key's new record, and gives it a CAS if it `needs_cas`.
+    pub fn write(
         &mut self,
         record: &mut Record<'_>,
-        body: Body<'_>,
-        value: &[u8],
-    ) -> Result<(), Refusal> {
-        let old = self.validate()?;
-        if let Body::Upload(upload) = body
-            && upload.was_evicted(&self.guard)
-        {
+        needs_cas: bool,
+        reason: Reason<'_>,
+    ) -> Result<RecordId, Refusal> {
+        let (cx, hash, old) = (self.cx, record.hash, self.old);
+        let upload = if let Reason::Store(upload) = reason { upload } else { None };
+        if upload.is_some_and(|upload| upload.was_evicted(&self.guard)) {
             return Err(Refusal::Full);
         }
-        // A new value starts with a read count of 0.
-        self.replace(old.map(|(old, _)| old), 0, record)?;
-        let value_bytes = record.chunks.map_or(value.len() as u64, |all| all.value_bytes());
-        self.cx.counters().stores.add(1);
-        self.cx.counters().stored_bytes.add(record.key.len() as u64 + value_bytes);
-        Ok(())
-    }
-
-    pub fn amend(&mut self, record: &mut Record<'_>) -> Result<(), Refusal> {
-        let old = self.validate()?;
-        self.replace(old.map(|(old, _)| old), old.map_or(0, |(_, reads)| reads), record)
-    }
-
-    /// Returns whether the partition must be flushed for the key to stay gone.
-    pub fn delete(&mut self, tombstone: &Record<'_>) -> Result<bool, Refusal> {
-        let old = self.validate()?.map(|(old, _)| old);
-        self.guard.delete(tombstone, old).map_err(|Busy| request_room(self.cx))
-    }
-
-    fn replace(
-        &mut self,
-        old: Option<OldEntry>,
-        reads: u8,
-        record: &mut Record<'_>,
-    ) -> Result<(), Refusal> {
-        if !self.cx.store().config().evict {
-            // An upload's chunks were admitted as they came.
-            let new = Charge::of(&Entry::new(record.hash, &record.header, None, 0)).totals().bytes;
-            let old = old.map_or(0, |old| old.charge.totals().bytes);
-            let growth_bytes = if record.chunks.is_some() { 0 } else { new.saturating_sub(old) };
-            check_room(self.cx, growth_bytes)?;
+        // The locks make a key's CAS values rise, and a tenant's serial numbers. The account's also
+        // keeps the tenant's floor from moving, and the tenant from being deleted.
+        let mut account = self.partition.lock_account(record.header.tenant);
+        if needs_cas || account.is_some() {
+            let id = self.take_id()?;
+            record.header.cas = if needs_cas { id } else { record.header.cas };
+            record.header.serial = if account.is_some() { id } else { 0 };
         }
-
-        // The account's lock keeps the tenant's floors from moving, and the tenant from being
-        // deleted.
-        let account = self.partition.lock_account(record.header.tenant);
-        if let Some(account) = &account {
+        let charge =
+            || Charge::of(&Entry::new(hash, &record.header, record.chunks, 0), Generation(0));
+        if !cx.store().config().evict {
+            let packed =
+                |charge: Charge| charge.totals().packed_bytes(cx.drive().geometry().segment_bytes);
+            let granted =
+                old.map_or(0, |old| packed(old.charge)) + upload.map_or(0, Upload::growth_bytes);
+            check_room(cx, packed(charge()).saturating_sub(granted))?;
+        }
+        if let Some(account) = &mut account {
             self.check_tenant()?;
-            if !account.could_hold(Charge::of(&Entry::new(
-                record.hash,
-                &record.header,
-                record.chunks,
-                0,
-            ))) {
-                return Err(Refusal::Full);
-            }
+            account.could_hold(charge()).then_some(()).ok_or(Refusal::Full)?;
+            account.note_write(charge(), matches!(reason, Reason::Renewal));
         }
-        let put = self.guard.put(record, old, reads, Purpose::Store, account);
-        let address = put.map_err(|Busy| no_room(self.cx, &mut self.guard))?;
-        self.written = Some(self.cx.drive().allocator().record_at(address));
+
+        let reads = match old {
+            Some(old) => old.pointer.reads,
+            None => self.partition.index().ghosts().take(hash).into(),
+        };
+        let put = self.guard.put(record, old, reads, account);
+        let address = put.map_err(|Busy| no_room(cx, &mut self.guard))?;
+        match reason {
+            Reason::Store(_) => self.discount_chunks(upload.map_or(0, Upload::commit)),
+            Reason::Amend => {}
+            Reason::Renewal => self.guard.logs_mut().log_mut(Stream::New).end_volatility(),
+        }
+        Ok(cx.drive().allocator().record_at(address))
+    }
+
+    /// Changes only the item's expiry. Returns false if its record must be written for that.
+    pub fn touch(&mut self, expiry: Expiry) -> bool {
+        let old = self.old.expect("the lookup found an item");
+        self.is_touch = old.charge.expiry == expiry || self.guard.touch(old, expiry);
+        self.is_touch
+    }
+
+    pub fn delete(&mut self) -> Result<(), Refusal> {
+        let deleted = self.guard.delete(self.lookup.hash, self.old);
+        deleted.map_err(|Busy| request_room(self.cx, Purpose::Delete))?;
+        self.discount_chunks(0);
+        self.is_miss = self.old.is_none();
         Ok(())
+    }
+
+    /// Adds to `barrier` what the reply to the change must wait for.
+    pub fn finish(mut self, invalidates: bool, barrier: &mut Barrier) {
+        let (cx, number, group_commit) = (self.cx, self.number, self.cx.drive().group_commit());
+        let round = match cx.store().config().effective_durability() {
+            Durability::Shutdown => 0,
+            Durability::Consistent => {
+                let is_volatile =
+                    |old: OldEntry| self.guard.log(Stream::New).is_volatile(old.pointer.address);
+                let is_exposed = self.old.is_some_and(|old| self.is_touch || !is_volatile(old));
+                group_commit.mark_dirty(number);
+                let ask = || group_commit.ask_for_notes(number);
+                let round = self.guard.note_change(self.lookup.hash, is_exposed, ask);
+                if is_enabled(Failpoint::NoteNotAwaited) { 0 } else { round }
+            }
+            _ if self.is_miss && self.guard.are_removals_durable() => 0,
+            Durability::Periodic if !invalidates => {
+                group_commit.mark_dirty(number);
+                0
+            }
+            _ => group_commit.ask_for_flush(1 << number),
+        };
+        if round > 0 && !group_commit.has_finished(round) {
+            barrier.add(cx.number(), round);
+        }
+        cx.core().stay_awake();
+    }
+
+    /// Notes that the old value's chunks are dead, but for the first `kept`.
+    fn discount_chunks(&mut self, kept: u64) {
+        if let Some(chunks) = self.lookup.found().and_then(|found| found.chunks.as_ref()) {
+            let ids = chunks.ids().skip(kept as usize);
+            self.guard.discount_chunks(self.lookup.hash, ids, Removal::Unrecoverable);
+        }
     }
 
     /// Refuses a change whose tenant has been deleted, or has evicted or cleared the item that the
@@ -97,49 +172,41 @@ impl Edit<'_> {
         let seen = self.lookup.found().filter(|_| self.lookup.item().is_some());
         if !tenants.is_current(space) {
             Err(Refusal::Full)
-        } else if seen.is_some_and(|seen| self.partition.hides(space.id, seen.record_id.address)) {
+        } else if seen
+            .is_some_and(|seen| tenants.hides(space.id, seen.charge(self.lookup.hash).serial))
+        {
             Err(Refusal::Conflict)
         } else {
             Ok(())
         }
     }
 
-    /// The key's entry and its count of reads, if the index is as the lookup saw it.
-    pub fn validate(&mut self) -> Result<Option<(OldEntry, u8)>, Refusal> {
-        self.check_tenant()?;
-        let candidates = self.partition.index().candidates(self.lookup.hash);
-        let record_id = |pointer: &Pointer| self.cx.drive().allocator().record_at(pointer.address);
-        if let Some(found) = self.lookup.found() {
-            let entry =
-                candidates.into_iter().find(|(_, pointer)| record_id(pointer) == found.record_id);
-            let (slot, Pointer { address, reads, .. }) = entry.ok_or(Refusal::Conflict)?;
-            return Ok(Some((
-                OldEntry { slot, address, charge: found.charge(self.lookup.hash) },
-                reads,
-            )));
+    /// The key's entry, if the index is as the lookup saw it.
+    fn validate(&mut self) -> Result<Option<OldEntry>, Refusal> {
+        let (cx, lookup) = (self.cx, self.lookup);
+        if let Some(found) = lookup.found() {
+            let old = self.guard.entry_of(lookup.hash, found.record_id, found.charge(lookup.hash));
+            let untouched = old.filter(|old| old.charge.expiry == found.header.expiry);
+            return untouched.map(Some).ok_or(Refusal::Conflict);
         }
-        if candidates
-            .iter()
-            .any(|(_, pointer)| self.lookup.verdict_on(record_id(pointer)).is_none())
-        {
-            self.lookup.skips_hidden.set(false);
+        let candidates = self.partition.index().candidates(lookup.hash);
+        let verdict =
+            |pointer: Pointer| lookup.verdict_on(cx.drive().allocator().record_at(pointer.address));
+        let any = |wanted| candidates.iter().any(|&(_, pointer)| verdict(pointer) == wanted);
+        if any(None) {
             return Err(Refusal::Conflict);
         }
         // An entry that cannot be read may be this key's, and a key must never have two entries.
-        let verdict = |pointer: &Pointer| self.lookup.verdict_on(record_id(pointer));
-        if candidates
-            .iter()
-            .any(|(_, one)| verdict(one) == Some(Verdict::Unreadable { may_be_dropped: false }))
-        {
+        if any(Some(Verdict::Unreadable { may_be_dropped: false })) {
             return Err(Refusal::Failed);
         }
-        for (slot, pointer) in candidates {
-            let verdict = verdict(&pointer);
+        for &(slot, pointer) in &candidates {
+            let verdict = verdict(pointer);
             if verdict != Some(Verdict::AnotherKey) {
-                self.cx.counters().damaged.add((verdict != Some(Verdict::Damaged)).into());
-                let old =
-                    OldEntry { slot, address: pointer.address, charge: Charge::guess(pointer) };
-                self.guard.remove(old, Removal::OfUnknownKey);
+                let condemned =
+                    self.guard.condemn(OldEntry { slot, pointer, charge: Charge::guess(pointer) });
+                condemned.map_err(|Busy| request_room(cx, Purpose::Delete))?;
+                cx.counters().damaged.add((verdict != Some(Verdict::Damaged)).into());
             }
         }
         Ok(None)

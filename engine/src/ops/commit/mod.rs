@@ -6,13 +6,12 @@
 
 mod edit;
 
-use edit::Edit;
-use zerocopy::IntoBytes;
+use edit::{Edit, Reason};
 
 use crate::base::clock::Expiry;
-use crate::base::config::Durability;
 use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::cache::{OfferedOn, RecordView};
+use crate::format::RecordId;
 use crate::format::compression::Compressor;
 use crate::format::record::{INLINE_BYTES_MAX, Kind, RecordHeader};
 use crate::log::Record;
@@ -20,7 +19,7 @@ use crate::log::contents::Want;
 use crate::ops::barrier::Barrier;
 use crate::ops::large::Upload;
 use crate::ops::lookup::Lookup;
-use crate::ops::refusal::{Refusal, request_room};
+use crate::ops::refusal::Refusal;
 use crate::state::context::DriveContext;
 
 /// The value of a [`Change::Store`].
@@ -84,97 +83,130 @@ pub(crate) fn commit(
     change: Change<'_>,
     barrier: &mut Barrier,
 ) -> Result<u64, Refusal> {
-    let drive = cx.drive();
-    if !drive.is_serving() {
+    if !cx.drive().is_serving() {
         return Err(Refusal::Failed);
     }
-    // Compression and the value's checksum are the slow parts, so they come before the lock.
-    let mut compressor = cx.core().compressor();
-    let (mut record, value) = record_for(lookup, key, change, compressor.as_deref_mut());
-    let attributes = match change {
-        Change::Store(new, _) | Change::Amend(new) => Some(new),
-        Change::Delete => None,
+    let (new, body) = match change {
+        Change::Store(new, body) => (new, Some(body)),
+        Change::Amend(new) => (new, None),
+        Change::Delete => return delete(cx, lookup, barrier).map(|()| 0),
     };
-    let number = drive.partition_of(lookup.hash);
-    let partition = &drive.partitions()[number];
-    let mut edit = Edit { cx, lookup, partition, guard: partition.lock(), written: None };
-    if attributes.is_some_and(|new| new.cas.is_none()) {
-        // Under the lock, so that a key's CAS values rise.
-        record.header.cas = drive.ids().take(1).ok_or_else(|| request_room(cx))?;
+    let has_expired = new.expiry.has_passed(cx.seconds());
+    if body.is_none()
+        && let Some(item) = lookup.item()
+        && (new.flags, new.marks, new.cas) == (item.flags, item.marks, Some(item.cas))
+    {
+        if has_expired {
+            return delete(cx, lookup, barrier).map(|()| item.cas);
+        }
+        let mut edit = Edit::begin(cx, lookup)?;
+        if edit.touch(new.expiry) {
+            edit.finish(new.invalidates, barrier);
+            return Ok(item.cas);
+        }
     }
-    let admitted = match change {
-        Change::Store(_, Body::Upload(upload)) => upload.admitted,
-        Change::Delete => true,
-        _ => drive.writes().budget().admits(lookup.item().is_some_and(|old| old.reads > 0)),
+
+    let (reason, is_admitted) = match body {
+        Some(Body::Upload(upload)) => (Reason::Store(Some(upload)), upload.admitted),
+        _ => (
+            body.map_or(Reason::Amend, |_| Reason::Store(None)),
+            cx.drive().writes().budget().admits(lookup.item().is_some_and(|old| old.reads > 0)),
+        ),
     };
-    let needs_flush = match change {
-        Change::Amend(_) if lookup.found().is_some_and(|old| old.header == record.header) => {
-            edit.validate().map(|_| true)?
-        }
-        Change::Store(_, body) if admitted => {
-            edit.store(&mut record, body, value).map(|()| true)?
-        }
-        Change::Amend(_) if admitted => edit.amend(&mut record).map(|()| true)?,
-        _ if !admitted && is_enabled(Failpoint::UnadmittedKeepsOld) => false,
+    if !is_admitted {
         // A value that the write budget rejects is treated as stored and evicted at once, so the
         // old value is deleted.
-        _ => edit.delete(&record_for(lookup, key, Change::Delete, None).0)?,
-    };
-    let written = edit.written;
-    drop(edit);
-    match written {
-        Some(record_id) => {
-            let original = RecordView { record_id, header: &record.header, key, value };
-            cx.store().hot_cache().offer(lookup.hash, &original, OfferedOn::Write);
+        let mut edit = Edit::begin(cx, lookup)?;
+        let cas = new.cas.map_or_else(|| edit.take_id(), Ok)?;
+        if !is_enabled(Failpoint::UnadmittedKeepsOld) {
+            edit.delete()?;
         }
-        None => cx.counters().unadmitted.add((!admitted).into()),
+        edit.finish(new.invalidates || has_expired, barrier);
+        cx.counters().unadmitted.add(1);
+        return Ok(cas);
     }
-    cx.core().stay_awake();
 
-    let durability = cx.store().config().durability;
-    if needs_flush && durability != Durability::Shutdown {
-        if durability == Durability::Always || attributes.is_none_or(|new| new.invalidates) {
-            barrier.add(cx.number(), drive.group_commit().ask_for_flush(1 << number));
-        } else {
-            drive.group_commit().mark_dirty(number);
-        }
+    // Compression and the value's checksum are the slow parts, so they come before the lock.
+    let mut compressor = cx.core().compressor();
+    let (mut record, value) = record_for(lookup, key, new, body, compressor.as_deref_mut());
+    let mut edit = Edit::begin(cx, lookup)?;
+    let written = edit.write(&mut record, new.cas.is_none(), reason)?;
+    edit.finish(new.invalidates || has_expired, barrier);
+    offer(cx, written, &record, value);
+    if let Some(body) = body {
+        let value_bytes = match body {
+            Body::Bytes(value) => value.len() as u64,
+            Body::Upload(upload) => upload.large().chunks.value_bytes() - upload.kept_bytes(),
+        };
+        cx.counters().stores.add(1);
+        cx.counters().stored_bytes.add(key.len() as u64 + value_bytes);
     }
     Ok(record.header.cas)
 }
 
-/// The record that a change would append, without any new CAS yet, and its value before
-/// compression.
+/// Writes the tenant's item that a client has just read again, if that keeps it from being evicted.
+/// The record says nothing new, so nobody waits for it, and it is skipped if there is no room.
+pub(crate) fn renew(cx: &DriveContext, lookup: &Lookup, key: &[u8]) {
+    let (Some(tenants), Some(found)) = (cx.store().tenants(), lookup.found()) else { return };
+    if lookup.want() == Want::Hit
+        && tenants.renews(found.header.tenant, found.charge(lookup.hash).serial)
+        && cx.drive().writes().budget().admits(true)
+        && let Some(item) = lookup.item()
+    {
+        let mut compressor = cx.core().compressor();
+        let (mut record, value) =
+            record_for(lookup, key, item.attributes(), None, compressor.as_deref_mut());
+        let write = |mut edit: Edit<'_>| edit.write(&mut record, false, Reason::Renewal);
+        if let Ok(written) = Edit::begin(cx, lookup).and_then(write) {
+            offer(cx, written, &record, value);
+        }
+    }
+}
+
+fn delete(cx: &DriveContext, lookup: &Lookup, barrier: &mut Barrier) -> Result<(), Refusal> {
+    let mut edit = Edit::begin(cx, lookup)?;
+    edit.delete()?;
+    edit.finish(true, barrier);
+    Ok(())
+}
+
+fn offer(cx: &DriveContext, record_id: RecordId, record: &Record<'_>, value: &[u8]) {
+    let original = RecordView { record_id, header: &record.header, key: record.key, value };
+    cx.store().hot_cache().offer(record.hash, &original, OfferedOn::Write);
+}
+
+/// The record for `body`, or else for the value that the lookup found, without any new CAS yet.
+/// Also returns its value before compression.
 fn record_for<'a>(
     lookup: &'a Lookup,
     key: &'a [u8],
-    change: Change<'a>,
+    new: Attributes,
+    body: Option<Body<'a>>,
     compressor: Option<&'a mut Compressor>,
 ) -> (Record<'a>, &'a [u8]) {
-    let (new, value, chunks) = match change {
-        Change::Store(new, Body::Bytes(value)) => {
+    let (value, chunks) = match body {
+        Some(Body::Bytes(value)) => {
             assert!(value.len() <= INLINE_BYTES_MAX, "a longer value must be uploaded");
-            (new, value, None)
+            (value, None)
         }
-        Change::Store(new, Body::Upload(upload)) => {
+        Some(Body::Upload(upload)) => {
             let chunks = upload.finished_for(lookup.hash);
-            (new, chunks.as_bytes(), Some(*chunks))
+            (chunks.encoded(), Some(*chunks))
         }
-        Change::Amend(new) => {
+        None => {
             assert!(
                 lookup.want() != Want::Header && lookup.item().is_some(),
                 "the value is needed"
             );
             let found = lookup.found().expect("there is an item");
-            (new, found.value(), found.chunks)
+            (found.value(), found.chunks)
         }
-        Change::Delete => (Attributes::new(0, Expiry::NEVER), &[][..], None),
     };
-    let kind = match (change, chunks) {
-        (Change::Delete, _) => Kind::Tombstone,
-        (_, Some(_)) => Kind::Large,
-        (_, None) => Kind::Value,
+    // Recovery and key scans read a manifest as it is stored.
+    let record = match chunks {
+        Some(_) => Record::new(lookup.hash, Kind::Large, key, value, None),
+        None => Record::new(lookup.hash, Kind::Value, key, value, compressor),
     };
-    let record = Record::new(lookup.hash, kind, key, value, compressor);
     let header = RecordHeader { tenant: lookup.space().id, ..new.apply_to(record.header) };
     (Record { header, chunks, ..record }, value)
 }

@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::{Found, ScanStep, ScannedItem, SegmentContext, SegmentCursor};
 use crate::base::clock::Expiry;
 use crate::format::compression;
-use crate::format::record::{Chunks, Kind, PREFIX_BYTES_MAX, RecordHeader};
+use crate::format::manifest::Chunks;
+use crate::format::record::{Kind, PREFIX_BYTES_MAX, RecordHeader};
 use crate::format::summary::Entry;
 
 /// A group of reads is small, as it shares the core's time and read buffers with gets.
@@ -45,19 +46,20 @@ impl SegmentCursor {
             return ScanStep::Reading;
         }
 
-        let (now, wall) = (at.cx.seconds(), at.cx.now().wall_ms / 1000);
+        let (now, wall) =
+            (at.cx.seconds(), at.cx.store().clock().reading(at.cx.now()).wall_ms / 1000);
         let unix_time = |second: u32| (wall + u64::from(second)).saturating_sub(now.into());
         let mut keys = &self.keys[..];
-        for Found { header, value_bytes, reads } in self.found.drain(..) {
+        for Found { entry, header, value_bytes, reads } in self.found.drain(..) {
+            let expiry = at.partition.expiry_of(&at.codec, &entry);
             let key = keys.split_off(..usize::from(header.key_bytes)).expect("each has its key");
-            if !header.expiry.has_passed(now) {
+            if !expiry.has_passed(now) {
                 each(ScannedItem {
                     key,
                     flags: header.flags,
                     cas: header.cas,
                     value_bytes,
-                    expires_at: (header.expiry != Expiry::NEVER)
-                        .then(|| unix_time(header.expiry.0)),
+                    expires_at: (expiry != Expiry::NEVER).then(|| unix_time(expiry.0)),
                     written_at: unix_time(at.codec.identity.opened_at),
                     was_read: reads > 0,
                 });
@@ -83,10 +85,11 @@ impl SegmentCursor {
                 let guard = at.partition.lock();
                 // A segment that was retired since this step began may hold another log's batch by
                 // now.
-                if guard.log().tail() > self.sequence {
+                let log = guard.log(at.codec.identity.stream);
+                if log.codec(self.sequence).is_none() {
                     return;
                 }
-                if let Some(bytes) = guard.log().unwritten_from(at.codec.address_of(&entry)) {
+                if let Some(bytes) = log.unwritten_from(at.codec.address_of(&entry)) {
                     self.examine(at, first, bytes);
                     continue;
                 }
@@ -133,7 +136,7 @@ impl SegmentCursor {
             value_bytes = original as u64;
         }
         self.keys.extend_from_slice(header.key(bytes));
-        self.found.push(Found { header, value_bytes, reads });
+        self.found.push(Found { entry, header, value_bytes, reads });
     }
 }
 

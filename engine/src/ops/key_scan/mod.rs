@@ -1,28 +1,29 @@
-//! Lists a store's items while it serves: each partition's log in turn, from its tail to its head.
+//! Lists a store's items while it serves: each partition's logs in turn, from their oldest segments
+//! to their heads.
 //!
 //! ```text
 //! a block of a summary ──► the entries that the index names ──► their headers and keys, in groups
 //! ```
 //!
-//! A record only ever moves to the head of its log, so a scan that reaches the head has seen every
-//! item that was there throughout, and those that moved meanwhile perhaps twice. A scan never
-//! blocks reclaim: if reclaim or a clearing takes its segment, it continues from the new tail.
+//! A record only ever moves to the head of one of the two logs. So a scan that has reached both
+//! heads has seen every item that was there throughout, and those that moved meanwhile perhaps
+//! twice. A scan never blocks reclaim: if reclaim or a clearing takes its segment, it continues
+//! with the next.
 
 mod keys;
 mod summary;
 
-use std::mem::take;
 use std::ops::Range;
 
 use crate::base::ids::KeySpace;
 use crate::device::io::{Class, Ticket};
-use crate::format::Sequence;
 use crate::format::record::RecordHeader;
 use crate::format::summary::{Codec, Entry};
+use crate::format::{Position, Sequence, Stream};
 use crate::state::context::DriveContext;
-use crate::state::partition::Partition;
+use crate::state::partition::{Partition, PartitionGuard};
 
-/// A pass ends where the log's head was when the pass began. Clients that write faster than the
+/// A pass ends where the new log's head was when the pass began. Clients that write faster than the
 /// scan reads would keep it from ever reaching the head, so after this many passes it stops, and
 /// items written during the scan may be left out.
 const PASSES_MAX: u32 = 8;
@@ -80,12 +81,13 @@ struct Client {
 /// The scan's progress through one partition.
 #[derive(Default)]
 struct PartitionCursor {
-    segment_cursor: SegmentCursor,
+    /// By log.
+    cursors: [SegmentCursor; 2],
+    /// By log: where its head was when the scan last reached that.
+    seen: [Position; 2],
+    is_in_main: bool,
     passes: u32,
     pass_end: Sequence,
-    /// This pass has been in the oldest segment, so reclaim may have moved records beyond the end
-    /// of the pass.
-    met_reclaim: bool,
     met_damage: bool,
 }
 
@@ -103,8 +105,10 @@ struct SegmentCursor {
     live: Vec<(Entry, u8)>,
     /// How many entries of `live` have had their read started.
     started: usize,
-    /// The entries in `live` are the last before the head of the log.
-    at_head: bool,
+    /// The heads of both logs, if the entries in `live` are the last before the head of this one.
+    heads: Option<[Position; 2]>,
+    /// The records before this offset have been listed.
+    listed_bytes: u32,
     /// A record could not be read.
     met_error: bool,
     reads: Vec<(Range<usize>, Ticket)>,
@@ -114,6 +118,7 @@ struct SegmentCursor {
 }
 
 struct Found {
+    entry: Entry,
     header: RecordHeader,
     value_bytes: u64,
     reads: u8,
@@ -139,11 +144,13 @@ impl KeyScan {
     /// The memory that the scan holds. It is bounded by one piece of a summary and one group of
     /// reads.
     pub fn memory_bytes(&self) -> usize {
-        let SegmentCursor { live, reads, found, keys, .. } = &self.cursor.segment_cursor;
-        live.capacity() * size_of::<(Entry, u8)>()
-            + reads.capacity() * size_of::<(Range<usize>, Ticket)>()
-            + found.capacity() * size_of::<Found>()
-            + keys.capacity()
+        let bytes = |SegmentCursor { live, reads, found, keys, .. }: &SegmentCursor| {
+            live.capacity() * size_of::<(Entry, u8)>()
+                + reads.capacity() * size_of::<(Range<usize>, Ticket)>()
+                + found.capacity() * size_of::<Found>()
+                + keys.capacity()
+        };
+        self.cursor.cursors.iter().map(bytes).sum()
     }
 }
 
@@ -182,59 +189,67 @@ impl PartitionCursor {
         client: Client,
         each: &mut impl FnMut(ScannedItem<'_>),
     ) -> ScanStep {
-        let guard = partition.lock();
-        if self.segment_cursor.sequence < guard.log().tail() {
-            self.segment_cursor =
-                SegmentCursor { sequence: guard.log().tail(), ..SegmentCursor::default() };
+        let stream = if self.is_in_main { Stream::Main } else { Stream::New };
+        let (guard, cursor) = (partition.lock(), &mut self.cursors[stream as usize]);
+        let next =
+            guard.log(stream).members(cursor.sequence..).next().map(|(sequence, _)| sequence);
+        if next != Some(cursor.sequence) {
+            *cursor = SegmentCursor::at(next.unwrap_or(cursor.sequence));
         }
-        self.met_reclaim |= self.segment_cursor.sequence == guard.log().tail();
-        let segment = guard.log().codec(self.segment_cursor.sequence);
+        let Some((codec, end)) = guard.log(stream).codec(cursor.sequence) else {
+            return self.change_logs(heads(&guard));
+        };
         drop(guard);
-        let ended = ScanStep::Ended { whole: !self.met_damage };
-        let Some((codec, end)) = segment else { return ended };
         // Reads finish only during a poll, so any finished read was made while the segment was
         // still live.
         let at = SegmentContext { cx, partition, client, codec, end };
 
-        let segment_cursor = &mut self.segment_cursor;
-        if let Some((block, ticket)) = &segment_cursor.summary {
+        if let Some((block, ticket)) = &cursor.summary {
             let (block, Some(fetched)) = (*block, ticket.fetched()) else {
                 return ScanStep::Reading;
             };
-            segment_cursor.summary = None;
-            let sound = segment_cursor.take_summary(&at, block, fetched.as_deref().ok());
-            self.met_damage |= !sound;
-            // Reclaim may have moved some of the entries before they were checked against the
-            // index.
-            self.met_reclaim |= segment_cursor.sequence <= partition.lock().log().tail();
+            cursor.summary = None;
+            self.met_damage |= !cursor.take_summary(&at, block, fetched.as_deref().ok());
             ScanStep::Paused
-        } else if segment_cursor.started < segment_cursor.live.len()
-            || !segment_cursor.reads.is_empty()
-        {
-            let step = segment_cursor.list(&at, each);
-            self.met_damage |= segment_cursor.met_error;
+        } else if cursor.started < cursor.live.len() || !cursor.reads.is_empty() {
+            let step = cursor.list(&at, each);
+            self.met_damage |= cursor.met_error;
             step
-        } else if segment_cursor.at_head {
-            ended
-        } else if segment_cursor.blocks.is_none_or(|blocks| segment_cursor.block < blocks) {
-            segment_cursor.ask_for_summary(&at)
-        } else if self.leave_segment(partition) {
-            ScanStep::Paused
+        } else if let Some(heads) = cursor.heads.take() {
+            cursor.listed_bytes = heads[stream as usize].offset;
+            self.change_logs(heads)
+        } else if cursor.blocks.is_none_or(|blocks| cursor.block < blocks) {
+            cursor.ask_for_summary(&at)
         } else {
-            ended
+            *cursor = SegmentCursor::at(cursor.sequence.next());
+            if !self.is_in_main && cursor.sequence > self.pass_end {
+                self.passes += 1;
+                self.pass_end = partition.lock().log(Stream::New).head().sequence;
+                self.is_in_main = self.passes > PASSES_MAX;
+            }
+            ScanStep::Paused
         }
     }
 
-    /// Returns whether the scan goes on to the next segment.
-    fn leave_segment(&mut self, partition: &Partition) -> bool {
-        let sequence = self.segment_cursor.sequence;
-        self.segment_cursor =
-            SegmentCursor { sequence: sequence.next(), ..SegmentCursor::default() };
-        if sequence < self.pass_end {
-            return true;
+    /// Goes on from the head of one log to what the other has gained, if anything.
+    fn change_logs(&mut self, heads: [Position; 2]) -> ScanStep {
+        let current = usize::from(self.is_in_main);
+        self.seen[current] = heads[current];
+        self.passes += u32::from(self.is_in_main);
+        if self.seen == heads || (self.is_in_main && self.passes > PASSES_MAX) {
+            return ScanStep::Ended { whole: !self.met_damage };
         }
-        self.passes = self.passes.saturating_add(1);
-        self.pass_end = partition.lock().log().head().sequence;
-        take(&mut self.met_reclaim) || self.passes <= PASSES_MAX
+        self.is_in_main = !self.is_in_main;
+        ScanStep::Paused
     }
+}
+
+impl SegmentCursor {
+    fn at(sequence: Sequence) -> Self {
+        Self { sequence, ..Self::default() }
+    }
+}
+
+fn heads(guard: &PartitionGuard<'_>) -> [Position; 2] {
+    Stream::BOTH.map(|stream| guard.log(stream).head())
 }

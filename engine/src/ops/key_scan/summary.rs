@@ -1,23 +1,28 @@
 //! Finds a segment's live entries, a piece of its summary at a time.
 
-use super::{ScanStep, SegmentContext, SegmentCursor};
+use super::{ScanStep, SegmentContext, SegmentCursor, heads};
 use crate::format::BLOCK_BYTES;
-use crate::format::record::Kind;
 use crate::format::summary::Entry;
 
 impl SegmentCursor {
     /// Starts on the next piece of the summary: in RAM, a full block, or the seal.
     pub(super) fn ask_for_summary(&mut self, at: &SegmentContext<'_>) -> ScanStep {
         let guard = at.partition.lock();
-        let (block, readable) = match guard.log().open_summary(self.sequence) {
+        let log = guard.log(at.codec.identity.stream);
+        let segment = at.cx.drive().allocator().segment_at(at.codec.start);
+        // Reclaim may have taken the segment since this step began.
+        if log.codec(self.sequence).is_none() {
+            return ScanStep::Paused;
+        }
+        let (block, readable) = match log.open_summary(self.sequence) {
             Some((blocks, entries)) if blocks == self.block => {
                 // Nothing moves while the lock is held, so these are all the remaining entries.
                 self.keep_live(at, entries);
-                self.at_head = true;
+                self.heads = Some(heads(&guard));
                 return ScanStep::Paused;
             }
-            Some(_) => (Some(self.block), !guard.log().is_writing_summary()),
-            None => (self.blocks.map(|_| self.block), guard.log().is_written(self.sequence)),
+            Some(_) => (Some(self.block), !log.is_writing_summary()),
+            None => (self.blocks.map(|_| self.block), segment.is_reclaimable()),
         };
         drop(guard);
         if !readable {
@@ -57,12 +62,14 @@ impl SegmentCursor {
     /// Keeps the entries of the key space's live items.
     fn keep_live(&mut self, at: &SegmentContext<'_>, entries: &[Entry]) {
         let (index, now) = (at.partition.index(), at.cx.seconds());
-        let space = at.client.space;
+        let (space, listed_bytes) = (at.client.space, self.listed_bytes);
         let items = entries.iter().filter(|entry| {
-            matches!(entry.kind, Kind::Value | Kind::Large)
-                && !entry.expiry().has_passed(now)
+            entry.kind.is_item()
+                && entry.offset >= listed_bytes
+                && (!entry.expiry().has_passed(now)
+                    || at.partition.may_be_touched(entry.size_bytes))
                 && entry.tenant == space.id
-                && !at.partition.hides(space.id, at.codec.address_of(entry))
+                && !at.partition.hides(space.id, entry.serial(at.codec.identity.generation))
         });
         index.prefetch(items.clone().map(|entry| entry.hash));
         self.started = 0;

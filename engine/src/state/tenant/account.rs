@@ -6,14 +6,17 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Tenants;
-use super::age_groups::{AgeGroups, GROUPS_MAX, Load};
+use super::age_groups::{AgeGroups, Load, Member};
 use crate::base::clock::Expiry;
-use crate::format::Position;
-use crate::format::watermark::Watermark;
+use crate::format::journal::TenantFloor;
 use crate::state::live_data::Charge;
 
-/// How much of its quota a tenant uses. Items that have expired count until a lookup or reclaim
-/// finds them.
+/// An item that is read is written again as new if this share of the quota is newer than it.
+const RENEWAL_PERCENT: u64 = 25;
+/// Renewals may write this many times what the tenant does, so reads alone soon write nothing.
+const RENEWALS_PER_WRITE: u64 = 2;
+
+/// How much of its quota a tenant uses.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     /// Its items.
@@ -29,86 +32,74 @@ pub struct Usage {
     pub evictions: u64,
 }
 
-/// One tenant's floors and usage. Partitions are numbered across all drives.
+/// One tenant's floor and usage. The atomics change only under the lock.
 pub(super) struct Account {
     /// Rises when the tenant is deleted.
     incarnation: AtomicU32,
-    /// By partition: the packed log position before which the tenant's records are gone. Floors
-    /// change only under the lock, as does `clear_at`.
-    floors: Box<[AtomicU64]>,
-    clear_at: AtomicU32,
-    /// A bit for each drive whose logs may lack a watermark for these floors.
-    pub(super) unmarked_drives: AtomicU32,
+    /// The tenant's items with lower serial numbers are gone.
+    floor: AtomicU64,
+    /// Its items with lower serial numbers are renewed when they are read.
+    renew_below: AtomicU64,
+    /// A bit for each drive whose journal may not know of the floor or the delayed clearing.
+    pub(super) unjournaled_drives: AtomicU32,
     state: Mutex<AccountState>,
 }
 
-pub(super) struct AccountState {
-    pub groups: AgeGroups,
-    /// By partition: the highest floor that its log has a watermark for.
-    pub marked: Box<[u64]>,
+#[derive(Default)]
+struct AccountState {
+    groups: AgeGroups,
+    /// None of the tenant's records has this serial number, or a higher one.
+    next_serial: u64,
+    clear_at: u32,
+    /// Counts the changes of `clear_at`.
+    version: u64,
     quota_bytes: u64,
+    /// The renewals that the tenant's writes have not yet made up for.
+    renewed_bytes: u64,
     /// The total size of the tenant's uploads in progress.
     uploading_bytes: u64,
     evictions: u64,
 }
 
 impl Account {
-    pub(super) fn new(partitions: usize) -> Self {
-        let (groups, marked) = (AgeGroups::new(partitions), vec![0; partitions].into());
+    pub(super) const MEMORY_BYTES: usize = size_of::<Self>() + AgeGroups::MEMORY_BYTES_MAX;
+
+    pub(super) fn new(
+        TenantFloor { serial, version, clear_at }: TenantFloor,
+        next_serial: u64,
+    ) -> Self {
         Self {
             incarnation: AtomicU32::new(1),
-            floors: (0..partitions).map(|_| AtomicU64::new(0)).collect(),
-            clear_at: AtomicU32::new(Expiry::NEVER.0),
-            unmarked_drives: AtomicU32::new(0),
+            floor: AtomicU64::new(serial),
+            renew_below: AtomicU64::new(0),
+            unjournaled_drives: AtomicU32::new(0),
             state: Mutex::new(AccountState {
-                groups,
-                marked,
-                quota_bytes: 0,
-                uploading_bytes: 0,
-                evictions: 0,
+                next_serial,
+                clear_at,
+                version,
+                ..AccountState::default()
             }),
         }
     }
 
-    pub(super) fn memory_bytes(partitions: usize) -> usize {
-        size_of::<Self>() + (GROUPS_MAX + 2) * (partitions * size_of::<u64>() + 80)
+    pub(super) fn floor(&self) -> u64 {
+        self.floor.load(Acquire)
     }
 
-    /// Whether the tenant's record at this place is gone.
-    pub fn hides(&self, partition: usize, at: Position) -> bool {
-        at.pack() < self.floor(partition)
-    }
-
-    pub(super) fn floor(&self, partition: usize) -> u64 {
-        self.floors[partition].load(Acquire)
+    pub(super) fn renew_below(&self) -> u64 {
+        self.renew_below.load(Relaxed)
     }
 
     pub(super) fn incarnation(&self) -> u32 {
         self.incarnation.load(Acquire)
-    }
-
-    pub(super) fn clear_at(&self) -> Expiry {
-        Expiry(self.clear_at.load(Acquire))
-    }
-
-    pub(super) fn raise_floor(&self, partition: usize, floor: u64) {
-        self.floors[partition].fetch_max(floor, Release);
-    }
-
-    fn raise_floors(&self, floors: &[u64]) {
-        floors
-            .iter()
-            .enumerate()
-            .for_each(|(partition, &floor)| self.raise_floor(partition, floor));
-        self.unmarked_drives.store(u32::MAX, Release);
     }
 }
 
 /// A locked account.
 pub(crate) struct AccountGuard<'a> {
     tenants: &'a Tenants,
-    pub(super) account: &'a Account,
-    pub(super) state: MutexGuard<'a, AccountState>,
+    account: &'a Account,
+    state: MutexGuard<'a, AccountState>,
 }
 
 impl<'a> AccountGuard<'a> {
@@ -133,44 +124,9 @@ impl<'a> AccountGuard<'a> {
         self.tenants.weight_of(charge) <= self.state.quota_bytes
     }
 
-    /// Caps an expiry at the time of a pending clearing. Items written meanwhile then expire with
-    /// the clearing, so nothing need be written when it comes due.
-    pub fn cap(&self, expiry: Expiry) -> Expiry {
-        match (expiry, self.account.clear_at()) {
-            (Expiry::NEVER, only) | (only, Expiry::NEVER) => only,
-            (own, clearing) => Expiry(own.0.min(clearing.0)),
-        }
-    }
-
-    /// Whether a watermark in the log says that the record at this place is gone.
-    pub fn has_marked(&self, partition: usize, at: Position) -> bool {
-        at.pack() < self.state.marked[partition]
-    }
-
-    /// The watermark to append to a partition's log: for `clearing` if one is given, or else for a
-    /// floor that has no watermark yet.
-    pub fn watermark(&self, partition: usize, clearing: Option<Expiry>) -> Option<Watermark> {
-        let (floor, clear_at) = (self.account.floor(partition), self.account.clear_at());
-        match clearing {
-            None if floor <= self.state.marked[partition] => None,
-            Some(at) if at == clear_at => Some(Watermark {
-                floor: self.state.groups.end_in(partition),
-                from: at,
-                is_clearing: true,
-            }),
-            // A clearing that gets here has been carried out, or replaced by a later one that
-            // writes its own watermarks.
-            _ => {
-                let is_clearing = clearing.is_some() && clear_at == Expiry::NEVER;
-                Some(Watermark { floor, from: Expiry::PAST, is_clearing })
-            }
-        }
-    }
-
-    pub fn note_appended(&mut self, partition: usize, watermark: Watermark) {
-        if watermark.from == Expiry::PAST {
-            self.state.marked[partition] = watermark.floor;
-        }
+    pub(super) fn tenant_floor(&self) -> TenantFloor {
+        let AccountState { version, clear_at, .. } = *self.state;
+        TenantFloor { serial: self.account.floor(), version, clear_at }
     }
 
     /// Evicts the oldest items until a new one fits. `uploaded_bytes` of it came as an upload.
@@ -180,15 +136,47 @@ impl<'a> AccountGuard<'a> {
         }
     }
 
-    pub fn add(&mut self, partition: usize, at: Position, charge: Charge) {
-        let (load, state) = (self.load_of(charge), &mut *self.state);
-        state.groups.add(partition, at, load, state.quota_bytes);
+    pub fn add(&mut self, charge: Charge) {
+        self.state.next_serial = self.state.next_serial.max(charge.serial + 1);
+        self.add_within(charge, self.state.quota_bytes);
     }
 
-    pub fn remove(&mut self, partition: usize, at: Position, charge: Charge) {
-        if !self.account.hides(partition, at) {
-            let load = self.load_of(charge);
-            self.state.groups.remove(partition, at, load);
+    /// Adds an item that recovery has found.
+    pub fn restore(&mut self, charge: Charge) {
+        self.add_within(charge, 0);
+    }
+
+    fn add_within(&mut self, charge: Charge, quota_bytes: u64) {
+        if charge.serial >= self.account.floor() {
+            let member = self.member_of(charge);
+            self.state.groups.add(member, quota_bytes);
+        }
+    }
+
+    pub fn remove(&mut self, charge: Charge) {
+        let member = self.member_of(charge);
+        self.state.groups.remove(member);
+    }
+
+    /// Notes that an item is about to be written: by a client, or else as a renewal.
+    pub fn note_write(&mut self, charge: Charge, is_renewal: bool) {
+        let (weight, state) = (self.tenants.weight_of(charge), &mut *self.state);
+        state.renewed_bytes = match is_renewal {
+            true => state.renewed_bytes + weight,
+            false => state.renewed_bytes.saturating_sub(RENEWALS_PER_WRITE * weight),
+        };
+        self.plan_renewals();
+    }
+
+    /// A tenant that uses under half of its quota is far from evicting anything.
+    fn plan_renewals(&self) {
+        let AccountState { groups, quota_bytes, renewed_bytes, .. } = &*self.state;
+        let below = match renewed_bytes < quota_bytes && groups.total.weight > quota_bytes / 2 {
+            true => groups.start_of_newest(quota_bytes / 100 * RENEWAL_PERCENT),
+            false => 0,
+        };
+        if self.account.renew_below() != below {
+            self.account.renew_below.store(below, Relaxed);
         }
     }
 
@@ -208,9 +196,10 @@ impl<'a> AccountGuard<'a> {
         self.tenants.uploading_bytes.fetch_sub(bytes, Relaxed);
     }
 
-    pub(super) fn load_of(&self, charge: Charge) -> Load {
-        let totals = charge.totals();
-        Load { items: totals.items, bytes: totals.bytes, weight: self.tenants.weight_of(charge) }
+    fn member_of(&self, charge: Charge) -> Member {
+        let (totals, weight) = (charge.totals(), self.tenants.weight_of(charge));
+        let load = Load { items: totals.items, bytes: totals.bytes, weight };
+        Member { serial: charge.serial, expiry: charge.expiry, load }
     }
 
     pub(super) fn set_quota(&mut self, quota_bytes: u64) {
@@ -219,41 +208,59 @@ impl<'a> AccountGuard<'a> {
     }
 
     pub(super) fn make_room(&mut self, bytes: u64, uploaded_bytes: u64) {
-        let state = &mut *self.state;
+        let state = &*self.state;
         let others_bytes = state.uploading_bytes.saturating_sub(uploaded_bytes);
         let set_aside_bytes = if self.tenants.uploads_need_room() { others_bytes } else { 0 };
         let room_bytes = state.quota_bytes.saturating_sub(set_aside_bytes + bytes);
-        while state.groups.total.weight > room_bytes {
-            let items = state.groups.drop_oldest(|ends| self.account.raise_floors(ends));
+        while self.state.groups.total.weight > room_bytes {
+            let Some(dropped) = self.drop_oldest() else { break };
             // A deleted tenant's items do not count as evictions.
-            if state.quota_bytes > 0 {
-                state.evictions += items;
-                self.tenants.count_evictions(items);
+            if self.state.quota_bytes > 0 {
+                self.state.evictions += dropped.items;
+                self.tenants.count_evictions(dropped.items);
             }
         }
+    }
+
+    fn drop_oldest(&mut self) -> Option<Load> {
+        let (floor, dropped) = self.state.groups.drop_oldest()?;
+        self.tenants.hidden_bytes.fetch_add(dropped.bytes, Relaxed);
+        self.raise_floor(floor);
+        Some(dropped)
+    }
+
+    fn raise_floor(&mut self, floor: u64) {
+        self.account.floor.fetch_max(floor, Release);
+        self.tenants.mark_unjournaled(self.account);
     }
 
     /// Clears all the tenant's items at `at`, replacing any pending clearing.
     pub fn clear(&mut self, at: Expiry, now: u32) {
         self.set_clear_at(at);
-        self.clear_if_due(now);
+        self.advance(now);
     }
 
-    pub(super) fn set_clear_at(&mut self, at: Expiry) {
-        self.account.clear_at.store(at.0, Release);
+    pub fn set_clear_at(&mut self, at: Expiry) {
+        (self.state.clear_at, self.state.version) = (at.0, self.state.version + 1);
+        self.tenants.mark_unjournaled(self.account);
     }
 
-    pub(super) fn clear_if_due(&mut self, now: u32) {
-        if self.account.clear_at().has_passed(now) {
-            self.state.groups.drop_all(|ends| self.account.raise_floors(ends));
+    /// Stops counting what has expired by `now`, and carries out a delayed clearing if it is due.
+    pub(super) fn advance(&mut self, now: u32) {
+        if Expiry(self.state.clear_at).has_passed(now) {
+            // At once, so that no reader sees some of the items gone and others not.
+            self.raise_floor(self.state.next_serial);
+            while self.drop_oldest().is_some() {}
             self.set_clear_at(Expiry::NEVER);
         }
+        self.state.groups.expire(now);
+        self.plan_renewals();
     }
 
     /// Deletes the tenant's items, and invalidates its [`KeySpace`](crate::base::ids::KeySpace).
     pub fn close(&mut self) {
         self.account.incarnation.fetch_add(1, Relaxed);
-        self.clear(Expiry::PAST, u32::MAX);
+        self.clear(Expiry::PAST, Expiry::PAST.0);
         (self.state.quota_bytes, self.state.evictions) = (0, 0);
     }
 }

@@ -1,17 +1,13 @@
-//! One tenant's items, counted in age groups by when they were written.
+//! One tenant's items, counted in age groups by their serial numbers, and in each group by expiry.
 //!
-//! An age group covers a range of every partition's log. Evicting the oldest group takes no I/O:
-//! the tenant's floors rise to where that group ends.
+//! Evicting the oldest group takes no I/O: the tenant's floor rises to where that group ends.
 
-use std::collections::VecDeque;
-
-use crate::format::Position;
+use super::intervals::{Bin, Interval, Intervals};
+use crate::base::clock::Expiry;
 
 /// A new group starts when the newest holds this fraction of the quota, so eviction works in steps
 /// of that size.
-pub(super) const GROUPS_PER_QUOTA: usize = 16;
-/// Overwrites shrink old groups. At this many groups, the two smallest neighbours are merged.
-pub(super) const GROUPS_MAX: usize = 20;
+const GROUPS_PER_QUOTA: u64 = 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Load {
@@ -22,12 +18,6 @@ pub(super) struct Load {
 }
 
 impl Load {
-    fn add(&mut self, other: Self) {
-        self.items += other.items;
-        self.bytes += other.bytes;
-        self.weight += other.weight;
-    }
-
     fn subtract(&mut self, other: Self) {
         self.items = self.items.saturating_sub(other.items);
         self.bytes = self.bytes.saturating_sub(other.bytes);
@@ -35,125 +25,165 @@ impl Load {
     }
 }
 
-#[derive(Clone)]
-struct AgeGroup {
-    /// By partition: the packed log position before which the records of this group and all older
-    /// groups start.
-    ends: Box<[u64]>,
-    load: Load,
+impl Bin for Load {
+    const COUNT_MAX: usize = 6;
+
+    fn merge(&mut self, other: Self) {
+        self.items += other.items;
+        self.bytes += other.bytes;
+        self.weight += other.weight;
+    }
+
+    /// The earlier items would count for that much longer than they live.
+    fn merge_cost(&self, _: &Self, gap: u64) -> u128 {
+        u128::from(self.weight) * u128::from(gap)
+    }
 }
 
+#[derive(Default)]
+struct AgeGroup {
+    load: Load,
+    /// The part of the load that expires, by the second in which it does.
+    expiring: Intervals<Load>,
+}
+
+impl Bin for AgeGroup {
+    const COUNT_MAX: usize = 22;
+
+    fn merge(&mut self, other: Self) {
+        self.load.merge(other.load);
+        self.expiring.merge(other.expiring);
+    }
+
+    fn merge_cost(&self, later: &Self, _: u64) -> u128 {
+        (self.load.weight + later.load.weight).into()
+    }
+}
+
+/// One item, as the groups see it.
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    pub serial: u64,
+    pub expiry: Expiry,
+    pub load: Load,
+}
+
+#[derive(Default)]
 pub(super) struct AgeGroups {
-    /// Oldest first, and never empty. The last group takes new records.
-    list: VecDeque<AgeGroup>,
+    groups: Intervals<AgeGroup>,
     pub total: Load,
+    /// Items that have expired by this second are left to the intervals that they are in.
+    now: u32,
 }
 
 impl AgeGroups {
-    pub fn new(partitions: usize) -> Self {
-        let first = AgeGroup { ends: vec![0; partitions].into(), load: Load::default() };
-        Self { list: [first].into(), total: Load::default() }
-    }
+    pub const MEMORY_BYTES_MAX: usize = (AgeGroup::COUNT_MAX + 1)
+        * (size_of::<Interval<AgeGroup>>() + (Load::COUNT_MAX + 1) * size_of::<Interval<Load>>());
 
-    /// Just past the tenant's last record in a partition.
-    pub fn end_in(&self, partition: usize) -> u64 {
-        self.newest().ends[partition]
-    }
-
-    pub fn add(&mut self, partition: usize, at: Position, load: Load, quota_bytes: u64) {
-        if self.newest().load.weight > quota_bytes / GROUPS_PER_QUOTA as u64 {
-            self.begin();
+    /// Adds an item. Those that recovery finds come in no order, so it gives a `quota_bytes` of 0,
+    /// which keeps the newest group from stretching over them.
+    pub fn add(&mut self, Member { serial, expiry, load }: Member, quota_bytes: u64) {
+        if expiry.has_passed(self.now) {
+            return;
         }
-        self.add_to(self.list.len() - 1, partition, at, load);
-    }
-
-    /// Adds a record that recovery has found to one of the first [`GROUPS_PER_QUOTA`] groups. A
-    /// partition's records must come in log order.
-    pub fn restore(&mut self, group: usize, partition: usize, at: Position, load: Load) {
-        while self.list.len() < GROUPS_PER_QUOTA {
-            self.begin();
+        if let Some(newest) = self.groups.iter_mut().next_back()
+            && newest.bin.load.weight < quota_bytes / GROUPS_PER_QUOTA
+        {
+            newest.last = newest.last.max(serial);
         }
-        self.add_to(group, partition, at, load);
+        if self.groups.containing(serial).is_none() {
+            self.groups.insert(Interval::at(serial, AgeGroup { load, ..AgeGroup::default() }));
+        } else {
+            self.group_of(serial).load.merge(load);
+        }
+        if expiry != Expiry::NEVER {
+            let expiring = &mut self.group_of(serial).expiring;
+            match expiring.containing(expiry.0.into()) {
+                Some(bin) => bin.merge(load),
+                None => expiring.insert(Interval::at(expiry.0.into(), load)),
+            }
+        }
+        self.total.merge(load);
     }
 
-    /// Subtracts a record, which must not be below the tenant's floor.
-    pub fn remove(&mut self, partition: usize, at: Position, load: Load) {
-        if let Some(group) = self.list.iter_mut().find(|group| at.pack() < group.ends[partition]) {
+    /// Subtracts an item, unless its group has been dropped.
+    pub fn remove(&mut self, Member { serial, expiry, load }: Member) {
+        if let Some(group) = self.groups.containing(serial).filter(|_| !expiry.has_passed(self.now))
+        {
             group.load.subtract(load);
+            group
+                .expiring
+                .containing(expiry.0.into())
+                .into_iter()
+                .for_each(|bin| bin.subtract(load));
             self.total.subtract(load);
         }
     }
 
-    /// Drops the oldest group, passes its end positions to `floors`, and returns how many items it
-    /// held.
-    pub fn drop_oldest(&mut self, floors: impl FnOnce(&[u64])) -> u64 {
-        floors(&self.list[0].ends);
-        let load = std::mem::take(&mut self.list[0].load);
-        self.total.subtract(load);
-        if self.list.len() > 1 {
-            self.list.pop_front();
+    /// Stops counting the items that have expired by `now`.
+    pub fn expire(&mut self, now: u32) {
+        self.now = self.now.max(now);
+        for Interval { bin: group, .. } in self.groups.iter_mut() {
+            while let Some(expired) = group.expiring.pop_first_if(|one| one.last <= now.into()) {
+                group.load.subtract(expired.bin);
+                self.total.subtract(expired.bin);
+            }
         }
-        load.items
     }
 
-    /// Drops all groups, and passes the newest group's end positions to `floors`.
-    pub fn drop_all(&mut self, floors: impl FnOnce(&[u64])) {
-        self.list.drain(..self.list.len() - 1);
-        self.drop_oldest(floors);
-        self.total = Load::default();
+    /// Drops the oldest group. Returns the serial number after its last, and what it held.
+    pub fn drop_oldest(&mut self) -> Option<(u64, Load)> {
+        let oldest = self.groups.pop_first_if(|_| true)?;
+        self.total.subtract(oldest.bin.load);
+        Some((oldest.last + 1, oldest.bin.load))
     }
 
-    fn add_to(&mut self, group: usize, partition: usize, at: Position, load: Load) {
-        self.list.range_mut(group..).for_each(|group| group.ends[partition] = at.pack() + 1);
-        self.list[group].load.add(load);
-        self.total.add(load);
+    /// The serial number from which the newest groups hold `weight`, or 0 if all of them hold less.
+    pub fn start_of_newest(&self, mut weight: u64) -> u64 {
+        let is_enough = |group: &&Interval<AgeGroup>| {
+            weight = weight.saturating_sub(group.bin.load.weight);
+            weight == 0
+        };
+        self.groups.iter().rev().find(is_enough).map_or(0, |group| group.first)
     }
 
-    fn begin(&mut self) {
-        if self.list.len() == GROUPS_MAX {
-            let pair =
-                |&first: &usize| self.list[first].load.weight + self.list[first + 1].load.weight;
-            let first = (0..GROUPS_MAX - 1).min_by_key(pair).expect("there are pairs");
-            let earlier = self.list.remove(first).expect("it is within the list");
-            self.list[first].load.add(earlier.load);
-        }
-        self.list.push_back(AgeGroup { load: Load::default(), ..self.newest().clone() });
-    }
-
-    fn newest(&self) -> &AgeGroup {
-        self.list.back().expect("there always is one")
+    fn group_of(&mut self, serial: u64) -> &mut AgeGroup {
+        self.groups.containing(serial).expect("it has been added")
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::format::Sequence;
 
     #[test]
-    fn the_total_is_always_that_of_the_records_above_the_floors() {
-        let (mut random, mut groups) = (fastrand::Rng::with_seed(1), AgeGroups::new(3));
-        let (mut held, mut floors) = (Vec::<(usize, Position, Load)>::new(), [0; 3]);
-        for step in 0..20_000 {
-            let weight = random.u64(1..200);
-            let at = Position { sequence: Sequence(step / 100), offset: step as u32 % 100 * 8 };
-            let (partition, load) = (random.usize(..3), Load { items: 1, bytes: weight, weight });
+    fn the_total_is_that_of_the_items_above_the_floor_until_soon_after_they_expire() {
+        let (mut random, mut groups) = (fastrand::Rng::with_seed(1), AgeGroups::default());
+        let (mut held, mut floor) = (Vec::<Member>::new(), 0);
+        for serial in 1..20_000 {
+            let (weight, now) = (random.u64(1..200), 1000 + serial as u32 / 20);
+            let expiry = Expiry(if random.u8(..4) == 0 { now + random.u32(..30) } else { 0 });
+            let member = Member { serial, expiry, load: Load { items: 1, bytes: weight, weight } };
+            groups.expire(now);
             // Long spells of overwrites thin the old groups out.
-            if step % 4000 > 1000 {
-                let (partition, at, load) = held.swap_remove(random.usize(..held.len()));
-                groups.remove(partition, at, load);
+            if serial % 4000 > 1000 {
+                groups.remove(held.swap_remove(random.usize(..held.len())));
             }
             while groups.total.weight + weight > 50_000 {
-                let before = groups.total.weight;
-                groups.drop_oldest(|ends| floors.copy_from_slice(ends));
-                assert!(before - groups.total.weight < 50_000 / 8);
+                let dropped;
+                (floor, dropped) = groups.drop_oldest().unwrap();
+                assert!(dropped.weight < 50_000 / 8);
             }
-            held.retain(|(partition, at, _)| at.pack() >= floors[*partition]);
-            groups.add(partition, at, load, 50_000);
-            held.push((partition, at, load));
-            assert_eq!(groups.total.weight, held.iter().map(|(.., load)| load.weight).sum::<u64>());
-            assert!(groups.list.len() <= GROUPS_MAX);
+            held.retain(|member| member.serial >= floor);
+            groups.add(member, 50_000);
+            held.push(member);
+            let live = held.iter().filter(|member| !member.expiry.has_passed(now));
+            let live_weight: u64 = live.map(|member| member.load.weight).sum();
+            assert!((live_weight..live_weight + 2000).contains(&groups.total.weight));
         }
-        assert!(floors.iter().all(|&floor| floor > 0));
+        groups.expire(u32::MAX);
+        let lasting = held.iter().filter(|member| member.expiry == Expiry::NEVER);
+        assert_eq!(groups.total.items, lasting.count() as u64);
+        assert!(floor > 0);
     }
 }

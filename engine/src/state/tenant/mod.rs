@@ -1,32 +1,37 @@
 //! Tenants: key spaces of their own, each with a quota, in the same logs and the same index.
 //!
-//! ```text
-//! a partition's log   │ a b a a │ b a b b │ a a b a …
-//! tenant a            ──── gone ──▲── floor
-//! ```
-//!
-//! A tenant has a floor in each log, and its records before that are gone. Eviction by quota,
-//! `flush_all` and deletion all just raise floors. The entries stay in the index until reclaim
-//! reaches them, and a watermark in the log (`ops/clear.rs`) tells recovery of the floor.
+//! Each item of a tenant has a serial number, which stays the same wherever reclaim moves the item.
+//! The tenant has a floor, and its items below that are gone. Eviction by quota, `flush_all` and
+//! deletion all just raise the floor, which the journal records. The items' entries stay in the
+//! index until a lookup or a sweep finds them. An item that is read is written again with a new
+//! serial number before the floor reaches it.
 
 mod account;
 mod age_groups;
 mod catalog;
-mod restore;
+mod intervals;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use account::Account;
 pub(crate) use account::AccountGuard;
 pub use account::Usage;
 pub(crate) use catalog::Catalog;
 use parking_lot::{Mutex, MutexGuard};
-pub(crate) use restore::Restoration;
 
 use crate::base::ids::{KeySpace, TenantId};
 use crate::base::limits::TENANTS_MAX;
-use crate::format::Position;
+use crate::format::journal::TenantFloor;
 use crate::state::live_data::Charge;
+
+/// What a store's tenants start from.
+pub(crate) struct SavedTenants {
+    pub catalog: Catalog,
+    pub floors: BTreeMap<TenantId, TenantFloor>,
+    /// No stored item has this serial number, or a higher one.
+    pub next_serial: u64,
+}
 
 /// Quotas may add up to this share of the devices. Reclaim needs the rest to be dead records.
 const QUOTA_PERCENT_MAX: u64 = 75;
@@ -49,34 +54,32 @@ pub(crate) struct Tenants {
     evictions: AtomicU64,
     /// The total size of all tenants' uploads in progress.
     uploading_bytes: AtomicU64,
+    hidden_bytes: AtomicU64,
+    /// A bit for each drive whose journal may not know of some account's floor.
+    unjournaled_drives: AtomicU32,
 }
 
 impl Tenants {
-    /// `partitions` counts the partitions of all drives.
-    pub fn new(
-        catalog: Catalog,
-        partitions: usize,
-        flash_bytes: u64,
-        index_capacity: u64,
-        enforces: bool,
-    ) -> Self {
+    /// The most RAM that all accounts take.
+    pub const MEMORY_BYTES: usize = TENANTS_MAX * Account::MEMORY_BYTES;
+
+    pub fn new(saved: SavedTenants, flash_bytes: u64, index_capacity: u64, enforces: bool) -> Self {
+        let SavedTenants { catalog, floors, next_serial } = saved;
+        let account = |id| Account::new(floors.get(&id).copied().unwrap_or_default(), next_serial);
         let quotas_bytes_max = flash_bytes * QUOTA_PERCENT_MAX / 100;
         let tenants = Self {
-            accounts: (0..TENANTS_MAX).map(|_| Account::new(partitions)).collect(),
+            accounts: (1..=TENANTS_MAX as u16).map(TenantId).map(account).collect(),
             catalog: Mutex::new(catalog),
             quotas_bytes_max,
             item_bytes_min: (quotas_bytes_max * 100).div_ceil(index_capacity * INDEX_PERCENT_MAX),
             enforces,
             evictions: AtomicU64::new(0),
             uploading_bytes: AtomicU64::new(0),
+            hidden_bytes: AtomicU64::new(0),
+            unjournaled_drives: AtomicU32::new(0),
         };
         tenants.apply_quotas(&tenants.catalog.lock());
         tenants
-    }
-
-    /// The most RAM that all accounts take.
-    pub fn memory_bytes(partitions: usize) -> usize {
-        TENANTS_MAX * Account::memory_bytes(partitions)
     }
 
     fn account(&self, id: TenantId) -> Option<&Account> {
@@ -88,10 +91,21 @@ impl Tenants {
         Some(AccountGuard::new(self, self.account(id)?))
     }
 
-    /// Whether the tenant has evicted or cleared its record at this position of a partition's log.
+    /// Whether the tenant has evicted or cleared its item with this serial number.
     #[inline]
-    pub fn hides(&self, id: TenantId, partition: usize, at: Position) -> bool {
-        self.account(id).is_some_and(|account| account.hides(partition, at))
+    pub fn hides(&self, id: TenantId, serial: u64) -> bool {
+        self.account(id).is_some_and(|account| serial < account.floor())
+    }
+
+    /// Whether a read should renew the tenant's item with this serial number.
+    #[inline]
+    pub fn renews(&self, id: TenantId, serial: u64) -> bool {
+        self.account(id).is_some_and(|account| serial < account.renew_below())
+    }
+
+    /// The total size of all the items that floors have hidden since the start.
+    pub fn hidden_bytes(&self) -> u64 {
+        self.hidden_bytes.load(Ordering::Relaxed)
     }
 
     /// The key space of the tenant that has this id now, or will have it next.
@@ -143,26 +157,29 @@ impl Tenants {
             .for_each(|mut account| account.make_room(0, 0));
     }
 
-    /// Calls `write` for each tenant whose floors may lack watermarks on a drive. If `write`
-    /// returns false, that tenant is offered again on the next call.
-    pub fn for_each_unmarked(&self, drive: usize, mut write: impl FnMut(TenantId) -> bool) {
-        let bit = 1 << drive;
-        for (id, account) in self.ids().zip(&self.accounts) {
-            let drives = &account.unmarked_drives;
-            if drives.load(Ordering::Relaxed) & bit != 0 {
-                drives.fetch_and(!bit, Ordering::Acquire);
-                if !write(id) {
-                    drives.fetch_or(bit, Ordering::Relaxed);
-                }
-            }
+    /// The floors that a drive's journal may not know of, or else `all` that there are.
+    pub fn take_floors(&self, drive: usize, all: bool) -> Vec<(TenantId, TenantFloor)> {
+        let take = |drives: &AtomicU32| {
+            drives.load(Ordering::SeqCst) & 1 << drive != 0
+                && drives.fetch_and(!(1 << drive), Ordering::SeqCst) != 0
+        };
+        if !take(&self.unjournaled_drives) && !all {
+            return Vec::new();
         }
+        let wanted = |(_, account): &(TenantId, &Account)| take(&account.unjournaled_drives) || all;
+        let floor = |(id, account)| (id, AccountGuard::new(self, account).tenant_floor());
+        let floors = self.ids().zip(&self.accounts).filter(wanted).map(floor);
+        floors.filter(|(_, floor)| *floor != TenantFloor::default()).collect()
     }
 
-    /// Carries out the delayed clearings whose time is `now`.
-    pub fn clear_due(&self, now: u32) {
-        for account in self.accounts.iter().filter(|account| account.clear_at().has_passed(now)) {
-            AccountGuard::new(self, account).clear_if_due(now);
-        }
+    fn mark_unjournaled(&self, account: &Account) {
+        account.unjournaled_drives.store(u32::MAX, Ordering::SeqCst);
+        self.unjournaled_drives.store(u32::MAX, Ordering::SeqCst);
+    }
+
+    /// Stops counting what has expired by `now`, and carries out the delayed clearings that are due.
+    pub fn advance(&self, now: u32) {
+        self.accounts.iter().for_each(|account| AccountGuard::new(self, account).advance(now));
     }
 
     /// The items of all tenants, and their bytes.

@@ -7,17 +7,19 @@ use crate::base::error::{Error, Result};
 use crate::base::task::until;
 use crate::device::host::Host;
 use crate::device::io::Class;
+use crate::format::Stream;
 use crate::format::compression::Compressor;
+use crate::format::manifest::Chunks;
 use crate::format::membership::{Membership, SHARES};
-use crate::format::record::{Chunks, Kind};
+use crate::format::record::Kind;
 use crate::format::summary::{Codec, Entry};
 use crate::log::Record;
-use crate::log::allocator::Purpose;
 use crate::log::contents::Want;
 use crate::log::record_reader::read_records;
 use crate::log::summary_reader::SummaryReader;
 use crate::ops::lookup::{Lookup, Target};
 use crate::state::context::DriveContext;
+use crate::state::partition::{Pin, Use};
 
 /// Recovers the store, copies, and stops it cleanly, which makes the copies durable.
 pub(super) fn move_keys(
@@ -65,21 +67,24 @@ impl Mover<'_> {
         let partition = &source.drive().partitions()[number];
         // Claiming the partition keeps reclaim from moving records while they are copied.
         source.wait_until(|| partition.lock().try_claim().then_some(())).await;
-        let last = source.wait_until(|| {
+        let members = source.wait_until(|| {
             let mut guard = partition.lock();
-            let log = guard.log_mut();
-            log.seal().ok()?;
-            Some(log.head().sequence).filter(|&last| log.is_written(last))
+            Stream::BOTH
+                .into_iter()
+                .try_for_each(|stream| guard.logs_mut().log_mut(stream).seal())
+                .ok()?;
+            let members = Stream::BOTH.into_iter().flat_map(|stream| guard.log(stream).members(..));
+            let ids: Vec<_> = members.map(|(_, member)| member.id).collect();
+            ids.iter()
+                .all(|&id| source.drive().allocator().segment(id).is_reclaimable())
+                .then_some(ids)
         });
-        let (last, mut sequence) = (last.await, partition.lock().log().tail());
-        let step = weight / (last.0 + 2 - sequence.0) as f64;
-        while let Some((codec, end)) = {
-            let guard = partition.lock();
-            guard.log().codec(sequence)
-        } {
+        let ids = members.await;
+        let step = weight / (ids.len() + 1) as f64;
+        for id in ids {
+            let Some((codec, end)) = partition.lock().logs().codec(id) else { continue };
             self.segment(source, codec, end).await?;
             self.done.set(self.done.get() + step);
-            sequence = sequence.next();
         }
         self.done.set(self.done.get() + step);
         partition.lock().release_claim();
@@ -97,14 +102,18 @@ impl Mover<'_> {
         let mut reader = SummaryReader::open(source.io(), codec, end).await.map_err(unsound)?;
         while let Some(entries) = reader.next().await.map_err(unsound)? {
             let moves = |entry: &&Entry| {
-                matches!(entry.kind, Kind::Value | Kind::Large)
+                entry.kind.is_item()
                     && self.targets[entry.hash.share()]
                         .is_some_and(|target| target.number() != source.number())
                     && partition.index().find(entry.hash, codec.address_of(entry)).is_some()
-                    && !partition.hides(entry.tenant, codec.address_of(entry))
+                    && !partition.hides(entry.tenant, entry.serial(codec.identity.generation))
             };
             let entries: Vec<_> = entries.iter().filter(moves).copied().collect();
-            read_records(source.io(), &codec, &entries, async |entry, record| {
+            read_records(source.io(), &codec, &entries, async |entry, mut record| {
+                if let Some(Record { header, .. }) = &mut record {
+                    header.expiry = partition.expiry_of(&codec, entry);
+                    header.serial = entry.serial(codec.identity.generation);
+                }
                 let target = self.targets[entry.hash.share()].expect("it moves");
                 match record {
                     Some(record @ Record { chunks: Some(chunks), .. }) => {
@@ -132,7 +141,7 @@ async fn copy_large(
     }
     // Registering an upload keeps reclaim from dropping the chunks before the manifest has been copied.
     let partition = target.drive().partition(hash);
-    partition.lock().begin_upload(chunks);
+    let pin = partition.lock().pin(Pin { hash, chunks, usage: Use::Upload, growth_bytes: 0 });
     let copied = async {
         for id in chunks.ids() {
             let mut lookup =
@@ -153,7 +162,7 @@ async fn copy_large(
         put(target, &header).await
     };
     let outcome = copied.await;
-    partition.lock().end_upload(&chunks);
+    partition.lock().unpin(pin);
     outcome
 }
 
@@ -171,23 +180,25 @@ async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
             let mut guard = partition.lock();
             // A delayed clearing that came due after the record was read has deleted it, so it is
             // not copied.
-            if guard.clearings() > 0
+            if guard.logs().clearings() > 0
                 || guard
                     .put(
-                        &mut { *record },
+                        record,
                         None,
                         0,
-                        Purpose::Store,
-                        partition.lock_account(record.header.tenant),
+                        partition
+                            .lock_account(record.header.tenant)
+                            .filter(|_| record.header.kind.is_item()),
                     )
                     .is_ok()
             {
                 Some(Ok(()))
             } else if guard.pressure().has_refused_key() {
                 refuse("would have more keys than its index holds, so raise the memory limit")
-            } else if drive.fullness().is_exhausted() {
+            } else if drive.fullness().is_exhausted(drive.packed_bytes()) {
                 refuse("is too small for its share of the data, so make it larger")
             } else {
+                drive.fullness().starve();
                 drive.allocator().want_reclaim();
                 None
             }

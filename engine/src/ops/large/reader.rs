@@ -1,0 +1,109 @@
+//! Reads a large value, a few chunks ahead of its caller.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::{Large, Pinned};
+use crate::base::hash::KeyHash;
+use crate::device::io::Class;
+use crate::format::manifest::CHUNK_BYTES;
+use crate::log::contents::Want;
+use crate::ops::item::Value;
+use crate::ops::lookup::{Lookup, Target};
+use crate::state::context::DriveContext;
+use crate::state::partition::{Pin, Use};
+
+/// How many chunks a reader asks for ahead of its caller.
+const READ_AHEAD: usize = 4;
+/// A reader that fails halfway cannot take back the chunks that it has returned, so it retries a
+/// chunk this many times.
+const RETRIES_MAX: u8 = 2;
+
+/// A large value that is being read. From its first read on, the value stays whole even if its key is
+/// overwritten or deleted.
+#[derive(Debug)]
+pub struct LargeReader {
+    large: Large,
+    token: u64,
+    unstarted: Range<u64>,
+    started: VecDeque<Lookup>,
+    retries: u8,
+    pinned: Option<Pinned>,
+}
+
+impl LargeReader {
+    /// [`Worker::poll`](crate::nonblocking::Worker::poll) reports `token` each time that one of the
+    /// reader's reads finishes.
+    pub fn new(large: Large, token: u64) -> Self {
+        let (unstarted, started) = (0..large.chunks.count(), VecDeque::new());
+        Self { large, token, unstarted, started, retries: 0, pinned: None }
+    }
+
+    /// Leaves out the [`Upload::kept_bytes`](super::Upload::kept_bytes) of an append.
+    pub fn after(mut self, kept_bytes: u64) -> Self {
+        self.unstarted.start = kept_bytes / CHUNK_BYTES as u64;
+        self
+    }
+
+    /// Moves on from the chunk that [`Worker::read_large`](crate::nonblocking::Worker::read_large)
+    /// last gave.
+    pub fn advance(&mut self) {
+        self.started.pop_front();
+        self.retries = 0;
+    }
+}
+
+/// Why a value cannot be read to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lost {
+    /// A chunk has been evicted or is damaged.
+    ForGood,
+    /// The device gives no answer.
+    ForNow,
+}
+
+impl LargeReader {
+    pub(crate) fn hash(&self) -> KeyHash {
+        self.large.hash
+    }
+
+    /// The current chunk, which is empty at the end of the value.
+    pub(crate) fn chunk(&mut self, cx: &DriveContext) -> Poll<Result<&[u8], Lost>> {
+        let (hash, class) = (self.large.hash, Class::Client { token: self.token });
+        let chunks = self.large.chunks;
+        self.pinned.get_or_insert_with(|| {
+            let pin = Pin { hash, chunks, usage: Use::Read, growth_bytes: 0 };
+            let number = cx.drive().partition(hash).lock().pin(pin);
+            Pinned { store: Arc::clone(cx.core().store()), hash, number }
+        });
+        let numbers = self.unstarted.by_ref().take(READ_AHEAD - self.started.len());
+        for id in numbers.map(|number| chunks.id(number)) {
+            let mut lookup = Lookup::new(hash, Target::Chunk { id }, Want::Value, class);
+            lookup.start(cx);
+            self.started.push_back(lookup);
+        }
+        let Some(lookup) = self.started.front_mut() else { return Poll::Ready(Ok(&[])) };
+        loop {
+            if !lookup.resolve(cx, &[]) {
+                return Poll::Pending;
+            } else if lookup.item().is_some() {
+                break;
+            } else if lookup.is_inconclusive() {
+                return Poll::Ready(Err(Lost::ForNow));
+            } else if self.retries == RETRIES_MAX {
+                // Dropping the chunk makes the item a miss, instead of failing every reader
+                // halfway.
+                lookup.drop_damaged_chunk(cx);
+                return Poll::Ready(Err(Lost::ForGood));
+            }
+            self.retries += 1;
+            lookup.restart();
+        }
+        let Some(Value::Bytes(bytes)) = lookup.item().map(|item| item.value) else {
+            unreachable!("a chunk is one record");
+        };
+        Poll::Ready(Ok(bytes))
+    }
+}

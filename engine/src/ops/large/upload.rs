@@ -1,0 +1,223 @@
+//! Writes a large value's chunks.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::{Large, Pinned};
+use crate::base::hash::KeyHash;
+use crate::base::ids::KeySpace;
+use crate::format::manifest::{CHUNK_BYTES, Chunks};
+use crate::format::record::{Kind, PREFIX_BYTES_MAX, VALUE_BYTES_MAX};
+use crate::log::allocator::Purpose;
+use crate::log::{Busy, Record};
+use crate::ops::lookup::Found;
+use crate::ops::refusal::{Refusal, check_room, no_room, request_room};
+use crate::state::context::DriveContext;
+use crate::state::live_data::Charge;
+use crate::state::partition::{PartitionGuard, Pin, Removal, Use};
+
+/// The item whose place an upload is meant to take.
+#[derive(Clone, Copy)]
+pub(crate) struct Replacing<'a> {
+    pub found: &'a Found,
+    /// The new value starts with the old one.
+    pub appends: bool,
+}
+
+/// A large value that is being written. Once it is finished, commit it as a
+/// [`Body`](crate::nonblocking::Body).
+#[derive(Debug)]
+pub struct Upload {
+    pinned: Pinned,
+    space: KeySpace,
+    large: Large,
+    /// How many of its chunks it shares with the value that it extends, and how many it has so far.
+    kept: u64,
+    written: u64,
+    /// What a store that does not evict has granted it for good, and until the old value is dead.
+    growth_bytes: u64,
+    replacing_bytes: u64,
+    /// How often the partition had been cleared when the upload began.
+    clearings: u64,
+    /// False if the write budget rejected the value. Its chunks are then not written.
+    pub(crate) admitted: bool,
+    is_committed: AtomicBool,
+}
+
+impl Upload {
+    /// The exact length of what [`Worker::upload`](crate::nonblocking::Worker::upload) takes next,
+    /// or 0 once the value is complete.
+    pub fn wants_bytes(&self) -> usize {
+        self.large.chunks.bytes_in(self.written)
+    }
+
+    /// How much of the start of the old value an append keeps. The upload takes only the rest.
+    pub fn kept_bytes(&self) -> u64 {
+        self.kept * CHUNK_BYTES as u64
+    }
+
+    /// The value, which can be read back while the upload lasts.
+    pub fn large(&self) -> Large {
+        self.large
+    }
+
+    /// `hash` is that of the key, and `cx` is for the key's drive.
+    pub(crate) fn begin(
+        cx: &DriveContext,
+        (space, hash): (KeySpace, KeyHash),
+        value_bytes: u64,
+        replacing: Option<Replacing<'_>>,
+    ) -> Result<Self, Refusal> {
+        let (drive, partition) = (cx.drive(), cx.drive().partition(hash));
+        if !drive.is_serving() {
+            return Err(Refusal::Failed);
+        }
+        // A deleted tenant's id may be another's by now, whose quota the upload would take.
+        let is_deleted = cx.store().tenants().is_some_and(|tenants| !tenants.is_current(space));
+        if is_deleted || value_bytes > VALUE_BYTES_MAX.min(drive.geometry().size_bytes / 4) {
+            return Err(Refusal::Full);
+        }
+        let mut guard = partition.lock();
+        let appends_to = replacing.filter(|old| old.appends).map(|old| old.found);
+        if let Some(found) = appends_to {
+            // Appends take turns, as all but one of those that ran together would be in vain.
+            if guard.pins().is_extending(hash) {
+                cx.core().wake_on_progress();
+                return Err(Refusal::Busy);
+            }
+            guard.entry_of(hash, found.record_id, found.charge(hash)).ok_or(Refusal::Conflict)?;
+        }
+        let base = appends_to.and_then(|found| found.chunks);
+        let kept = base.map_or(0, |base| base.reusable());
+        let fresh_bytes = value_bytes - kept * CHUNK_BYTES as u64;
+        let (growth_bytes, replacing_bytes) =
+            room_for(cx, hash, (value_bytes, fresh_bytes), replacing)?;
+        let first_id = drive.ids().take(Chunks::count_for(fresh_bytes));
+        let first_id = first_id.ok_or_else(|| request_room(cx, Purpose::Reclaim))?;
+        let chunks = match base {
+            Some(base) => base.extended(first_id, value_bytes),
+            None => Chunks::new(first_id, value_bytes),
+        };
+        if replacing_bytes > 0 {
+            let fullness = drive.fullness();
+            let begun =
+                fullness.begin_replacing(replacing_bytes, drive.packed_bytes(), drive.log_bytes());
+            cx.core().wake_on_progress();
+            begun.map_err(|may_wait| if may_wait { Refusal::Busy } else { Refusal::Full })?;
+        }
+        if partition
+            .lock_account(space.id)
+            .is_some_and(|mut account| !account.begin_upload(fresh_bytes))
+        {
+            drive.fullness().end_replacing(replacing_bytes);
+            return Err(Refusal::Full);
+        }
+        let usage = if appends_to.is_some() { Use::Extension } else { Use::Upload };
+        let number = guard.pin(Pin { hash, chunks, usage, growth_bytes });
+        Ok(Self {
+            pinned: Pinned { store: Arc::clone(cx.core().store()), hash, number },
+            space,
+            large: Large { hash, chunks },
+            kept,
+            written: kept,
+            growth_bytes,
+            replacing_bytes,
+            clearings: guard.logs().clearings(),
+            admitted: drive.writes().budget().admits(false),
+            is_committed: AtomicBool::new(false),
+        })
+    }
+
+    /// Appends the next chunk.
+    pub(crate) fn append(&mut self, cx: &DriveContext, value: &[u8]) -> Result<(), Refusal> {
+        assert!((1..=CHUNK_BYTES).contains(&value.len()) && value.len() == self.wants_bytes());
+        let (hash, drive) = (self.large.hash, cx.drive());
+        if !drive.is_serving() {
+            return Err(Refusal::Failed);
+        }
+        if self.admitted {
+            let (key, mut compressor) = (&hash.to_bytes(), cx.core().compressor());
+            let mut record = Record::new(hash, Kind::Chunk, key, value, compressor.as_deref_mut());
+            (record.header.tenant, record.header.cas) =
+                (self.space.id, self.large.chunks.id(self.written));
+            let mut guard = drive.partition(hash).lock();
+            guard.put(&record, None, 0, None).map_err(|Busy| no_room(cx, &mut guard))?;
+            // A tenant is charged for its chunks' index entries, and their number is derived from
+            // the size. So with tenants the size must stay uncompressed.
+            if cx.store().tenants().is_none() {
+                self.large.chunks.note_saving(value.len() - record.value.len());
+            }
+            cx.core().stay_awake();
+        }
+        self.written += 1;
+        Ok(())
+    }
+
+    pub(crate) fn finished_for(&self, hash: KeyHash) -> &Chunks {
+        assert!(self.wants_bytes() == 0 && self.large.hash == hash, "unfinished, or another key's");
+        &self.large.chunks
+    }
+
+    pub(crate) fn growth_bytes(&self) -> u64 {
+        self.growth_bytes
+    }
+
+    /// Notes that a manifest names the chunks. Returns how many of them the old value had too.
+    pub(crate) fn commit(&self) -> u64 {
+        self.is_committed.store(true, Ordering::Relaxed);
+        self.kept
+    }
+
+    #[cfg(test)]
+    pub(crate) fn was_cleared(&self) -> bool {
+        let partition = self.pinned.partition();
+        !partition.has_chunks(self.large.hash, &self.large.chunks)
+            && partition.lock().logs().clearings() != self.clearings
+    }
+
+    /// Whether a chunk has been evicted. Losing chunks to a clearing is not a failure: the value
+    /// counts as stored and then cleared.
+    pub(crate) fn was_evicted(&self, guard: &PartitionGuard<'_>) -> bool {
+        guard.logs().clearings() == self.clearings
+            && !self.pinned.partition().has_chunks(self.large.hash, &self.large.chunks)
+    }
+}
+
+/// In a store that does not evict: by how much a value will grow the live data, and how much more
+/// its fresh chunks take until the old value is dead.
+fn room_for(
+    cx: &DriveContext,
+    hash: KeyHash,
+    (value_bytes, fresh_bytes): (u64, u64),
+    replacing: Option<Replacing<'_>>,
+) -> Result<(u64, u64), Refusal> {
+    if cx.store().config().evict {
+        return Ok((0, 0));
+    }
+    let packed = |charge: Charge| charge.totals().packed_bytes(cx.drive().geometry().segment_bytes);
+    let packed_value = |bytes| {
+        let size_bytes = Chunks::new(0, bytes).size_bytes() as usize + PREFIX_BYTES_MAX;
+        packed(Charge { size_bytes: size_bytes as u32, ..Charge::NONE })
+    };
+    let old_bytes = replacing.map_or(0, |Replacing { found, .. }| match found.chunks {
+        Some(chunks) => packed_value(chunks.value_bytes()),
+        None => packed(found.charge(hash)),
+    });
+    let growth_bytes = packed_value(value_bytes).saturating_sub(old_bytes);
+    check_room(cx, growth_bytes)?;
+    Ok((growth_bytes, packed_value(fresh_bytes).saturating_sub(growth_bytes)))
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        let (Large { hash, chunks }, partition) = (self.large, self.pinned.partition());
+        if let Some(mut account) = partition.lock_account(self.space.id) {
+            account.end_upload(chunks.value_bytes() - self.kept_bytes());
+        }
+        if !*self.is_committed.get_mut() {
+            let fresh = chunks.ids().take(self.written as usize).skip(self.kept as usize);
+            partition.lock().discount_chunks(hash, fresh, Removal::Unrecoverable);
+        }
+        self.pinned.drive().fullness().end_replacing(self.replacing_bytes);
+    }
+}
