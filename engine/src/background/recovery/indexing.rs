@@ -109,7 +109,6 @@ impl<'a> Indexer<'a> {
         match note {
             Note::Tombstone { hash, .. } if codec.identity.stream == Stream::New => {
                 self.remove(hash, |_| true);
-
             }
             Note::Tombstone { hash, target } => {
                 self.remove_target(hash, target);
