@@ -133,9 +133,14 @@ impl Logs {
         self.clearings
     }
 
+    /// Whether a clearing is not yet durable.
+    pub fn is_clearing(&self) -> bool {
+        self.durable_clearings < self.clearings
+    }
+
     /// Whether a key that has no index entry may have a record that recovery would find.
     pub fn is_in_doubt(&self) -> bool {
-        !self.overdue.is_empty() || self.durable_clearings < self.clearings
+        !self.overdue.is_empty() || self.is_clearing()
     }
 }
 

@@ -148,7 +148,7 @@ impl Policy {
             // A much better segment is worth waiting for its partition.
             return best.filter(|best| best.benefit * 4.0 >= top || self.running == 0).map(compact);
         }
-        if self.running > 0 || self.sweep.is_running() {
+        if survey.is_in_flux || self.sweep.is_running() {
             return None;
         }
         // The values fit the segments so badly that the drive is as full as it can be.

@@ -67,6 +67,8 @@ pub(super) struct Survey {
     pub expired_bytes: u64,
     /// A bit for each partition that cannot take a job now.
     pub busy: u64,
+    /// Work that is under way may yet free segments: a sweep of an index, or a clearing.
+    pub is_in_flux: bool,
     pub queues: Queues,
     /// A job that cannot wait for the drive to need room.
     pub urgent: Option<Job>,
@@ -82,6 +84,7 @@ impl Survey {
             survey.expired_bytes += guard.live_data().expired(now).bytes;
             let is_idle = !guard.is_claimed() && stuck >> number & 1 == 0;
             survey.busy |= u64::from(!is_idle) << number;
+            survey.is_in_flux |= guard.is_claimed() || guard.logs().is_clearing();
             let is_eligible = |id| is_idle && drive.allocator().segment(id).is_reclaimable();
             survey.queues.add(drive, &guard, is_eligible);
             let index = partition.index();
