@@ -67,16 +67,18 @@ impl LastSuperblock {
             io.read(Address(0), 2 * SUPERBLOCK_BYTES, Class::Probe),
             io.read(second, SUPERBLOCK_BYTES, Class::Probe),
         );
-        let (near, far) = match (near.wait().await.map(|bytes| bytes.to_vec()), far.wait().await) {
-            (Ok(near), Ok(far)) => (near, far),
-            (Err(cause), _) | (_, Err(cause)) => return Ok(Probe::Unreadable(cause)),
-        };
-        let (own, (first, label)) =
-            (self.get().expect("it stays"), near.split_at(SUPERBLOCK_BYTES));
+        // A writer changes both copies, so a bad sector in one of them hides nothing.
+        let (near, far) = (near.wait().await.map(|bytes| bytes.to_vec()), far.wait().await);
+        let blank = [0; 2 * SUPERBLOCK_BYTES];
+        let (first, label) = near.as_deref().unwrap_or(&blank).split_at(SUPERBLOCK_BYTES);
         let found = match Superblock::second_copy([first, label]) {
-            None if !self.0.lock().lacks_first_copy => Found::Nothing,
-            _ => Superblock::find([first, &far]),
+            None if near.is_ok() && !self.0.lock().lacks_first_copy => Found::Nothing,
+            _ => Superblock::find([first, far.as_deref().unwrap_or(&blank)]),
         };
+        if let (Found::Nothing | Found::Damaged, Some(cause)) = (&found, near.err().or(far.err())) {
+            return Ok(Probe::Unreadable(cause));
+        }
+        let own = self.get().expect("it stays");
         let what_happened = match found {
             Found::Superblock { superblock, .. }
                 if superblock == own

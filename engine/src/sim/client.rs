@@ -286,7 +286,9 @@ impl Client {
             &Intent::Clear(at) => {
                 let outcome = worker.clear(self.space, at, &mut self.barrier);
                 let now = at.has_passed(oracle.model.seconds);
-                oracle.model.clear_at = if now { Expiry::NEVER } else { at };
+                if oracle.delays_clearing(self.key) {
+                    oracle.model.clear_at = if now { Expiry::NEVER } else { at };
+                }
                 let number = if now {
                     oracle.cleared_at_us = oracle.now_us;
                     oracle.model.clear(oracle.neighbours(self.key), oracle.now_us)

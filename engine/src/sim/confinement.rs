@@ -12,8 +12,12 @@ use super::world::{End, SETTLE_US, World};
 use crate::api::store::{Status, Store};
 use crate::base::clock::Expiry;
 use crate::base::config::{Config, Durability};
+use crate::base::hash::Hasher;
+use crate::base::ids::TenantId;
 use crate::format::BLOCK_BYTES;
 use crate::format::block::HEADER_BYTES;
+use crate::format::journal::JournalRoot;
+use crate::format::superblock::Superblock;
 use crate::log::contents::Want;
 
 const SEGMENT_BYTES: usize = 256 << 10;
@@ -94,7 +98,9 @@ fn flip(world: &mut World, aim: impl Fn(&[u8]) -> usize) {
 }
 
 fn tombstone(disk: &[u8]) -> usize {
-    places(disk, &Model::name(DELETED)).1
+    let hash = Hasher::new(&Superblock::decode(disk).unwrap().secret, u32::MAX)
+        .hash(TenantId::NONE, &Model::name(DELETED));
+    places(disk, &hash.place.to_le_bytes()).1
 }
 
 #[test]
@@ -104,6 +110,7 @@ fn a_superblock_a_summary_or_a_sealed_batch_header_costs_nothing() {
     for offset in [
         20,
         BLOCK_BYTES + 20,
+        JournalRoot::ANCHOR.0 as usize + 20,
         seal + 9,
         seal + HEADER_BYTES,
         block + 9,

@@ -20,6 +20,7 @@ use crate::device::host::Host;
 use crate::device::{
     Completion, Device, DeviceInfo, OpenOptions, Operation, Queue, QueueSetup, Region, Request,
 };
+use crate::format::journal::JournalRoot;
 
 const LATENCY_US: std::ops::Range<u64> = 10..600;
 
@@ -93,10 +94,7 @@ impl State {
     fn perform(&mut self, disk: usize, flight: &mut Flight) -> io::Result<()> {
         let finished = self.fuse != Some(1);
         if !self.has_power() {
-            // A real process would be gone. Here time jumps ahead, so that the engine's retries
-            // time out.
-            self.now_us += 1_000_000;
-            return Err(io::Error::other("the power is off"));
+            return self.fail_for_power();
         }
         self.fuse = self.fuse.map(|left| left - 1);
         let outage = self.outage_of(disk);
@@ -123,7 +121,13 @@ impl State {
             }
             Operation::Flush | Operation::Discard { .. } => Ok(()),
         };
-        if finished { result } else { Err(io::Error::other("the power has failed")) }
+        if finished { result } else { self.fail_for_power() }
+    }
+
+    /// A real process would be gone. Here time jumps ahead, so that the engine's retries time out.
+    fn fail_for_power(&mut self) -> io::Result<()> {
+        self.now_us += 1_000_000;
+        Err(io::Error::other("the power is off"))
     }
 }
 
@@ -246,10 +250,9 @@ impl Device for Drive {
     }
 
     fn next_data(&self, offset: u64) -> Option<u64> {
-        let state = self.machine.state();
-        let disk = &state.disks[self.number];
+        let is_blank = self.machine.state().disks[self.number].blank;
         // Before a format has finished, only the superblocks can have been written.
-        (!disk.blank && offset == 0).then_some(0)
+        [0, JournalRoot::ANCHOR.0].into_iter().find(|&start| !is_blank && start >= offset)
     }
 }
 

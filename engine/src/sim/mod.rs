@@ -19,6 +19,7 @@ mod scan;
 mod scenario;
 mod tenants;
 mod trouble;
+mod version_1;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -83,6 +84,8 @@ fn every_promise_holds() {
     reached("cuts in recovery", |counts| counts.cuts_in_recovery);
     reached("cuts in reclaim", |counts| counts.cuts_in_reclaim);
     reached("cuts in a resize", |counts| counts.cuts_in_resize);
+    reached("migrations", |counts| counts.migrations);
+    reached("cuts in a migration", |counts| counts.cuts_in_migration);
     reached("requests", |counts| counts.requests);
     reached("key scans", |counts| counts.scans);
     reached("appends that kept chunks", |counts| counts.appends);

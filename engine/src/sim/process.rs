@@ -5,6 +5,7 @@
 
 use super::client::{Client, Intent, Wait};
 use super::oracle::Oracle;
+use super::tenants::DELAYING;
 use crate::api::store::Status;
 use crate::api::worker::{Events, UnstartedWorker, Worker};
 use crate::base::clock::Expiry;
@@ -215,13 +216,14 @@ impl Process {
         if !self.worker().is_ready() || self.worker().core().is_stopping() {
             return;
         }
+        let keys = oracle.neighbours(DELAYING);
         let (model, seconds) = (&mut oracle.model, self.worker().state().clock().seconds());
         assert!(seconds >= model.seconds, "the store's clock went back");
         model.seconds = seconds;
         if model.clear_at.has_passed(seconds) {
             (model.clear_at, oracle.cleared_at_us) = (Expiry::NEVER, oracle.now_us);
-            let number = model.clear(0..model.len(), oracle.now_us);
-            model.make_all_durable(0..model.len(), number);
+            let number = model.clear(keys.clone(), oracle.now_us);
+            model.make_all_durable(keys, number);
         }
     }
 }

@@ -33,6 +33,8 @@ pub(super) enum Trouble {
     Absences,
     /// The store is resized between runs, through power cuts too.
     Resizes,
+    /// Now and then the store is one in format 1 again.
+    Migrations,
 }
 
 #[derive(Clone, Debug)]
@@ -64,7 +66,10 @@ impl Scenario {
         let trouble =
             [Media, Media, Media, Failures, Stalls, Clock, Absences, Resizes, Outages, Outages]
                 .get(random.usize(..16));
-        let trouble = trouble.copied().unwrap_or(Trouble::None);
+        let trouble = match trouble {
+            None if random.u8(..3) == 0 => Trouble::Migrations,
+            trouble => trouble.copied().unwrap_or(Trouble::None),
+        };
         let disks = match trouble {
             Absences => random.usize(2..=3),
             Resizes => 3,

@@ -10,6 +10,8 @@ use crate::ops::refusal::Refusal;
 use crate::ops::tenants::{SavedTenant, TenantAdmin};
 
 pub(super) const TENANTS: usize = 3;
+/// The number of the tenant that delays its clearings, which is also that of its first key.
+pub(super) const DELAYING: usize = 1;
 /// The first tenant's quota is too small for its keys, but holds the largest value. The other
 /// quotas hold all of the tenant's keys, and an upload for each client.
 const QUOTA_BYTES: [u64; TENANTS] = [256 << 10, 5 << 20, 5 << 20];
@@ -44,6 +46,11 @@ impl Oracle {
         (key % step..self.model.len()).step_by(step)
     }
 
+    /// Whether the key is in the one key space whose clearings the model lets be delayed.
+    pub fn delays_clearing(&self, key: usize) -> bool {
+        self.tenant_of(key).is_none_or(|number| number == DELAYING)
+    }
+
     fn saved_tenant(&self, number: usize) -> Option<SavedTenant> {
         let all = self.store.as_ref().expect("a store runs").tenants()?.list();
         all.into_iter().find(|saved| saved.space.id == self.id_of(number))
@@ -58,12 +65,11 @@ impl World {
     /// Checks the catalog that a start has found.
     pub fn audit_tenants(&mut self, process: &mut Process) {
         // The audit treats each miss as final, but an eviction by quota is durable only after the
-        // next superblock write.
+        // next round.
         if self.oracle.scenario.tenants {
             let (store, mut barrier) = (self.running(), Barrier::default());
             for (number, drive) in store.state().drives().iter().enumerate() {
-                barrier.add(number, drive.group_commit().ask_for_superblock());
-                drive.group_commit().wake_writer();
+                barrier.add(number, drive.group_commit().ask_for_flush(0));
             }
             self.reach(process, barrier, usize::MAX);
         }
@@ -122,7 +128,8 @@ impl World {
         else {
             return;
         };
-        let (kept, steps) = (self.random.bool().then_some(saved.space), 1 << self.random.u32(..10));
+        let is_kept = self.random.bool() || (number == DELAYING && self.has_delayed);
+        let (kept, steps) = (is_kept.then_some(saved.space), 1 << self.random.u32(..10));
         if kept.is_none() {
             process.run_until(&mut self.oracle, usize::MAX, |process| process.is_idle());
             // If a crash undoes the deletion, its items may be there or not.

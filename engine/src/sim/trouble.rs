@@ -6,6 +6,7 @@ use super::scenario::Trouble;
 use super::world::World;
 use crate::base::config::Config;
 use crate::format::BLOCK_BYTES;
+use crate::format::journal::JournalRoot;
 use crate::tools::Resize;
 use crate::tools::{Damage, check_on};
 
@@ -36,7 +37,9 @@ impl World {
                 // more often.
                 let segment = random.usize(1..disk.bytes.len() >> 18) << 18;
                 let block = match random.u8(..10) {
-                    0 => 0,
+                    // The superblock's copies, its label, and the journal.
+                    0 if random.u8(..3) == 0 => random.usize(..2),
+                    0 => JournalRoot::ANCHOR.0 as usize / BLOCK_BYTES + random.usize(..64),
                     1..4 => segment / BLOCK_BYTES,
                     4..7 => (segment + (1 << 18)) / BLOCK_BYTES - 1,
                     _ => segment / BLOCK_BYTES + (random.usize(..64) >> random.u32(..6)),
@@ -90,7 +93,9 @@ impl World {
             }
             Trouble::Absences => self.swap_drives(),
             Trouble::Resizes if self.random.u8(..6) == 0 => self.resize(),
-            Trouble::None if self.random.u8(..50) == 0 => self.check_finds_nothing(),
+            Trouble::None | Trouble::Migrations if self.random.u8(..50) == 0 => {
+                self.check_finds_nothing()
+            }
             _ => self.start_empty |= self.random.u8(..100) == 0,
         }
         if self.start_empty || self.diverged {

@@ -17,6 +17,8 @@ use crate::api::worker::Worker;
 use crate::base::clock::Expiry;
 use crate::base::config::{Config, Durability};
 use crate::base::error::Error;
+use crate::format::journal::JournalRoot;
+use crate::format::superblock::SUPERBLOCK_BYTES;
 use crate::log::contents::Want;
 
 /// `periodic` durability makes a write durable within 100 ms plus a flush, which is quick here.
@@ -42,6 +44,8 @@ pub(super) struct EventCounts {
     pub cuts_in_recovery: u64,
     pub cuts_in_reclaim: u64,
     pub cuts_in_resize: u64,
+    pub cuts_in_migration: u64,
+    pub migrations: u64,
     pub requests: u64,
     pub scans: u64,
     pub appends: u64,
@@ -71,9 +75,11 @@ pub(super) struct World {
     /// Drives were used separately and have diverged. They will be emptied when they next start
     /// together.
     pub diverged: bool,
+    /// No start has finished since the store was last put in format 1.
+    pub is_migrating: bool,
     pub stamps: [Stamps; TENANTS],
     /// A delayed clearing has been asked for in this run, or was pending at its start.
-    has_delayed: bool,
+    pub has_delayed: bool,
     noise: Rc<[u8]>,
 }
 
@@ -93,6 +99,7 @@ impl World {
             members: (0..members).collect(),
             start_empty: false,
             diverged: false,
+            is_migrating: false,
             stamps: std::array::from_fn(|_| vec![None]),
             has_delayed: false,
             noise: noise.into(),
@@ -108,12 +115,19 @@ impl World {
         };
         while self.counts.power_cuts < cuts {
             self.trouble_between_runs();
-            let cut_short =
-                self.random.u8(..8) == 0 || (self.counts.power_cuts == 0 && self.random.bool());
+            let is_first = self.counts.power_cuts == 0 || self.is_migrating;
+            let cut_short = self.random.u8(..8) == 0 || (is_first && self.random.u8(..4) != 0);
             let Some(mut process) = self.start(cut_short) else { continue };
             let requests =
                 std::mem::take(&mut fill) + (1 << self.random.u32(..7)) + self.random.usize(..8);
             if self.make_tenants(&mut process) {
+                if self.oracle.scenario.trouble == Trouble::Migrations
+                    && !self.has_delayed
+                    && self.random.u8(..8) == 0
+                {
+                    self.go_back_to_format_1(process);
+                    continue;
+                }
                 self.serve(&mut process, requests);
                 self.disturb_tenants(&mut process);
             }
@@ -185,10 +199,11 @@ impl World {
         if self.oracle.scenario.trouble == Trouble::Outages && self.random.u8(..8) == 0 {
             self.start_outage(false);
         }
-        let steps =
-            if cut_short { self.random.usize(..150 * config.devices.len()) } else { usize::MAX };
+        let steps_max = (150 * config.devices.len()) << self.random.u32(..3);
+        let steps = if cut_short { self.random.usize(..steps_max) } else { usize::MAX };
         if !process.recover(&mut self.oracle, steps) {
             self.counts.cuts_in_recovery += 1;
+            self.counts.cuts_in_migration += u64::from(self.is_migrating);
             drop(process);
             self.halt(true);
             return None;
@@ -201,6 +216,7 @@ impl World {
             assert!(drives.iter().all(|drive| drive.clear_at() == at), "only some will be cleared");
             (self.oracle.model.clear_at, self.has_delayed) = (at, at != Expiry::NEVER);
         }
+        self.is_migrating = false;
         self.audit_tenants(&mut process);
         self.audit(&mut process);
         Some(process)
@@ -221,7 +237,8 @@ impl World {
         };
         let disk = &mut self.oracle.machine.state().disks[number];
         assert!(may_be_torn(number, disk), "{error}");
-        disk.bytes[..8192].fill(0);
+        disk.bytes[..2 * SUPERBLOCK_BYTES].fill(0);
+        disk.bytes[JournalRoot::ANCHOR.0 as usize..][..SUPERBLOCK_BYTES].fill(0);
     }
 
     fn audit(&mut self, process: &mut Process) {
@@ -286,22 +303,22 @@ impl World {
         let light = scenario.load == Load::Light;
         // Some keys are seldom changed, so that reclaim has to copy them.
         let keys = if light { random.usize(1..=scenario.keys) } else { scenario.keys };
+        let key = random.usize(..keys);
         let expiry = match random.u8(..20) {
             0 => worker.expiry_in(-1),
             1..4 => worker.expiry_in(random.i64(1..6)),
             _ => Expiry::NEVER,
         };
-        // A tenant's delayed clearing changes the expiry of items, which the model does not follow.
         let delays = scenario.durability != Durability::Shutdown
             && !matches!(scenario.trouble, Trouble::Failures | Trouble::Outages)
-            && !scenario.tenants;
+            && !(scenario.tenants && scenario.trouble == Trouble::Absences)
+            && self.oracle.delays_clearing(key);
         let intent = match random.u16(..1000) {
-            0..2 if light => {
+            roll @ 0..12 if scenario.tenants || (light && roll < 2) => {
                 let delay = if delays { random.i64(0..3) } else { 0 };
                 self.has_delayed |= delay > 0;
                 Intent::Clear(worker.expiry_in(delay))
             }
-            2..12 if scenario.tenants => Intent::Clear(worker.expiry_in(0)),
             0..250 => Intent::Get,
             250..300 => Intent::Touch(expiry),
             450..460 if light => Intent::Scan,
@@ -309,22 +326,22 @@ impl World {
             470..520 if light => Intent::Append(1 << random.u32(..17)),
             300..350 => Intent::Delete,
             350..450 if light => Intent::Delete,
-            _ => {
-                let len = scenario.value_bytes(random);
-                let content = if random.u8(..30) == 0 {
-                    // A value that looks like log data: real batches and records, with their
-                    // checksums.
-                    let disk = &self.oracle.machine.state().disks[0].bytes;
-                    let start = random.usize(1..(disk.len() >> 18) - 1) << 18;
-                    Content(disk[start..start + len].into(), 0..len)
-                } else {
-                    let start = random.usize(..self.noise.len() - len);
-                    Content(Rc::clone(&self.noise), start..start + len)
-                };
-                Intent::Store { flags: random.u32(..), expiry, content }
-            }
+            _ => Intent::Store { flags: random.u32(..), expiry, content: self.random_content() },
         };
-        (random.usize(..keys), intent)
+        (key, intent)
+    }
+
+    pub fn random_content(&mut self) -> Content {
+        let (random, scenario) = (&mut self.random, &self.oracle.scenario);
+        let (len, state) = (scenario.value_bytes(random), self.oracle.machine.state());
+        let disk = &state.disks[0].bytes;
+        if random.u8(..30) == 0 && !disk.is_empty() {
+            // A value that looks like log data: real batches and records, with their checksums.
+            let start = random.usize(1..(disk.len() >> 18) - 1) << 18;
+            return Content(disk[start..start + len].into(), 0..len);
+        }
+        let start = random.usize(..self.noise.len() - len);
+        Content(Rc::clone(&self.noise), start..start + len)
     }
 
     pub fn end(&mut self, mut process: Process, end: End) {
