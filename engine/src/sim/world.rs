@@ -278,6 +278,11 @@ impl World {
             process.run_until(&mut self.oracle, usize::MAX, |process| {
                 process.clients.iter().any(Option::is_none)
             });
+            // A crash just after a change to a copy that it undoes is too rare to leave to chance.
+            if let Some(key) = self.key_of_tentative_copy(process.worker()) {
+                process.begin(&self.oracle, |_| (key, Intent::Delete));
+                break;
+            }
             let (key, intent) = self.request(process.worker());
             process.begin(&self.oracle, |_| (key, intent));
             self.counts.requests += 1;
@@ -296,6 +301,20 @@ impl World {
             self.oracle.machine.state().disks.iter_mut().for_each(|disk| disk.mishap = None);
             process.rest(&mut self.oracle, SETTLE_US);
         }
+    }
+
+    /// Now and then, a key that reclaim has copied from a segment that is not yet retired.
+    fn key_of_tentative_copy(&mut self, worker: &Worker) -> Option<usize> {
+        let (store, oracle) = (worker.state(), &self.oracle);
+        let is_tentative = |&key: &usize| {
+            let hash = store.hasher().hash(oracle.id_of(key), &oracle.name_of(key));
+            let partition = store.drives()[store.drive_of(hash)].partition(hash);
+            let copies = partition.index().candidates(hash);
+            copies.iter().any(|(_, copy)| partition.lock().logs().is_tentative(copy.address))
+        };
+        let first = self.random.usize(..oracle.model.len());
+        (self.counts.power_cuts > 4 && self.random.u8(..4) == 0)
+            .then(|| (first..oracle.model.len()).take(100).find(is_tentative))?
     }
 
     fn request(&mut self, worker: &Worker) -> (usize, Intent) {
