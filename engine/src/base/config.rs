@@ -72,6 +72,8 @@ pub struct Config {
     pub(crate) served_until_ms: Option<u64>,
     /// Leaves the index fewer bits of each tag, so that collisions are common.
     pub(crate) tag_mask: u32,
+    /// Has reclaim compact segments in no order, so that a test meets the rare ones.
+    pub(crate) shuffles_victims: bool,
     /// Caps each partition's index, so that a small test can fill it.
     pub(crate) index_buckets_max: usize,
     /// Gives new drives this many partitions, so that a small test can have many.
@@ -105,6 +107,7 @@ impl Config {
             is_tool: false,
             served_until_ms: None,
             tag_mask: u32::MAX,
+            shuffles_victims: false,
             index_buckets_max: usize::MAX,
             partitions: None,
             unit_bytes: None,

@@ -5,7 +5,7 @@ use super::machine::{HANG_US, Machine, Outage};
 use super::scenario::Trouble;
 use super::world::World;
 use crate::base::config::Config;
-use crate::format::BLOCK_BYTES;
+use crate::format::{BLOCK_BYTES, Stream};
 use crate::format::journal::JournalRoot;
 use crate::tools::Resize;
 use crate::tools::{Damage, check_on};
@@ -21,6 +21,11 @@ impl World {
         if trouble == Trouble::Outages {
             self.start_outage(true);
         }
+        let newest = self.oracle.store.as_ref().and_then(|store| {
+            let guard = store.state().drives()[0].partitions()[0].lock();
+            let newest = guard.log(Stream::New).members(..).next_back();
+            newest.map(|(_, segment)| segment.id.0 as usize)
+        });
         let (machine, random) = (self.oracle.machine.clone(), &mut self.random);
         let state = &mut *machine.state();
         let disks = state.disks.len();
@@ -33,9 +38,10 @@ impl World {
                     random.choice([Mishap::FailedWrite, Mishap::NoSpace, Mishap::FailedFlush]);
             }
             Trouble::Media => {
-                // Damage matters most in a segment's first block and its seal, so those are picked
-                // more often.
-                let segment = random.usize(1..disk.bytes.len() >> 18) << 18;
+                // Damage matters most in the newest segment, and in any segment's first block and
+                // its seal, so those are picked more often.
+                let any = random.usize(1..disk.bytes.len() >> 18);
+                let segment = newest.filter(|_| random.u8(..4) == 0).unwrap_or(any) << 18;
                 let block = match random.u8(..10) {
                     // The superblock's copies, its label, and the journal.
                     0 if random.u8(..3) == 0 => random.usize(..2),

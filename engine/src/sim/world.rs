@@ -154,6 +154,7 @@ impl World {
             accept_damage: scenario.trouble == Trouble::Media,
             start_empty: self.start_empty,
             tag_mask: scenario.tag_mask,
+            shuffles_victims: self.random.bool(),
             partitions: Some(scenario.partitions),
             unit_bytes: Some(scenario.unit_bytes),
             index_buckets_max: scenario.index_buckets.unwrap_or(if scenario.load == Load::Light {
@@ -273,7 +274,7 @@ impl World {
 
     /// Starts `requests` requests, and leaves the last few unfinished.
     pub fn serve(&mut self, process: &mut Process, requests: usize) {
-        let mut settle = false;
+        let (mut settle, mut last_steps) = (false, self.random.usize(..80));
         for _ in 0..requests {
             process.run_until(&mut self.oracle, usize::MAX, |process| {
                 process.clients.iter().any(Option::is_none)
@@ -281,6 +282,8 @@ impl World {
             // A crash just after a change to a copy that it undoes is too rare to leave to chance.
             if let Some(key) = self.key_of_tentative_copy(process.worker()) {
                 process.begin(&self.oracle, |_| (key, Intent::Delete));
+                process.run_until(&mut self.oracle, usize::MAX, |process| process.is_idle());
+                last_steps = 0;
                 break;
             }
             let (key, intent) = self.request(process.worker());
@@ -294,7 +297,7 @@ impl World {
             };
             process.rest(&mut self.oracle, lull_us);
         }
-        process.run_until(&mut self.oracle, self.random.usize(..80), |_| false);
+        process.run_until(&mut self.oracle, last_steps, |_| false);
         if settle {
             // Silent damage to the last second's writes cannot be told from a torn tail.
             process.run_until(&mut self.oracle, usize::MAX, |process| process.is_idle());

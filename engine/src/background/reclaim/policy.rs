@@ -110,7 +110,10 @@ impl Policy {
         let packing = survey.live.packed_bytes(geometry.segment_bytes).max(1) as f64
             / survey.live.bytes.max(1) as f64;
         let (mut best, mut top) = (None::<Candidate>, f64::MIN);
-        for candidate in candidates(drive, self.decisions, packing) {
+        for mut candidate in candidates(drive, self.decisions, packing) {
+            if store.config().shuffles_victims && candidate.cost < 0.7 {
+                candidate.benefit = 1e9 + f64::from(self.draw(candidate.id) as u16);
+            }
             top = top.max(candidate.benefit);
             if survey.busy >> candidate.partition & 1 == 0
                 && best.is_none_or(|best| candidate.benefit > best.benefit)
@@ -175,7 +178,7 @@ impl Policy {
         let at_random = || {
             let idle = candidates(drive, self.decisions, packing)
                 .filter(|one| survey.busy >> one.partition & 1 == 0);
-            idle.map(|one| one.id).min_by_key(|id| mix(self.decisions << 32 | u64::from(id.0)))
+            idle.map(|one| one.id).min_by_key(|&id| self.draw(id))
         };
         let segment = match debt_segments >= DEBT_SEGMENTS_MAX {
             true => at_random()?,
@@ -184,6 +187,11 @@ impl Policy {
         let keep = if debt_segments >= 2 * DEBT_SEGMENTS_MAX { Keep::None } else { Keep::Read };
         let (partition, ..) = drive.allocator().segment(segment).place();
         Some(Job::Reclaim(Plan { partition, segment, keep, for_index: false }))
+    }
+
+    /// A segment's random number for this decision.
+    fn draw(&self, id: SegmentId) -> u64 {
+        mix(self.decisions << 32 | u64::from(id.0))
     }
 
     /// Whether a copy that finds no free segment can expect one to be freed.
