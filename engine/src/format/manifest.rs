@@ -47,6 +47,8 @@ impl Chunks {
         if starts.len() <= LATER_RUNS_MAX {
             return whole;
         }
+        // Writing only the last run again would leave as many, and so cost the next append the same.
+        starts.pop();
         let mut kept = starts.pop().expect("there are several");
         while let Some(start) = starts.pop_if(|start| kept - *start <= whole - kept) {
             kept = start;
@@ -60,7 +62,9 @@ impl Chunks {
         let mut longer = Self::new(self.first_id.get(), value_bytes);
         let runs = self.later().iter().copied().filter(|run| u64::from(run.start.get()) < kept);
         let added = Run { first_id: first_id.into(), start: (kept as u32).into() };
-        longer.later.iter_mut().zip(runs.chain([added])).for_each(|(place, run)| *place = run);
+        // An empty append to a whole number of chunks adds none.
+        let added = (kept < longer.count()).then_some(added);
+        longer.later.iter_mut().zip(runs.chain(added)).for_each(|(place, run)| *place = run);
         // The saving of each chunk is not known, so it is taken to be even.
         let saved_bytes = u64::from(self.saved_bytes.get()) * kept * CHUNK_BYTES as u64;
         longer.note_saving((saved_bytes / self.value_bytes()) as usize);
@@ -161,5 +165,12 @@ mod tests {
             (chunks, next_id) = (longer, fresh.end);
         }
         assert!(next_id - 100 < appends * 11 / 10, "{next_id}");
+    }
+
+    #[test]
+    fn an_empty_append_to_whole_chunks_changes_nothing() {
+        let chunks = Chunks::new(1, 2 * CHUNK_BYTES as u64);
+        let same = chunks.extended(100, chunks.value_bytes());
+        assert_eq!(Chunks::decode(same.encoded()), Some(chunks));
     }
 }
