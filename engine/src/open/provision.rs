@@ -69,7 +69,15 @@ impl<'a> Provisioner<'a> {
     /// The device's superblock, if it has one. If something has overwritten the start of the device,
     /// `overwritten` decides what its second copy counts for.
     pub fn examine(&self, overwritten: Overwritten) -> Result<Option<SuperblockFile>> {
-        let (device, device_bytes) = (self.name(), self.device.info().size_bytes);
+        self.examine_within(self.device.info().size_bytes, overwritten)
+    }
+
+    fn examine_within(
+        &self,
+        device_bytes: u64,
+        overwritten: Overwritten,
+    ) -> Result<Option<SuperblockFile>> {
+        let device = self.name();
         let examination = self.run("read", Examination::read(&self.io, device_bytes))?;
         match (examination.is_overwritten, examination.into_file()) {
             (true, Ok(_)) if overwritten == Overwritten::Ignore => Ok(None),
@@ -91,9 +99,11 @@ impl<'a> Provisioner<'a> {
         }
     }
 
-    /// Reads the superblock of a device that has been checked to hold one.
+    /// Reads the superblock of a device that has been checked to hold one. Its size is not checked
+    /// again, as a file may have been enlarged since it was opened.
     pub fn reread(&self) -> Result<SuperblockFile> {
-        self.examine(Overwritten::Accept)?.ok_or_else(|| Error::DamagedRoot(self.name()))
+        self.examine_within(u64::MAX, Overwritten::Accept)?
+            .ok_or_else(|| Error::DamagedRoot(self.name()))
     }
 
     /// Refuses a device whose superblock has been written since `file` was read.
