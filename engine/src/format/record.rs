@@ -155,7 +155,8 @@ impl RecordHeader {
         };
         let sound = binding.verifies(bytes.get(..header.value_start())?)
             && usize::from(header.key_bytes) <= KEY_BYTES_MAX
-            && header.value_bytes as usize <= INLINE_BYTES_MAX;
+            && header.value_bytes as usize <= INLINE_BYTES_MAX
+            && (header.kind != Kind::Note || header.value_range().end == HEADER_BYTES);
         sound.then_some(header)
     }
 

@@ -206,7 +206,9 @@ impl Superblock {
         let label = (raw.magic == LABEL_MAGIC && is_signed(second)).then_some(raw);
         let labelled = |salt: Option<Salt>| {
             let own = label.filter(|label| salt.is_none_or(|salt| salt.0 == label.salt.get()));
-            own.map(|label| Address(label.second_copy.get()))
+            let is_possible =
+                |at: &u64| *at < Geometry::SIZE_BYTES_MAX && at.is_multiple_of(BLOCK_BYTES as u64);
+            own.map(|label| label.second_copy.get()).filter(is_possible).map(Address)
         };
         match Self::decode(first) {
             // A crash in the change of formats can leave the first copy behind.
@@ -301,7 +303,7 @@ fn decode_journal(anchor: u64, bytes: &[u8], geometry: &Geometry) -> Option<Jour
     is_sound.then_some(root)
 }
 
-fn sign(block: &mut [u8]) {
+pub(super) fn sign(block: &mut [u8]) {
     let checksum = crc(&block[CHECKED_FROM..SUPERBLOCK_BYTES]);
     block[MAGIC.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
 }
