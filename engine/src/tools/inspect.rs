@@ -9,7 +9,7 @@ use crate::base::config::Config;
 use crate::base::error::Result;
 use crate::device::host::System;
 use crate::format::membership::SHARES;
-use crate::format::superblock::State;
+use crate::format::superblock::{Root, State};
 use crate::log::entry_reader::EntryReader;
 use crate::open::placement::PresentDrives;
 use crate::state::live_data::{Charge, Totals};
@@ -69,7 +69,7 @@ pub struct DriveReport {
     pub segment_bytes: u64,
     /// How many segments its logs can use.
     pub segments: u64,
-    /// How many logs it has.
+    /// How many partitions it has, each with two logs.
     pub partitions: u32,
     /// Its share of the keys, from 0 to 1.
     pub key_share: f64,
@@ -79,7 +79,7 @@ pub struct DriveReport {
     pub live_bytes: u64,
     /// The rest of its logs' segments.
     pub dead_bytes: u64,
-    /// The segments that are in no log.
+    /// The segments that its logs can use, and do not.
     pub free_bytes: u64,
 }
 
@@ -143,10 +143,15 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
 
 fn describe(member: &OfflineDrive, present: &PresentDrives<'_>, live: Totals) -> DriveReport {
     let (superblock, geometry) = (&member.superblock, member.superblock.geometry);
-    let (segments, segment_bytes) = (geometry.segments() as u64 - 1, geometry.segment_bytes.into());
+    let journal_segments = match &superblock.root {
+        Root::Journal(journal) => journal.taken().count(),
+        Root::Version1(_) => 0,
+    };
+    let segments = (geometry.segments() - 1).saturating_sub(journal_segments) as u64;
+    let segment_bytes = geometry.segment_bytes.into();
     let logs = member.recovered.logs.iter().flat_map(|logs| &logs.segments);
-    let free_bytes =
-        (segments - logs.filter(|segment| segment.is_kept).count() as u64) * segment_bytes;
+    let free_bytes = segments.saturating_sub(logs.filter(|segment| segment.is_kept).count() as u64)
+        * segment_bytes;
     let holds = |share: &usize| present.newest.membership.holder(*share) == superblock.salt;
     let wall_ms = superblock.written_at.wall_ms.min(WALL_MS_END - 1);
     DriveReport {

@@ -70,8 +70,8 @@ impl Handle {
     /// Gives `key` a value of up to [`Self::value_bytes_max`]. With a time to live, the item
     /// expires within a second after that is over, or at once if it is zero.
     ///
-    /// It is durable on return under [`Durability::Always`](crate::Durability::Always). After an
-    /// error other than [`Error::OutOfService`] the key is as it was.
+    /// What a crash can undo after the return depends on the [`Durability`](crate::Durability).
+    /// After an error other than [`Error::OutOfService`] the key is as it was.
     pub fn put(&self, key: &[u8], value: &[u8], time_to_live: Option<Duration>) -> Result<()> {
         check_key(key)?;
         self.call(|call| call.put_if(key, value, time_to_live, |_| true)).map(drop)
