@@ -36,7 +36,7 @@ fn block_devices_of_both_sector_sizes_hold_a_store() {
         load.run(server.address(), &Workload::fill(0..10_000)).unwrap();
         load.run(server.address(), &Workload::uniform(0..10_000, 1.0, Until::Sets(50_000)))
             .unwrap();
-        server.client().settle();
+        server.client().make_durable();
         server.kill();
         let server = setup.start(&format!("--device {device} {}", PATHS[1]));
         load.run(server.address(), &Workload::read_back(0..10_000))

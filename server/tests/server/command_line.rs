@@ -128,7 +128,7 @@ fn bad_flags_are_refused_with_the_way_out() {
         ("--device small:1M", "from 16 MiB"),
         ("--device .", "neither a regular file nor a block device"),
         ("--device absent/store", "No such file"),
-        ("--durability sometimes", "always, periodic, shutdown"),
+        ("--durability sometimes", "always, consistent, periodic, shutdown"),
     ] {
         let message = setup.refusal(&format!("-p -1 {flags}"));
         assert!(message.contains(advice), "{flags}: {message}");

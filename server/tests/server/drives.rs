@@ -53,7 +53,7 @@ fn drives_may_be_named_in_any_order_on_any_back_end() {
         load.run(server.address(), &churn).unwrap().check_all_hit().unwrap();
         let mut client = server.client();
         assert_eq!((client.stat("devices"), client.stat("devices_missing")), (3, 0));
-        client.settle();
+        client.make_durable();
         server.kill();
     }
     assert_share(&read_back(&mut load, &setup.start(ABC)), 100);
@@ -227,7 +227,7 @@ fn reclaimed_space_is_discarded() {
     let server = setup.start(&format!("--device {}", disk.path().display()));
     load.run(server.address(), &Workload::fill(0..50_000)).unwrap();
     let mut client = server.client();
-    client.settle();
+    client.make_durable();
     assert!(allocated_bytes() > 48 << 20);
     assert_eq!(client.ask("flush_all"), "OK");
     let discarded = |_| {

@@ -135,12 +135,22 @@ fn lines_and_refusals_are_memcacheds() {
 fn a_stalled_listing_misses_nothing_that_reclaim_or_a_client_moves() {
     let server = Server::fresh("-t 1");
     let mut client = server.client();
-    fill(&mut client, 0..60_000, "old");
+    // Reclaim takes the segments that are least alive, so the keys are stored among dead values.
+    let filler = noise(1, 30_000);
+    for first in (0..60_000).step_by(75) {
+        fill(&mut client, first..first + 75, "old");
+        client.set(&format!("dead{first}"), &filler);
+        assert_eq!(client.ask(&format!("delete dead{first}")), "DELETED");
+    }
     let stalled = Stalled::start(&server);
     fill(&mut client, (0..60_000).step_by(7), "new");
-    let filler = noise(1, 60_000);
-    (0..2500).for_each(|number| client.set(&format!("filler{}", number % 20), &filler));
-    assert!(client.stat("extstore_compact_rescues") >= 60_000);
+    let mut random = fastrand::Rng::with_seed(1);
+    for number in (0..1000).chain((0..2500).map(|_| random.u32(..1000))) {
+        client.set(&format!("filler{number}"), &filler);
+    }
+    // Those that the client has moved are in segments with nothing dead.
+    let copies = client.stat("extstore_compact_rescues");
+    assert!(copies >= 60_000 / 7 * 6, "only {copies} records were copied");
     assert_eq!(client.stat("evictions"), 0);
     assert_eq!(client.get(&key(7)).unwrap(), b"new");
 

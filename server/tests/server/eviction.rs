@@ -2,7 +2,7 @@
 
 use windrow_bench::{Dataset, Generator, Until, Workload};
 
-use crate::support::{PATHS, Server, Setup};
+use crate::support::{Client, PATHS, Server, Setup};
 
 fn generator(keys: u32, value_bytes: usize) -> Generator {
     Generator::new(Dataset::new(keys, 16, value_bytes).unwrap(), 1)
@@ -31,15 +31,36 @@ fn ten_times_the_device_is_written_with_no_wrong_or_older_value() {
 }
 
 #[test]
-fn nothing_is_evicted_while_under_half_the_device_is_live() {
+fn at_78_percent_lock_cycles_touches_and_rewrites_evict_nothing() {
+    // An item takes 1,072 bytes.
+    const KEYS: u32 = 48_900;
     let server = Server::fresh("");
-    let mut load = generator(31_000, 1000);
-    load.run(server.address(), &Workload::fill(0..31_000)).unwrap();
-    // Most keys are never touched again, so reclaim must carry them round and round.
-    let churn = Workload::uniform(0..2000, 1.0, Until::Sets(200_000)).pipelined(4, 32);
-    load.run(server.address(), &churn).unwrap();
-    load.run(server.address(), &Workload::read_back(0..31_000)).unwrap().check_all_hit().unwrap();
-    assert_eq!(server.client().stat("evictions"), 0);
+    let (mut load, mut client) = (generator(KEYS, 1000), server.client());
+    load.run(server.address(), &Workload::fill(0..KEYS)).unwrap();
+    assert_eq!(client.stat("bytes") * 100 / (64 << 20), 78);
+    let check = |traffic: &str, client: &mut Client| {
+        // The traffic must have written far more than was free.
+        assert!(client.stat("extstore_page_reclaims") > 64, "{traffic}");
+        assert_eq!(client.stat("evictions"), 0, "{traffic}");
+        assert_eq!(client.ask("stats reset"), "RESET");
+    };
+    let repeat = |client: &mut Client, request: &dyn Fn(u32) -> String, replies: &str| {
+        for first in (0..40_000).step_by(100) {
+            let requests: String = (first..first + 100).map(request).collect();
+            assert_eq!(client.converse(&requests), replies.repeat(100));
+        }
+    };
+
+    let owner = "o".repeat(1000);
+    let cycle = |n: u32| format!("add lock{0} 0 0 1000|{owner}|delete lock{0}|", n % 16);
+    repeat(&mut client, &cycle, "STORED|DELETED|");
+    check("lock cycles", &mut client);
+    repeat(&mut client, &|n| format!("touch {:016} {}|", n % 20, 100_000 + n), "TOUCHED|");
+    check("touches", &mut client);
+    let rewrites = Workload::uniform(0..100, 1.0, Until::Sets(80_000)).pipelined(4, 32);
+    load.run(server.address(), &rewrites).unwrap();
+    check("rewrites", &mut client);
+    load.run(server.address(), &Workload::read_back(0..KEYS)).unwrap().check_all_hit().unwrap();
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FlockOperation, fcntl_lock};
 
-use crate::support::{Setup, noise};
+use crate::support::{SUPERBLOCKS, Setup, noise};
 
 #[test]
 fn extstores_files_are_taken_over_once_and_then_kept() {
@@ -53,7 +53,7 @@ fn a_store_of_another_size_or_with_damaged_roots_is_left_alone() {
     };
     refuses("32M", "leave the size out");
     let store = File::options().write(true).open(setup.path("store")).unwrap();
-    for superblock in [0, 4096] {
+    for superblock in SUPERBLOCKS {
         store.write_all_at(b"damage", superblock + 100).unwrap();
     }
     refuses("16M", "damaged");

@@ -3,68 +3,152 @@
 //! Each folder of `tests/fixtures` is one format. It holds compressed drives, and for each store a
 //! file of what every key that it was ever given must now answer.
 
-use std::fs::File;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+mod history;
+mod making;
 
-use flate2::Compression;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
 use flate2::read::GzDecoder;
-use flate2::write::GzEncoder;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use crate::support::{Client, Login, Server, Setup};
+use history::History;
 
-/// The folder of the format that this release writes.
-const CURRENT: &str = "format-1";
-/// The last Unix time that the protocol can name.
-const FAR_FUTURE: i64 = i32::MAX as i64;
+/// The format that this release writes.
+const CURRENT: u64 = 2;
+/// The name of the tenant of a [`Fixture`] that has one.
+const TENANT: &str = "shop";
 
 struct Fixture {
     name: &'static str,
     drives: &'static [&'static str],
+    /// What it was written with.
     flags: &'static str,
-    end: fn(Server),
+    history: fn(&mut History),
+    crashed: bool,
+    has_tenant: bool,
 }
 
-const FIXTURES: [Fixture; 3] = [
-    Fixture { name: "crashed", drives: &["crashed"], flags: "", end: Server::kill },
-    Fixture { name: "stopped", drives: &["stopped-a", "stopped-b"], flags: "", end: Server::stop },
-    Fixture { name: "lz4", drives: &["lz4"], flags: "--compress", end: Server::stop },
+const STOPPED: Fixture = Fixture {
+    name: "stopped",
+    drives: &["stopped-a", "stopped-b"],
+    flags: "",
+    history: History::every_kind_of_record,
+    crashed: false,
+    has_tenant: false,
+};
+const FULL: Fixture = Fixture {
+    name: "full",
+    drives: &["full"],
+    flags: "-M --durability always",
+    history: History::laps_of_a_full_store,
+    crashed: true,
+    has_tenant: false,
+};
+const FIXTURES: [Fixture; 5] = [
+    STOPPED,
+    FULL,
+    Fixture {
+        name: "crashed",
+        drives: &["crashed"],
+        history: History::every_kind_of_record_and_a_changing_key,
+        crashed: true,
+        ..STOPPED
+    },
+    Fixture { name: "lz4", drives: &["lz4"], flags: "--compress", ..STOPPED },
+    Fixture {
+        name: "quota",
+        drives: &["quota"],
+        flags: "",
+        history: History::evictions_and_a_delayed_flush,
+        crashed: true,
+        has_tenant: true,
+    },
 ];
 
 impl Fixture {
     fn devices(&self) -> String {
         self.drives.iter().map(|drive| format!("--device {drive}:16M ")).collect()
     }
+
+    fn file(&self, format: u64, extension: &str) -> PathBuf {
+        folder(format).join(self.name).with_extension(extension)
+    }
+
+    fn expected(&self, format: u64) -> Map<String, Value> {
+        serde_json::from_slice(&fs::read(self.file(format, "json")).unwrap()).unwrap()
+    }
+
+    fn serve(&self, format: u64, setup: &Setup) -> (Server, Client) {
+        if !self.has_tenant {
+            let server = setup.start(&format!("{} -M", self.devices()));
+            let client = server.client();
+            return (server, client);
+        }
+        let password = fs::read_to_string(self.file(format, "password")).unwrap();
+        let (server, _) = setup.start_with_tenants(&self.devices());
+        let client = Login(TENANT.to_owned(), password.trim().to_owned()).connect(&server);
+        (server, client)
+    }
+
+    /// What a tool says of it, which must leave it as it is.
+    fn report(&self, setup: &Setup, tool: &str) -> Value {
+        let contents = || self.drives.iter().map(|drive| fs::read(setup.path(drive)).unwrap());
+        let before: Vec<_> = contents().collect();
+        let report = setup.run(&format!("{tool} --json {}", self.devices()));
+        assert!(contents().eq(before), "{tool} has changed {}", self.name);
+        serde_json::from_str(&report).unwrap()
+    }
 }
 
-fn folders() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
+fn folder(format: u64) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/format-{format}"))
 }
 
 #[test]
 fn every_fixture_passes_a_check_and_holds_what_it_should() {
-    assert!(folders().join(CURRENT).is_dir());
-    let entries = folders().read_dir().unwrap().map(|entry| entry.unwrap().path());
-    for folder in entries.filter(|path| path.is_dir()) {
-        FIXTURES.iter().for_each(|fixture| verify(&folder, fixture));
-        verify_tenants(&folder);
+    for format in 1..=CURRENT {
+        FIXTURES.iter().for_each(|fixture| verify(format, fixture));
+        verify_tenants(format);
     }
 }
 
-fn verify(folder: &Path, fixture: &Fixture) {
-    let setup = Setup::new();
-    fixture.drives.iter().for_each(|drive| unpack(folder, drive, &setup));
-    let verdict = setup.run(&format!("check --json {}", fixture.devices()));
-    let verdict: Value = serde_json::from_str(&verdict).unwrap();
-    assert_eq!(verdict["crashed"], fixture.name == "crashed");
+#[test]
+fn a_full_store_of_each_format_takes_a_new_value_for_every_key() {
+    for format in 1..=CURRENT {
+        let setup = unpack(format, FULL.drives);
+        let (server, client) = FULL.serve(format, &setup);
+        let mut history = History::new(client, FULL.expected(format));
+        history.overwrite_everything();
+        server.kill();
+        FULL.report(&setup, "check");
+        let (_server, mut client) = FULL.serve(format, &setup);
+        check_items(&mut client, &history.expected, &format!("format {format}"));
+    }
+}
 
-    let expected = std::fs::read(folder.join(format!("{}.json", fixture.name))).unwrap();
-    let expected: Map<String, Value> = serde_json::from_slice(&expected).unwrap();
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
-    let server = setup.start(&format!("{} -M", fixture.devices()));
-    let (mut client, mut items) = (server.client(), 0);
-    for (key, item) in &expected {
+fn verify(format: u64, fixture: &Fixture) {
+    let (setup, expected) = (unpack(format, fixture.drives), fixture.expected(format));
+    assert_eq!(fixture.report(&setup, "check")["crashed"], fixture.crashed);
+    let inspection = fixture.report(&setup, "inspect");
+    assert_eq!(inspection["format"], format);
+
+    // The first start changes the format, so the later ones read what it has made of the store.
+    for (start, end) in (1..).zip([Server::kill, Server::stop, Server::stop]) {
+        let (server, mut client) = fixture.serve(format, &setup);
+        let context = format!("{} of format {format}, at start {start}", fixture.name);
+        assert_eq!(inspection["items"], check_items(&mut client, &expected, &context), "{context}");
+        end(server);
+    }
+    assert_eq!(fixture.report(&setup, "inspect")["format"], CURRENT);
+}
+
+/// Returns how many items there are.
+fn check_items(client: &mut Client, expected: &Map<String, Value>, context: &str) -> u64 {
+    let (now, mut items) = (SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs(), 0);
+    for (key, item) in expected {
         let lives = !item.is_null() && item["expires"].as_u64().is_none_or(|at| now < at);
         let wanted = lives.then(|| {
             let (text, times) = (item["text"].as_str().unwrap(), item["times"].as_u64().unwrap());
@@ -73,18 +157,18 @@ fn verify(folder: &Path, fixture: &Fixture) {
         client.send(format!("gets {key}\r\n"));
         let found = client.value().inspect(|_| assert_eq!(client.line(), "END"));
         let found = found.map(|(words, value)| (words[2].clone(), words[4].clone(), value));
-        assert!(found == wanted, "{key} of {} in {}", fixture.name, folder.display());
+        assert!(found == wanted, "{key} in {context}");
         items += u64::from(lives);
     }
-    assert_eq!(client.stat("curr_items"), items);
+    assert_eq!(client.stat("curr_items"), items, "{context}");
+    items
 }
 
-fn verify_tenants(folder: &Path) {
-    let setup = Setup::new();
-    unpack(folder, "tenants", &setup);
+fn verify_tenants(format: u64) {
+    let setup = unpack(format, &["tenants"]);
     setup.run("check --device tenants");
     let passwords: [String; 3] =
-        serde_json::from_reader(File::open(folder.join("tenants.json")).unwrap()).unwrap();
+        serde_json::from_reader(File::open(folder(format).join("tenants.json")).unwrap()).unwrap();
     let login = |name: &str, number: usize| Login(name.to_owned(), passwords[number].clone());
     let (server, admin) = setup.start_with_tenants("--device tenants");
     let held = |login: Login| login.connect(&server).converse("get before after|");
@@ -96,106 +180,12 @@ fn verify_tenants(folder: &Path) {
     assert_eq!([&kept["quota"], &kept["max_connections"]], [1 << 20, 7]);
 }
 
-fn unpack(folder: &Path, drive: &str, setup: &Setup) {
-    let mut packed = GzDecoder::new(File::open(folder.join(format!("{drive}.gz"))).unwrap());
-    std::io::copy(&mut packed, &mut File::create(setup.path(drive)).unwrap()).unwrap();
-}
-
-fn pack(setup: &Setup, drive: &str, folder: &Path) {
-    let file = File::create(folder.join(format!("{drive}.gz"))).unwrap();
-    let mut packed = GzEncoder::new(file, Compression::best());
-    std::io::copy(&mut File::open(setup.path(drive)).unwrap(), &mut packed).unwrap();
-    packed.finish().unwrap();
-}
-
-/// What a store is given, and what must come of it.
-struct History {
-    client: Client,
-    expected: Map<String, Value>,
-}
-
-impl History {
-    fn set(&mut self, key: &str, flags: u32, exptime: i64, text: &str, times: usize) {
-        let start = format!("set {key} {flags} {exptime}");
-        assert_eq!(self.client.store(&start, text.repeat(times).as_bytes()), "STORED");
-        let (_, cas) = self.client.gets(key).unwrap();
-        let expires = (exptime == FAR_FUTURE).then_some(exptime);
-        let item =
-            json!({ "flags": flags, "cas": cas, "expires": expires, "text": text, "times": times });
-        self.expected.insert(key.to_owned(), item);
-    }
-
-    fn forget(&mut self, key: &str) {
-        self.expected.insert(key.to_owned(), Value::Null);
-    }
-
-    /// Each `round` ends in another segment, so a crashed store has these cases both in a sealed
-    /// segment and in an open one.
-    fn changes(&mut self, round: &str) {
-        let key = |name: &str| format!("{name}-{round}");
-        self.set(&key("flags"), 0xdead_beef, 0, "flagged", 1);
-        self.set(&key("empty"), 0, 0, "", 0);
-        self.set(&key("lasting"), 1, FAR_FUTURE, "until 2038", 20);
-        self.set(&key("overwritten"), 2, 0, "the newer value", 1);
-        self.set(&key("expired"), 0, 2, "brief", 1);
-        self.forget(&key("expired"));
-        assert_eq!(self.client.ask(&format!("delete {}", key("deleted"))), "DELETED");
-        self.forget(&key("deleted"));
-    }
-
-    fn write(&mut self) {
-        self.set("cleared", 0, 0, "before flush_all", 1);
-        assert_eq!(self.client.ask("flush_all"), "OK");
-        self.forget("cleared");
-        for name in ["overwritten", "expired", "deleted"] {
-            for round in ["early", "late"] {
-                self.set(&format!("{name}-{round}"), 0, 0, "the older value", 1);
-            }
-        }
-        self.changes("early");
-        // Enough for a full summary block, on one of two drives too.
-        (0..340).for_each(|number| self.set(&format!("n{number}"), number, 0, "x", 1));
-        // Its period does not divide a chunk, so chunks out of order would show.
-        self.set("large", 3, 0, "0123456789abc", 30_000);
-        self.changes("late");
-        // The brief items expire, and a superblock says so, whatever the clock of a later reader says.
-        std::thread::sleep(Duration::from_millis(3200));
-    }
-}
-
-/// Run this only for a format that no release has had.
-#[test]
-#[ignore = "it rewrites the fixtures of the current format"]
-fn make_the_fixtures() {
-    let folder = folders().join(CURRENT);
-    std::fs::create_dir_all(&folder).unwrap();
-    for fixture in &FIXTURES {
-        let setup = Setup::new();
-        let server = setup.start(&(fixture.devices() + fixture.flags));
-        let mut history = History { client: server.client(), expected: Map::new() };
-        history.write();
-        (fixture.end)(server);
-        fixture.drives.iter().for_each(|drive| pack(&setup, drive, &folder));
-        let lines = history.expected.iter().map(|(key, item)| format!("{}: {item}", json!(key)));
-        let text = format!("{{\n{}\n}}\n", lines.collect::<Vec<_>>().join(",\n"));
-        std::fs::write(folder.join(format!("{}.json", fixture.name)), text).unwrap();
-        verify(&folder, fixture);
-    }
-    make_tenants(&folder);
-}
-
-fn make_tenants(folder: &Path) {
+fn unpack(format: u64, drives: &[&str]) -> Setup {
     let setup = Setup::new();
-    let (server, admin) = setup.start_with_tenants("--device tenants:16M");
-    let logins = ["kept", "flushed", "deleted"].map(|name| admin.create(name, "1M"));
-    logins.iter().for_each(|login| login.connect(&server).set("before", login.0.as_bytes()));
-    assert_eq!(logins[1].connect(&server).ask("flush_all"), "OK");
-    logins.iter().for_each(|login| login.connect(&server).set("after", login.0.as_bytes()));
-    admin.call("DELETE /v1/tenants/deleted", Value::Null);
-    admin.call("PATCH /v1/tenants/kept", json!({ "max_connections": 7 }));
-    server.stop();
-    pack(&setup, "tenants", folder);
-    let passwords = json!(logins.map(|login| login.1));
-    std::fs::write(folder.join("tenants.json"), format!("{passwords:#}\n")).unwrap();
-    verify_tenants(folder);
+    for drive in drives {
+        let packed = File::open(folder(format).join(format!("{drive}.gz"))).unwrap();
+        let mut file = File::create(setup.path(drive)).unwrap();
+        std::io::copy(&mut GzDecoder::new(packed), &mut file).unwrap();
+    }
+    setup
 }

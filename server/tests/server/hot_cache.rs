@@ -50,9 +50,10 @@ fn no_change_leaves_a_cached_value_visible() {
 
 #[test]
 fn gets_of_one_key_that_overlap_share_a_read() {
-    let server = Server::fresh("--hot-cache 0 --durability always");
+    let server = Server::fresh("--hot-cache 0");
     let mut client = server.client();
     client.set("k", b"v");
+    client.settle();
     let reads = client.stat("device_reads");
     let replies = client.converse(&format!("get{}|", " k".repeat(30)));
     assert_eq!(replies, "VALUE k 0 1|v|".repeat(30) + "END|");

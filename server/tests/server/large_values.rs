@@ -19,7 +19,7 @@ fn values_of_every_length_come_back_across_a_restart() {
             assert!(client.get(&format!("k{size}")) == Some(noise(size as u64, size)));
         }
         server.check_peak_memory(64);
-        client.settle();
+        client.make_durable();
         server.kill();
 
         let server = setup.start(&flags);
@@ -70,14 +70,68 @@ fn a_large_value_that_is_refused_or_cut_short_changes_nothing() {
 fn live_large_values_outlast_many_laps_of_the_log() {
     let server = Server::fresh("");
     let mut client = server.client();
-    (0..10).for_each(|number| client.set(&format!("kept{number}"), &noise(number, 1_000_000)));
-    (0..300).for_each(|number| client.set("churned", &noise(number, 900_000)));
-    assert!(
-        (0..10)
-            .all(|number| client.get(&format!("kept{number}")) == Some(noise(number, 1_000_000)))
-    );
+    // Every segment gets some of each kind, so reclaim can free none without copying.
+    let kept = |number| noise(number, if number % 40 == 0 { 1_000_000 } else { 70_000 });
+    for number in 0..400 {
+        client.set(&format!("kept{number}"), &kept(number));
+        (0..4)
+            .for_each(|key| client.set(&format!("churned{}", number % 8 * 4 + key), &[1; 90_000]));
+    }
+    assert!((0..400).all(|number| client.get(&format!("kept{number}")) == Some(kept(number))));
     assert_eq!(client.stat("evictions"), 0);
-    assert!(client.stat("extstore_compact_rescues") > 0);
+    assert!(client.stat("extstore_compact_rescues") > 400);
+}
+
+#[test]
+fn a_value_that_is_overwritten_or_deleted_while_it_is_sent_is_sent_whole() {
+    // Far more than the sockets' buffers hold.
+    let value = noise(1, 15_000_000);
+    for (change, reply) in [("set k 0 0 1|x|", "STORED|"), ("delete k|", "DELETED|")] {
+        let server = Server::fresh("-I 15m");
+        let (mut reader, mut writer) = (server.client(), server.client());
+        writer.set("k", &value);
+        assert_eq!(reader.ask("get k"), "VALUE k 0 15000000");
+        assert_eq!(writer.converse(change), reply);
+        // Twice the device, so that whatever counts as dead is overwritten.
+        (0..140).for_each(|_| writer.set("churned", &value[..1_000_000]));
+        assert_eq!(writer.stat("get_hits"), 0, "the value has been sent already");
+        assert!(reader.bytes(value.len()) == value);
+        assert_eq!(reader.converse(""), "|END|");
+        assert_eq!(reader.get("k"), (reply == "STORED|").then(|| b"x".to_vec()));
+    }
+}
+
+#[test]
+fn many_clients_that_append_to_one_value_lose_no_byte() {
+    const CLIENTS: u8 = 16;
+    const APPENDS: u8 = 30;
+    const PIECE_BYTES: usize = 1000;
+    let piece = |client: u8, number: u8| [client, number].repeat(PIECE_BYTES / 2);
+    let (setup, start) = (Setup::new(), noise(1, 300_000));
+    let server = setup.start("--device store:32M -t 2");
+    server.client().set("k", &start);
+    std::thread::scope(|scope| {
+        for (own, mut client) in (0..CLIENTS).map(|own| (own, server.client())) {
+            scope.spawn(move || {
+                for number in 0..APPENDS {
+                    assert_eq!(client.store("append k 0 0", &piece(own, number)), "STORED");
+                }
+            });
+        }
+    });
+    let value = server.client().get("k").unwrap();
+    let mut counts = [0; CLIENTS as usize];
+    for found in value.strip_prefix(&start[..]).unwrap().chunks(PIECE_BYTES) {
+        let count = &mut counts[usize::from(found[0])];
+        assert!(found == piece(found[0], *count));
+        *count += 1;
+    }
+    assert_eq!(counts, [APPENDS; CLIENTS as usize]);
+    // No append has been written in vain.
+    let appends = u64::from(CLIENTS) * u64::from(APPENDS);
+    assert!(server.client().stat("extstore_bytes_written") < appends * 80_000);
+    server.stop();
+    assert!(setup.start("--device store").client().get("k") == Some(value));
 }
 
 #[test]

@@ -20,10 +20,10 @@ const DEVICE: &str = "store:128M";
 const PARTITIONS_MIN: u64 = 8;
 const OPERATIONS_MIN: usize = 2000;
 const OPERATIONS_MAX: usize = 50_000;
-/// These fill 40% of the device: enough to keep reclaim copying, and too little for it to evict.
-const BALLAST_KEYS: u32 = 3200;
+/// These fill 70% of the device: enough to keep reclaim copying, and too little for it to evict.
+const BALLAST_KEYS: u32 = 5800;
 const BALLAST_VALUE_BYTES: usize = 16_000;
-const BALLAST_SETS: u64 = 20_000;
+const BALLAST_SETS: u64 = 14_000;
 
 /// One connection, and what it has seen of each key.
 struct Racer {
@@ -124,7 +124,7 @@ fn every_key_is_linearizable_through_two_cores_while_reclaim_copies() {
         let (mut ballast, address) = (Generator::new(dataset, seed), server.address());
         ballast.run(address, &Workload::fill(0..BALLAST_KEYS)).unwrap();
 
-        let churn = Workload::uniform(0..BALLAST_KEYS / 4, 1.0, Until::Sets(BALLAST_SETS));
+        let churn = Workload::uniform(0..BALLAST_KEYS, 1.0, Until::Sets(BALLAST_SETS));
         let epoch = Instant::now();
         // A key that seldom changes would otherwise have no record for reclaim to move.
         (0..KEYS).for_each(|key| racers[0].record(key, epoch, Racer::set));
@@ -150,7 +150,7 @@ fn every_key_is_linearizable_through_two_cores_while_reclaim_copies() {
         let figure = |name| report["drives"][0][name].as_u64().unwrap();
         assert!(figure("partitions") >= PARTITIONS_MIN, "{report}");
         assert!(reclaimed > 2 * figure("segments"), "only {reclaimed} segments were reclaimed");
-        assert!(copied > 2 * u64::from(BALLAST_KEYS), "only {copied} records were copied");
+        assert!(copied > u64::from(BALLAST_KEYS), "only {copied} records were copied");
 
         for key in 0..KEYS {
             let history: Vec<_> =

@@ -31,6 +31,7 @@ mod persistent;
 mod protocol;
 mod refusals;
 mod restart;
+mod small_changes;
 #[cfg(feature = "spdk")]
 mod spdk;
 mod stats;

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use windrow_testkit::LoopDevice;
 
-use crate::support::{Setup, noise};
+use crate::support::{SUPERBLOCKS, Setup, noise};
 
 /// Checks that serving is refused in words that hold all of `phrases`, and changes nothing.
 fn check_refused(setup: &Setup, device: &str, phrases: &[&str]) {
@@ -69,7 +69,7 @@ fn auto_format_takes_a_drive_of_noise_and_never_erases_a_store() {
     fs::write(setup.path("other"), noise(2, 16 << 20)).unwrap();
     check_refused(&setup, "store --device other --auto-format", &["windrow resize"]);
     let file = File::options().write(true).open(setup.path("store")).unwrap();
-    [200, 4096 + 200].iter().for_each(|&offset| file.write_all_at(b"damage", offset).unwrap());
+    SUPERBLOCKS.iter().for_each(|copy| file.write_all_at(b"damage", copy + 200).unwrap());
     check_refused(&setup, "store --auto-format", &["damaged"]);
 }
 
@@ -87,7 +87,7 @@ fn a_store_in_use_is_refused_and_goes_on_serving() {
 #[test]
 fn a_newer_format_is_refused() {
     let (setup, file) = stopped_store();
-    [12, 4096 + 12].iter().for_each(|&offset| file.write_all_at(&[99], offset).unwrap());
+    SUPERBLOCKS.iter().for_each(|copy| file.write_all_at(&[99], copy + 12).unwrap());
     check_refused(&setup, "store", &["format 99", "upgrade windrow"]);
 }
 
@@ -102,12 +102,57 @@ fn a_size_that_contradicts_the_store_is_refused() {
 #[test]
 fn one_damaged_root_is_survived_and_two_are_refused() {
     let (setup, file) = stopped_store();
-    for offset in [12, 4096 + 40] {
-        file.write_all_at(&[99], offset).unwrap();
-        assert_eq!(setup.start("--device store").client().get("k").unwrap(), b"value");
+    // Each start must repair what was harmed before it, as the next harm is to the other copy.
+    let ([first, second], block) = (SUPERBLOCKS, noise(1, 4096));
+    let harms: [(u64, &[u8]); 5] = [
+        (first + 12, &[99]),
+        (second, &block),
+        (first, &block),
+        (second + 12, &[99]),
+        (4096, &block),
+    ];
+    for (offset, bytes) in harms {
+        file.write_all_at(bytes, offset).unwrap();
+        let server = setup.start("-M --device store");
+        assert_eq!(server.client().get("k").unwrap(), b"value");
+        server.stop();
     }
-    [200, 4096 + 200].iter().for_each(|&offset| file.write_all_at(b"damage", offset).unwrap());
+    SUPERBLOCKS.iter().for_each(|copy| file.write_all_at(b"damage", copy + 200).unwrap());
     check_refused(&setup, "store", &["damaged", "windrow format --force"]);
+}
+
+#[test]
+fn a_store_whose_first_mebibyte_is_overwritten_opens_only_with_accept_damage() {
+    // The smaller drive has segments there too, and loses the oldest items with them.
+    for (size, kept, harm) in
+        [("16M", 150..200, noise(1, 1 << 20)), ("512M", 0..200, vec![0; 1 << 20])]
+    {
+        let setup = Setup::new();
+        let server = setup.start(&format!("--device store:{size}"));
+        let mut client = server.client();
+        (0..200).for_each(|number| client.set(&format!("k{number}"), &noise(number, 20_000)));
+        server.stop();
+        let file = File::options().write(true).open(setup.path("store")).unwrap();
+        file.write_all_at(&harm, 0).unwrap();
+        let message = setup.refusal("-p -1 --device store");
+        assert!(
+            message.contains("overwritten") && message.contains("--accept-damage"),
+            "{message}"
+        );
+
+        for flag in ["--accept-damage", ""] {
+            let server = setup.start(&format!("-M --device store {flag}"));
+            let mut client = server.client();
+            for number in 0..200 {
+                match client.get(&format!("k{number}")) {
+                    Some(value) => assert!(value == noise(number, 20_000)),
+                    None => assert!(!kept.contains(&number), "k{number} is lost on {size}"),
+                }
+            }
+            server.stop();
+        }
+        setup.run("check --device store");
+    }
 }
 
 #[test]

@@ -48,13 +48,19 @@ fn an_acknowledged_invalidation_holds_through_a_kill_straight_after() {
     let oversize = format!("set k 0 0 3000|{}|", "x".repeat(3000));
     let setup = Setup::new();
     let start = || setup.start(&format!("{STORE} -I 2k"));
-    for invalidation in
-        ["delete k|", "delete k noreply|", "flush_all|", "touch k -1|get k|delete k|", &oversize]
-    {
+    for invalidation in [
+        "delete k|",
+        "delete k noreply|",
+        "flush_all|",
+        "touch k -1|",
+        "gat -1 k|",
+        "touch k -1|get k|delete k|",
+        &oversize,
+    ] {
         let server = start();
         let mut client = server.client();
         client.set("k", b"old");
-        client.settle();
+        client.make_durable();
         client.converse(invalidation);
         server.kill();
         assert_eq!(start().client().get("k"), None, "after {invalidation:.30}");
@@ -76,9 +82,12 @@ fn a_delayed_flush_outlives_a_kill() {
 
 #[test]
 fn each_durability_keeps_what_it_promises_through_a_kill() {
-    for (durability, kept) in [("always", Some(b"a".to_vec())), ("shutdown", None)] {
+    let value = Some(b"a".to_vec());
+    for (flag, kept) in
+        [("--durability always", value.clone()), ("-M", value), ("--durability shutdown", None)]
+    {
         let setup = Setup::new();
-        let server = setup.start(&format!("{STORE} --durability {durability}"));
+        let server = setup.start(&format!("{STORE} {flag}"));
         server.client().set("k", b"a");
         if kept.is_none() {
             std::thread::sleep(Duration::from_millis(300));

@@ -1,5 +1,7 @@
 //! `--tenants`: quotas, credentials, limits, and what lasts.
 
+mod lifetimes;
+
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
@@ -74,7 +76,8 @@ fn tiny_items_cannot_take_the_index_from_a_neighbour() {
     fill(&mut quiet.connect(&server), 0..5000, 8);
     fill(&mut noisy.connect(&server), 0..keys, 8);
     assert_eq!(count(&mut quiet.connect(&server), 0..5000, 8), 5000);
-    noisy.connect(&server).settle();
+    // A change to the tenants commits everything before it.
+    admin.call("PATCH /v1/tenants/quiet", json!({ "max_connections": 9 }));
     server.check_peak_memory(32);
     server.kill();
     let (server, _) = setup.start_with_tenants("--device store:512M -m 32 -t 1");
@@ -241,14 +244,14 @@ fn a_long_wait_ends_when_the_limit_is_lifted_or_the_client_has_gone() {
 }
 
 #[test]
-fn each_step_of_an_append_counts_as_an_operation() {
+fn each_step_of_a_prepend_counts_as_an_operation() {
     let setup = Setup::new();
     let (server, admin) = setup.start_with_tenants("--device store:64M");
     let mut client = admin.create("shop", "8M").connect(&server);
     client.set("k", &noise(1, 900_000));
     admin.call("PATCH /v1/tenants/shop", json!({ "max_ops_per_second": 50 }));
     let start = Instant::now();
-    assert_eq!(client.store("append k 0 0", b"!"), "STORED");
+    assert_eq!(client.store("prepend k 0 0", b"!"), "STORED");
     assert!(start.elapsed() > Duration::from_millis(200));
 }
 

@@ -7,13 +7,17 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use windrow_bench::{Dataset, Generator, Until, Workload};
 
-use crate::support::{Server, Setup, noise};
+use crate::support::{SUPERBLOCKS, Server, Setup, noise};
 
 /// Of a store of 16 MiB, which has one partition.
 const SEGMENT: usize = 256 << 10;
 const BLOCK: usize = 4096;
+const FILLER_BYTES: usize = 33_000;
 const BLOCK_HEADER: usize = 56;
 const RECORD_HEADER: usize = 30;
+const SECOND_SUPERBLOCK: usize = SUPERBLOCKS[1] as usize;
+/// The journal's halves share the rest of the second superblock's segment.
+const JOURNAL: [usize; 2] = [SECOND_SUPERBLOCK + BLOCK, SECOND_SUPERBLOCK + SEGMENT / 2];
 
 /// The exit status and the report of a tool.
 fn report(setup: &Setup, arguments: &str) -> (i32, Value) {
@@ -40,7 +44,7 @@ struct Sample {
 }
 
 impl Sample {
-    const ITEMS: u64 = 404;
+    const ITEMS: u64 = 405;
 
     fn new(end: fn(Server)) -> Self {
         let setup = Setup::new();
@@ -54,8 +58,9 @@ impl Sample {
             client.set("large", &noise(seed, 300_000));
         }
         client.set("last", b"<in the last segment>");
-        // By then a superblock says that all of this was flushed.
-        std::thread::sleep(Duration::from_millis(1500));
+        // This closes the batch, which only the journal would have otherwise.
+        client.set("filler", &[1; FILLER_BYTES]);
+        client.make_durable();
         end(server);
         Self { bytes: std::fs::read(setup.path("store")).unwrap(), setup }
     }
@@ -71,7 +76,7 @@ impl Sample {
 
     /// Makes the store the sample, changed by `change`.
     fn damage(&self, change: impl FnOnce(&mut [u8])) {
-        let mut bytes = self.bytes[..8 * SEGMENT].to_vec();
+        let mut bytes = self.bytes[..SECOND_SUPERBLOCK + SEGMENT].to_vec();
         change(&mut bytes);
         let file = File::options().write(true).open(self.setup.path("store")).unwrap();
         file.write_all_at(&bytes, 0).unwrap();
@@ -114,7 +119,7 @@ fn sound_stores_pass_and_are_left_unchanged() {
     let mut load = Generator::new(Dataset::new(20_000, 16, 2000).unwrap(), 1);
     let sets = |count| Workload::uniform(0..20_000, 1.0, Until::Sets(count));
     for (durability, state) in [
-        ("periodic", "crashed"),
+        ("consistent", "crashed"),
         ("always", "crashed"),
         ("periodic", "stopped"),
         ("shutdown", "crashed_empty"),
@@ -154,7 +159,7 @@ fn a_flipped_bit_is_found_where_it_is_with_what_it_costs() {
         (seal, 10, "seal", "nothing"),
         (seal, 100, "seal", "nothing"),
         (0, 50, "root_copy", "nothing"),
-        (BLOCK, 3, "root_copy", "nothing"),
+        (SECOND_SUPERBLOCK, 3, "root_copy", "nothing"),
     ] {
         sample.flip(&[start + within]);
         sample.expect(&[(start, damage, cost)]);
@@ -181,7 +186,7 @@ fn a_flipped_bit_is_found_where_it_is_with_what_it_costs() {
 
     sample.flip(&[live + 9, seal + 100]);
     sample.expect(&[(live, "record_header", "older_items"), (seal, "seal", "nothing")]);
-    assert_eq!(sample.items_served(), 2);
+    assert_eq!(sample.items_served(), 3);
 
     sample.damage(|bytes| bytes[2 * SEGMENT..3 * SEGMENT].fill(0));
     assert_eq!(
@@ -194,8 +199,8 @@ fn a_flipped_bit_is_found_where_it_is_with_what_it_costs() {
 fn a_torn_tail_is_no_damage_but_a_flaw_in_what_was_flushed_is() {
     let sample = Sample::new(Server::kill);
     let last = sample.record("last", "<in the last segment>");
-    let (tail, seal) =
-        ((last + 64).next_multiple_of(BLOCK), last.next_multiple_of(SEGMENT) - BLOCK);
+    let end = sample.find(&[1; FILLER_BYTES]) + FILLER_BYTES;
+    let (tail, seal) = (end.next_multiple_of(BLOCK), last.next_multiple_of(SEGMENT) - BLOCK);
     sample.damage(|bytes| {
         for torn in [tail, seal] {
             bytes[torn..][..BLOCK].copy_from_slice(&noise(3, BLOCK));
@@ -212,13 +217,30 @@ fn a_torn_tail_is_no_damage_but_a_flaw_in_what_was_flushed_is() {
 }
 
 #[test]
+fn a_damaged_journal_costs_its_drive_unless_a_stop_has_written_both_halves() {
+    let lost = json!([["store", null, "journal", "drive"]]);
+    let sample = Sample::new(Server::stop);
+    for half in JOURNAL {
+        sample.flip(&[half + 33]);
+        assert_eq!(sample.items_served(), Sample::ITEMS);
+    }
+    for sample in [sample, Sample::new(Server::kill)] {
+        sample.flip(&JOURNAL.map(|half| half + 33));
+        assert_eq!(findings(&sample.setup, "--device store"), lost);
+        assert!(sample.setup.refusal("-p -1 -M --device store").contains("--accept-damage"));
+        assert_eq!(sample.items_served(), 0);
+    }
+}
+
+#[test]
 fn the_list_of_findings_is_limited_and_keeps_the_costliest() {
     let setup = Setup::new();
     let server = setup.start("--device store:16M");
     server.client().converse(&"set k 0 0 7 noreply|<value>|".repeat(2500));
     server.stop();
     let mut bytes = std::fs::read(setup.path("store")).unwrap();
-    let values: Vec<_> = memchr::memmem::find_iter(&bytes, "<value>").collect();
+    let values: Vec<_> =
+        memchr::memmem::find_iter(&bytes[..SECOND_SUPERBLOCK], "<value>").collect();
     values.into_iter().for_each(|at| bytes[at] = b'!');
     std::fs::write(setup.path("store"), bytes).unwrap();
     let (status, verdict) = report(&setup, "check --device store");
@@ -282,7 +304,7 @@ fn what_cannot_be_examined_is_refused_and_left_alone() {
     assert!(std::fs::read(setup.path("foreign")).unwrap() == noise(1, 1 << 20));
 
     let file = File::options().write(true).open(setup.path("store")).unwrap();
-    [100, 4196].into_iter().try_for_each(|offset| file.write_all_at(b"damage", offset)).unwrap();
+    SUPERBLOCKS.iter().for_each(|copy| file.write_all_at(b"damage", copy + 100).unwrap());
     refuse("--device store", "both copies of the store's superblock on store are damaged");
 }
 
@@ -302,9 +324,9 @@ fn inspect_tells_the_fill_and_the_sizes_and_ages_of_live_items() {
     let (_, store) = report(&setup, &format!("inspect --device {name}"));
     let drive = &store["drives"][0];
     let expected = json!({
-        "name": name, "state": "stopped", "size_bytes": 16 << 20, "segments": 63, "partitions": 1,
+        "name": name, "state": "stopped", "size_bytes": 16 << 20, "segments": 62, "partitions": 1,
         "key_share": 1.0, "items": 4, "live_bytes": live_bytes,
-        "dead_bytes": SEGMENT as u64 - live_bytes, "free_bytes": 62 * SEGMENT,
+        "dead_bytes": SEGMENT as u64 - live_bytes, "free_bytes": 61 * SEGMENT,
     });
     for (field, value) in expected.as_object().unwrap() {
         assert_eq!(&drive[field], value, "{field}");
@@ -316,7 +338,7 @@ fn inspect_tells_the_fill_and_the_sizes_and_ages_of_live_items() {
         buckets.map(|one| json!([one["from"], one["below"], one["items"]])).collect()
     };
     assert_eq!(rows("sizes_bytes"), json!([[0, 64, 2], [1024, 2048, 1], [65_536, 131_072, 1]]));
-    assert_eq!((rows("ages_seconds"), &store["format"]), (json!([[0, 60, 4]]), &json!(1)));
+    assert_eq!((rows("ages_seconds"), &store["format"]), (json!([[0, 60, 4]]), &json!(2)));
     assert!(setup.run(&format!("inspect --device {name}")).contains("items   4\n"));
 }
 

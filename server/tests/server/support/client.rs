@@ -134,11 +134,24 @@ impl Client {
         self.stats()[name].parse().unwrap()
     }
 
-    /// Returns once all that this client has stored is on the device, so that gets must read it.
+    /// Returns once a crash can no longer lose what has been acknowledged, or make it a miss. This
+    /// does not work for a tenant.
+    pub fn make_durable(&mut self) {
+        // No command only waits for a commit. This one does nothing else for weeks, and a key that
+        // keeps changing takes two commits to settle.
+        (0..2).for_each(|_| assert_eq!(self.ask("flush_all 2000000"), "OK"));
+    }
+
+    /// Like [`Self::make_durable`], and also moves the items from RAM and the journal to the logs,
+    /// so that gets must read the device.
     pub fn settle(&mut self) {
-        // A delete waits for its own partition's flush, and these keys reach every partition.
-        let requests: String =
-            (0..400).map(|n| format!("set ~{n} 0 0 0 noreply||delete ~{n} noreply|")).collect();
-        assert_eq!(self.converse(&requests), "");
+        // A commit closes a batch that has this much that is new. The keys reach every partition.
+        let filler = "~".repeat(33_000);
+        let segments = self.stat("extstore_pages_free") + self.stat("extstore_pages_used");
+        for key in 0..16 * (segments + 1).min(1024) / 64 {
+            self.send(format!("set ~{key} 0 0 33000 noreply\r\n{filler}\r\n"));
+            self.send(format!("delete ~{key} noreply\r\n"));
+        }
+        self.make_durable();
     }
 }

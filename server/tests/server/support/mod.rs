@@ -31,6 +31,9 @@ use windrow_testkit::{skip, tool};
 pub const PATHS: [&str; 2] =
     ["--backend uring --net uring --hot-cache 0", "--backend aio --net epoll --hot-cache 256K"];
 
+/// Where a drive has the two copies of its superblock, unless it was made in format 1.
+pub const SUPERBLOCKS: [u64; 2] = [0, 8 << 20];
+
 /// The top of the source tree.
 pub const TREE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 

@@ -14,22 +14,33 @@ use super::{Admin, Client, PATIENCE, TENANTS, TOKEN};
 pub const WINDROW: &str = env!("CARGO_BIN_EXE_windrow");
 
 /// A folder for stores. It is on the build's file system, as the temporary one may be RAM.
-pub struct Setup(TempDir);
+pub struct Setup {
+    folder: TempDir,
+    binary: PathBuf,
+}
 
 impl Setup {
     pub fn new() -> Self {
-        Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+        Self::of(WINDROW)
+    }
+
+    /// Runs another build of windrow.
+    pub fn of(binary: &str) -> Self {
+        Self {
+            folder: TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
+            binary: binary.into(),
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     /// The binary, to be run in the folder with arguments that are apart by spaces.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(WINDROW);
-        command.args(arguments.split_whitespace()).current_dir(self.0.path());
-        command.env("STATE_DIRECTORY", self.0.path()).env_remove("WINDROW_ADMIN_TOKEN");
+        let mut command = Command::new(&self.binary);
+        command.args(arguments.split_whitespace()).current_dir(self.folder.path());
+        command.env("STATE_DIRECTORY", self.folder.path()).env_remove("WINDROW_ADMIN_TOKEN");
         command
     }
 
