@@ -5,8 +5,8 @@ use super::machine::{HANG_US, Machine, Outage};
 use super::scenario::Trouble;
 use super::world::World;
 use crate::base::config::Config;
-use crate::format::{BLOCK_BYTES, Stream};
 use crate::format::journal::JournalRoot;
+use crate::format::{BLOCK_BYTES, Stream};
 use crate::tools::Resize;
 use crate::tools::{Damage, check_on};
 
