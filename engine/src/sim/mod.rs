@@ -25,9 +25,10 @@ mod world;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
-use scenario::Scenario;
+use scenario::{Load, Scenario, Trouble};
 use world::{EventCounts, World};
 
+use crate::base::config::Durability;
 use crate::base::failpoint::{ENABLED, Failpoint};
 
 const CUTS_PER_WORLD: u64 = 100;
@@ -110,23 +111,30 @@ fn a_seed_replays_exactly() {
     assert_eq!(other, run(1).unwrap());
 }
 
+/// Whether a scenario is worth running in search of a failpoint.
+type Suits = fn(&Scenario) -> bool;
+
 /// Each failpoint, with the words of the check that must catch it. Any other panic does not count.
-const CAUGHT_BY: [(Failpoint, &str); 14] = [
-    (Failpoint::DroppedFlush, LOST),
-    (Failpoint::SegmentFreedEarly, REFUSED_AS_DAMAGED),
-    (Failpoint::EvictedBeforeRetired, RESURRECTED),
-    (Failpoint::TombstoneDroppedEarly, RESURRECTED),
-    (Failpoint::NoteNotAwaited, RESURRECTED),
-    (Failpoint::OriginalForgotten, RESURRECTED),
-    (Failpoint::DamageTakenForTornTail, "was lost to damage that was never counted"),
-    (Failpoint::SuperblocksWrittenTogether, "both copies of the store's superblock"),
-    (Failpoint::KeyNotCompared, NOT_THE_LATEST),
-    (Failpoint::FailedFlushRetried, RESURRECTED),
-    (Failpoint::StaleDriveTrusted, RESURRECTED),
-    (Failpoint::UnadmittedKeepsOld, NOT_THE_LATEST),
-    (Failpoint::ClearingNotAwaited, RESURRECTED),
-    (Failpoint::ReadErrorTakenForDamage, REFUSED_AS_DAMAGED),
+const CAUGHT_BY: [(Failpoint, &str, Suits); 14] = [
+    (Failpoint::DroppedFlush, LOST, |_| true),
+    (Failpoint::SegmentFreedEarly, REFUSED_AS_DAMAGED, |one| !one.evict),
+    (Failpoint::EvictedBeforeRetired, RESURRECTED, |one| one.evict && one.load == Load::Heavy),
+    (Failpoint::TombstoneDroppedEarly, RESURRECTED, |_| true),
+    (Failpoint::NoteNotAwaited, RESURRECTED, |one| one.durability == Durability::Consistent),
+    (Failpoint::OriginalForgotten, RESURRECTED, |one| {
+        one.load != Load::Light && one.durability == Durability::Always
+    }),
+    (Failpoint::DamageTakenForTornTail, NEVER_COUNTED, |one| one.trouble == Trouble::Media),
+    (Failpoint::SuperblocksWrittenTogether, BOTH_COPIES, |one| one.load == Load::Light),
+    (Failpoint::KeyNotCompared, NOT_THE_LATEST, |one| one.tag_mask == 1),
+    (Failpoint::FailedFlushRetried, RESURRECTED, |one| one.trouble == Trouble::Failures),
+    (Failpoint::StaleDriveTrusted, RESURRECTED, |one| one.trouble == Trouble::Absences),
+    (Failpoint::UnadmittedKeepsOld, NOT_THE_LATEST, |one| one.budgeted),
+    (Failpoint::ClearingNotAwaited, RESURRECTED, |one| one.tenants),
+    (Failpoint::ReadErrorTakenForDamage, REFUSED_AS_DAMAGED, |one| one.trouble == Trouble::Outages),
 ];
+const NEVER_COUNTED: &str = "was lost to damage that was never counted";
+const BOTH_COPIES: &str = "both copies of the store's superblock";
 const LOST: &str = "was lost from a sound drive";
 const RESURRECTED: &str = "with the older value";
 const NOT_THE_LATEST: &str = "and not the last of";
@@ -134,10 +142,11 @@ const REFUSED_AS_DAMAGED: &str = "--accept-damage";
 
 #[test]
 fn every_failpoint_is_caught_by_its_own_check() {
-    for (failpoint, words) in CAUGHT_BY {
+    for (failpoint, words, suits) in CAUGHT_BY {
         ENABLED.set(Some(failpoint));
         let is_caught = |&seed: &u64| run(seed).is_err_and(|failure| failure.contains(words));
-        let seed = (0..400).find(is_caught);
+        let seeds = (0..).filter(|&seed| suits(&Scenario::draw(&mut Rng::with_seed(seed))));
+        let seed = seeds.take(200).find(is_caught);
         ENABLED.set(None);
         let seed = seed.unwrap_or_else(|| panic!("{failpoint:?} never gave \"{words}\""));
         println!("{failpoint:?} is caught with seed {seed}");
