@@ -1,5 +1,7 @@
 //! One thread's share of a store: the turn of its loop, and the operations on keys.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
@@ -59,7 +61,13 @@ impl UnstartedWorker {
         let core = Rc::new(CoreContext::new(Arc::clone(self.store.state()), self.number));
         let context = |(drive, queue)| DriveContext::new(Rc::clone(&core), drive, Io::new(queue));
         let drives = self.queues.into_iter().enumerate().map(context).collect();
-        Worker { tasks: Tasks::default(), drives, core, store: self.store }
+        Worker {
+            tasks: Tasks::default(),
+            drives,
+            core,
+            renewing: RefCell::default(),
+            store: self.store,
+        }
     }
 }
 
@@ -78,6 +86,8 @@ pub struct Worker {
     tasks: Tasks,
     drives: Vec<DriveContext>,
     core: Rc<CoreContext>,
+    /// The tokens of the lookups that wait for room to renew a tenant's item.
+    renewing: RefCell<BTreeSet<u64>>,
     store: Store,
 }
 
@@ -86,6 +96,9 @@ impl Worker {
     /// Does the worker's I/O and background work. Returns whether there was any.
     pub fn poll(&mut self, now: Now, events: &mut Events) -> bool {
         events.retry = self.core.begin_turn(now);
+        if events.retry {
+            events.tokens.extend(self.renewing.take());
+        }
         let mut worked = self.core.take_work() || events.retry;
         for cx in &self.drives {
             worked |= cx.poll(&mut events.tokens);
@@ -144,15 +157,18 @@ impl Worker {
     }
 
     /// Brings a lookup of `key` up to date. True means that [`Lookup::item`] is the answer as of
-    /// now. False means that it waits for a read.
+    /// now. False means that it waits for the device.
     pub fn resolve(&self, lookup: &mut Lookup, key: &[u8]) -> bool {
         self.core.cache_prefetches().issue();
         let cx = self.drive_of(lookup.hash);
-        let is_resolved = lookup.resolve(cx, key);
-        if is_resolved && self.state().tenants().is_some() {
-            commit::renew(cx, lookup, key);
+        if !lookup.resolve(cx, key) {
+            return false;
         }
-        is_resolved
+        let is_done = self.state().tenants().is_none() || commit::renew(cx, lookup, key);
+        if !is_done {
+            self.renewing.borrow_mut().extend(lookup.token());
+        }
+        is_done
     }
 
     /// The next chunk of a large value, which is empty at the end. It stays the same until

@@ -4,11 +4,11 @@
 //! │ tag: what is left, up to 32 bits │ address / 8: as the device needs │ sectors: 8 │ reads: 2 │
 //! ```
 
+use super::Reads;
 use crate::base::hash::KeyHash;
 use crate::format::Address;
 use crate::format::record::ALIGN_BYTES;
 
-pub(super) const READS_MAX: u64 = Pointer::READS_MAX as u64;
 const SECTORS_SHIFT: u32 = 2;
 const ADDRESS_SHIFT: u32 = 10;
 const SECTOR_BYTES: u64 = 512;
@@ -19,13 +19,11 @@ pub(crate) struct Pointer {
     pub address: Address,
     /// How many 512-byte sectors the record touches.
     sectors: u8,
-    pub reads: u8,
+    pub reads: Reads,
 }
 
 impl Pointer {
-    pub const READS_MAX: u8 = 3;
-
-    pub fn new(address: Address, size_bytes: usize, reads: u8) -> Self {
+    pub fn new(address: Address, size_bytes: usize, reads: Reads) -> Self {
         let sectors = (address.0 % SECTOR_BYTES + size_bytes as u64).div_ceil(SECTOR_BYTES);
         Self { address, sectors: sectors.try_into().expect("a record is under 128 KiB"), reads }
     }
@@ -66,7 +64,7 @@ impl Packing {
         u64::from(hash.tag) << self.tag_shift
             | (pointer.address.0 / ALIGN_BYTES as u64) << ADDRESS_SHIFT
             | u64::from(pointer.sectors) << SECTORS_SHIFT
-            | u64::from(pointer.reads)
+            | pointer.reads as u64
     }
 
     pub fn unpack(self, word: u64) -> Pointer {
@@ -74,7 +72,7 @@ impl Packing {
         Pointer {
             address: Address(units * ALIGN_BYTES as u64),
             sectors: (word >> SECTORS_SHIFT) as u8,
-            reads: (word & READS_MAX) as u8,
+            reads: Reads::from_bits(word),
         }
     }
 }

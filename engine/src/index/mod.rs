@@ -7,6 +7,7 @@
 mod entry;
 mod ghosts;
 mod probe;
+mod reads;
 mod rebuild;
 mod room;
 mod shape;
@@ -17,10 +18,11 @@ use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 
 use arrayvec::ArrayVec;
 use crossbeam_utils::CachePadded;
+use entry::Packing;
 pub(crate) use entry::Pointer;
-use entry::{Packing, READS_MAX};
 pub(crate) use ghosts::Ghosts;
 use probe::Probe;
+pub(crate) use reads::Reads;
 pub(crate) use rebuild::{Aside, Rebuild};
 use shape::Shape;
 
@@ -169,8 +171,8 @@ impl Index {
     /// harmless.
     pub fn count_read(&self, slot: Slot, address: Address) {
         let _ = self.words[slot.0].fetch_update(Ordering::Relaxed, Ordering::Relaxed, |word| {
-            (self.packing.unpack(word).address == address && word & READS_MAX < READS_MAX)
-                .then_some(word + 1)
+            let Pointer { address: own, reads, .. } = self.packing.unpack(word);
+            (own == address).then_some(word & !Reads::MASK | reads.raised() as u64)
         });
     }
 
@@ -252,7 +254,7 @@ mod tests {
 
     fn key(number: u64) -> (KeyHash, Pointer) {
         let hash = KeyHash { place: mix(number), tag: mix(!number) as u32 };
-        (hash, Pointer::new(Address((number + 1) * 8), 100, 0))
+        (hash, Pointer::new(Address((number + 1) * 8), 100, Reads::None))
     }
 
     fn insert(index: &Index, number: u64) -> bool {

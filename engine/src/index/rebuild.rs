@@ -140,7 +140,7 @@ mod tests {
     fn the_index_ends_at_the_size_of_its_keys_whatever_the_guess() {
         let key = |number: u64| {
             let hash = KeyHash { place: mix(number), tag: mix(!number) as u32 };
-            (hash, Pointer::new(Address((number + 1) * 8), 100, 0))
+            (hash, Pointer::new(Address((number + 1) * 8), 100, crate::index::Reads::None))
         };
         for records in [0, 20_000, 1_000_000] {
             let footprint = Footprint::default();

@@ -10,7 +10,7 @@ use crate::base::clock::Clock;
 use crate::format::block::Identity;
 use crate::format::note::Target;
 use crate::format::summary::Codec;
-use crate::format::{Address, Generation, Geometry, RecordId, Salt, SegmentId};
+use crate::format::{Address, Generation, Geometry, RecordId, Salt, SegmentId, Stream};
 use crate::log::id_lease::IdLease;
 use crate::log::segment::Segment;
 
@@ -21,6 +21,9 @@ pub(crate) enum Purpose {
     Delete,
     Reclaim,
 }
+
+/// One victim's copies may need this many segments.
+const RESERVE_MIN: usize = 2;
 
 pub(crate) struct SegmentAllocator {
     salt: Salt,
@@ -34,6 +37,8 @@ pub(crate) struct SegmentAllocator {
     /// The length of `dead`, plus the segments whose discard is in flight.
     dead_len: AtomicUsize,
     reserve: usize,
+    /// Reclaim cannot free its reserve, so it makes do with the least.
+    is_cramped: AtomicBool,
     expired_bytes: AtomicU64,
     reclaim_wanted: AtomicBool,
     ids: Arc<IdLease>,
@@ -51,7 +56,8 @@ impl SegmentAllocator {
             free_len: AtomicUsize::new(0),
             dead: Mutex::default(),
             dead_len: AtomicUsize::new(0),
-            reserve: (geometry.segments() / 128).clamp(2, 128),
+            reserve: (geometry.segments() / 128).clamp(RESERVE_MIN, 128),
+            is_cramped: AtomicBool::new(false),
             expired_bytes: AtomicU64::new(0),
             reclaim_wanted: AtomicBool::new(true),
             ids,
@@ -67,14 +73,28 @@ impl SegmentAllocator {
         &self.geometry
     }
 
-    /// How many free segments only reclaim may take.
-    pub fn reserve(&self) -> usize {
-        self.reserve
+    /// How many victims reclaim may be copying at once.
+    pub fn victims_max(&self) -> usize {
+        if self.is_cramped() { 1 } else { self.reserve / RESERVE_MIN }
     }
 
-    /// How many further segments reclaim keeps free, so that writers seldom wait.
-    pub fn margin(&self) -> usize {
-        (self.segments.len() / 64).clamp(2, 256)
+    /// How many segments reclaim keeps free: its reserve, and a margin so that writers seldom wait.
+    pub fn free_target(&self) -> usize {
+        self.reserve + 1 + (self.segments.len() / 64).clamp(2, 256)
+    }
+
+    pub fn is_cramped(&self) -> bool {
+        self.is_cramped.load(Ordering::Relaxed)
+    }
+
+    /// Lets clients take most of the reserve, until [`Self::restore_reserve`] finds it whole.
+    pub fn cramp(&self) {
+        self.is_cramped.store(true, Ordering::Relaxed);
+    }
+
+    /// Returns whether the drive has just ceased to be cramped.
+    pub fn restore_reserve(&self) -> bool {
+        self.free() > self.reserve + 1 && self.is_cramped.swap(false, Ordering::Relaxed)
     }
 
     pub fn segment(&self, id: SegmentId) -> &Segment {
@@ -104,6 +124,13 @@ impl SegmentAllocator {
     pub fn note_expired(&self, address: Address, bytes: u32) {
         self.segment_at(address).expired_bytes.add(bytes);
         self.expired_bytes.fetch_add(bytes.into(), Ordering::Relaxed);
+    }
+
+    /// Whether a segment holds new items, or mostly copies that have not earned their place either.
+    pub fn is_unproven(&self, id: SegmentId) -> bool {
+        let segment = self.segment(id);
+        segment.place().1 == Stream::New
+            || segment.unproven_bytes.get() > self.geometry.segment_bytes / 4 * 3
     }
 
     /// Whether the record at `address` can be read from the device, or is still in a write buffer.
@@ -211,6 +238,8 @@ impl SegmentAllocator {
     /// How many free segments `purpose` must leave.
     pub fn min_free(&self, purpose: Purpose) -> usize {
         match purpose {
+            Purpose::Store if self.is_cramped() => RESERVE_MIN,
+            Purpose::Delete if self.is_cramped() => RESERVE_MIN - 1,
             Purpose::Store => self.reserve + 1,
             Purpose::Delete => self.reserve - 1,
             Purpose::Reclaim => 0,

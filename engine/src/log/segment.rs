@@ -48,6 +48,8 @@ pub(crate) struct Segment {
     pub other_bytes: Tally,
     /// The items that have left the index because they expired.
     pub expired_bytes: Tally,
+    /// What reclaim has copied here only to compact, although nobody had read it.
+    pub unproven_bytes: Tally,
     partition: AtomicU8,
     stream: AtomicU8,
     /// It is sealed, wholly written, and in a log.
@@ -59,7 +61,9 @@ impl Segment {
     pub fn begin(&self, identity: &Identity, written_bytes: u32, now: u32) {
         self.opened_at.store(now, Relaxed);
         self.first_expiry.store(Expiry::NEVER.0, Relaxed);
-        [&self.item_bytes, &self.other_bytes].iter().for_each(|tally| tally.set(0));
+        for tally in [&self.item_bytes, &self.other_bytes, &self.unproven_bytes] {
+            tally.set(0);
+        }
         self.partition.store(identity.partition as u8, Relaxed);
         self.stream.store(identity.stream as u8, Relaxed);
         self.set_written(written_bytes);

@@ -6,7 +6,6 @@ use crate::base::error::{Error, Result};
 use crate::device::io::PoolSizes;
 use crate::device::{Access, BUFFER_BYTES_MAX, OpenOptions};
 use crate::format::Geometry;
-use crate::format::journal::JournalRoot;
 use crate::index::{BUCKET_BYTES, Ghosts, Rebuild};
 use crate::state::partition::{Partition, Touches};
 
@@ -96,12 +95,8 @@ impl MemoryPlan {
         let memory = config.memory_bytes as usize;
         let touches_bytes = memory / MEMORY_PER_TOUCH_BYTE;
         let fixed = overhead_bytes + touches_bytes + drives.iter().map(fixed_of).sum::<usize>();
-        // Touches may take a quarter of a checkpoint's half of the journal.
         let touches_of = |drive: &Geometry| {
-            let half_bytes =
-                JournalRoot::segments_for(drive).max(1) * drive.segment_bytes as usize / 2;
-            let in_memory = touches_bytes / drives.len() / Touches::MEMORY_BYTES;
-            (half_bytes / 4 / Touches::JOURNAL_BYTES).min(in_memory) / drive.partitions as usize
+            touches_bytes / drives.len() / Touches::MEMORY_BYTES / drive.partitions as usize
         };
         let least = fixed + drives.len() * INDEX_BYTES_MIN + SPARE_BYTES_MIN;
         if memory < least {

@@ -15,7 +15,7 @@ pub struct Item<'a> {
     pub expiry: Expiry,
     /// Two opaque bits for the caller.
     pub marks: u8,
-    /// How often it was read before, up to 3. Reclaim lowers this.
+    /// How often it was read before, up to 2. Reclaim lowers this.
     pub reads: u8,
     /// Seconds since the item's segment was opened, or since the store was opened if that is later.
     pub age_seconds: u32,

@@ -18,7 +18,7 @@ use crate::format::RecordId;
 use crate::format::manifest::Chunks;
 use crate::format::record::{Kind, PREFIX_BYTES_MAX, RecordHeader};
 use crate::format::summary::Entry;
-use crate::index::{Pointer, Slot};
+use crate::index::{Pointer, Reads, Slot};
 use crate::log::contents::{Contents, Want};
 use crate::ops::item::{Item, Value};
 use crate::ops::large::Large;
@@ -53,7 +53,7 @@ pub(crate) struct Found {
     is_intact: bool,
     /// Its tenant has evicted or cleared it.
     hidden: bool,
-    reads: u8,
+    pub reads: Reads,
     age_seconds: u32,
 }
 
@@ -120,7 +120,7 @@ impl Lookup {
             expiry: found.header.expiry,
             marks: found.header.marks,
 
-            reads: found.reads,
+            reads: found.reads.count(),
             age_seconds: found.age_seconds,
             value,
         })
@@ -311,6 +311,14 @@ impl Lookup {
         if let Target::Key { space } = self.target { space } else { KeySpace::DEFAULT }
     }
 
+    /// The token by which a client is told to resolve the lookup again.
+    pub(crate) fn token(&self) -> Option<u64> {
+        match self.class {
+            Class::Client { token } | Class::Bulk { token } => Some(token),
+            _ => None,
+        }
+    }
+
     pub(crate) fn want(&self) -> Want {
         self.want
     }
@@ -407,7 +415,7 @@ impl Lookup {
         &mut self,
         cx: &DriveContext,
         record_id: RecordId,
-        entry: (Slot, u8),
+        entry: (Slot, Reads),
         bytes: Fetched,
         key: &[u8],
     ) {
@@ -428,7 +436,7 @@ impl Lookup {
         &mut self,
         cx: &DriveContext,
         record_id: RecordId,
-        (slot, reads): (Slot, u8),
+        (slot, reads): (Slot, Reads),
         contents: Contents,
         key: &[u8],
     ) {
@@ -458,7 +466,7 @@ impl Lookup {
             cx.counters().damaged.add(1);
         }
         is_intact &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
-        if self.want == Want::Hit && reads < Pointer::READS_MAX {
+        if self.want == Want::Hit && reads < Reads::Often {
             partition.index().count_read(slot, record_id.address);
         }
         let bytes =

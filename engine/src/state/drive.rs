@@ -23,7 +23,7 @@ use crate::format::superblock::Superblock;
 use crate::format::{Geometry, Salt, SegmentId};
 use crate::index::Index;
 use crate::log::Logs;
-use crate::log::allocator::{Purpose, SegmentAllocator};
+use crate::log::allocator::SegmentAllocator;
 use crate::log::group_commit::GroupCommit;
 use crate::log::id_lease::IdLease;
 use crate::log::write_budget::WriteBudget;
@@ -182,7 +182,7 @@ impl Drive {
     /// reclaim keeps, and the unused part of the open ones.
     pub fn log_bytes(&self) -> u64 {
         let (allocator, geometry) = (&self.allocator, self.geometry());
-        let free = allocator.min_free(Purpose::Store) + allocator.margin();
+        let free = allocator.free_target();
         let kept = 2 + JournalRoot::segments_for(geometry) + free + self.partitions.len();
         (geometry.segments() - kept) as u64 * u64::from(geometry.segment_bytes)
     }

@@ -21,8 +21,7 @@ fn newer_meta_features_work() {
         ("ma n N0 J5 q|mn|mg n v|", "MN|VA 1|5|"),
         ("ms grows 1 T1000|9|ma grows T0|mg grows t v|", "HD|HD|VA 2 t-1|10|"),
         ("ms k 1|a|mg k h u|mg k h|mg k h|", "HD|HD h0|HD h0|HD h1|"),
-        // Eviction counts a key's reads across its values, and `h` has only that count to go by.
-        ("ms k 1|a|mg k|ms k 1|b|mg k h|md k|ms k 1|c|mg k h|", "HD|HD|HD|HD h1|HD|HD|HD h0|"),
+        ("ms k 1|a|mg k|ms k 1|b|mg k h|md k|ms k 1|c|mg k h|", "HD|HD|HD|HD h0|HD|HD|HD h0|"),
         (
             "ms IAo= 1 b k|a|mg IAo= b k v|mg IAo b|me !!!! b|",
             "HD kIAo= b|VA 1 kIAo= b|a|CLIENT_ERROR error decoding key|CLIENT_ERROR bad command line format|",

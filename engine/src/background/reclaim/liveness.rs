@@ -7,7 +7,7 @@ use crate::device::io::Class;
 use crate::format::manifest::Chunks;
 use crate::format::note::Note;
 use crate::format::summary::{Codec, Entry};
-use crate::index::Pointer;
+use crate::index::{Pointer, Reads};
 use crate::log::contents::Want;
 use crate::ops::lookup::{Lookup, Target, Verdict};
 use crate::state::context::DriveContext;
@@ -22,7 +22,7 @@ pub(super) const ENTRIES_PER_TURN: usize = 128;
 struct Owner {
     hash: KeyHash,
     chunks: Chunks,
-    reads: u8,
+    reads: Reads,
 }
 
 pub(super) struct Liveness<'a> {
@@ -76,7 +76,7 @@ impl<'a> Liveness<'a> {
 
     /// How often the live value that a chunk is part of has been read, or none if there is no such
     /// value. One that is being written or sent counts as read.
-    pub async fn reads_of_owner(&mut self, chunk: &Entry) -> Option<u8> {
+    pub async fn reads_of_owner(&mut self, chunk: &Entry) -> Option<Reads> {
         let owns = |owner: &Owner| owner.hash == chunk.hash && chunk.is_among(&owner.chunks);
         if let Some(owner) = self.last_owner.filter(owns) {
             return Some(owner.reads);
@@ -84,7 +84,7 @@ impl<'a> Liveness<'a> {
         // Pins are checked before the index, because an upload ends only after its manifest is
         // indexed.
         if self.partition.lock().pins().holds(chunk) {
-            return Some(Pointer::READS_MAX);
+            return Some(Reads::Often);
         }
         let mut lookup = Lookup::new(chunk.hash, Target::Hash, Want::Header, Class::Background);
         until(|| lookup.resolve(self.cx, &[]).then_some(())).await;
@@ -94,10 +94,10 @@ impl<'a> Liveness<'a> {
                 .ruled_out
                 .iter()
                 .any(|&(_, other)| other != Verdict::AnotherKey)
-                .then_some(0);
+                .then_some(Reads::None);
         };
-        let (chunks, item) = found.chunks.zip(lookup.item())?;
-        self.last_owner = Some(Owner { hash: chunk.hash, chunks, reads: item.reads });
+        let chunks = lookup.item().and(found.chunks)?;
+        self.last_owner = Some(Owner { hash: chunk.hash, chunks, reads: found.reads });
         self.last_owner.filter(owns).map(|owner| owner.reads)
     }
 }

@@ -7,9 +7,10 @@ use super::survey::{Candidate, Survey, candidates};
 use super::sweep::Sweep;
 use super::victim::Evacuated;
 use crate::base::hash::mix;
-use crate::format::SegmentId;
+use crate::format::{SegmentId, Stream};
 use crate::log::allocator::Purpose;
 use crate::state::drive::Drive;
+use crate::state::partition::Partition;
 use crate::state::store::StoreState;
 
 /// Nothing is evicted while live data is under this share of the device, or while expired items
@@ -77,14 +78,16 @@ impl Policy {
         if allocator.free() > allocator.min_free(Purpose::Store) {
             drive.fullness().set_exhausted(None);
         }
-        // A job may need two segments for its copies before it frees one.
-        if self.copying >= allocator.reserve() / 2 {
+        if allocator.restore_reserve() {
+            drive.fullness().set_limit(None);
+        }
+        if self.copying >= allocator.victims_max() {
             return None;
         }
         self.decisions += 1;
         let survey = Survey::new(store, drive, self.stuck, now);
         let coming = allocator.free() + allocator.dead() + self.running;
-        let needs_room = coming < allocator.min_free(Purpose::Store) + allocator.margin();
+        let needs_room = coming < allocator.free_target();
         let mut job = survey
             .urgent
             .or_else(|| needs_room.then(|| self.make_room(store, drive, &survey))?)?;
@@ -159,16 +162,40 @@ impl Policy {
             self.fruitless_jobs = self.fruitless_jobs.saturating_sub(1);
             return self.evict(drive, survey, packing);
         }
-        if !drive.fullness().take_starved() || drive.fullness().is_exhausted(drive.packed_bytes()) {
-            return None;
+        self.squeeze(store, drive, best.is_some()).then_some(best?).map(compact)
+    }
+
+    /// Does what is left when a change waits for room in a drive that may not evict, and no segment
+    /// is worth compacting. Returns whether to compact one all the same.
+    fn squeeze(&mut self, store: &StoreState, drive: &Drive, has_candidate: bool) -> bool {
+        let (allocator, fullness) = (drive.allocator(), drive.fullness());
+        if !fullness.take_starved()
+            || fullness.is_exhausted(drive.packed_bytes())
+            || allocator.free() > allocator.min_free(Purpose::Store)
+        {
+            return false;
         }
-        if best.is_none() || self.fruitless_jobs >= FUTILE_JOBS {
-            self.fruitless_jobs = 0;
-            drive.fullness().set_exhausted(Some(drive.packed_bytes()));
-            store.cores().wake_waiters();
-            return None;
+        // The unused ends of open segments may be all the room that there is.
+        let seal = |partition: &Partition| {
+            let mut guard = partition.lock();
+            let log = guard.logs_mut().log_mut(Stream::New);
+            log.open_records().map(|_| log.seal())
+        };
+        if allocator.is_cramped() && drive.partitions().iter().filter_map(seal).count() > 0 {
+            return false;
         }
-        best.map(compact)
+        if has_candidate && self.fruitless_jobs < FUTILE_JOBS {
+            return true;
+        }
+        self.fruitless_jobs = 0;
+        if allocator.is_cramped() {
+            fullness.set_exhausted(Some(drive.packed_bytes()));
+        } else {
+            fullness.set_limit(Some(drive.packed_bytes()));
+            allocator.cramp();
+        }
+        store.cores().wake_waiters();
+        false
     }
 
     /// A long run of items that have all been read frees nothing. So that writers do not wait for

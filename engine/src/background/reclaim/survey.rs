@@ -45,7 +45,9 @@ impl Queues {
         let ([new, main], all) = (self.oldest, self.lengths[0] + self.lengths[1]);
         let age = |(generation, _): (Generation, _)| u128::from(drive.ids().peek() - generation.0);
         let is_stale = new.zip(main).is_some_and(|(new, main)| {
-            age(main) * self.lengths[0] as u128 > age(new) * all as u128 * u128::from(MAIN_LAPS_MAX)
+            let lap = age(new) * all as u128 / self.lengths[0] as u128;
+            let is_unproven = drive.allocator().is_unproven(main.1);
+            age(main) > if is_unproven { age(new) } else { lap * u128::from(MAIN_LAPS_MAX) }
         });
         let from_main = is_stale || self.lengths[0] * 100 < all * NEW_PERCENT_MIN;
         if from_main { main.or(new) } else { new.or(main) }.map(|(_, id)| id)

@@ -8,7 +8,7 @@ use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::format::record::Kind;
 use crate::format::summary::{ENTRY_BYTES, Entry};
 use crate::format::{Position, Stream};
-use crate::index::Pointer;
+use crate::index::{Pointer, Reads};
 use crate::log::entry_reader::EntryReader;
 use crate::log::record_reader::read_records;
 use crate::log::summary_reader::Unsound;
@@ -178,10 +178,13 @@ impl<'a> Victim<'a> {
             .then(|| self.liveness.pointer_to(entry))?
     }
 
-    fn keeps(&self, reads: u8) -> bool {
+    fn keeps(&self, reads: Reads) -> bool {
         match self.plan.keep {
             Keep::All => true,
-            Keep::Read => reads > 0 && self.cx.drive().writes().budget().admits(reads > 1),
+            Keep::Read => {
+                reads > Reads::None
+                    && self.cx.drive().writes().budget().admits(reads == Reads::Often)
+            }
             Keep::None => false,
         }
     }
@@ -208,7 +211,8 @@ impl<'a> Victim<'a> {
         let attempt = |guard: &mut PartitionGuard<'_>| {
             let Some(old) = guard.entry_in(&self.liveness.codec, entry) else { return Ok(()) };
             // An item that is no longer read is evicted after a few more passes.
-            let reads = old.pointer.reads.saturating_sub((self.plan.keep != Keep::All).into());
+            let reads = old.pointer.reads;
+            let reads = if self.plan.keep == Keep::All { reads } else { reads.lowered() };
             guard.copy(record, old, reads).map(|()| counters.copies.add(1))
         };
         match self.append(attempt).await {
@@ -277,7 +281,7 @@ impl<'a> Victim<'a> {
             let _ = read_records(cx.io(), &codec, &[*entry], async |entry, record| {
                 let locked = guard.insert(self.partition.lock());
                 let copy = record.zip(locked.entry_in(&codec, entry));
-                copy.map_or(Ok(()), |(record, old)| locked.copy(record, old, 0))
+                copy.map_or(Ok(()), |(record, old)| locked.copy(record, old, Reads::None))
             })
             .await;
             self.drop_entry(&mut guard.expect("each entry is passed on"), entry);

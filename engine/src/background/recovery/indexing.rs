@@ -12,7 +12,7 @@ use crate::format::note::{Note, Target};
 use crate::format::record::Kind;
 use crate::format::summary::{Codec, ENTRY_BYTES, Entry};
 use crate::format::{SegmentId, Stream};
-use crate::index::{Aside, Pointer, Rebuild};
+use crate::index::{Aside, Pointer, Reads, Rebuild};
 use crate::log::allocator::SegmentAllocator;
 use crate::state::context::DriveContext;
 use crate::state::live_data::{Charge, LiveData};
@@ -91,7 +91,7 @@ impl<'a> Indexer<'a> {
         if charge.size_bytes as usize >= Touches::RECORD_BYTES_MIN {
             charge.expiry = self.touches.get(codec.record_id(entry)).unwrap_or(charge.expiry);
         }
-        let pointer = Pointer::new(codec.address_of(entry), entry.read_bytes(), 0);
+        let pointer = Pointer::new(codec.address_of(entry), entry.read_bytes(), Reads::None);
         if charge.expiry.has_passed(self.now) {
             self.allocator.note_expired(pointer.address, charge.own_bytes(pointer));
         } else if entry.kind != Kind::Version1Tombstone

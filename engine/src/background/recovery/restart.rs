@@ -47,6 +47,8 @@ impl Restart {
         }
         free.retain(|&id| journal.root.taken().all(|own| own != id));
         allocator.release(&free, false);
+        let touches_bytes = journal.half_bytes() / 4 / drive.partitions().len();
+        drive.partitions().iter().for_each(|one| one.lock().limit_touches(touches_bytes));
         Ok(Self { file, journal })
     }
 }

@@ -5,7 +5,7 @@ use crate::base::config::Durability;
 use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::format::summary::Entry;
 use crate::format::{Generation, RecordId, Stream};
-use crate::index::Pointer;
+use crate::index::{Pointer, Reads};
 use crate::log::allocator::Purpose;
 use crate::log::{Busy, Record};
 use crate::ops::barrier::Barrier;
@@ -101,8 +101,10 @@ impl<'a> Edit<'a> {
         }
 
         let reads = match old {
+            Some(old) if matches!(reason, Reason::Store(_)) => old.pointer.reads.inherited(),
             Some(old) => old.pointer.reads,
-            None => self.partition.index().ghosts().take(hash).into(),
+            None if self.partition.index().ghosts().take(hash) => Reads::Inherited,
+            None => Reads::None,
         };
         let put = self.guard.put(record, old, reads, account);
         let address = put.map_err(|Busy| no_room(cx, &mut self.guard))?;

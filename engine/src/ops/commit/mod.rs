@@ -14,6 +14,7 @@ use crate::cache::{OfferedOn, RecordView};
 use crate::format::RecordId;
 use crate::format::compression::Compressor;
 use crate::format::record::{INLINE_BYTES_MAX, Kind, RecordHeader};
+use crate::index::Reads;
 use crate::log::Record;
 use crate::log::contents::Want;
 use crate::ops::barrier::Barrier;
@@ -110,7 +111,10 @@ pub(crate) fn commit(
         Some(Body::Upload(upload)) => (Reason::Store(Some(upload)), upload.admitted),
         _ => (
             body.map_or(Reason::Amend, |_| Reason::Store(None)),
-            cx.drive().writes().budget().admits(lookup.item().is_some_and(|old| old.reads > 0)),
+            cx.drive()
+                .writes()
+                .budget()
+                .admits(lookup.found().is_some_and(|old| old.reads > Reads::None)),
         ),
     };
     if !is_admitted {
@@ -145,9 +149,10 @@ pub(crate) fn commit(
 }
 
 /// Writes the tenant's item that a client has just read again, if that keeps it from being evicted.
-/// The record says nothing new, so nobody waits for it, and it is skipped if there is no room.
-pub(crate) fn renew(cx: &DriveContext, lookup: &Lookup, key: &[u8]) {
-    let (Some(tenants), Some(found)) = (cx.store().tenants(), lookup.found()) else { return };
+/// The record says nothing new, so nobody waits for it to be durable. Returns false if the log has
+/// no room for it yet.
+pub(crate) fn renew(cx: &DriveContext, lookup: &Lookup, key: &[u8]) -> bool {
+    let (Some(tenants), Some(found)) = (cx.store().tenants(), lookup.found()) else { return true };
     if lookup.want() == Want::Hit
         && tenants.renews(found.header.tenant, found.charge(lookup.hash).serial)
         && cx.drive().writes().budget().admits(true)
@@ -157,10 +162,12 @@ pub(crate) fn renew(cx: &DriveContext, lookup: &Lookup, key: &[u8]) {
         let (mut record, value) =
             record_for(lookup, key, item.attributes(), None, compressor.as_deref_mut());
         let write = |mut edit: Edit<'_>| edit.write(&mut record, false, Reason::Renewal);
-        if let Ok(written) = Edit::begin(cx, lookup).and_then(write) {
-            offer(cx, written, &record, value);
+        match Edit::begin(cx, lookup).and_then(write) {
+            Ok(written) => offer(cx, written, &record, value),
+            Err(refusal) => return refusal != Refusal::Busy,
         }
     }
+    true
 }
 
 fn delete(cx: &DriveContext, lookup: &Lookup, barrier: &mut Barrier) -> Result<(), Refusal> {

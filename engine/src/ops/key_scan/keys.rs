@@ -61,7 +61,7 @@ impl SegmentCursor {
                     value_bytes,
                     expires_at: (expiry != Expiry::NEVER).then(|| unix_time(expiry.0)),
                     written_at: unix_time(at.codec.identity.opened_at),
-                    was_read: reads > 0,
+                    was_read: reads.count() > 0,
                 });
             }
         }

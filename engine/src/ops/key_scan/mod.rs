@@ -20,6 +20,7 @@ use crate::device::io::{Class, Ticket};
 use crate::format::record::RecordHeader;
 use crate::format::summary::{Codec, Entry};
 use crate::format::{Position, Sequence, Stream};
+use crate::index::Reads;
 use crate::state::context::DriveContext;
 use crate::state::partition::{Partition, PartitionGuard};
 
@@ -102,7 +103,7 @@ struct SegmentCursor {
     /// The read of the seal, or of the full block with that number.
     summary: Option<(Option<usize>, Ticket)>,
     /// The live entries of one piece of the summary, with their read counts.
-    live: Vec<(Entry, u8)>,
+    live: Vec<(Entry, Reads)>,
     /// How many entries of `live` have had their read started.
     started: usize,
     /// The heads of both logs, if the entries in `live` are the last before the head of this one.
@@ -121,7 +122,7 @@ struct Found {
     entry: Entry,
     header: RecordHeader,
     value_bytes: u64,
-    reads: u8,
+    reads: Reads,
 }
 
 /// What a [`SegmentCursor`] needs to read its segment.
@@ -145,7 +146,7 @@ impl KeyScan {
     /// reads.
     pub fn memory_bytes(&self) -> usize {
         let bytes = |SegmentCursor { live, reads, found, keys, .. }: &SegmentCursor| {
-            live.capacity() * size_of::<(Entry, u8)>()
+            live.capacity() * size_of::<(Entry, Reads)>()
                 + reads.capacity() * size_of::<(Range<usize>, Ticket)>()
                 + found.capacity() * size_of::<Found>()
                 + keys.capacity()

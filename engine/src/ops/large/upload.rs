@@ -8,6 +8,7 @@ use crate::base::hash::KeyHash;
 use crate::base::ids::KeySpace;
 use crate::format::manifest::{CHUNK_BYTES, Chunks};
 use crate::format::record::{Kind, PREFIX_BYTES_MAX, VALUE_BYTES_MAX};
+use crate::index::Reads;
 use crate::log::allocator::Purpose;
 use crate::log::{Busy, Record};
 use crate::ops::lookup::Found;
@@ -141,7 +142,7 @@ impl Upload {
             (record.header.tenant, record.header.cas) =
                 (self.space.id, self.large.chunks.id(self.written));
             let mut guard = drive.partition(hash).lock();
-            guard.put(&record, None, 0, None).map_err(|Busy| no_room(cx, &mut guard))?;
+            guard.put(&record, None, Reads::None, None).map_err(|Busy| no_room(cx, &mut guard))?;
             // A tenant is charged for its chunks' index entries, and their number is derived from
             // the size. So with tenants the size must stay uncompressed.
             if cx.store().tenants().is_none() {

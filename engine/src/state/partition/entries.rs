@@ -8,7 +8,7 @@ use crate::base::hash::KeyHash;
 use crate::format::record::Kind;
 use crate::format::summary::{Codec, ENTRY_BYTES, Entry};
 use crate::format::{Address, RecordId, SegmentId};
-use crate::index::{Pointer, Slot};
+use crate::index::{Pointer, Reads, Slot};
 use crate::log::{Busy, Record};
 use crate::state::drive::Drive;
 use crate::state::live_data::Charge;
@@ -64,7 +64,7 @@ impl PartitionGuard<'_> {
         &mut self,
         record: &Record<'_>,
         old: Option<OldEntry>,
-        reads: u8,
+        reads: Reads,
         mut account: Option<AccountGuard<'_>>,
     ) -> Result<Address, Busy> {
         let Partition { index, allocator, .. } = self.partition;
@@ -95,12 +95,25 @@ impl PartitionGuard<'_> {
 
     /// Copies the record of `old` to the main log. Any touch of the original stays, as a crash may
     /// yet undo the copy.
-    pub fn copy(&mut self, mut record: Record<'_>, old: OldEntry, reads: u8) -> Result<(), Busy> {
+    pub fn copy(
+        &mut self,
+        mut record: Record<'_>,
+        old: OldEntry,
+        reads: Reads,
+    ) -> Result<(), Busy> {
         if record.header.kind.is_item() {
             (record.header.expiry, record.header.serial) = (old.charge.expiry, old.charge.serial);
         }
         let (address, entry) = self.state.logs.keep(&record)?;
         let charge = self.point(old.slot, (address, &entry), reads, Some(old));
+        let allocator = &self.partition.allocator;
+        let (source, _) = allocator.geometry().locate(old.pointer.address);
+        if old.pointer.reads == Reads::None
+            && charge.size_bytes > 0
+            && allocator.is_unproven(source)
+        {
+            allocator.segment_at(address).unproven_bytes.add(charge.own_bytes(old.pointer));
+        }
         // An item from format 1 grows by its serial number.
         if charge.size_bytes != old.charge.size_bytes {
             self.recharge(old.charge, charge);
@@ -119,10 +132,11 @@ impl PartitionGuard<'_> {
     /// Gives an item a new expiry without writing its record. Returns false if the record should be
     /// written again instead.
     pub fn touch(&mut self, old: OldEntry, expiry: Expiry) -> bool {
-        let (Partition { allocator, touches_max, .. }, state) = (self.partition, &mut *self.state);
+        let (Partition { allocator, .. }, state) = (self.partition, &mut *self.state);
         let (record, charge) =
             (allocator.record_at(old.pointer.address), Charge { expiry, ..old.charge });
-        let has_room = state.touches.len() < *touches_max || state.touches.get(record).is_some();
+        let has_room =
+            state.touches.len() < state.touches_max || state.touches.get(record).is_some();
         if (charge.size_bytes as usize) < Touches::RECORD_BYTES_MIN
             || !has_room
             || state.logs.is_tentative(record.address)
@@ -221,7 +235,7 @@ impl PartitionGuard<'_> {
         &mut self,
         slot: Slot,
         (address, entry): (Address, &Entry),
-        reads: u8,
+        reads: Reads,
         old: Option<OldEntry>,
     ) -> Charge {
         let Partition { index, allocator, .. } = self.partition;

@@ -40,7 +40,6 @@ pub(crate) struct Partition {
     index: Index,
     allocator: Arc<SegmentAllocator>,
     tenants: Option<Arc<Tenants>>,
-    touches_max: usize,
     state: CachePadded<Mutex<PartitionState>>,
     /// Copies of parts of the state, which can be read without the lock.
     packed_bytes: CachePadded<AtomicU64>,
@@ -51,6 +50,7 @@ struct PartitionState {
     logs: Logs,
     live_data: LiveData,
     touches: Touches,
+    touches_max: usize,
     changing: ChangingKeys,
     /// How many keys have been deleted or found expired, and of how many that is durable.
     removals: u64,
@@ -88,6 +88,7 @@ impl Partition {
             logs,
             live_data: LiveData::default(),
             touches: Touches::default(),
+            touches_max,
             changing: ChangingKeys::new(Vec::new()),
             removals: 0,
             durable_removals: 0,
@@ -96,15 +97,7 @@ impl Partition {
             is_claimed: false,
         });
         let (packed_bytes, has_touches) = Default::default();
-        Self {
-            index,
-            allocator,
-            tenants,
-            touches_max,
-            state: state.into(),
-            packed_bytes,
-            has_touches,
-        }
+        Self { index, allocator, tenants, state: state.into(), packed_bytes, has_touches }
     }
 
     /// The index, for searches. Only recovery, which runs alone, changes it without the guard.
@@ -182,6 +175,11 @@ impl PartitionGuard<'_> {
         state.logs.resume(logs, floor, overdue);
         (state.live_data, state.touches, state.changing.owed) = (live_data, touches, owed);
         self.expire(now);
+    }
+
+    /// Remembers no more touches than take `bytes` of a checkpoint.
+    pub fn limit_touches(&mut self, bytes: usize) {
+        self.state.touches_max = self.state.touches_max.min(bytes / Touches::JOURNAL_BYTES);
     }
 
     /// Stops counting items that have expired by `now` as live.

@@ -13,6 +13,7 @@ use crate::format::manifest::Chunks;
 use crate::format::membership::{Membership, SHARES};
 use crate::format::record::Kind;
 use crate::format::summary::{Codec, Entry};
+use crate::index::Reads;
 use crate::log::Record;
 use crate::log::contents::Want;
 use crate::log::record_reader::read_records;
@@ -185,7 +186,7 @@ async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
                     .put(
                         record,
                         None,
-                        0,
+                        Reads::None,
                         partition
                             .lock_account(record.header.tenant)
                             .filter(|_| record.header.kind.is_item()),
