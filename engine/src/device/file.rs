@@ -18,6 +18,7 @@ use rustix::process::{Resource, getrlimit};
 use super::aio::AioQueue;
 use super::discard::WithDiscard;
 use super::host::{Host, System};
+use super::network::{Label, RESTART_TIME_MIN, ReadBack, WriteThrough};
 use super::nvme::LATE_WRITE_WINDOW;
 use super::nvme::keeper::{Keeper, log_unreserved};
 use super::nvme::reservation::Reservation;
@@ -26,7 +27,8 @@ use super::sysfs::is_partition;
 use super::transfer::OpenFile;
 use super::uring::UringQueue;
 use super::{
-    Access, Device, DeviceInfo, Disk, Health, OpenOptions, PAGE_BYTES, Queue, QueueSetup, Region,
+    Access, BUFFER_BYTES_MAX, Device, DeviceInfo, Disk, Health, OpenOptions, PAGE_BYTES, Queue,
+    QueueSetup, Region,
 };
 use crate::base::device_spec::KernelBackend;
 use crate::base::error::{Doing, Error, Result};
@@ -45,7 +47,15 @@ pub(super) struct FileDevice {
     open: Arc<OpenFile>,
     is_block: bool,
     uring: bool,
+    /// Some if its writes must be guarded against a target's crash.
+    target: Option<Target>,
     _owner: File,
+}
+
+/// What is behind a device on a network.
+struct Target {
+    label: Arc<Label>,
+    volatile_cache: bool,
 }
 
 impl FileDevice {
@@ -111,21 +121,34 @@ impl FileDevice {
             check_size_limit(&name, size_bytes)?;
         }
         let disk = Disk::of(&file);
+        let volatile_cache = disk.as_ref().is_none_or(Disk::has_volatile_cache);
+        let shared = disk.as_ref().is_some_and(Disk::is_on_a_fabric);
+        let holder = Disk::under(path);
+        // If a file's disk cannot lose writes, a flush for each group of them would be all cost.
+        let target = (holder.as_ref())
+            .filter(|disk| disk.is_on_a_network() && (is_block || disk.has_volatile_cache()))
+            .map(|_| Target { label: Arc::default(), volatile_cache });
+        // A killed process's last writes may be unflushed, and the engine will ask for no flush. A
+        // shared device may be another host's yet, and is written to before its log is read.
+        if target.is_some() && !shared && access != Access::Read {
+            flush_at_opening(&name, &file)?;
+        }
 
         let info = DeviceInfo {
             backend: if uring { "uring" } else { "aio" },
             size_bytes,
             sector_bytes,
-            volatile_cache: disk.as_ref().is_none_or(Disk::has_volatile_cache),
-            shared: disk.as_ref().is_some_and(Disk::is_on_a_fabric),
+            volatile_cache: volatile_cache && target.is_none(),
+            shared,
             times_out: false,
             // A hole in a file would give up the space that `reserve` set aside.
             discards: disk.as_ref().is_some_and(Disk::discards),
-            overhead_bytes: 0,
+            // Only one queue writes, and so reads back and reads the label.
+            overhead_bytes: target.as_ref().map_or(0, |_| BUFFER_BYTES_MAX + PAGE_BYTES),
             name,
         };
         let open = Arc::new(OpenFile::new(file, sector_bytes, size_bytes));
-        Ok(Self { info, open, is_block, uring, _owner: owner })
+        Ok(Self { info, open, is_block, uring, target, _owner: owner })
     }
 }
 
@@ -140,7 +163,7 @@ impl Device for FileDevice {
 
     fn queue(&self, setup: QueueSetup<'_>) -> Result<Box<dyn Queue>> {
         let file = || Arc::clone(&self.open);
-        let queue: Box<dyn Queue> = if self.uring {
+        let mut queue: Box<dyn Queue> = if self.uring {
             Box::new(UringQueue::new(file(), &setup).doing(|| {
                 "make an io_uring queue (raise `ulimit -l`, or use `--backend aio`)".to_owned()
             })?)
@@ -149,11 +172,15 @@ impl Device for FileDevice {
                 "make an AIO queue (raise fs.aio-max-nr, or use fewer cores)".to_owned()
             })?)
         };
-        if !self.info.discards {
-            return Ok(queue);
+        if self.info.discards {
+            let with_discard = WithDiscard::new(queue, file(), setup.doorbell);
+            queue = Box::new(with_discard.doing(|| "start a thread for discards".to_owned())?);
         }
-        let queue = WithDiscard::new(queue, file(), setup.doorbell);
-        Ok(Box::new(queue.doing(|| "start a thread for discards".to_owned())?))
+        let Some(Target { label, volatile_cache }) = &self.target else { return Ok(queue) };
+        let label = Arc::clone(label);
+        let queue = ReadBack::new(queue, setup.depth, label, *volatile_cache, RESTART_TIME_MIN)
+            .and_then(|queue| WriteThrough::new(queue, self.info.sector_bytes));
+        Ok(Box::new(queue.doing(|| format!("allocate I/O buffers for {}", self.info.name))?))
     }
 
     fn reserve(&self, size_bytes: u64) -> Result<u64> {
@@ -242,6 +269,14 @@ fn check_size_limit(name: &str, size_bytes: u64) -> Result<()> {
         ))),
         None => Ok(()),
     }
+}
+
+fn flush_at_opening(name: &str, file: &File) -> Result<()> {
+    let flushed = file.sync_data();
+    let may_have_died =
+        flushed.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EIO));
+    let flushed = flushed.doing(|| format!("flush {name}"));
+    if may_have_died { flushed.map_err(Error::unavailable) } else { flushed }
 }
 
 fn choose_uring(backend: KernelBackend) -> Result<bool> {

@@ -6,6 +6,8 @@
 //!   (shared)  (a core) └─ spdk/
 //! ```
 //!
+//! A queue to a device on a network is wrapped in `network/`, which makes it write through.
+//!
 //! A buffer moves into a [`Request`] and comes back in its [`Completion`], so memory that a device
 //! may touch is never freed or reused early.
 
@@ -16,6 +18,7 @@ mod file;
 mod health;
 pub mod host;
 pub mod io;
+mod network;
 mod nvme;
 pub mod resources;
 #[cfg(feature = "spdk")]

@@ -6,6 +6,14 @@ use std::path::{Path, PathBuf};
 
 use crate::base::device_spec::DeviceSpec;
 
+/// How the kernel names the disks of NBD, Ceph, DRBD, ATA over Ethernet and RNBD, and those of ublk,
+/// whose server can be restarted like a target.
+const NETWORK_DISK_PREFIXES: [&str; 6] = ["nbd", "rbd", "drbd", "etherd", "rnbd", "ublkb"];
+/// The classes that a SCSI host has if it is an initiator of iSCSI, Fibre Channel or SRP.
+const NETWORK_HOST_CLASSES: [&str; 3] = ["iscsi_host", "fc_host", "srp_host"];
+/// How far devices that are made of others are followed.
+const STACK_DEPTH_MAX: usize = 16;
+
 /// A small file's text, without its line end.
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
     std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
@@ -41,7 +49,12 @@ impl Disk {
     }
 
     fn numbered(id: u64) -> Option<Self> {
-        let mut folder = block_folder(id).canonicalize().ok()?;
+        Self::at(&block_folder(id))
+    }
+
+    /// `folder` may be a link, and may be a partition's.
+    fn at(folder: &Path) -> Option<Self> {
+        let mut folder = folder.canonicalize().ok()?;
         if folder.join("partition").exists() {
             folder.pop();
         }
@@ -58,7 +71,18 @@ impl Disk {
     }
 
     pub(super) fn is_nvme(&self) -> bool {
-        self.0.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"nvme"))
+        self.is_named("nvme")
+    }
+
+    /// Whether any of its data is kept by a target, which can crash while this host runs on.
+    pub(super) fn is_on_a_network(&self) -> bool {
+        let is_initiator =
+            |folder: &Path| NETWORK_HOST_CLASSES.iter().any(|class| folder.join(class).exists());
+        self.stack().iter().any(|disk| {
+            disk.is_on_a_fabric()
+                || NETWORK_DISK_PREFIXES.iter().any(|prefix| disk.is_named(prefix))
+                || disk.0.ancestors().any(is_initiator)
+        })
     }
 
     /// Whether it is an NVMe namespace that is reached over a network.
@@ -71,6 +95,27 @@ impl Disk {
     pub(super) fn numa_node(&self) -> Option<usize> {
         let mut folders = std::iter::once(self.0.clone()).chain(self.linked_controllers());
         folders.find_map(|folder| folder.ancestors().find_map(numa_node))
+    }
+
+    fn is_named(&self, prefix: &str) -> bool {
+        self.0
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    }
+
+    /// The disks that it is made of, if it is a device of RAID, the device mapper or the loop driver.
+    fn members(&self) -> Vec<Self> {
+        let linked = self.0.join("slaves").read_dir().into_iter().flatten().flatten();
+        let backing = read(self.0.join("loop/backing_file"));
+        let backing = backing.and_then(|path| Self::under(Path::new(&path)));
+        linked.filter_map(|entry| Self::at(&entry.path())).chain(backing).collect()
+    }
+
+    /// Itself, its members, their members and so on.
+    fn stack(&self) -> Vec<Self> {
+        let below = |level: &Vec<Self>| Some(level.iter().flat_map(Self::members).collect());
+        let levels = std::iter::successors(Some(vec![Self(self.0.clone())]), below);
+        levels.take(STACK_DEPTH_MAX).flatten().collect()
     }
 
     /// A multipath NVMe disk is under no controller, but its subsystem links to them.
@@ -165,6 +210,40 @@ mod tests {
         for (text, is_remote) in [("pcie\n", false), ("tcp\n", true)] {
             std::fs::write(root.path().join("pci/nvme/nvme0/transport"), text).unwrap();
             assert_eq!([plain.is_on_a_fabric(), shared.is_on_a_fabric()], [is_remote; 2]);
+            assert_eq!([plain.is_on_a_network(), shared.is_on_a_network()], [is_remote; 2]);
         }
+    }
+
+    fn make_disk(root: &Path, path: &str) -> Disk {
+        std::fs::create_dir_all(root.join(path).join("queue")).unwrap();
+        Disk(root.join(path))
+    }
+
+    /// A device of the device mapper, on the first partition of each disk.
+    fn stack_on(root: &Path, name: &str, disks: &[&Disk]) -> Disk {
+        let stacked = make_disk(root, &format!("virtual/block/{name}"));
+        std::fs::create_dir(stacked.0.join("slaves")).unwrap();
+        for (number, disk) in disks.iter().enumerate() {
+            let partition = disk.0.join("p1");
+            std::fs::create_dir_all(&partition).unwrap();
+            std::fs::write(partition.join("partition"), "1\n").unwrap();
+            symlink(partition, stacked.0.join(format!("slaves/{number}"))).unwrap();
+        }
+        stacked
+    }
+
+    #[test]
+    fn a_disk_is_on_a_network_if_any_disk_below_it_is() {
+        let root = tempfile::tempdir().unwrap();
+        let root = root.path();
+        let sata = make_disk(root, "pci/ata1/host0/target0:0:0/0:0:0:0/block/sda");
+        let iscsi = make_disk(root, "platform/host1/session1/target1:0:0/1:0:0:0/block/sdb");
+        std::fs::create_dir(root.join("platform/host1/iscsi_host")).unwrap();
+        let nbd = make_disk(root, "virtual/block/nbd0");
+        let local = stack_on(root, "dm-0", &[&sata]);
+        let mixed = stack_on(root, "dm-1", &[&sata, &iscsi]);
+        let upper = stack_on(root, "dm-2", &[&local, &mixed]);
+        assert!([iscsi, nbd, mixed, upper].iter().all(Disk::is_on_a_network));
+        assert!(![sata, local].iter().any(Disk::is_on_a_network));
     }
 }

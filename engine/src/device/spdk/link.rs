@@ -18,12 +18,13 @@ use parking_lot::Mutex;
 use spdk_sys::Namespace;
 
 use super::controller::{Controller, can_replace};
-use super::label::{Label, Snapshot};
 use super::lock::Lock;
 use super::pair::Pair;
 use super::session::Session;
+use super::snapshot::Snapshot;
 use crate::base::doorbell::Doorbell;
 use crate::device::Health;
+use crate::device::network::Label;
 use crate::device::nvme::loss::Loss;
 use crate::device::nvme::reservation::{Reservation, Takeover};
 

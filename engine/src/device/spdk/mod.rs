@@ -4,14 +4,13 @@
 //!   open ─┬─ pcie.rs ─┬─ env.rs               once in a process
 //!         └─ tcp.rs ──┴─ link.rs              once for a device, watched by monitor.rs
 //!                          ├─ controller.rs   once for a connection
-//!                          └─ queue.rs        once for a core; over TCP, in write_through.rs
+//!                          └─ queue.rs        once for a core; over TCP, under network/
 //!                               └─ pair.rs    the NVMe queue pair
 //! ```
 
 mod arena;
 mod controller;
 mod env;
-mod label;
 mod link;
 mod lock;
 mod log;
@@ -22,12 +21,11 @@ mod pinned;
 mod queue;
 mod session;
 mod small_pages;
+mod snapshot;
 mod status;
 mod tcp;
 #[cfg(test)]
 mod tests;
-mod witness;
-mod write_through;
 
 use std::io;
 use std::sync::Arc;
@@ -39,6 +37,7 @@ use super::{Device, DeviceInfo, Health, OpenOptions, PAGE_BYTES, Queue, QueueSet
 use crate::base::device_spec::SpdkTarget;
 use crate::base::error::{Doing, Error, Result};
 use crate::device::host::{Host, System};
+use crate::device::network::WriteThrough;
 use crate::device::nvme::LATE_WRITE_WINDOW;
 use crate::device::nvme::reservation::Reservation;
 use arena::Arena;
@@ -49,7 +48,6 @@ use monitor::{Dial, Monitor};
 pub(super) use pcie::pinned_bytes;
 use pinned::Pinned;
 use queue::SpdkQueue;
-use write_through::WriteThrough;
 
 /// How long a command may take before its controller counts as lost. The kernel's driver waits as
 /// long.
@@ -183,7 +181,7 @@ impl Device for SpdkDevice {
         if !self.info.shared {
             return Ok(Box::new(queue));
         }
-        let queue = WriteThrough::new(queue);
+        let queue = WriteThrough::new(queue, self.info.sector_bytes);
         Ok(Box::new(queue.doing(|| format!("allocate an I/O buffer for {}", self.info.name))?))
     }
 }

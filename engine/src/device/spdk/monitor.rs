@@ -11,6 +11,7 @@ use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use super::controller::Controller;
 use super::link::Link;
+use super::snapshot::Snapshot;
 use crate::base::error::Result;
 use crate::device::nvme::LATE_WRITE_WINDOW;
 use crate::device::nvme::loss::Loss;
@@ -91,14 +92,14 @@ impl Watch {
         let (link, name) = (&self.link, &self.link.name);
         let dial = self.dial.as_ref().filter(|_| loss.may_pass);
         // A process that has written nothing could not tell what it comes back to.
-        let Some((dial, _)) = dial.zip(link.label.snapshot()) else { return Err(loss) };
+        let Some((dial, _)) = dial.zip(Snapshot::of(&link.label)) else { return Err(loss) };
         let mut pause = pause_after(&loss, link.namespace.reservable)?;
         link.disconnect(None);
         tracing::warn!("{name} is out of service: {}; connecting again", loss.what_happened);
         let since = Instant::now();
         loop {
             self.pause(std::mem::replace(&mut pause, RECONNECT_PAUSE))?;
-            let label = link.label.snapshot().ok_or_else(|| loss.clone())?;
+            let label = Snapshot::of(&link.label).ok_or_else(|| loss.clone())?;
             let attempt = dial()
                 .map_err(|error| Loss::passing(ErrorKind::ConnectionAborted, error.to_string()))
                 .and_then(|controller| link.reconnect(controller, &label));

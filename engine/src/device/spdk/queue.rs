@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::link::{Link, Port};
+use super::link::Port;
 use super::monitor::Monitor;
 use super::pair::Pair;
 use super::status::Status;
+use crate::device::network::{Label, TargetQueue};
 use crate::device::nvme::loss::Loss;
 use crate::device::{Completion, Operation, Queue, QueueSetup, Request};
 
@@ -60,7 +61,7 @@ struct Commands {
     /// That pair's loss has been reported.
     is_lost: bool,
     ended: Vec<(usize, Result<(), Status>)>,
-    /// Whether the caller heeds [`SpdkQueue::cache_losses`].
+    /// Whether the caller heeds [`TargetQueue::cache_losses`].
     repeats_writes: bool,
     cache_losses: u64,
     /// How long the queue has been watched.
@@ -93,24 +94,29 @@ impl SpdkQueue {
         let port = monitor.link.open_port(depth as u16, setup.doorbell)?;
         Ok(Self { port, commands, monitor: Arc::clone(monitor) })
     }
+}
 
-    pub fn link(&self) -> &Link {
-        &self.monitor.link
-    }
-
-    /// Has the connection ended, for every queue.
-    pub fn fail(&self, loss: Loss) {
-        self.monitor.report(loss);
-    }
-
-    pub fn depth(&self) -> usize {
+impl TargetQueue for SpdkQueue {
+    fn depth(&self) -> usize {
         self.commands.depth
     }
 
-    /// Counts the times that the drive may have lost its cache. A flush covers only the writes that
-    /// ended under the same count.
-    pub fn cache_losses(&self) -> u64 {
+    fn label(&self) -> &Label {
+        &self.monitor.link.label
+    }
+
+    fn cache_losses(&self) -> u64 {
         self.commands.cache_losses
+    }
+
+    /// Read errors must not stop writes. A volume that is gone ends the connection, which counts as a
+    /// loss of the cache.
+    fn is_harmless(&self, _read_error: &io::Error) -> bool {
+        true
+    }
+
+    fn fail(&self, loss: Loss) {
+        self.monitor.report(loss);
     }
 }
 
@@ -322,7 +328,7 @@ impl Queue for SpdkQueue {
         entries.is_empty()
             || *is_lost
             || (*pair == 0
-                && self.link().failure().is_none()
+                && self.monitor.link.failure().is_none()
                 && self.port.pair.lock().is_none()
                 && !entries.iter().any(is_read))
     }

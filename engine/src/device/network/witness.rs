@@ -6,14 +6,11 @@
 use std::io::{self, ErrorKind};
 
 use super::label::Sample;
-use super::queue::SpdkQueue;
+use super::{TargetQueue, WITNESS_TAG};
 use crate::device::nvme::loss::Loss;
-use crate::device::{
-    BUFFER_BYTES_MAX, Buffer, Completion, Operation, Pool, Queue, Region, Request,
-};
+use crate::device::{BUFFER_BYTES_MAX, Buffer, Completion, Operation, Pool, Region, Request};
 
 pub(super) struct Witness {
-    tag: u64,
     /// None while its read is in flight.
     buffer: Option<Buffer>,
     state: State,
@@ -26,16 +23,17 @@ enum State {
 }
 
 impl Witness {
-    /// Its reads carry `tag`.
-    pub fn new(tag: u64, sector_bytes: u32) -> io::Result<Self> {
+    pub fn new(sector_bytes: u32) -> io::Result<Self> {
         // A pool can be no smaller, but only the page that is used takes RAM.
         let buffer = Pool::new(Region::anonymous(BUFFER_BYTES_MAX)?).take(sector_bytes as usize);
-        Ok(Self { tag, buffer, state: State::Done(None) })
+        Ok(Self { buffer, state: State::Done(None) })
     }
 
-    /// Asks about the writes that have ended so far.
+    /// Asks about the writes that have ended so far. A bad answer is final.
     pub fn ask(&mut self) {
-        self.state = State::Due;
+        if let State::Done(None) = self.state {
+            self.state = State::Due;
+        }
     }
 
     /// None until it is known.
@@ -45,37 +43,42 @@ impl Witness {
     }
 
     /// Sends the read, if it is due and the queue has room.
-    pub fn send(&mut self, queue: &mut SpdkQueue) {
+    pub fn send(&mut self, queue: &mut impl TargetQueue) {
         let State::Due = self.state else { return };
-        let Some(sample) = queue.link().label.sample() else {
-            // Nothing is known before the first superblock has been written.
+        let Some(sample) = queue.label().sample() else {
             self.state = State::Done(None);
             return;
         };
         let buffer = self.buffer.take().expect("no read is in flight");
         let operation = Operation::Read { offset: sample.offset(), buffer };
-        match queue.submit(Request { tag: self.tag, operation }) {
+        match queue.submit(Request { tag: WITNESS_TAG, operation }) {
             Ok(()) => self.state = State::Reading(sample),
             Err(request) => self.buffer = Some(buffer_of(request)),
         }
     }
 
     /// Takes in the read, and fails the device if it shows another volume.
-    pub fn receive(&mut self, Completion { request, result }: Completion, queue: &SpdkQueue) {
+    pub fn receive(
+        &mut self,
+        Completion { request, result }: Completion,
+        queue: &impl TargetQueue,
+    ) {
         let buffer = self.buffer.insert(buffer_of(request));
         let State::Reading(sample) = &self.state else { unreachable!("a read was sent") };
-        // A failed read proves nothing, and read errors must not stop writes.
-        self.state = if result.is_err() || sample.matches(buffer) {
-            State::Done(None)
-        } else if !queue.link().label.still_has(sample) {
+        self.state = match result {
+            Err(cause) if queue.is_harmless(&cause) => State::Done(None),
+            Err(cause) => State::Done(Some(Loss::lasting(cause.kind(), cause.to_string()))),
+            Ok(()) if sample.matches(buffer) => State::Done(None),
             // This process has written the page meanwhile.
-            State::Due
-        } else {
-            let message = "another host has written to it, or its volume has been replaced";
-            let loss = Loss::lasting(ErrorKind::ResourceBusy, message);
-            queue.fail(loss.clone());
-            State::Done(Some(loss))
+            Ok(()) if !queue.label().still_has(sample) => State::Due,
+            Ok(()) => {
+                let message = "another host has written to it, or its volume has been replaced";
+                State::Done(Some(Loss::lasting(ErrorKind::ResourceBusy, message)))
+            }
         };
+        if let State::Done(Some(loss)) = &self.state {
+            queue.fail(loss.clone());
+        }
     }
 }
 
