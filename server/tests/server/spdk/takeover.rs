@@ -1,5 +1,7 @@
 //! What a start does before it trusts a namespace that has had an owner.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use windrow_testkit::{NvmfTarget, TargetSetup};
@@ -25,6 +27,30 @@ fn late_writes_are_waited_for_only_after_a_crash_on_a_target_without_reservation
             assert!(!must_wait || started.elapsed() > Duration::from_secs(20));
             assert_eq!(server.whole_log().contains("waiting 20 s for late writes"), must_wait);
         }
+    }
+}
+
+#[test]
+fn a_forced_format_outlasts_late_writes_on_a_target_without_reservations() {
+    for has_reservations in [true, false] {
+        let target = TargetSetup { has_reservations, ..TargetSetup::new(64 << 20, 512) };
+        let Some(target) = NvmfTarget::start_with(target) else { return };
+        let (setup, device) = (Setup::new(), format!("--device {}", target.device()));
+        let server = setup.start(&format!("{device} -t 1 --durability always"));
+        server.client().set("k", b"old");
+        server.kill();
+        let old_store = std::fs::read(target.path()).unwrap();
+
+        let mut format = Server::launch(setup.command(&format!("format --force {device}")));
+        if !has_reservations {
+            format.await_log("waiting 20 s for late writes");
+            // All of the old owner's writes arrive now.
+            let file = File::options().write(true).open(target.path()).unwrap();
+            file.write_all_at(&old_store, 0).and_then(|()| file.sync_all()).unwrap();
+        }
+        let (status, log) = format.await_exit();
+        assert!(status.success() && !(has_reservations && log.contains("late writes")), "{log}");
+        assert_eq!(setup.start(&format!("{device} -t 1")).client().get("k"), None);
     }
 }
 
