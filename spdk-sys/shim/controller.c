@@ -90,6 +90,14 @@ static uint32_t deallocate_sectors_max(struct spdk_nvme_ctrlr *controller, struc
 	return spdk_min(range != 0 ? range : UINT32_MAX, command != 0 ? command : UINT32_MAX);
 }
 
+static uint32_t write_granularity_bytes(struct spdk_nvme_ns *ns)
+{
+	const struct spdk_nvme_ns_data *data = spdk_nvme_ns_get_data(ns);
+	uint64_t bytes = (data->npwg + 1ULL) * spdk_nvme_ns_get_sector_size(ns);
+
+	return data->nsfeat.optperf ? spdk_min(bytes, UINT32_MAX) : 0;
+}
+
 bool windrow_namespace(struct spdk_nvme_ctrlr *controller, uint32_t wanted,
 		       struct windrow_namespace *out)
 {
@@ -109,6 +117,7 @@ bool windrow_namespace(struct spdk_nvme_ctrlr *controller, uint32_t wanted,
 		.sector_bytes = spdk_nvme_ns_get_sector_size(ns),
 		.metadata_bytes = spdk_nvme_ns_get_md_size(ns),
 		.unsplit_bytes = spdk_nvme_ns_get_max_io_xfer_size(ns),
+		.write_granularity_bytes = write_granularity_bytes(ns),
 		.conventional = spdk_nvme_ns_get_csi(ns) == SPDK_NVME_CSI_NVM,
 		.volatile_cache = spdk_nvme_ns_get_flags(ns) & SPDK_NVME_NS_FLUSH_SUPPORTED,
 		.deallocate_sectors_max = deallocate_sectors_max(controller, ns),

@@ -27,6 +27,7 @@ struct windrow_namespace {
 	uint32_t sector_bytes;
 	uint32_t metadata_bytes;
 	uint32_t unsplit_bytes;
+	uint32_t write_granularity_bytes;
 	uint32_t deallocate_sectors_max;
 	uint32_t retry_delays_ms[3];
 	uint8_t unique_id[16];

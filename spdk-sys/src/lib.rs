@@ -42,6 +42,8 @@ pub struct Namespace {
     pub metadata_bytes: u32,
     /// The driver splits a transfer into commands of at most this size.
     pub unsplit_bytes: u32,
+    /// Its preferred write granularity (NPWG), or 0 if it states none.
+    pub write_granularity_bytes: u32,
     /// The most that [`windrow_deallocate`] takes, which is 0 if the drive has no such command.
     pub deallocate_sectors_max: u32,
     /// The delays that a status can ask for before its command is sent again.

@@ -21,7 +21,7 @@ const MODULES: [&str; 7] = [
 ];
 
 /// Where a kernel keeps the modules that any guest loads.
-const MODULE_FOLDERS: [&str; 10] = [
+const MODULE_FOLDERS: [&str; 13] = [
     "block",
     "crypto",
     "drivers/iommu/iommufd",
@@ -30,6 +30,9 @@ const MODULE_FOLDERS: [&str; 10] = [
     "drivers/nvme/host",
     "drivers/vfio",
     "drivers/vfio/pci",
+    "fs",
+    "fs/ext4",
+    "fs/jbd2",
     "lib",
     "virt/lib",
 ];

@@ -8,7 +8,7 @@ use crate::nvmf_target::NQN;
 use crate::{Guest, NvmfTarget, Running, skip_spdk};
 
 /// In the order of loading. No kernel has them all.
-const MODULES: [&str; 14] = [
+const MODULES: [&str; 19] = [
     "e1000",
     "crct10dif_common",
     "crct10dif_generic",
@@ -23,6 +23,11 @@ const MODULES: [&str; 14] = [
     "nvme-core",
     "nvme-fabrics",
     "nvme-tcp",
+    "crc16",
+    "crc32c_generic",
+    "mbcache",
+    "jbd2",
+    "ext4",
 ];
 
 /// A [`Guest`] that has a target's namespace as [`Self::DEVICE`].

@@ -148,6 +148,29 @@ impl NvmfTarget {
         );
     }
 
+    /// Replaces the namespace with 32 MiB of RAM that state a preferred write granularity. This comes
+    /// before any host connects.
+    pub fn prefer_writes_of(&self, granularity_bytes: u32, sector_bytes: u32) {
+        self.call("nvmf_subsystem_remove_ns", &format!(r#""nqn": "{NQN}", "nsid": 1"#));
+        let sectors = (32 << 20) / sector_bytes;
+        let parameters = format!(
+            r#""name": "coarse", "num_blocks": {sectors}, "block_size": {sector_bytes},
+               "physical_block_size": {granularity_bytes}"#
+        );
+        self.call("bdev_malloc_create", &parameters);
+        self.call(
+            "nvmf_subsystem_add_ns",
+            &format!(r#""nqn": "{NQN}", "namespace": {{"bdev_name": "coarse"}}"#),
+        );
+    }
+
+    /// Leaves every flush unanswered until a restart.
+    pub fn hold_flushes(&self) {
+        let parameters =
+            r#""name": "EE_disk", "io_type": "flush", "error_type": "pending", "num": 1000000"#;
+        self.call("bdev_error_inject_error", parameters);
+    }
+
     /// Runs `meanwhile` while the subsystem has only another, empty namespace.
     pub fn without_namespace(&self, meanwhile: impl FnOnce()) {
         let add = |name: &str, id: u32| {

@@ -47,6 +47,7 @@ pub(super) struct FileDevice {
     open: Arc<OpenFile>,
     is_block: bool,
     uring: bool,
+    write_unit_bytes: usize,
     /// Some if its writes must be guarded against a target's crash.
     target: Option<Target>,
     _owner: File,
@@ -148,7 +149,8 @@ impl FileDevice {
             name,
         };
         let open = Arc::new(OpenFile::new(file, sector_bytes, size_bytes));
-        Ok(Self { info, open, is_block, uring, target, _owner: owner })
+        let write_unit_bytes = holder.as_ref().map_or(PAGE_BYTES, Disk::write_unit_bytes);
+        Ok(Self { info, open, is_block, uring, write_unit_bytes, target, _owner: owner })
     }
 }
 
@@ -246,6 +248,10 @@ impl Device for FileDevice {
         } else {
             Ok(())
         }
+    }
+
+    fn write_unit_bytes(&self) -> usize {
+        self.write_unit_bytes
     }
 
     fn health(&self) -> Option<Health> {

@@ -40,6 +40,9 @@ use crate::base::device_spec::{DeviceSpec, KernelBackend, Place};
 use crate::base::doorbell::Doorbell;
 use crate::base::error::Result;
 
+/// QLC drives have units of 16 to 64 KiB. A larger figure is more likely a stripe's.
+const WRITE_UNIT_BYTES_MAX: usize = 64 << 10;
+
 /// What does not change about an open device.
 #[derive(Clone, Debug)]
 pub(crate) struct DeviceInfo {
@@ -101,6 +104,12 @@ pub(crate) trait Device: Send + Sync {
         false
     }
 
+    /// The unit in which the drive would rather be written: a power of two, and at least 4 KiB. A
+    /// smaller write wears it as much as a whole unit.
+    fn write_unit_bytes(&self) -> usize {
+        PAGE_BYTES
+    }
+
     /// The monotonic clock at this instant. A turn's own time will not do for a lease, as the
     /// process can be paused within a turn.
     fn now_us(&self) -> u64 {
@@ -151,6 +160,12 @@ pub(crate) fn is_media_error(cause: &std::io::Error) -> bool {
     // Linux's block layer gives the first two for medium errors and failed integrity checks.
     cause.kind() == std::io::ErrorKind::InvalidData
         || matches!(cause.raw_os_error(), Some(libc::ENODATA | libc::EILSEQ | libc::EBADMSG))
+}
+
+/// The write unit of a drive that says that it prefers `stated_bytes`.
+fn write_unit_from(stated_bytes: usize) -> usize {
+    let is_in_range = (PAGE_BYTES..=WRITE_UNIT_BYTES_MAX).contains(&stated_bytes);
+    if is_in_range && stated_bytes.is_power_of_two() { stated_bytes } else { PAGE_BYTES }
 }
 
 /// Offsets and lengths are multiples of the sector size.
@@ -210,15 +225,19 @@ pub(crate) fn pinned_bytes(options: OpenOptions) -> Option<usize> {
 
 /// Opens and locks a device. Only [`crate::base::error::Error::Unavailable`] means that it may have died.
 pub(crate) fn open(spec: &DeviceSpec, options: OpenOptions) -> Result<Arc<dyn Device>> {
-    match &spec.place {
-        Place::Path(path) => Ok(Arc::new(file::FileDevice::open(path, options)?)),
+    let device: Arc<dyn Device> = match &spec.place {
+        Place::Path(path) => Arc::new(file::FileDevice::open(path, options)?),
         #[cfg(feature = "spdk")]
-        Place::Spdk(target) => spdk::open(target, options),
+        Place::Spdk(target) => spdk::open(target, options)?,
         #[cfg(not(feature = "spdk"))]
-        Place::Spdk(target) => Err(crate::base::error::Error::Invalid(format!(
-            "{target} needs SPDK, which this build lacks; install SPDK 26.05 \
+        Place::Spdk(target) => {
+            return Err(crate::base::error::Error::Invalid(format!(
+                "{target} needs SPDK, which this build lacks; install SPDK 26.05 \
                  (https://spdk.io/doc/getting_started.html), then build with \
                  `cargo build --release --features spdk`"
-        ))),
-    }
+            )));
+        }
+    };
+    tracing::debug!("{spec} has a write unit of {} KiB", device.write_unit_bytes() >> 10);
+    Ok(device)
 }

@@ -4,6 +4,7 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use super::{PAGE_BYTES, write_unit_from};
 use crate::base::device_spec::DeviceSpec;
 
 /// How the kernel names the disks of NBD, Ceph, DRBD, ATA over Ethernet and RNBD, and those of ublk,
@@ -68,6 +69,15 @@ impl Disk {
 
     pub(super) fn discards(&self) -> bool {
         read(self.0.join("queue/discard_max_bytes")).is_some_and(|bytes| bytes != "0")
+    }
+
+    /// The largest of its drives'. Linux gives an NVMe namespace's preferred write granularity as
+    /// `minimum_io_size`. RAID and thin volumes give their chunk size there, so they are not asked.
+    pub(super) fn write_unit_bytes(&self) -> usize {
+        let drives = self.stack().into_iter().filter(|disk| disk.members().is_empty());
+        let stated =
+            drives.filter_map(|disk| read(disk.0.join("queue/minimum_io_size"))?.parse().ok());
+        stated.map(write_unit_from).max().unwrap_or(PAGE_BYTES)
     }
 
     pub(super) fn is_nvme(&self) -> bool {
@@ -230,6 +240,34 @@ mod tests {
             symlink(partition, stacked.0.join(format!("slaves/{number}"))).unwrap();
         }
         stacked
+    }
+
+    #[test]
+    fn a_write_unit_is_a_drives_own_and_a_power_of_two_from_4_to_64_kib() {
+        let root = tempfile::tempdir().unwrap();
+        let state = |disk: &Disk, text| std::fs::write(disk.0.join("queue/minimum_io_size"), text);
+        let [one, other] = ["nvme0n1", "nvme1n1"].map(|name| make_disk(root.path(), name));
+        let volume = stack_on(root.path(), "dm-0", &[&one, &other]);
+        state(&volume, "65536\n").unwrap();
+        state(&other, "4096\n").unwrap();
+        assert_eq!(one.write_unit_bytes(), 4096);
+        for (text, kib) in [
+            ("0\n", 4),
+            ("512\n", 4),
+            ("8192\n", 8),
+            ("16384\n", 16),
+            ("49152\n", 4),
+            ("65536\n", 64),
+            ("131072\n", 4),
+            ("none\n", 4),
+        ] {
+            state(&one, text).unwrap();
+            assert_eq!(
+                [one.write_unit_bytes(), volume.write_unit_bytes()],
+                [kib << 10; 2],
+                "{text}"
+            );
+        }
     }
 
     #[test]

@@ -61,6 +61,10 @@ impl Device for ReadOnly<Arc<dyn Device>> {
     fn check(&self) -> std::io::Result<()> {
         self.0.check()
     }
+
+    fn write_unit_bytes(&self) -> usize {
+        self.0.write_unit_bytes()
+    }
 }
 
 struct ReadQueue {

@@ -169,6 +169,10 @@ impl Device for SpdkDevice {
         self.monitor.link.is_disconnected()
     }
 
+    fn write_unit_bytes(&self) -> usize {
+        super::write_unit_from(self.monitor.link.namespace.write_granularity_bytes as usize)
+    }
+
     fn health(&self) -> Option<Health> {
         self.monitor.link.health()
     }

@@ -44,6 +44,17 @@ fn conforms_and_the_kernel_reads_what_it_wrote() {
 }
 
 #[test]
+fn the_write_unit_is_the_namespaces_preferred_granularity() {
+    for (sector_bytes, stated_kib, kib) in
+        [(512, 16, 16), (4096, 64, 64), (512, 1, 4), (512, 128, 4)]
+    {
+        let Some(server) = NvmfTarget::start(DEVICE_BYTES, 512) else { return };
+        server.prefer_writes_of(stated_kib << 10, sector_bytes);
+        assert_eq!(open_named(&server.device()).unwrap().write_unit_bytes(), kib << 10);
+    }
+}
+
+#[test]
 fn ipv6_works() {
     if std::net::TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_err() {
         return skip_spdk("loopback has no IPv6 address");
