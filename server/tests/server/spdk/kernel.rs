@@ -5,18 +5,19 @@ use std::os::unix::fs::FileExt;
 
 use windrow_testkit::{Initiator, NvmfTarget, Running, TargetSetup};
 
-use crate::support::{Setup, WINDROW};
+use crate::support::{Setup, WINDROW, eventually};
 
 const DEVICE: &str = Initiator::DEVICE;
 const NAMESPACE_BYTES: u64 = 96 << 20;
-/// `serve USER FLAGS` returns once it is ready, and `ask` takes requests with `|` for line ends.
+/// `serve USER FLAGS [DURABILITY]` returns once it is ready, and `ask` takes requests with `|` for
+/// line ends.
 const FUNCTIONS: &str = r#"
 await() {
     until grep "$1" log; do pidof windrow su >/dev/null || grep "$1" log || { cat log; exit 1; }; sleep 0.2; done
 }
 serve() {
     chmod 755 /; chown "$1" /dev/nvme0n1*; : >log
-    su "$1" -c "exec windrow -t 1 --durability always $2" >log 2>&1 &
+    su "$1" -c "exec windrow -t 1 --durability ${3:-always} $2" >log 2>&1 &
     sleep 1; await 'ready after'
 }
 ended() { while pidof windrow >/dev/null; do sleep 0.1; done; cat log; }
@@ -134,6 +135,93 @@ fn a_partition_is_not_reserved_and_a_reservation_conflict_fails_its_drive() {
         run(other, &format!("serve root '--device {DEVICE}:32M --auto-format'"));
         expect(guest, "ended", "has failed: another host has reserved it (a reservation conflict)");
         run(other, "stop TERM");
+    }
+}
+
+/// Makes the target's file hold `bytes`, and stay the same file.
+fn restore(target: &NvmfTarget, bytes: &[u8]) {
+    let file = File::options().write(true).open(target.path()).unwrap();
+    file.write_all_at(bytes, 0).and_then(|()| file.sync_all()).unwrap();
+}
+
+#[test]
+fn writes_that_a_target_forgets_in_its_crash_are_made_again() {
+    let Some(mut target) = target(true) else { return };
+    let Some(mut initiator) = Initiator::new(WINDROW) else { return };
+    let guest = &mut initiator.boot(&target);
+    // On so small a drive the values fill a segment, which is written without waiting for a flush.
+    let set_all = |word: &str| {
+        format!(
+            r"value=$(printf '{word}%.0s' $(seq 10000))
+            for key in $(seq 12); do printf 'set %s 0 0 30000\r\n%s\r\n' $key $value; done >sets
+            (cat sets; printf 'quit\r\n') | nc 127.0.0.1 11211 | grep -c STORED"
+        )
+    };
+    for (backend, word) in [("uring", "two"), ("aio", "six")] {
+        let flags = format!("--device {DEVICE}:16M --auto-format --backend {backend}");
+        let serve = format!("serve root '{flags}' periodic");
+        run(guest, &format!("{serve}; {}; stop TERM; {serve}", set_all("old")));
+
+        target.hold_flushes();
+        let flushed = std::fs::read(target.path()).unwrap();
+        assert_eq!(run(guest, &set_all(word)), "12");
+        let value = word.repeat(100);
+        eventually("new values have reached the target", || {
+            memchr::memmem::find(&std::fs::read(target.path()).unwrap(), value.as_bytes()).is_some()
+        });
+        target.stop();
+        restore(&target, &flushed);
+        target.restart();
+
+        // A clean stop promises that every change is durable.
+        let log = run(guest, "await 'is reserved again'; stop TERM");
+        assert!(!log.contains("has failed"), "{log}");
+        let gets = format!("ask \"get $(seq -s ' ' 12)|\" | cut -c -3 | grep -v -e VAL -e END");
+        let values = run(guest, &format!("{serve} >/dev/null; {gets}; stop TERM >/dev/null"));
+        assert_eq!(values.lines().collect::<Vec<_>>(), [word; 12], "{backend}");
+    }
+}
+
+#[test]
+fn a_change_that_goes_to_another_volume_is_not_acknowledged() {
+    let Some(target) = target(true) else { return };
+    let Some(mut initiator) = Initiator::new(WINDROW) else { return };
+    let guest = &mut initiator.boot(&target);
+    for backend in ["uring", "aio"] {
+        let serve = format!("serve root '--device {DEVICE}:32M --auto-format --backend {backend}'");
+        let count = "seq 1000000 | sed 's/.*/incr n 1\\r/' | nc 127.0.0.1 11211 >counts &";
+        run(guest, &format!("{serve}; ask 'set n 0 0 1|0|'; rm -f counts; {count}"));
+        run(guest, "until [ -s counts ]; do sleep 0.1; done");
+
+        // The new volume has the old one's identifiers, so the kernel never notices.
+        target.freeze();
+        let mut own = vec![0; 32 << 20];
+        File::open(target.path()).unwrap().read_exact_at(&mut own, 0).unwrap();
+        restore(&target, &[0; 1 << 20]);
+        target.thaw();
+        expect(guest, "ended", "has failed");
+        let last_number = "tr -d '\\r' | grep -x '[0-9][0-9]*' | tail -n 1";
+        let acknowledged: u64 = run(guest, &format!("<counts {last_number}")).parse().unwrap();
+
+        restore(&target, &own);
+        let read =
+            format!("{serve} >/dev/null; ask 'get n|' | {last_number}; stop TERM >/dev/null");
+        let kept: u64 = run(guest, &read).parse().unwrap();
+        assert!(kept >= acknowledged, "{backend}: {acknowledged} was acknowledged, {kept} kept");
+    }
+}
+
+#[test]
+fn a_namespace_and_a_file_on_it_have_its_preferred_granularity_as_their_write_unit() {
+    let Some(target) = target(true) else { return };
+    let Some(mut initiator) = Initiator::new(WINDROW) else { return };
+    target.prefer_writes_of(16 << 10, 512);
+    let guest = &mut initiator.boot(&target);
+    let mount = format!("mke2fs -F -b 4096 {DEVICE}; mkdir disk; mount -t ext4 {DEVICE} disk");
+    for (preparation, device) in [("true", DEVICE), (&mount, "disk/store:16M")] {
+        let serve = format!("serve root '-v --device {device} --auto-format'");
+        let log = run(guest, &format!("{preparation}; {serve}; ask 'set k 0 0 1|v|'; stop TERM"));
+        assert!(log.contains("has a write unit of 16 KiB") && log.contains("STORED"), "{log}");
     }
 }
 
