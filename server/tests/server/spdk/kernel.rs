@@ -176,7 +176,7 @@ fn writes_that_a_target_forgets_in_its_crash_are_made_again() {
         // A clean stop promises that every change is durable.
         let log = run(guest, "await 'is reserved again'; stop TERM");
         assert!(!log.contains("has failed"), "{log}");
-        let gets = format!("ask \"get $(seq -s ' ' 12)|\" | cut -c -3 | grep -v -e VAL -e END");
+        let gets = format!("ask \"get $(seq -s ' ' 12)|\" | cut -c -3 | sed '/VAL/d; /END/d'");
         let values = run(guest, &format!("{serve} >/dev/null; {gets}; stop TERM >/dev/null"));
         assert_eq!(values.lines().collect::<Vec<_>>(), [word; 12], "{backend}");
     }
@@ -188,16 +188,18 @@ fn a_change_that_goes_to_another_volume_is_not_acknowledged() {
     let Some(mut initiator) = Initiator::new(WINDROW) else { return };
     let guest = &mut initiator.boot(&target);
     for backend in ["uring", "aio"] {
-        let serve = format!("serve root '--device {DEVICE}:32M --auto-format --backend {backend}'");
-        let count = "seq 1000000 | sed 's/.*/incr n 1\\r/' | nc 127.0.0.1 11211 >counts &";
+        let serve = format!("serve root '--device {DEVICE}:16M --auto-format --backend {backend}'");
+        // The pauses give each change a commit of its own, so many fit between two looks at the lease.
+        let count = r"for _ in $(seq 10000); do printf 'incr n 1\r\n'; usleep 5000; done |
+            nc 127.0.0.1 11211 >counts &";
         run(guest, &format!("{serve}; ask 'set n 0 0 1|0|'; rm -f counts; {count}"));
-        run(guest, "until [ -s counts ]; do sleep 0.1; done");
+        run(guest, "until grep -q ^20 counts; do sleep 0.1; done");
 
-        // The new volume has the old one's identifiers, so the kernel never notices.
+        // This stands for a new volume with the old one's identifiers, which the kernel never notices.
         target.freeze();
-        let mut own = vec![0; 32 << 20];
+        let mut own = vec![0; 16 << 20];
         File::open(target.path()).unwrap().read_exact_at(&mut own, 0).unwrap();
-        restore(&target, &[0; 1 << 20]);
+        restore(&target, &[0; 8192]);
         target.thaw();
         expect(guest, "ended", "has failed");
         let last_number = "tr -d '\\r' | grep -x '[0-9][0-9]*' | tail -n 1";
