@@ -201,8 +201,9 @@ pub struct ServeOptions {
     #[arg(long, value_enum, default_value = "epoll")]
     pub net: NetKind,
 
-    /// What survives a crash: every acknowledged write (the default with -M), that or a miss (the
-    /// default), all but the last 100 ms, or nothing
+    /// What a key holds after a crash: its acknowledged value (always), that or a miss
+    /// (consistent), perhaps the value of 100 ms before (periodic), or nothing (shutdown)
+    /// [default: consistent, or always with -M]
     #[arg(long, value_parser = named(&[
         ("always", Durability::Always),
         ("consistent", Durability::Consistent),
@@ -223,7 +224,8 @@ pub struct ServeOptions {
     #[arg(long)]
     pub auto_format: bool,
 
-    /// With -M, go on although damage or lasting read errors cost keys
+    /// Open a store whose start was overwritten; with -M, also go on although damage or lasting
+    /// read errors cost keys
     #[arg(long)]
     pub accept_damage: bool,
 
