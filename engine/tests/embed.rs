@@ -148,6 +148,23 @@ fn a_store_that_does_not_evict_says_when_it_is_full_and_recovers_after_deletes()
 }
 
 #[test]
+fn a_full_store_takes_a_large_value_in_place_of_one_as_large() {
+    let folder = folder();
+    let mut config = config(folder.path(), 1);
+    config.evict = false;
+    let db = Db::open(&config).unwrap();
+    let handle = db.handle();
+    let put = |key: usize, seed| handle.put(&key.to_le_bytes(), &noise(seed, 200_000), None);
+    let stored = (0..1000).take_while(|&key| put(key, key).is_ok()).count();
+    assert!(stored > 50 && matches!(put(stored, 0), Err(Error::Full(_))), "{stored}");
+    for key in 0..stored {
+        put(key, key + 1).unwrap();
+        assert!(handle.touch(&key.to_le_bytes(), Some(Duration::from_secs(100_000))).unwrap());
+        assert!(handle.get(&key.to_le_bytes()).unwrap() == Some(noise(key + 1, 200_000)));
+    }
+}
+
+#[test]
 fn two_threads_wrap_the_log_beside_an_idle_handle() {
     for cores in [1, 2] {
         let folder = folder();
