@@ -32,12 +32,12 @@ pub(super) async fn recover(
             chain
                 .missing
                 .extend((link.is_none() && !chain.missing.contains(&Cut::ALL)).then_some(Cut::ALL));
-            link.map(|link| losses.to_damage(&mut chain, Cut::ALL, Some(link))).transpose()?;
+            link.map(|link| losses.cut_for_damage(&mut chain, Cut::ALL, Some(link))).transpose()?;
             Position::default()
         }
     };
     if let Some(&cut) = chain.missing.iter().max() {
-        losses.to_damage(&mut chain, cut, None)?;
+        losses.cut_for_damage(&mut chain, cut, None)?;
     }
 
     let mut indexer = loop {
@@ -52,10 +52,10 @@ pub(super) async fn recover(
         match (Replay { cx, recovery, chain: &chain, indexer: &mut indexer }).run().await {
             Ok(()) => break indexer,
             Err(Halt::Failure(error)) => return Err(error),
-            Err(Halt::IndexIsFull) => losses.to_small_index(&mut chain)?,
+            Err(Halt::IndexIsFull) => losses.cut_for_small_index(&mut chain)?,
             Err(Halt::Damage(stream, at)) => {
                 let (cut, link) = (chain.cut_after(stream, at), chain.links[stream as usize][at]);
-                losses.to_damage(&mut chain, cut, Some(link))?;
+                losses.cut_for_damage(&mut chain, cut, Some(link))?;
             }
         }
     };
@@ -100,7 +100,7 @@ struct Losses<'a> {
 }
 
 impl Losses<'_> {
-    fn to_damage(&mut self, chain: &mut Chain, cut: Cut, link: Option<Link>) -> Result<()> {
+    fn cut_for_damage(&mut self, chain: &mut Chain, cut: Cut, link: Option<Link>) -> Result<()> {
         refuse_damage(self.cx)?;
         chain.cut(cut);
         self.damaged.extend(link);
@@ -113,7 +113,7 @@ impl Losses<'_> {
         Ok(())
     }
 
-    fn to_small_index(&mut self, chain: &mut Chain) -> Result<()> {
+    fn cut_for_small_index(&mut self, chain: &mut Chain) -> Result<()> {
         if !self.cx.store().config().evict {
             return Err(Error::Invalid(format!(
                 "the index is too small for the keys on {}; raise the memory limit",
