@@ -11,11 +11,11 @@ fn items_that_are_read_outlive_those_that_are_not() {
     let (server, admin) = setup.start_with_tenants(flags);
     let login = admin.create("shop", "4M");
     let mut client = login.connect(&server);
-    // The quota holds about 1,000 items. 30% of it is read between floods of a tenth.
+    // The quota holds about 1,000 items. 30% of it is read between floods of a quarter.
     fill(&mut client, 0..600, 4096);
-    for first in (600..3600).step_by(100) {
+    for first in (600..3600).step_by(250) {
         assert_eq!(count(&mut client, 0..300, 4096), 300, "before key {first}");
-        fill(&mut client, first..first + 100, 4096);
+        fill(&mut client, first..first + 250, 4096);
     }
     server.stop();
     let (server, _) = setup.start_with_tenants(flags);
