@@ -1,6 +1,6 @@
 //! Touches of, and appends to, values that are too large to write again for that.
 
-use crate::support::{Client, Server, Setup, noise};
+use crate::support::{Client, Setup, noise};
 
 const CHANGES: u64 = 50;
 
@@ -11,13 +11,7 @@ fn survives(
     change: fn(&mut Client, u64),
     check: impl Fn(&mut Client),
 ) {
-    let make_durable_and_kill = |server: Server| {
-        server.client().make_durable();
-        server.kill();
-    };
-    let ends: [(&str, fn(Server)); 3] =
-        [("", Server::stop), ("", make_durable_and_kill), ("-M", Server::kill)];
-    for (flags, end) in ends {
+    for (flags, crashes) in [("", false), ("", true), ("-M", true)] {
         let setup = Setup::new();
         let server = setup.start(&format!("--device store:64M {flags}"));
         let mut client = server.client();
@@ -28,7 +22,14 @@ fn survives(
         let written_bytes = client.stat("extstore_bytes_written") - before_bytes;
         assert!(written_bytes < CHANGES * bytes_each, "{written_bytes} bytes with {flags:?}");
         check(&mut client);
-        end(server);
+        if crashes && flags.is_empty() {
+            client.make_durable();
+        }
+        if crashes {
+            server.kill()
+        } else {
+            server.stop()
+        }
 
         // The second start has only what the first has written to the journal again.
         for _ in 0..2 {
