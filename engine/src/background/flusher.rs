@@ -270,7 +270,7 @@ impl<'a> Flusher<'a> {
         self.catalog.update(cx).await?;
         let (now_us, budget) = (cx.now().monotonic_us, drive.writes().budget());
         budget.earn(now_us - std::mem::replace(&mut self.superblock_at_us, now_us));
-        budget.spend(2 * drive.unit_bytes());
+        self.file.superblock.copies().iter().for_each(|_| budget.spend(SUPERBLOCK_BYTES));
 
         let (superblock, reading) = (&mut self.file.superblock, store.clock().reading(cx.now()));
         superblock.written_at =

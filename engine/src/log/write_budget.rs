@@ -10,17 +10,24 @@ const DAY_US: u128 = 24 * 60 * 60 * 1_000_000;
 
 pub(crate) struct WriteBudget {
     day_bytes: Option<u64>,
+    /// A shorter write wears the drive as much as one of this length.
+    unit_bytes: usize,
     balance_bytes: AtomicI64,
 }
 
 impl WriteBudget {
-    pub fn new(day_bytes: Option<u64>) -> Self {
-        Self { day_bytes, balance_bytes: AtomicI64::new(day_bytes.map_or(0, burst_bytes)) }
+    pub fn new(day_bytes: Option<u64>, unit_bytes: usize) -> Self {
+        Self {
+            day_bytes,
+            unit_bytes,
+            balance_bytes: AtomicI64::new(day_bytes.map_or(0, burst_bytes)),
+        }
     }
 
+    /// Charges one write.
     pub fn spend(&self, bytes: usize) {
         if self.day_bytes.is_some() {
-            self.balance_bytes.fetch_sub(bytes as i64, Relaxed);
+            self.balance_bytes.fetch_sub(bytes.next_multiple_of(self.unit_bytes) as i64, Relaxed);
         }
     }
 
@@ -51,9 +58,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_short_write_costs_a_whole_unit() {
+        let budget = WriteBudget::new(Some(24 << 20), 64 << 10);
+        let admitted = (0..).take_while(|_| budget.admits(true)).inspect(|_| budget.spend(4096));
+        assert_eq!(admitted.count(), 16);
+    }
+
+    #[test]
     fn a_day_of_overload_writes_the_cap_and_prefers_keys_that_are_read() {
         let day_bytes = 24 << 30;
-        let (budget, mut written) = (WriteBudget::new(Some(day_bytes)), [0, 0]);
+        let (budget, mut written) = (WriteBudget::new(Some(day_bytes), 1), [0, 0]);
         for _ in 0..24 * 60 * 60 {
             budget.earn(1_000_000);
             for is_read in [false, false, false, false, true] {

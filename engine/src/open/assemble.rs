@@ -88,7 +88,10 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
             indexes.by_ref().take(partitions as usize),
             Allowance {
                 write_pool: pool,
-                budget: WriteBudget::new(config.write_budget_bytes.map(share)),
+                budget: WriteBudget::new(
+                    config.write_budget_bytes.map(share),
+                    device.write_unit_bytes(),
+                ),
                 touches_max: plan.touches_max[number],
                 unit_bytes: config
                     .unit_bytes

@@ -110,6 +110,7 @@ pub(crate) struct Scheduler {
     /// By [`Class::pool`].
     reads_in_flight: [usize; 2],
     write_bytes_in_flight: usize,
+    write_unit_bytes: u64,
     depth: Depth,
     reads_sent: usize,
     /// The requests of recent reads, by a hash of their offsets.
@@ -148,6 +149,7 @@ impl Scheduler {
             waiting: Default::default(),
             reads_in_flight: [0; 2],
             write_bytes_in_flight: 0,
+            write_unit_bytes: device.write_unit_bytes() as u64,
             depth: Depth::default(),
             reads_sent: 0,
             leaders: Box::new([0; LEADERS]),
@@ -393,10 +395,12 @@ impl Scheduler {
                 }
                 read = Some(buffer);
             }
-            Operation::Write { buffer, .. } => {
+            Operation::Write { offset, buffer } => {
                 counters.writes.add(1);
                 self.write_bytes_in_flight -= buffer.len();
-                counters.written_bytes.add(buffer.len() as u64);
+                // The drive writes every unit that is touched whole.
+                let reach = offset % self.write_unit_bytes + buffer.len() as u64;
+                counters.written_bytes.add(reach.next_multiple_of(self.write_unit_bytes));
             }
             Operation::Flush => counters.flushes.add(1),
             Operation::Discard { bytes, .. } => counters.discarded_bytes.add(bytes),
