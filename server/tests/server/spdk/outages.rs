@@ -163,7 +163,7 @@ fn a_drive_whose_owner_cannot_be_confirmed_takes_no_writes_and_is_given_up() {
     target.thaw();
     await_errors(&mut client);
     let before = std::fs::read(target.path()).unwrap();
-    client.set("k", b"value");
+    assert_eq!(client.store("set k 0 0", b"value"), FAILED);
     let (status, log) = server.await_exit();
     assert!(status.code() == Some(1) && log.contains("cannot be read in time"), "{log}");
     assert!(std::fs::read(target.path()).unwrap() == before);
