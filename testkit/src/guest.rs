@@ -55,6 +55,7 @@ echo 64 > /proc/sys/vm/nr_hugepages
 for module in /modules/*; do
     [ ! -e "$module" ] || insmod "$module"
 done
+echo 1 > /sys/devices/system/cpu/cpu1/online
 for device in /sys/bus/pci/devices/*; do
     [ "$(cat "$device/class")" = 0x010802 ] || continue
     echo vfio-pci > "$device/driver_override"
@@ -172,7 +173,14 @@ impl Guest {
         let pages = if self.has_gigantic_page { "hugepagesz=1G hugepages=1" } else { "" };
         let memory_gib = if self.has_gigantic_page { 6 } else { 1 };
         let mut qemu = self.qemu.command(folder, Some(self.iommu_bits), memory_gib);
-        qemu.args(["-append", &format!("{KERNEL_FLAGS} {pages}"), "-initrd", "initramfs"]);
+        // Linux patches its own code as it boots, and on a busy host QEMU's other CPU can run a stale
+        // copy and crash the guest. So that CPU is started by `INIT`.
+        qemu.args([
+            "-append",
+            &format!("{KERNEL_FLAGS} maxcpus=1 {pages}"),
+            "-initrd",
+            "initramfs",
+        ]);
         qemu.arg("-kernel").arg(&self.kernel);
         qemu
     }
