@@ -58,7 +58,7 @@ enum Stage {
         seen: Option<u64>,
     },
     Stream {
-        reader: LargeReader,
+        reader: Box<LargeReader>,
         version: Version,
         read: usize,
     },
@@ -231,7 +231,11 @@ impl Client {
         self.stage = match (&self.intent, item) {
             (Intent::Get, Some(Item { value: Value::Large(large), .. })) => {
                 let version = oracle.model.current(self.key).expect("the hit was checked").clone();
-                Stage::Stream { reader: LargeReader::new(large, self.token), version, read: 0 }
+                Stage::Stream {
+                    reader: Box::new(LargeReader::new(large, self.token)),
+                    version,
+                    read: 0,
+                }
             }
             (
                 &Intent::Append(bytes),
