@@ -108,6 +108,13 @@ impl Store {
         self.spare_bytes
     }
 
+    /// Borrows memory from the hot cache, beyond [`Self::spare_bytes`]. It changes a loan of
+    /// `held_bytes` to as much of `wanted_bytes` as there is, and returns that. There is less as the
+    /// index grows, so a borrower should ask again every second or so.
+    pub fn resize_loan(&self, held_bytes: usize, wanted_bytes: usize) -> usize {
+        self.state.resize_loan(held_bytes, wanted_bytes)
+    }
+
     /// The way to manage its tenants, if it was opened with [`Config::tenants`].
     pub fn tenants(&self) -> Option<TenantAdmin<'_>> {
         TenantAdmin::new(&self.state)

@@ -70,10 +70,14 @@ impl HotCache {
             * size_of::<u64>()
     }
 
-    /// Adds or releases cells, so that the cache fits in the RAM that an index of `index_bytes`
-    /// leaves.
-    pub fn fit(&self, index_bytes: usize) {
-        let room = self.shared_bytes.saturating_sub(index_bytes) / self.cell_bytes();
+    /// The RAM that is left for the cache once the index and any loans have `taken_bytes`.
+    pub fn room_bytes(&self, taken_bytes: usize) -> usize {
+        self.shared_bytes.saturating_sub(taken_bytes)
+    }
+
+    /// Adds or releases cells, so that the cache fits in its [room](Self::room_bytes).
+    pub fn fit(&self, taken_bytes: usize) {
+        let room = self.room_bytes(taken_bytes) / self.cell_bytes();
         let cells = room.min(self.queues.len());
         if self.live.load(Ordering::Relaxed) == cells {
             return;

@@ -1,7 +1,7 @@
 //! The state of a store that all its cores share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::cores::Cores;
 use super::drive::{Drive, StoreWide};
@@ -30,6 +30,8 @@ pub(crate) struct StoreState {
     clock: Arc<Clock>,
     tenants: Option<Arc<Tenants>>,
     hot_cache: HotCache,
+    /// What the hot cache has lent to the caller.
+    lent_bytes: AtomicUsize,
     index_footprint: Footprint,
     cores: Cores,
     is_ready: AtomicBool,
@@ -53,6 +55,7 @@ impl StoreState {
             clock,
             tenants,
             hot_cache,
+            lent_bytes: AtomicUsize::new(0),
             index_footprint,
             cores,
             is_ready,
@@ -120,6 +123,24 @@ impl StoreState {
             self.drives.iter().for_each(|drive| drive.clear_if_due(second));
             self.tenants.iter().for_each(|tenants| tenants.advance(second));
         });
-        self.hot_cache.fit(self.index_bytes());
+        self.fit_hot_cache();
+    }
+
+    /// Changes a loan of `held_bytes` to as much of `wanted_bytes` as there is. Only half of what the
+    /// index leaves is lent, so that it can go on growing until loans are paid back.
+    pub fn resize_loan(&self, held_bytes: usize, wanted_bytes: usize) -> usize {
+        let lendable_bytes = self.hot_cache.room_bytes(self.index_bytes()) / 2;
+        let mut granted_bytes = 0;
+        let _ = self.lent_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |lent_bytes| {
+            let others_bytes = lent_bytes - held_bytes;
+            granted_bytes = wanted_bytes.min(lendable_bytes.saturating_sub(others_bytes));
+            Some(others_bytes + granted_bytes)
+        });
+        self.fit_hot_cache();
+        granted_bytes
+    }
+
+    fn fit_hot_cache(&self) {
+        self.hot_cache.fit(self.index_bytes() + self.lent_bytes.load(Ordering::Relaxed));
     }
 }

@@ -41,7 +41,7 @@ impl Call<'_, '_> {
     /// Advances the walk by one step. When it has ended, returns whether the listing is complete.
     fn list(&mut self, listing: Listing, items_max: u64) -> Result<bool, Halt> {
         let (token, space) = (self.token, self.cx.session.key_space());
-        if self.transfer.is_none() && !self.cx.buffers.grants(token, MEMORY_BYTES) {
+        if !self.grants(MEMORY_BYTES) {
             return Err(Halt::Memory);
         }
         let dumping = self.transfer.get_or_insert_default().dumping.get_or_insert_with(|| {

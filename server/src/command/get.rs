@@ -86,7 +86,7 @@ impl Call<'_, '_> {
         let whole_bytes = value_bytes as usize + FRAMING_BYTES;
         let withheld = matches!(value, Some(Value::Large(_)))
             && value_bytes <= WITHHELD_BYTES_MAX
-            && self.cx.buffers.can_spare(whole_bytes);
+            && self.cx.buffers.budget.can_spare(whole_bytes);
         self.output.reserve(if withheld { whole_bytes } else { reply_bytes }, self.cx.buffers);
         if withheld {
             self.output.withhold();
@@ -184,6 +184,9 @@ impl Call<'_, '_> {
     /// Copies a large value's chunks to the output, until it ends or the step must wait.
     fn stream_value(&mut self, step: &mut Step, how: Retrieval) -> Result<(), Stop> {
         let end = step.request.value_end();
+        if !self.output.is_withholding() && !self.grants(INLINE_BYTES_MAX + FRAMING_BYTES) {
+            return Err(Halt::Memory.into());
+        }
         loop {
             let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
             let Outgoing { reader, large } = transfer.expect("the value was started");

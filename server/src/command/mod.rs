@@ -17,7 +17,7 @@ use windrow_engine::nonblocking::{Change, KeySpace, Large, Lookup, Refusal, Uplo
 use crate::access::Session;
 use crate::instance::Instance;
 use crate::metrics::{Counters, Latency};
-use crate::net::buffers::{BufferPool, Input, Output};
+use crate::net::buffers::{BufferPool, Input, Need, Output};
 use crate::process::logging;
 use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode, text};
 
@@ -196,9 +196,7 @@ pub struct Call<'a, 'b> {
 impl Call<'_, '_> {
     pub fn run(&mut self, step: &mut Step) -> Result<(), Halt> {
         self.await_output()?;
-        if step.lookup.is_none()
-            && self.transfer.as_ref().is_none_or(|transfer| transfer.outgoing.is_none())
-        {
+        if step.lookup.is_none() && step.needed_bytes > 0 {
             self.await_memory(step, step.needed_bytes)?;
         }
         let reply = loop {
@@ -267,19 +265,22 @@ impl Call<'_, '_> {
     }
 
     fn await_output(&self) -> Result<(), Halt> {
-        let most =
-            if self.cx.buffers.is_tight() { BACKLOG_BYTES_MAX_TIGHT } else { BACKLOG_BYTES_MAX };
-        if self.output.backlog_bytes() < most || self.output.is_withholding() {
-            Ok(())
-        } else {
-            Err(Halt::Output)
-        }
+        let is_tight = self.cx.buffers.budget.is_tight();
+        let most = if is_tight { BACKLOG_BYTES_MAX_TIGHT } else { BACKLOG_BYTES_MAX };
+        let has_room = self.output.backlog_bytes() < most && !self.output.is_sending();
+        if has_room || self.output.is_withholding() { Ok(()) } else { Err(Halt::Output) }
+    }
+
+    /// Whether the connection is admitted to `bytes` of memory. If not, it has joined the queue.
+    fn grants(&mut self, bytes: usize) -> bool {
+        self.cx.buffers.grants(self.token as usize, Need::Window, bytes)
     }
 
     /// Halts the step unless `bytes` of memory may be taken. A halted step drops its lookup,
     /// because other connections need that read buffer meanwhile.
     fn await_memory(&mut self, step: &mut Step, bytes: usize) -> Result<(), Halt> {
-        if self.cx.buffers.grants(self.token, bytes) {
+        if self.grants(bytes) {
+            step.needed_bytes = 0;
             return Ok(());
         }
         (step.lookup, step.needed_bytes) = (None, bytes);

@@ -10,6 +10,8 @@
 
 mod parsing;
 mod rate_limit;
+mod receiving;
+mod spare;
 mod state;
 mod timings;
 
@@ -18,6 +20,7 @@ use std::task::Poll;
 
 use parsing::Parsing;
 use rate_limit::RateLimit;
+pub use spare::SparePipelines;
 use state::{Phase, Reception, Transport};
 use timings::Timings;
 
@@ -25,8 +28,8 @@ use crate::access::Session;
 use crate::command::{self, Context, Halt, Step, Transfer};
 use crate::instance::Instance;
 use crate::metrics::{Activity, Counters, Latency};
-use crate::net::buffers::{BufferPool, Input, Output};
-use crate::net::{Event, Net, RECEIVE_BYTES};
+use crate::net::buffers::{BufferPool, Holding, Input, Output};
+use crate::net::{Event, Net, RECEIVE_BYTES, Readiness};
 use crate::protocol::{Fault, Protocol};
 
 /// How many requests, or keys of a multiget, are in flight at once.
@@ -36,9 +39,6 @@ const STEPS_MAX: usize = 64;
 const PRIORITY_STEPS: usize = 16;
 /// A client that has hung up is not served if its tenant's rate holds it back for longer.
 const CLOSED_CLIENT_WAIT_US: u64 = 5_000_000;
-/// Input that completes no request and no chunk counts as progress only for this long. Otherwise a
-/// client could hold its memory forever by sending a byte now and then.
-const TRICKLE_US: u64 = 800_000;
 
 /// When a connection needs its next turn, apart from events on its socket and completed reads.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,7 +47,7 @@ pub struct Needs {
     pub turn: bool,
     /// When the engine has made room in the log, or has finished a flush.
     pub engine: bool,
-    /// When buffer memory has been freed.
+    /// When the budget has admitted it.
     pub memory: bool,
     /// After a short delay, because its tenant's rate limit holds it back.
     pub time: bool,
@@ -62,8 +62,6 @@ pub struct Connection {
     parsing: Parsing,
     phase: Phase,
     rate_limit: RateLimit,
-    /// When a rate limit first delayed the first step.
-    throttled_at_us: Option<u64>,
     timings: Timings,
     /// Detected from the first byte of input.
     protocol: Option<Protocol>,
@@ -80,12 +78,14 @@ pub struct Connection {
     skip_bytes: usize,
     /// The first step's work on a large value.
     transfer: Option<Box<Transfer>>,
-    /// The memory use that was last reported to the [`BufferPool`].
-    held_bytes: usize,
-    /// When the outstanding send was started.
-    send_at_us: u64,
-    /// When the connection last consumed input, or began to wait for its client.
-    awaiting_since_us: u64,
+    /// The network has left the rest of a TLS record in the kernel, for lack of memory.
+    is_mid_record: bool,
+    /// How much has been sent since the socket was last known to have room.
+    unchecked_bytes: usize,
+    /// How much has been received and sent.
+    moved_bytes: u64,
+    finished_steps: u64,
+    activity: Activity,
 }
 
 impl Connection {
@@ -104,6 +104,7 @@ impl Connection {
     /// Applies an event from the socket. `counters` are those that the core keeps for the session.
     pub fn handle(
         &mut self,
+        id: usize,
         event: Event<'_>,
         instance: &Instance,
         counters: &Counters,
@@ -126,16 +127,19 @@ impl Connection {
                 }
             }
             Event::Received(bytes) => {
-                self.rate_limit.count_bytes(&self.session, bytes.len(), now_us);
-                counters.bytes_read.add(bytes.len() as u64);
+                self.rate_limit.pay_for_input(&self.session, bytes.len(), now_us);
+                self.rate_limit.spend(bytes.len());
+                self.count_input(bytes.len(), counters);
                 self.reception.complete();
-                if self.input.bytes().is_empty() {
-                    self.awaiting_since_us = now_us;
-                }
                 self.input.push(bytes, buffers);
+            }
+            Event::Incomplete => {
+                self.reception.complete();
+                self.is_mid_record = true;
             }
             Event::Sent(buffer) => {
                 counters.bytes_written.add(buffer.len() as u64);
+                self.moved_bytes += buffer.len() as u64;
                 self.output.sent();
                 buffers.recycle(buffer);
             }
@@ -145,6 +149,13 @@ impl Connection {
                 self.phase.abort();
             }
         }
+        let holding = Holding { bytes: self.held_bytes(), is_parked: false, stays_admitted: true };
+        buffers.budget.report(id, holding);
+    }
+
+    fn count_input(&mut self, bytes: usize, counters: &Counters) {
+        counters.bytes_read.add(bytes as u64);
+        self.moved_bytes += bytes as u64;
     }
 
     /// Takes no more input, and closes once what has come is answered.
@@ -153,12 +164,20 @@ impl Connection {
     }
 
     /// Runs one turn: carries out requests, sends replies, and asks for more input.
-    pub fn serve(&mut self, id: usize, cx: &mut Context<'_>, net: &mut impl Net) -> Needs {
-        let (mut needs, input_bytes) = (Needs::default(), self.input.bytes().len());
+    pub fn serve(
+        &mut self,
+        id: usize,
+        cx: &mut Context<'_>,
+        (net, readiness): (&mut impl Net, &mut Readiness),
+        spare: &mut SparePipelines,
+    ) -> Needs {
+        let (mut needs, finished_steps) = (Needs::default(), self.finished_steps);
+        let is_blocked = self.is_blocked(id, cx.buffers, (net, readiness));
         let halt = match self.phase {
             _ if self.session.is_revoked() => Halt::Broken,
             Phase::Broken => Halt::Broken,
             Phase::Closing => Halt::Quit,
+            Phase::Serving if is_blocked => Halt::Output,
             Phase::Serving => self.advance(id, cx),
         };
         let has_ended = self.reception == Reception::Ended;
@@ -171,11 +190,7 @@ impl Connection {
             {
                 return Needs { close: true, ..needs };
             }
-            Halt::Time => {
-                self.throttled_at_us.get_or_insert(cx.now_us);
-                cx.counters.throttled.add(1);
-                needs.time = true;
-            }
+            Halt::Time => needs.time = true,
             Halt::Input(_) if has_ended => self.phase.close_after_replies(),
             Halt::Quit => self.phase.close_after_replies(),
             Halt::Broken => return Needs { close: true, ..needs },
@@ -186,7 +201,7 @@ impl Connection {
         if halt != Halt::Read || self.output.backlog_bytes() >= RECEIVE_BYTES {
             match self.output.next(cx.worker) {
                 Poll::Ready(Ok(Some(bytes))) => {
-                    self.send_at_us = cx.now_us;
+                    self.unchecked_bytes += bytes.len();
                     self.rate_limit.count_bytes(&self.session, bytes.len(), cx.now_us);
                     net.send(id, bytes);
                 }
@@ -199,48 +214,60 @@ impl Connection {
             self.timings.finish(latency);
         }
         if self.reception == Reception::Idle && self.phase == Phase::Serving {
-            match self.should_receive(id, halt, cx.buffers) {
-                Ok(false) => {}
-                Ok(true) => {
-                    self.reception.start(cx.now_us);
-                    net.receive(id);
-                }
-                Err(()) => needs.memory = true,
-            }
+            self.receive(id, halt, cx, (net, readiness), &mut needs);
         }
-        if self.reception.pending_since_us().is_none() || self.input.bytes().len() < input_bytes {
-            self.awaiting_since_us = cx.now_us;
-        }
+        cx.counters.throttled.add(needs.time.into());
         needs.close |= self.phase == Phase::Closing && self.output.is_empty();
-        self.account_memory(id, cx.buffers);
+
+        let awaits_server = needs.turn || needs.memory || needs.time;
+        self.activity = match halt {
+            _ if is_blocked || self.output.is_sending() => Activity::Sending,
+            Halt::Input(_) if awaits_server => Activity::Working,
+            Halt::Input(_) if !self.input.bytes().is_empty() => Activity::Receiving,
+            Halt::Input(_) if self.output.is_empty() => Activity::Idle,
+            _ => Activity::Working,
+        };
+        let waits = needs.memory || needs.time || is_blocked;
+        let goes_on = needs.turn || matches!(halt, Halt::Read | Halt::Output);
+        self.release_memory(cx.buffers, spare, waits || self.activity == Activity::Receiving);
+        let holding = Holding {
+            bytes: self.held_bytes(),
+            is_parked: waits || self.activity != Activity::Working,
+            stays_admitted: goes_on && !waits && self.finished_steps == finished_steps,
+        };
+        cx.buffers.budget.report(id, holding);
         needs
     }
 
-    /// If the connection holds memory while it waits for its client or its tenant's rate limit,
-    /// returns when that wait began.
-    pub fn stalled_since_us(&self) -> Option<u64> {
-        let is_incomplete =
-            self.input.bytes().len() > self.parsed_bytes || self.parsing.is_fenced();
-        let receiving = self.reception.pending_since_us().filter(|_| is_incomplete);
-        let sending = self.output.is_sending().then_some(self.send_at_us);
-        let holds_much = self.transfer.is_some() || self.input.capacity() > 2 * RECEIVE_BYTES;
-        let throttled = self.throttled_at_us.filter(|_| holds_much);
-        let progress_at_us =
-            receiving.map(|since_us| since_us.min(self.awaiting_since_us + TRICKLE_US));
-        throttled.or(sending).or(progress_at_us)
-    }
-
+    /// What the connection was waiting for at the end of its last turn.
     pub fn activity(&self) -> Activity {
-        match self.stalled_since_us() {
-            Some(_) if self.output.is_sending() => Activity::Sending,
-            Some(_) => Activity::Receiving,
-            None if self.steps.is_empty() && self.output.is_empty() => Activity::Idle,
-            None => Activity::Working,
-        }
+        self.activity
     }
 
-    pub fn close(self, id: usize, buffers: &mut BufferPool) {
-        buffers.report(id as u64, self.held_bytes, 0);
+    pub fn moved_bytes(&self) -> u64 {
+        self.moved_bytes
+    }
+
+    /// Whether no reply is to be made for now, because it would have to wait in memory for the
+    /// client to read. The kernel is asked only while much memory is in use.
+    fn is_blocked(
+        &mut self,
+        id: usize,
+        buffers: &BufferPool,
+        (net, readiness): (&mut impl Net, &mut Readiness),
+    ) -> bool {
+        if self.unchecked_bytes < RECEIVE_BYTES
+            || !buffers.budget.is_busy()
+            || self.input.bytes().is_empty()
+            || !self.output.is_empty()
+        {
+            return false;
+        }
+        let has_room = net.socket(id).is_none_or(|socket| readiness.has_room(id, socket));
+        if has_room {
+            self.unchecked_bytes = 0;
+        }
+        !has_room
     }
 
     /// Carries out steps until one cannot go on, and says why.
@@ -282,7 +309,8 @@ impl Connection {
             self.input.consume(step.request_bytes);
             self.parsed_bytes -= step.request_bytes;
             self.steps.pop_front();
-            (self.transfer, self.throttled_at_us) = (None, None);
+            self.transfer = None;
+            self.finished_steps += 1;
             if self.steps.is_empty() {
                 self.parsing.lift_fence();
             }
@@ -299,48 +327,28 @@ impl Connection {
         (self.rate_limit, self.session) = (RateLimit::new(&session, now_us), session);
     }
 
-    /// Whether to ask for more input, or an error if that must wait for memory. A client that
-    /// does not take its replies is not read from, which is what holds it back.
-    fn should_receive(
+    /// Gives up empty buffers and, before a wait that may be long, the unused room in others.
+    fn release_memory(
         &mut self,
-        id: usize,
-        halt: Halt,
         buffers: &mut BufferPool,
-    ) -> Result<bool, ()> {
-        match halt {
-            Halt::Input(len)
-                if len > RECEIVE_BYTES && len + RECEIVE_BYTES > self.input.capacity() =>
-            {
-                buffers
-                    .grants(id as u64, len)
-                    .then(|| self.input.reserve(len + RECEIVE_BYTES, buffers))
-                    .ok_or(())?;
-                Ok(true)
+        spare: &mut SparePipelines,
+        may_wait_long: bool,
+    ) {
+        self.input.release(buffers);
+        self.output.release(buffers);
+        self.return_pipeline(spare);
+        if may_wait_long {
+            self.input.shrink(buffers);
+            if self.steps.capacity() > 2 * self.steps.len() {
+                self.steps.shrink_to_fit();
             }
-            Halt::Input(_) => Ok(true),
-            // Keep receiving while throttled, in order to notice a client that disconnects.
-            Halt::Time => Ok(self.input.bytes().len() < RECEIVE_BYTES),
-            Halt::Read => Ok(self.steps.len() < STEPS_MAX / 2
-                && self.input.bytes().len() < RECEIVE_BYTES
-                && !buffers.is_tight()),
-            _ => Ok(false),
         }
     }
 
-    fn account_memory(&mut self, id: usize, buffers: &mut BufferPool) {
-        self.input.release(buffers);
-        self.output.release(buffers);
-        if self.steps.is_empty() && buffers.is_tight() {
-            (self.steps, self.timings) = Default::default();
-        } else if self.steps.is_empty() {
-            // The next step then goes to the front, which is the likeliest to be in the CPU's cache.
-            self.steps.clear();
-        }
-        let held_bytes = self.input.capacity()
+    fn held_bytes(&self) -> usize {
+        self.input.capacity()
             + self.output.capacity(self.transport != Transport::Plain)
-            + self.timings.capacity()
-            + self.steps.capacity() * size_of::<Step>()
-            + self.transfer.as_ref().map_or(0, |transfer| transfer.capacity());
-        buffers.report(id as u64, std::mem::replace(&mut self.held_bytes, held_bytes), held_bytes);
+            + self.pipeline_bytes()
+            + self.transfer.as_ref().map_or(0, |transfer| transfer.capacity())
     }
 }

@@ -73,7 +73,7 @@ impl Connection {
         buffers: &BufferPool,
         now_us: u64,
     ) {
-        let steps_max = if buffers.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
+        let steps_max = if buffers.budget.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
         let first = self.steps.len();
         if first + BATCH_STEPS > steps_max || self.phase != Phase::Serving {
             return;

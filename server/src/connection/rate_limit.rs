@@ -11,6 +11,8 @@ pub struct RateLimit {
     /// A listing or a large append does no more work before this, because of the limit on
     /// operations.
     work_at_us: u64,
+    /// Input that has been counted and not yet read. It is negative if a little more was read.
+    credit_bytes: isize,
     /// The rates from which those times were calculated.
     rates: [u64; 2],
 }
@@ -48,6 +50,23 @@ impl RateLimit {
         if let Some(tenant) = session.tenant() {
             self.serve_at_us = tenant.bytes.reserve(bytes as u64, now_us);
         }
+    }
+
+    /// Counts input before it is read, so that it waits in the kernel and not in a buffer.
+    pub fn pay_for_input(&mut self, session: &Session, bytes: usize, now_us: u64) {
+        if let Ok(due_bytes @ 1..) = usize::try_from(bytes as isize - self.credit_bytes) {
+            self.count_bytes(session, due_bytes, now_us);
+            self.credit_bytes = bytes as isize;
+        }
+    }
+
+    pub fn has_paid_for_input(&self) -> bool {
+        self.credit_bytes > 0
+    }
+
+    /// Notes that input has been read.
+    pub fn spend(&mut self, bytes: usize) {
+        self.credit_bytes -= bytes as isize;
     }
 
     pub fn may_parse(&self, now_us: u64) -> bool {

@@ -34,17 +34,15 @@ impl Transport {
 pub enum Reception {
     #[default]
     Idle,
-    Pending {
-        since_us: u64,
-    },
+    Pending,
     /// No more input will be asked for: the client has closed its end, or the server is stopping.
     Ended,
 }
 
 impl Reception {
-    pub fn start(&mut self, now_us: u64) {
+    pub fn start(&mut self) {
         debug_assert_eq!(*self, Self::Idle);
-        *self = Self::Pending { since_us: now_us };
+        *self = Self::Pending;
     }
 
     /// A receive that was outstanding when the server began to stop must not allow another.
@@ -56,10 +54,6 @@ impl Reception {
 
     pub fn end(&mut self) {
         *self = Self::Ended;
-    }
-
-    pub fn pending_since_us(self) -> Option<u64> {
-        if let Self::Pending { since_us } = self { Some(since_us) } else { None }
     }
 }
 

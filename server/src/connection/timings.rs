@@ -28,6 +28,10 @@ impl Timings {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn capacity(&self) -> usize {
         self.0.capacity() * size_of::<(u8, u64)>()
     }

@@ -2,31 +2,40 @@
 //! sleep of a core that has nothing to do.
 
 mod connection_set;
+mod loan;
+mod stalls;
 mod timeouts;
 
+use std::cell::Cell;
 use std::io;
+use std::os::fd::AsFd;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use connection_set::ConnectionSet;
 use core_affinity::CoreId;
+use loan::Loan;
+use stalls::Stalls;
 use windrow_engine::nonblocking::{Events, Now, Worker};
 
 use crate::command::Context;
-use crate::connection::Connection;
+use crate::connection::{Connection, SparePipelines};
 use crate::instance::{CoreHandle, Instance, NewConnection};
 use crate::metrics::ConnectionInfo;
 use crate::net::buffers::BufferPool;
-use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring, WithTls, WithUdp};
+use crate::net::{
+    Epoll, Net, NetKind, RECEIVE_BYTES, Readiness, ReceiveLimit, Uring, WithTls, WithUdp,
+};
 
 /// A core keeps polling this long after its last work, because sleeping and waking cost about as
 /// much.
 const SPIN_US: u64 = 50;
 /// This many connections are parsed before any of them is served.
 const GROUP_CONNECTIONS: usize = 8;
-/// How often connections that wait for memory are tried, and stalled ones looked for.
-const STALL_PERIOD_US: u64 = 10_000;
+/// How often stalled connections are looked for, while memory is short.
+const STALL_PERIOD_US: u64 = 1_000_000;
 /// How often idle connections are looked for, if they have a timeout.
 const IDLE_PERIOD_US: u64 = 250_000;
 /// How often throttled connections are tried again.
@@ -48,17 +57,18 @@ pub fn run(
     let handle = instance.cores.handle(number);
     let mut worker = engine.start();
     let memory_bytes = instance.store.spare_bytes() / instance.cores.count();
+    let limit = Rc::new(Cell::new(RECEIVE_BYTES));
     let served = match net {
         NetKind::Uring => {
             let count = 1 << (memory_bytes / 8 / RECEIVE_BYTES).clamp(4, 128).ilog2();
             let memory_bytes = memory_bytes.saturating_sub(usize::from(count) * RECEIVE_BYTES);
-            let net = Uring::new(Arc::clone(&handle.doorbell), count);
-            net.and_then(|net| Core::new(instance, number, net, memory_bytes))
+            let net = Uring::new(Arc::clone(&handle.doorbell), count, Rc::clone(&limit));
+            net.and_then(|net| Core::new(instance, number, (net, limit), memory_bytes))
                 .map(|core| core.run(&mut worker))
         }
         NetKind::Epoll => {
-            let net = Epoll::new(&handle.doorbell);
-            net.and_then(|net| Core::new(instance, number, net, memory_bytes))
+            let net = Epoll::new(&handle.doorbell, Rc::clone(&limit));
+            net.and_then(|net| Core::new(instance, number, (net, limit), memory_bytes))
                 .map(|core| core.run(&mut worker))
         }
     };
@@ -79,12 +89,16 @@ struct Core<'a, N> {
     served_at_us: Vec<u64>,
     opened_at_us: Vec<u64>,
     buffers: BufferPool,
+    spare_pipelines: SparePipelines,
+    readiness: Readiness,
+    receive_limit: ReceiveLimit,
+    loan: Loan,
+    stalls: Stalls,
     runnable: ConnectionSet,
     /// An empty set that is swapped with `runnable` during a turn, so that serving allocates
     /// nothing.
     serving: ConnectionSet,
     await_engine: ConnectionSet,
-    await_memory: ConnectionSet,
     await_time: ConnectionSet,
     throttle_check_at_us: u64,
     /// The registry's count of revocations when the core last looked for revoked logins.
@@ -98,26 +112,37 @@ struct Core<'a, N> {
 }
 
 impl<'a, N: Net> Core<'a, N> {
-    fn new(instance: &'a Instance, number: usize, net: N, memory_bytes: usize) -> io::Result<Self> {
+    fn new(
+        instance: &'a Instance,
+        number: usize,
+        (mut net, receive_limit): (N, ReceiveLimit),
+        memory_bytes: usize,
+    ) -> io::Result<Self> {
         let handle = instance.cores.handle(number);
+        let readiness = Readiness::new()?;
+        net.wake_on(readiness.as_fd())?;
         let net = WithUdp::new(net, &instance.udp_sockets, memory_bytes)?;
         let memory_bytes = memory_bytes - net.limit_bytes();
         Ok(Self {
             instance,
             handle,
             number,
-            net: WithTls::new(net),
+            net: WithTls::new(net, Rc::clone(&receive_limit)),
             await_time: ConnectionSet::default(),
             throttle_check_at_us: 0,
             revocations: 0,
             opened_at_us: Vec::new(),
             connections: Vec::new(),
             served_at_us: Vec::new(),
-            buffers: BufferPool::new(memory_bytes),
+            buffers: BufferPool::new(memory_bytes - memory_bytes / 8),
+            spare_pipelines: SparePipelines::new(memory_bytes / 8),
+            readiness,
+            receive_limit,
+            loan: Loan::default(),
+            stalls: Stalls::default(),
             runnable: ConnectionSet::default(),
             serving: ConnectionSet::default(),
             await_engine: ConnectionSet::default(),
-            await_memory: ConnectionSet::default(),
             now_us: 0,
             stall_check_at_us: 0,
             idle_check_at_us: 0,
@@ -141,7 +166,9 @@ impl<'a, N: Net> Core<'a, N> {
             worked |= self.take_new_connections();
             worked |= self.serve(worker);
             self.poll_sockets(Duration::ZERO);
+            self.loan.adjust(&mut self.buffers.budget, &self.instance.store, self.now_us);
             self.close_stalled();
+            self.buffers.budget.admit(|id| self.runnable.add(id));
             worked |= self.serve(worker);
             self.close_idle(worker);
             self.handle.finish_turn(self.buffers.bytes());
@@ -155,11 +182,11 @@ impl<'a, N: Net> Core<'a, N> {
             } else if worked {
                 worked_at_us = self.now_us;
             } else if self.now_us - worked_at_us >= SPIN_US {
-                let pressed = self.buffers.is_exhausted() || !self.await_memory.is_empty();
+                let is_pressed = self.buffers.budget.is_short() || self.loan.is_open();
                 let most = match self.instance.limits.idle_timeout {
                     _ if !self.await_time.is_empty() => Duration::from_micros(THROTTLE_PERIOD_US),
-                    _ if pressed => Duration::from_micros(STALL_PERIOD_US),
                     Some(_) => Duration::from_micros(IDLE_PERIOD_US),
+                    None if is_pressed => Duration::from_micros(STALL_PERIOD_US),
                     None => Duration::MAX,
                 };
                 worker.sleep(|timeout| self.poll_sockets(timeout.min(most)));
@@ -198,20 +225,26 @@ impl<'a, N: Net> Core<'a, N> {
         self.served_at_us.resize(len, 0);
         self.opened_at_us.resize(len, 0);
         self.opened_at_us[id] = self.now_us;
+        self.buffers.budget.open(id);
+        self.readiness.reset(id);
         self.connections[id] =
             Some(Box::new(Connection::new(self.instance.access.first_session(), uses_tls)));
         self.runnable.add(id);
     }
 
     fn poll_sockets(&mut self, timeout: Duration) {
+        self.receive_limit.set(self.buffers.budget.receive_bytes());
         self.net.poll(timeout, |id, event| {
             if let Some(connection) = &mut self.connections[id] {
                 let session = connection.session().clone();
                 let counters = self.handle.counters_for(&session, self.number);
-                connection.handle(event, self.instance, counters, &mut self.buffers, self.now_us);
+                let buffers = &mut self.buffers;
+                connection.handle(id, event, self.instance, counters, buffers, self.now_us);
+                self.receive_limit.set(buffers.budget.receive_bytes());
                 self.runnable.add(id);
             }
         });
+        self.readiness.poll(|id| self.runnable.add(id));
     }
 
     /// Gives each runnable connection a turn. Returns whether there were any. Until recovery is
@@ -224,6 +257,7 @@ impl<'a, N: Net> Core<'a, N> {
         for group in serving.ids().chunks(GROUP_CONNECTIONS) {
             for &id in group {
                 if let Some(connection) = &mut self.connections[id] {
+                    connection.borrow_pipeline(&mut self.spare_pipelines);
                     connection.parse_ahead(id, self.instance, worker, &self.buffers, self.now_us);
                 }
             }
@@ -247,20 +281,14 @@ impl<'a, N: Net> Core<'a, N> {
             buffers: &mut self.buffers,
             now_us: self.now_us,
         };
-        let needs = connection.serve(id, &mut cx, &mut self.net);
+        let sockets = (&mut self.net, &mut self.readiness);
+        let needs = connection.serve(id, &mut cx, sockets, &mut self.spare_pipelines);
         if needs.close {
             return self.close(id);
         }
         self.handle.connection_table.update(id, connection.activity(), self.now_us);
-        let sets = [
-            &mut self.runnable,
-            &mut self.await_engine,
-            &mut self.await_memory,
-            &mut self.await_time,
-        ];
-        for (set, needed) in
-            sets.into_iter().zip([needs.turn, needs.engine, needs.memory, needs.time])
-        {
+        let sets = [&mut self.runnable, &mut self.await_engine, &mut self.await_time];
+        for (set, needed) in sets.into_iter().zip([needs.turn, needs.engine, needs.time]) {
             if needed {
                 set.add(id);
             }
@@ -301,9 +329,11 @@ impl<'a, N: Net> Core<'a, N> {
     }
 
     fn close(&mut self, id: usize) {
-        if let Some(connection) = self.connections[id].take() {
+        if self.connections[id].take().is_some() {
             self.handle.connection_table.remove(id);
-            connection.close(id, &mut self.buffers);
+            self.buffers.budget.close(id);
+            self.readiness.reset(id);
+            self.stalls.forget(id);
             self.net.close(id, &[]);
             if self.net.plain.is_stream(id) {
                 self.handle.connection_closed();

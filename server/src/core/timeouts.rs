@@ -5,38 +5,38 @@ use std::time::Duration;
 use windrow_engine::nonblocking::Worker;
 
 use super::{Core, IDLE_PERIOD_US, STALL_PERIOD_US};
-use crate::connection::Connection;
-use crate::net::Net;
+use crate::metrics::Activity;
+use crate::net::{Net, readiness};
 
-/// When memory runs out, a connection that has waited this long for its client may be closed.
-const STALL_US: u64 = 200_000;
+/// Closing a connection that holds less would gain too little.
+const STALLED_BYTES_MIN: usize = 4 << 10;
 /// How long a client has for its TLS handshake, and with tenants for its login too.
 const LOGIN_TIMEOUT_US: u64 = 10_000_000;
 
 impl<N: Net> Core<'_, N> {
-    /// Frees memory by closing the connections that have been stalled longest, and lets those
-    /// that wait for memory try again.
+    /// While memory is short, closes the connections that hold some and have long made no progress.
     pub(super) fn close_stalled(&mut self) {
-        let due = self.now_us >= self.stall_check_at_us + STALL_PERIOD_US;
-        if due && self.buffers.is_exhausted() {
-            self.stall_check_at_us = self.now_us;
-            let since = |(id, connection): (usize, &Option<Box<Connection>>)| {
-                let since_us = connection.as_ref()?.stalled_since_us()?;
-                (since_us + STALL_US <= self.now_us).then_some((since_us, id))
-            };
-            let mut stalled: Vec<_> =
-                self.connections.iter().enumerate().filter_map(since).collect();
-            stalled.sort_unstable();
-            for (_, id) in stalled {
-                if self.buffers.is_exhausted() {
-                    tracing::debug!("closing a stalled connection to free memory");
-                    self.handle.counters.stalled_kicks.add(1);
-                    self.close(id);
-                }
-            }
+        if self.now_us < self.stall_check_at_us + STALL_PERIOD_US || !self.buffers.budget.is_short()
+        {
+            return;
         }
-        if due || !self.buffers.is_exhausted() {
-            self.await_memory.drain().for_each(|id| self.runnable.add(id));
+        self.stall_check_at_us = self.now_us;
+        for id in 0..self.connections.len() {
+            let Some(connection) = &self.connections[id] else { continue };
+            let budget = &self.buffers.budget;
+            if !matches!(connection.activity(), Activity::Sending | Activity::Receiving)
+                || budget.held_by(id) < STALLED_BYTES_MIN
+            {
+                self.stalls.forget(id);
+                continue;
+            }
+            let [unread, unsent] = self.net.socket(id).map_or([0; 2], readiness::queued_bytes);
+            let progress = [connection.moved_bytes(), unread, unsent];
+            if self.stalls.is_stalled(id, progress, self.now_us) && budget.is_short() {
+                tracing::debug!("closing a stalled connection to free memory");
+                self.handle.counters.stalled_kicks.add(1);
+                self.close(id);
+            }
         }
     }
 
@@ -56,7 +56,6 @@ impl<N: Net> Core<'_, N> {
         self.idle_check_at_us = self.now_us;
         for id in 0..self.connections.len() {
             let Some(connection) = &self.connections[id] else { continue };
-            let waits = [&self.runnable, &self.await_engine, &self.await_memory, &self.await_time];
             let is_unidentified = connection.is_handshaking()
                 || (has_tenants && connection.session().tenant().is_none());
             if is_unidentified
@@ -68,8 +67,8 @@ impl<N: Net> Core<'_, N> {
                 self.close(id);
             } else if timeout.is_some_and(|timeout| {
                 Duration::from_micros(self.now_us - self.served_at_us[id]) >= timeout
-            }) && connection.stalled_since_us().is_none()
-                && !waits.iter().any(|set| set.contains(id))
+            }) && connection.activity() == Activity::Idle
+                && !self.runnable.contains(id)
             {
                 tracing::debug!("closing an idle connection");
                 self.handle.counters.idle_kicks.add(1);

@@ -9,9 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use socket2::{SockAddr, SockRef};
 
 /// What a connection was waiting for at the end of its last turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Activity {
     /// It waits for a request.
+    #[default]
     Idle,
     /// It waits for the rest of a request.
     Receiving,

@@ -1,7 +1,7 @@
 //! Sockets on edge-triggered epoll.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use slab::Slab;
 use windrow_engine::nonblocking::Doorbell;
 
-use super::{Event, Net, RECEIVE_BYTES, send_final_bytes};
+use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit, send_final_bytes};
 
 /// The id of the doorbell and the UDP sockets. No stream has it, so its events only end a wait.
 const WAKE: u64 = u64::MAX;
@@ -36,10 +36,11 @@ pub struct Epoll {
     to_write: Vec<usize>,
     events: Vec<epoll::Event>,
     scratch: Box<[u8]>,
+    limit: ReceiveLimit,
 }
 
 impl Epoll {
-    pub fn new(doorbell: &Doorbell) -> io::Result<Self> {
+    pub fn new(doorbell: &Doorbell, limit: ReceiveLimit) -> io::Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, doorbell, EventData::new_u64(WAKE), EventFlags::IN)?;
         Ok(Self {
@@ -49,6 +50,7 @@ impl Epoll {
             to_write: Vec::new(),
             events: Vec::with_capacity(EVENTS_MAX),
             scratch: vec![0; RECEIVE_BYTES].into(),
+            limit,
         })
     }
 
@@ -86,11 +88,11 @@ impl Epoll {
             let Some(socket) = self.sockets.get_mut(id).filter(|socket| socket.receiving) else {
                 continue;
             };
+            let len = self.limit.get();
             let received = rustix::io::retry_on_intr(|| {
-                rustix::net::recv(&socket.fd, &mut self.scratch[..], RecvFlags::empty())
+                rustix::net::recv(&socket.fd, &mut self.scratch[..len], RecvFlags::empty())
             });
-            socket.readable =
-                socket.hung_up || received.is_ok_and(|(count, _)| count == RECEIVE_BYTES);
+            socket.readable = socket.hung_up || received.is_ok_and(|(count, _)| count == len);
             socket.receiving = received == Err(Errno::AGAIN);
             match received {
                 Ok((0, _)) => report(id, Event::Ended),
@@ -128,6 +130,10 @@ impl Net for Epoll {
         if self.sockets[id].readable {
             self.to_read.push(id);
         }
+    }
+
+    fn socket(&self, id: usize) -> Option<BorrowedFd<'_>> {
+        Some(self.sockets[id].fd.as_fd())
     }
 
     fn send(&mut self, id: usize, bytes: Vec<u8>) {

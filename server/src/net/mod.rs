@@ -3,6 +3,7 @@
 pub mod buffers;
 mod epoll;
 pub mod listen;
+pub mod readiness;
 mod receive_ring;
 mod tls;
 pub mod tls_config;
@@ -11,13 +12,16 @@ mod udp_frame;
 pub mod unix_socket;
 mod uring;
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use epoll::Epoll;
-use rustix::net::SendFlags;
+pub use readiness::Readiness;
+use rustix::net::{RecvFlags, SendFlags};
 pub use tls::WithTls;
 pub use udp::WithUdp;
 pub use uring::Uring;
@@ -26,6 +30,12 @@ use crate::access::Digest;
 
 /// The most that one [`Event::Received`] brings.
 pub const RECEIVE_BYTES: usize = 16 << 10;
+/// A connection may hold this much of a request or a reply however short memory is.
+pub const SMALL_BYTES: usize = 512;
+
+/// How much the next [`Event::Received`] should bring, from [`SMALL_BYTES`] to [`RECEIVE_BYTES`].
+/// The core may change it after any event.
+pub type ReceiveLimit = Rc<Cell<usize>>;
 
 /// What `--net` chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -58,6 +68,9 @@ pub enum Event<'a> {
         certificate: Option<Digest>,
     },
     Received(&'a [u8]),
+    /// Part of a TLS record has come. The [`ReceiveLimit`] is too low for the rest, which is left for
+    /// [`Net::receive_now`].
+    Incomplete,
     /// The client will send no more, but may still read.
     Ended,
     /// The whole buffer has been sent, and is handed back for reuse.
@@ -76,6 +89,30 @@ pub trait Net {
 
     /// Asks for one more piece of input.
     fn receive(&mut self, id: usize);
+
+    /// Appends up to `bytes_max` of the input that has come. No receive may be outstanding. If
+    /// nothing is appended, the next [`Net::receive`] tells why.
+    fn receive_now(&mut self, id: usize, into: &mut Vec<u8>, bytes_max: usize) {
+        let Some(socket) = self.socket(id) else { return };
+        let start = into.len();
+        into.resize(start + bytes_max, 0);
+        let received = rustix::net::recv(socket, &mut into[start..], RecvFlags::DONTWAIT);
+        into.truncate(start + received.map_or(0, |(count, _)| count));
+    }
+
+    /// The most input that may have been read from the socket, and not yet passed on.
+    fn buffered_bytes_max(&self, _id: usize) -> usize {
+        0
+    }
+
+    /// The longest piece of input that can only be passed on whole. [`Net::receive_now`] must be
+    /// asked for at least so much.
+    fn piece_bytes_max(&self, _id: usize) -> usize {
+        1
+    }
+
+    /// The connection's own socket. A UDP request has none.
+    fn socket(&self, id: usize) -> Option<BorrowedFd<'_>>;
 
     fn send(&mut self, id: usize, bytes: Vec<u8>);
 

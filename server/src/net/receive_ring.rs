@@ -39,29 +39,30 @@ impl ReceiveRing {
         let mut this = Self { memory, layout, count, tail: 0 };
         // SAFETY: the memory is page-aligned and holds `count` entries. The kernel pins its pages.
         unsafe { ring.submitter().register_buf_ring_with_flags(memory as u64, count, GROUP, 0)? };
-        (0..count).for_each(|id| this.provide(id));
+        (0..count).for_each(|id| this.provide(id, RECEIVE_BYTES));
         Ok(this)
     }
 
-    /// Shows the first `len` bytes of a buffer that a completion has named, then hands it back.
-    pub fn consume(&mut self, id: u16, len: usize, look: impl FnOnce(&[u8])) {
+    /// Shows the first `len` bytes of a buffer that a completion has named.
+    pub fn show(&self, id: u16, len: usize, look: impl FnOnce(&[u8])) {
         assert!(id < self.count && len <= RECEIVE_BYTES);
         // SAFETY: the range is within the allocation, and the kernel leaves a buffer alone from its
         // completion until it is provided again.
         look(unsafe { std::slice::from_raw_parts(self.buffer(id), len) });
-        self.provide(id);
     }
 
     fn buffer(&self, id: u16) -> *mut u8 {
         self.memory.wrapping_add((1 + usize::from(id)) * RECEIVE_BYTES)
     }
 
-    fn provide(&mut self, id: u16) {
+    /// Hands a buffer to the kernel, which may fill `len` bytes of it.
+    pub fn provide(&mut self, id: u16, len: usize) {
+        assert!(id < self.count && len <= RECEIVE_BYTES);
         let entries = self.memory.cast::<BufRingEntry>();
         // SAFETY: the index is within the ring, and the kernel reads no entry from the tail on.
         let entry = unsafe { &mut *entries.add(usize::from(self.tail % self.count)) };
         entry.set_addr(self.buffer(id) as u64);
-        entry.set_len(RECEIVE_BYTES as u32);
+        entry.set_len(len as u32);
         entry.set_bid(id);
         self.tail = self.tail.wrapping_add(1);
         // SAFETY: the tail is an aligned field of the first entry, which only this thread writes.

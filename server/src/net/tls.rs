@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustls::ServerConnection;
 
-use super::{Event, Net, RECEIVE_BYTES};
+use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit};
 use crate::access::Digest;
 use crate::net::tls_config::Tls;
 
@@ -19,6 +19,8 @@ use crate::net::tls_config::Tls;
 const HANDSHAKE_BYTES_MAX: usize = 20 << 10;
 /// After a handshake, other clients have the core for this many times as long.
 const PAUSE_FACTOR: u32 = 3;
+/// A record's plain text, with what encryption adds.
+const RECORD_BYTES_MAX: usize = RECEIVE_BYTES + 512;
 
 struct Stream {
     session: ServerConnection,
@@ -30,6 +32,8 @@ struct Stream {
     wanted: bool,
     receiving: bool,
     ended: bool,
+    /// An error that the next receive must report.
+    failure: Option<io::Error>,
     sending: bool,
     /// The core's plain-text buffer that is being sent, and the one that waits behind it.
     in_flight: Option<Vec<u8>>,
@@ -47,10 +51,11 @@ pub struct WithTls<N> {
     /// A client that is past its handshake has been served since the last one.
     is_busy: bool,
     scratch: Vec<u8>,
+    limit: ReceiveLimit,
 }
 
 impl<N: Net> WithTls<N> {
-    pub fn new(plain: N) -> Self {
+    pub fn new(plain: N, limit: ReceiveLimit) -> Self {
         Self {
             plain,
             streams: Vec::new(),
@@ -59,6 +64,7 @@ impl<N: Net> WithTls<N> {
             paused_until: Instant::now(),
             is_busy: false,
             scratch: Vec::new(),
+            limit,
         }
     }
 
@@ -78,6 +84,7 @@ impl<N: Net> WithTls<N> {
             wanted: false,
             receiving: false,
             ended: false,
+            failure: None,
             sending: false,
             in_flight: None,
             queued: None,
@@ -93,7 +100,9 @@ impl<N: Net> WithTls<N> {
 
     fn drive(&mut self, id: usize, report: &mut impl FnMut(usize, Event<'_>)) {
         let Some(stream) = &mut self.streams[id] else { return };
-        if let Err(cause) = stream.take_input(&mut self.scratch, |event| report(id, event)) {
+        let is_limited = self.limit.get() < RECEIVE_BYTES;
+        let taken = stream.take_input(&mut self.scratch, is_limited, |event| report(id, event));
+        if let Err(cause) = taken {
             tracing::debug!("a TLS connection has failed: {cause}");
             return report(id, Event::Broken);
         }
@@ -107,8 +116,13 @@ impl Stream {
     fn take_input(
         &mut self,
         scratch: &mut [u8],
+        is_limited: bool,
         mut report: impl FnMut(Event<'_>),
     ) -> io::Result<()> {
+        if let Some(cause) = self.failure.take() {
+            return Err(cause);
+        }
+        let has_news = !self.inbound.is_empty() && self.announced;
         while self.wanted {
             if !self.session.is_handshaking() && !std::mem::replace(&mut self.announced, true) {
                 let own = self.session.peer_certificates().and_then(<[_]>::first);
@@ -119,17 +133,50 @@ impl Stream {
                 Ok(count) => report(Event::Received(&scratch[..count])),
                 Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
                 Err(_) if !self.inbound.is_empty() => {
-                    let taken = self.session.read_tls(&mut &self.inbound[..])?;
-                    self.inbound = self.inbound[taken..].to_vec();
-                    self.session.process_new_packets().map_err(io::Error::other)?;
+                    self.decrypt()?;
                     continue;
                 }
                 // Few clients send a close alert. Truncation is harmless, as an incomplete request
                 // is never carried out.
                 Err(_) if self.ended => report(Event::Ended),
+                Err(_) if is_limited && has_news => report(Event::Incomplete),
                 Err(_) => break,
             }
             self.wanted = false;
+        }
+        Ok(())
+    }
+
+    /// Passes some of `inbound` to the session.
+    fn decrypt(&mut self) -> io::Result<()> {
+        let taken = self.session.read_tls(&mut &self.inbound[..])?;
+        self.inbound = self.inbound[taken..].to_vec();
+        self.session.process_new_packets().map(drop).map_err(io::Error::other)
+    }
+
+    /// Appends plain text, until `into` is `end` bytes long or the socket is empty.
+    fn read_now(
+        &mut self,
+        (id, plain): (usize, &mut impl Net),
+        into: &mut Vec<u8>,
+        end: usize,
+    ) -> io::Result<()> {
+        while into.len() < end {
+            let room_bytes = end - into.len();
+            match self.session.reader().take(room_bytes as u64).read_to_end(into) {
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
+                _ => break,
+            }
+            if self.inbound.is_empty() && !self.ended {
+                // A record is read to its end, and little of the next one with it.
+                let wanted_bytes = end - into.len() + RECORD_BYTES_MAX - RECEIVE_BYTES;
+                plain.receive_now(id, &mut self.inbound, wanted_bytes.min(RECEIVE_BYTES));
+            }
+            if self.inbound.is_empty() {
+                self.inbound = Vec::new();
+                break;
+            }
+            self.decrypt()?;
         }
         Ok(())
     }
@@ -178,11 +225,36 @@ impl<N: Net> Net for WithTls<N> {
     fn receive(&mut self, id: usize) {
         let Some(Some(stream)) = self.streams.get_mut(id) else { return self.plain.receive(id) };
         stream.wanted = true;
-        if stream.inbound.is_empty() && stream.session.wants_read() && !stream.ended {
+        let is_over = stream.ended || stream.failure.is_some();
+        if stream.inbound.is_empty() && stream.session.wants_read() && !is_over {
             stream.receive(id, &mut self.plain);
         } else {
             self.due.push(id);
         }
+    }
+
+    fn receive_now(&mut self, id: usize, into: &mut Vec<u8>, bytes_max: usize) {
+        let Some(Some(stream)) = self.streams.get_mut(id) else {
+            return self.plain.receive_now(id, into, bytes_max);
+        };
+        if stream.failure.is_none() {
+            let end = into.len() + bytes_max;
+            stream.failure = stream.read_now((id, &mut self.plain), into, end).err();
+        }
+    }
+
+    fn buffered_bytes_max(&self, id: usize) -> usize {
+        let Some(Some(stream)) = self.streams.get(id) else { return 0 };
+        let records = if stream.session.wants_read() { 1 } else { 2 };
+        stream.inbound.len() + records * RECORD_BYTES_MAX
+    }
+
+    fn piece_bytes_max(&self, id: usize) -> usize {
+        if matches!(self.streams.get(id), Some(Some(_))) { RECEIVE_BYTES } else { 1 }
+    }
+
+    fn socket(&self, id: usize) -> Option<BorrowedFd<'_>> {
+        self.plain.socket(id)
     }
 
     fn send(&mut self, id: usize, bytes: Vec<u8>) {

@@ -238,6 +238,10 @@ impl<N: Net> Net for WithUdp<'_, N> {
         }
     }
 
+    fn socket(&self, id: usize) -> Option<BorrowedFd<'_>> {
+        self.streams.socket(id.checked_sub(self.first_stream)?)
+    }
+
     fn send(&mut self, id: usize, bytes: Vec<u8>) {
         match id.checked_sub(self.first_stream) {
             Some(stream) => self.streams.send(stream, bytes),

@@ -14,7 +14,7 @@ use slab::Slab;
 use windrow_engine::nonblocking::Doorbell;
 
 use super::receive_ring::{GROUP, ReceiveRing};
-use super::{Event, Net, RECEIVE_BYTES, send_final_bytes};
+use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit, send_final_bytes};
 
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
@@ -41,6 +41,7 @@ pub struct Uring {
     sockets: Slab<Socket>,
     doorbell: Arc<Doorbell>,
     doorbell_armed: bool,
+    limit: ReceiveLimit,
 }
 
 impl Uring {
@@ -50,7 +51,7 @@ impl Uring {
     }
 
     /// Must be called on the thread that will use it. `buffers` is a power of two up to 1024.
-    pub fn new(doorbell: Arc<Doorbell>, buffers: u16) -> io::Result<Self> {
+    pub fn new(doorbell: Arc<Doorbell>, buffers: u16, limit: ReceiveLimit) -> io::Result<Self> {
         let mut builder = IoUring::builder();
         builder
             .setup_cqsize(COMPLETIONS)
@@ -62,7 +63,7 @@ impl Uring {
             builder.clone().setup_single_issuer().setup_defer_taskrun().build(SUBMISSIONS);
         let ring = deferred.or_else(|_| builder.build(SUBMISSIONS))?;
         let buffers = ReceiveRing::register(&ring, buffers)?;
-        Ok(Self { ring, buffers, sockets: Slab::new(), doorbell, doorbell_armed: false })
+        Ok(Self { ring, buffers, sockets: Slab::new(), doorbell, doorbell_armed: false, limit })
     }
 
     fn push(&mut self, entry: &squeue::Entry) {
@@ -125,11 +126,12 @@ impl Uring {
             report(count.map_or(Event::Broken, |_| Event::Sent(bytes)));
         } else {
             if let Some(buffer) = cqueue::buffer_select(entry.flags()) {
-                self.buffers.consume(buffer, count.unwrap_or(0), |bytes| {
+                self.buffers.show(buffer, count.unwrap_or(0), |bytes| {
                     if !bytes.is_empty() {
                         report(Event::Received(bytes));
                     }
                 });
+                self.buffers.provide(buffer, self.limit.get());
             }
             match count {
                 None if again => return self.push_receive(id, 0),
@@ -163,6 +165,10 @@ impl Net for Uring {
     fn receive(&mut self, id: usize) {
         self.sockets[id].receiving = true;
         self.push_receive(id, POLL_FIRST);
+    }
+
+    fn socket(&self, id: usize) -> Option<BorrowedFd<'_>> {
+        Some(self.sockets[id].fd.as_fd())
     }
 
     fn send(&mut self, id: usize, bytes: Vec<u8>) {

@@ -3,6 +3,7 @@
 pub mod cpus;
 pub mod daemon;
 pub mod file_limit;
+pub mod heap;
 pub mod logging;
 pub mod numa;
 pub mod pid_file;

@@ -1,6 +1,7 @@
 //! What a client has sent, from the first request that is not finished.
 
 use super::BufferPool;
+use crate::net::SMALL_BYTES;
 
 #[derive(Default)]
 pub struct Input {
@@ -26,8 +27,21 @@ impl Input {
         self.buffer.extend_from_slice(bytes);
     }
 
+    /// Lets `read` append up to `bytes_max`, and returns how many it has.
+    pub fn fill(
+        &mut self,
+        bytes_max: usize,
+        buffers: &mut BufferPool,
+        read: impl FnOnce(&mut Vec<u8>),
+    ) -> usize {
+        let before = self.bytes().len();
+        self.reserve(before + bytes_max, buffers);
+        read(&mut self.buffer);
+        self.bytes().len() - before
+    }
+
     /// Makes room for `len` bytes in all.
-    pub fn reserve(&mut self, len: usize, buffers: &mut BufferPool) {
+    fn reserve(&mut self, len: usize, buffers: &mut BufferPool) {
         if self.start + len > self.capacity() {
             self.buffer.drain(..std::mem::take(&mut self.start));
             let more = len.saturating_sub(self.buffer.len());
@@ -44,6 +58,15 @@ impl Input {
     pub fn cut(&mut self, at: usize, len: usize) {
         self.buffer.copy_within(self.start..self.start + at, self.start + len);
         self.start += len;
+    }
+
+    /// Moves to a smaller buffer, if most of this one is unused.
+    pub fn shrink(&mut self, buffers: &mut BufferPool) {
+        if (self.bytes().len() + SMALL_BYTES) * 4 < self.capacity() {
+            let larger = std::mem::take(self);
+            self.push(larger.bytes(), buffers);
+            buffers.recycle(larger.buffer);
+        }
     }
 
     /// Gives the buffer up if it is empty, so that an idle connection costs next to nothing.

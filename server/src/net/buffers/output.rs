@@ -42,7 +42,7 @@ impl Output {
 
     /// Makes room for `more` bytes of replies.
     pub fn reserve(&mut self, more: usize, buffers: &mut BufferPool) {
-        let is_new = self.filling.capacity() == 0 && !buffers.is_tight();
+        let is_new = self.filling.capacity() == 0 && !buffers.budget.is_tight();
         let likely = if is_new { self.usual_bytes.min(USUAL_BYTES_MAX) } else { 0 };
         buffers.reserve(&mut self.filling, more.max(likely));
     }
