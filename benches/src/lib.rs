@@ -24,4 +24,4 @@ mod progress;
 
 pub use control::{Control, Stats};
 pub use host::peak_memory_bytes;
-pub use load::{Dataset, Generator, Latency, Mix, Order, Protocol, Report, Until, Workload};
+pub use load::{Crowd, Dataset, Gathered, Generator, Latency, Link, Mix, Order, Protocol, Report, Round, Served, Until, Workload};

@@ -204,6 +204,19 @@ fn changes_of_one_key_are_compared_with_memcached() {
 }
 
 #[test]
+fn crowds_are_served_by_both_servers_and_a_tenant_is_held_to_its_limit() {
+    let Some(folder) = folder(&["memcached"]) else { return };
+    let names = "tenant-rate,crowd,uploaders,late-readers,burst,stalled";
+    let small = "--clients 5 --memory 32 --device-size 256M";
+    let scenarios = run(&folder, &format!("fairness {small} --only {names}"));
+    for scenario in &scenarios {
+        assert!(scenario["met"].is_boolean() && figure(scenario, 0) == 0.0, "{scenario}");
+    }
+    assert!(figure(&scenarios[0], 2) < 110.0, "{}", scenarios[0]);
+    assert!(scenarios[1..].iter().all(|scenario| list(&scenario["sides"]).len() == 2));
+}
+
+#[test]
 fn a_trace_that_fits_misses_once_for_each_key() {
     let Some(folder) = folder(&["memcached"]) else { return };
     // Each key comes twice in a row, so its second get would overtake the set if it did not wait.

@@ -4,6 +4,7 @@ mod cache;
 mod churn;
 mod compare;
 mod engine;
+mod fairness;
 mod import;
 mod index;
 mod load;
@@ -46,6 +47,8 @@ enum Action {
     Compare(Box<compare::Options>),
     /// Measure what windrow keeps and writes under ordinary traffic, and judge it by its targets
     Cache(cache::Options),
+    /// Serve crowds, slow clients and stalled ones beside memcached, and judge it by its targets
+    Fairness(fairness::Options),
     /// Measure the index: its bytes for each key, its growth, and gets among many keys
     Index(index::Options),
     /// Compare the embedded engine with the device's limit, and two cores with one
@@ -82,6 +85,7 @@ impl Command {
             Action::Churn(options) => self.conclude(churn::run(options)),
             Action::Compare(options) => self.conclude(compare::run(options)),
             Action::Cache(options) => self.conclude(cache::run(options)),
+            Action::Fairness(options) => self.conclude(fairness::run(options)),
             Action::Index(options) => self.conclude(index::run(options)),
             Action::Engine(options) => self.conclude(engine::run(options)),
             Action::Recovery(options) => self.conclude(recovery::run(options)),

@@ -1,5 +1,5 @@
 //! Where and for how long a comparison runs: the options and the state that `compare`, `cache`,
-//! `index` and `engine` share.
+//! `fairness`, `index` and `engine` share.
 
 use std::fs;
 use std::path::{Path, PathBuf};

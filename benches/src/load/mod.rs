@@ -8,6 +8,7 @@
 //! ```
 
 mod connection;
+mod crowd;
 mod dataset;
 mod driver;
 mod exchange;
@@ -24,6 +25,7 @@ use anyhow::{Context, Result};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+pub use crowd::{Crowd, Gathered, Link, Round, Served};
 pub use dataset::Dataset;
 pub(crate) use named::Named;
 pub(crate) use reply::Full;

@@ -40,6 +40,13 @@ pub(crate) fn start_untuned(setup: &Setup<'_>) -> Result<Server> {
     Server::start(command(setup), setup.cores, Protocol::Memcached)
 }
 
+/// Likewise untuned, with room for `connections`.
+pub(crate) fn start_for_crowd(setup: &Setup<'_>, connections: u32) -> Result<Server> {
+    let mut command = command(setup);
+    command.args(["-c", &connections.to_string()]);
+    Server::start(command, setup.cores, Protocol::Memcached)
+}
+
 fn command(setup: &Setup<'_>) -> Command {
     let mut command = Command::new(setup.program);
     command.args(["-t", &setup.cores.len().to_string(), "-m", &setup.memory_mib.to_string()]);

@@ -61,7 +61,7 @@ impl Call<'_, '_> {
         let found = found.map(|item| wanted(&item).then(|| item.value.size_bytes()));
         let value_bytes = found.flatten().unwrap_or(0);
         let reply_bytes = value_bytes.min(INLINE_BYTES_MAX as u64) as usize + FRAMING_BYTES;
-        self.await_memory(step, reply_bytes)?;
+        self.await_memory(step, self.output.filling.len() + reply_bytes)?;
 
         let (request, lookup) = (&step.request, step.lookup.as_ref().expect("it was resolved"));
         let changes = how.touch.is_some() || how.vivify.is_some();
@@ -190,6 +190,7 @@ impl Call<'_, '_> {
         loop {
             let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
             let Outgoing { reader, large } = transfer.expect("the value was started");
+            reader.set_read_ahead(self.output.is_withholding() || !self.cx.buffers.budget.is_busy());
             match self.cx.worker.read_large(reader) {
                 Poll::Pending => return Err(Halt::Read.into()),
                 Poll::Ready(Ok([])) => {

@@ -12,7 +12,7 @@ mod login;
 mod stats;
 mod store;
 
-use windrow_engine::nonblocking::{Change, KeySpace, Large, Lookup, Refusal, Upload, Want, Worker};
+use windrow_engine::nonblocking::{Change, KeySpace, Large, LargeReader, Lookup, Refusal, Upload, Want, Worker};
 
 use crate::access::Session;
 use crate::instance::Instance;
@@ -25,6 +25,10 @@ use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode, 
 const BACKLOG_BYTES_MAX: usize = 64 << 10;
 /// The same limit, while memory is tight.
 const BACKLOG_BYTES_MAX_TIGHT: usize = 4 << 10;
+/// A connection need not be admitted for this much of replies.
+const UNADMITTED_BYTES_MAX: usize = 2 << 10;
+/// Room for any report of `stats` but a listing.
+const REPORT_BYTES: usize = 6 << 10;
 /// Room for a reply without its value. Only the longest meta replies need more.
 const FRAMING_BYTES: usize = 320;
 const END_BYTES: usize = "END\r\n".len();
@@ -178,6 +182,7 @@ impl Transfer {
     pub fn capacity(&self) -> usize {
         size_of::<Self>()
             + self.join.as_ref().map_or(0, |_| join::Join::MEMORY_BYTES)
+            + self.outgoing.as_ref().map_or(0, |_| LargeReader::MEMORY_BYTES)
             + self.dumping.as_ref().map_or(0, |dumping| dumping.capacity())
     }
 }
@@ -230,7 +235,7 @@ impl Call<'_, '_> {
             Command::Stats(arguments) => {
                 let (instance, tenant) = (self.cx.instance, self.cx.session.tenant());
                 let bytes = stats::listing_bytes(instance, arguments.of(self.input.bytes()));
-                self.await_memory(step, bytes)?;
+                self.await_reply_room(step, REPORT_BYTES + bytes)?;
                 stats::report(instance, tenant, arguments.of(self.input.bytes()), |name, value| {
                     step.request.write_stat(&mut self.output.filling, name, value);
                 })
@@ -248,7 +253,7 @@ impl Call<'_, '_> {
                 let cluster =
                     self.cx.instance.cluster.as_ref().ok_or(Stop::Fault(Fault::Unknown))?;
                 let nodes = cluster.describe();
-                self.await_memory(step, nodes.len())?;
+                self.await_reply_room(step, FRAMING_BYTES + nodes.len())?;
                 text::write_nodes(&mut self.output.filling, &nodes);
                 Reply::End
             }
@@ -265,15 +270,27 @@ impl Call<'_, '_> {
     }
 
     fn await_output(&self) -> Result<(), Halt> {
-        let is_tight = self.cx.buffers.budget.is_tight();
-        let most = if is_tight { BACKLOG_BYTES_MAX_TIGHT } else { BACKLOG_BYTES_MAX };
+        let budget = &self.cx.buffers.budget;
+        let most = match budget.is_tight() {
+            false => BACKLOG_BYTES_MAX,
+            true if budget.is_admitted(self.token as usize) => BACKLOG_BYTES_MAX_TIGHT,
+            true => UNADMITTED_BYTES_MAX - FRAMING_BYTES,
+        };
         let has_room = self.output.backlog_bytes() < most && !self.output.is_sending();
         if has_room || self.output.is_withholding() { Ok(()) } else { Err(Halt::Output) }
     }
 
     /// Whether the connection is admitted to `bytes` of memory. If not, it has joined the queue.
     fn grants(&mut self, bytes: usize) -> bool {
-        self.cx.buffers.grants(self.token as usize, Need::Window, bytes)
+        bytes <= UNADMITTED_BYTES_MAX
+            || self.cx.buffers.grants(self.token as usize, Need::Window, bytes, self.input.capacity())
+    }
+
+    /// Halts the step unless a reply of `bytes` may be added to the output, and makes room for it.
+    fn await_reply_room(&mut self, step: &mut Step, bytes: usize) -> Result<(), Halt> {
+        self.await_memory(step, self.output.filling.len() + bytes)?;
+        self.output.reserve(bytes, self.cx.buffers);
+        Ok(())
     }
 
     /// Halts the step unless `bytes` of memory may be taken. A halted step drops its lookup,

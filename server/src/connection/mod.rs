@@ -37,6 +37,8 @@ const STEPS_MAX: usize = 64;
 /// Reads for steps beyond this place in the pipeline have a lower priority than other clients'
 /// reads.
 const PRIORITY_STEPS: usize = 16;
+/// A request that has moved this much must be admitted again, so that others need not wait for its end.
+const ADMISSION_BYTES_MAX: u64 = 256 << 10;
 /// A client that has hung up is not served if its tenant's rate holds it back for longer.
 const CLOSED_CLIENT_WAIT_US: u64 = 5_000_000;
 
@@ -84,6 +86,8 @@ pub struct Connection {
     unchecked_bytes: usize,
     /// How much has been received and sent.
     moved_bytes: u64,
+    /// What `moved_bytes` was when the connection was last without an admission.
+    admitted_at_bytes: u64,
     finished_steps: u64,
     activity: Activity,
 }
@@ -202,6 +206,12 @@ impl Connection {
             match self.output.next(cx.worker) {
                 Poll::Ready(Ok(Some(bytes))) => {
                     self.unchecked_bytes += bytes.len();
+                    if self.unchecked_bytes >= RECEIVE_BYTES
+                        && cx.buffers.budget.is_busy()
+                        && let Some(socket) = net.socket(id)
+                    {
+                        readiness.widen(id, socket);
+                    }
                     self.rate_limit.count_bytes(&self.session, bytes.len(), cx.now_us);
                     net.send(id, bytes);
                 }
@@ -230,12 +240,15 @@ impl Connection {
         let waits = needs.memory || needs.time || is_blocked;
         let goes_on = needs.turn || matches!(halt, Halt::Read | Halt::Output);
         self.release_memory(cx.buffers, spare, waits || self.activity == Activity::Receiving);
-        let holding = Holding {
-            bytes: self.held_bytes(),
-            is_parked: waits || self.activity != Activity::Working,
-            stays_admitted: goes_on && !waits && self.finished_steps == finished_steps,
-        };
-        cx.buffers.budget.report(id, holding);
+        let stays_admitted = goes_on
+            && !waits
+            && self.finished_steps == finished_steps
+            && self.moved_bytes < self.admitted_at_bytes + ADMISSION_BYTES_MAX;
+        if !stays_admitted {
+            self.admitted_at_bytes = self.moved_bytes;
+        }
+        let is_parked = waits || self.activity != Activity::Working;
+        cx.buffers.budget.report(id, Holding { bytes: self.held_bytes(), is_parked, stays_admitted });
         needs
     }
 
@@ -341,6 +354,7 @@ impl Connection {
             self.input.shrink(buffers);
             if self.steps.capacity() > 2 * self.steps.len() {
                 self.steps.shrink_to_fit();
+                self.timings.shrink();
             }
         }
     }

@@ -1,8 +1,10 @@
 //! Asks for a connection's input, and leaves in the kernel what there is no memory for.
 
+use windrow_engine::nonblocking::INLINE_BYTES_MAX;
+
 use super::{Connection, Needs, STEPS_MAX};
 use crate::command::{Context, Halt};
-use crate::net::buffers::Need;
+use crate::net::buffers::{BufferPool, Holding, Need};
 use crate::net::{Net, RECEIVE_BYTES, Readiness, SMALL_BYTES};
 
 /// The most by which a line of unknown length grows in one turn.
@@ -56,9 +58,8 @@ impl Connection {
         (net, readiness): (&mut impl Net, &mut Readiness),
         needs: &mut Needs,
     ) -> bool {
-        let held_bytes = self.input.bytes().len();
-        let missing_bytes = len.saturating_sub(held_bytes).max(1);
-        let unseen_bytes = missing_bytes.saturating_sub(net.buffered_bytes_max(id));
+        let missing_bytes = len.saturating_sub(self.input.bytes().len()).max(1);
+        let unseen_bytes = net.socket_bytes_for(id, missing_bytes);
         if unseen_bytes > 0
             && net.socket(id).is_some_and(|socket| !readiness.has_input(id, socket, unseen_bytes))
         {
@@ -69,16 +70,10 @@ impl Connection {
             needs.time = true;
             return false;
         }
-        // A parser that has not seen a line's end asks for one more byte.
-        let is_line = missing_bytes == 1;
-        let window_bytes = if is_line { held_bytes.min(LINE_STEP_BYTES) } else { missing_bytes };
-        let more_bytes = (window_bytes + SMALL_BYTES).max(net.piece_bytes_max(id));
-        let need = if is_line && len > RECEIVE_BYTES { Need::Line } else { Need::Window };
-        let room_bytes = held_bytes + more_bytes;
-        if room_bytes > self.input.capacity() && !cx.buffers.grants(id, need, room_bytes) {
+        let Some(more_bytes) = self.admit_window(id, missing_bytes, cx.buffers) else {
             needs.memory = true;
             return false;
-        }
+        };
         self.is_mid_record = false;
         let count = self.input.fill(more_bytes, cx.buffers, |into| {
             net.receive_now(id, into, more_bytes);
@@ -87,5 +82,33 @@ impl Connection {
         self.count_input(count, cx.counters);
         needs.turn |= count > 0;
         count == 0
+    }
+
+    /// How much may be read now, if the connection is admitted. A little more than is missing brings
+    /// the start of the next request along.
+    fn admit_window(
+        &mut self,
+        id: usize,
+        missing_bytes: usize,
+        buffers: &mut BufferPool,
+    ) -> Option<usize> {
+        if !buffers.budget.is_admitted(id) {
+            // The last window's buffer goes to those who have waited meanwhile.
+            self.input.shrink(buffers);
+            buffers.budget.report(id, Holding { bytes: self.held_bytes(), ..Holding::default() });
+        }
+        let held_bytes = self.input.bytes().len();
+        // A parser that has not seen a line's end asks for one more byte.
+        let is_line = missing_bytes == 1 && held_bytes >= SMALL_BYTES;
+        let (need, more_bytes) = match self.input.capacity() - held_bytes {
+            _ if !is_line => (Need::Window, missing_bytes + SMALL_BYTES),
+            0 if held_bytes < RECEIVE_BYTES => (Need::Window, RECEIVE_BYTES - held_bytes),
+            0 => (Need::Line, held_bytes.min(LINE_STEP_BYTES)),
+            free_bytes => (Need::Window, free_bytes.min(LINE_STEP_BYTES)),
+        };
+        // What a TLS record starts is unknown until it is decrypted. With room for any window, its
+        // plain text will not have to wait in memory.
+        let least_bytes = if self.is_mid_record { INLINE_BYTES_MAX } else { 0 };
+        buffers.grants(id, need, least_bytes.max(held_bytes + more_bytes), 0).then_some(more_bytes)
     }
 }

@@ -32,6 +32,10 @@ impl Timings {
         self.0.is_empty()
     }
 
+    pub fn shrink(&mut self) {
+        self.0.shrink_to_fit();
+    }
+
     pub fn capacity(&self) -> usize {
         self.0.capacity() * size_of::<(u8, u64)>()
     }

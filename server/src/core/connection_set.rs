@@ -1,4 +1,4 @@
-//! A set of connection ids, such as those that are runnable or that wait for memory.
+//! A set of connection ids, such as those that are runnable or that wait for the engine.
 
 /// Keeps the order of insertion, and holds each id at most once.
 #[derive(Default)]

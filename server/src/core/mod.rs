@@ -168,9 +168,10 @@ impl<'a, N: Net> Core<'a, N> {
             self.poll_sockets(Duration::ZERO);
             self.loan.adjust(&mut self.buffers.budget, &self.instance.store, self.now_us);
             self.close_stalled();
+            self.close_idle(worker);
+            // Only serving frees memory after this, so the core never sleeps on a queue that could move.
             self.buffers.budget.admit(|id| self.runnable.add(id));
             worked |= self.serve(worker);
-            self.close_idle(worker);
             self.handle.finish_turn(self.buffers.bytes());
 
             if self.instance.cores.is_stopping() {

@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use slab::Slab;
 use windrow_engine::nonblocking::Doorbell;
 
-use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit, send_final_bytes};
+use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit, append_input, send_final_bytes};
 
 /// The id of the doorbell and the UDP sockets. No stream has it, so its events only end a wait.
 const WAKE: u64 = u64::MAX;
@@ -130,6 +130,12 @@ impl Net for Epoll {
         if self.sockets[id].readable {
             self.to_read.push(id);
         }
+    }
+
+    fn receive_now(&mut self, id: usize, into: &mut Vec<u8>, bytes_max: usize) {
+        // Input that came under a low-water mark has caused no edge.
+        self.sockets[id].readable = true;
+        append_input(&self.sockets[id].fd, into, bytes_max);
     }
 
     fn socket(&self, id: usize) -> Option<BorrowedFd<'_>> {

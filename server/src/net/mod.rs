@@ -30,7 +30,7 @@ use crate::access::Digest;
 
 /// The most that one [`Event::Received`] brings.
 pub const RECEIVE_BYTES: usize = 16 << 10;
-/// A connection may hold this much of a request or a reply however short memory is.
+/// A connection may receive this much however short memory is.
 pub const SMALL_BYTES: usize = 512;
 
 /// How much the next [`Event::Received`] should bring, from [`SMALL_BYTES`] to [`RECEIVE_BYTES`].
@@ -92,23 +92,11 @@ pub trait Net {
 
     /// Appends up to `bytes_max` of the input that has come. No receive may be outstanding. If
     /// nothing is appended, the next [`Net::receive`] tells why.
-    fn receive_now(&mut self, id: usize, into: &mut Vec<u8>, bytes_max: usize) {
-        let Some(socket) = self.socket(id) else { return };
-        let start = into.len();
-        into.resize(start + bytes_max, 0);
-        let received = rustix::net::recv(socket, &mut into[start..], RecvFlags::DONTWAIT);
-        into.truncate(start + received.map_or(0, |(count, _)| count));
-    }
+    fn receive_now(&mut self, id: usize, into: &mut Vec<u8>, bytes_max: usize);
 
-    /// The most input that may have been read from the socket, and not yet passed on.
-    fn buffered_bytes_max(&self, _id: usize) -> usize {
-        0
-    }
-
-    /// The longest piece of input that can only be passed on whole. [`Net::receive_now`] must be
-    /// asked for at least so much.
-    fn piece_bytes_max(&self, _id: usize) -> usize {
-        1
+    /// The least that the socket must hold for [`Net::receive_now`] to append `bytes`.
+    fn socket_bytes_for(&self, _id: usize, bytes: usize) -> usize {
+        bytes
     }
 
     /// The connection's own socket. A UDP request has none.
@@ -123,6 +111,13 @@ pub trait Net {
     /// Starts what was asked for, and reports what has happened. If nothing has, it waits up to
     /// `timeout` for that or for the core's doorbell.
     fn poll(&mut self, timeout: Duration, report: impl FnMut(usize, Event<'_>));
+}
+
+fn append_input(socket: &OwnedFd, into: &mut Vec<u8>, bytes_max: usize) {
+    let start = into.len();
+    into.resize(start + bytes_max, 0);
+    let received = rustix::net::recv(socket, &mut into[start..], RecvFlags::DONTWAIT);
+    into.truncate(start + received.map_or(0, |(count, _)| count));
 }
 
 fn send_final_bytes(socket: &OwnedFd, words: &[u8]) {

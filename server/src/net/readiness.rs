@@ -10,14 +10,21 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, ioctl_fionread};
+use rustix::net::sockopt::{set_socket_send_buffer_size, socket_send_buffer_size};
 
 const EVENTS_MAX: usize = 256;
+/// TCP calls a socket writable when a third of its send buffer is free, and a third of this takes any
+/// window. It is also the most that Linux allows by default.
+const SEND_BUFFER_BYTES_MIN: usize = 416 << 10;
+/// Since Linux 5.14 this option says which of a socket's buffers the kernel must not tune.
+const SO_BUF_LOCK: libc::c_int = 72;
 
 #[derive(Clone, Copy, Default)]
 struct Watch {
     is_armed: bool,
     /// The socket counts as readable only once a number of bytes have come.
     has_low_water: bool,
+    is_widened: bool,
 }
 
 pub struct Readiness {
@@ -49,7 +56,7 @@ impl Readiness {
     pub fn has_input(&mut self, id: usize, socket: BorrowedFd<'_>, bytes: usize) -> bool {
         if ioctl_fionread(socket).is_ok_and(|arrived| arrived < bytes as u64) {
             // TCP also enlarges its receive buffer to fit.
-            set_low_water(socket, bytes);
+            set_option(socket, libc::SO_RCVLOWAT, bytes);
             self.watches[id].has_low_water = true;
             if !self.is_ready(id, socket, PollFlags::IN, EventFlags::IN) {
                 return false;
@@ -65,6 +72,18 @@ impl Readiness {
         self.is_ready(id, socket, PollFlags::OUT, EventFlags::OUT)
     }
 
+    /// Makes sure that a socket which [has room](Self::has_room) has it for a whole window. The
+    /// kernel keeps the send buffer of a slow client small.
+    pub fn widen(&mut self, id: usize, socket: BorrowedFd<'_>) {
+        if !std::mem::replace(&mut self.watches[id].is_widened, true)
+            && socket_send_buffer_size(socket).is_ok_and(|bytes| bytes < SEND_BUFFER_BYTES_MIN)
+        {
+            // The kernel doubles what it is given.
+            let _ = set_socket_send_buffer_size(socket, SEND_BUFFER_BYTES_MIN / 2);
+            set_option(socket, SO_BUF_LOCK, 0);
+        }
+    }
+
     /// Whether [`Self::accept_any_input`] must come before an ordinary receive.
     #[inline]
     pub fn has_low_water(&self, id: usize) -> bool {
@@ -73,7 +92,7 @@ impl Readiness {
 
     pub fn accept_any_input(&mut self, id: usize, socket: BorrowedFd<'_>) {
         if std::mem::take(&mut self.watches[id].has_low_water) {
-            set_low_water(socket, 1);
+            set_option(socket, libc::SO_RCVLOWAT, 1);
         }
     }
 
@@ -131,16 +150,16 @@ pub fn queued_bytes(socket: BorrowedFd<'_>) -> [u64; 2] {
     [ioctl_fionread(socket).unwrap_or(0), unsent as u64]
 }
 
-fn set_low_water(socket: BorrowedFd<'_>, bytes: usize) {
-    let bytes = bytes as libc::c_int;
+fn set_option(socket: BorrowedFd<'_>, name: libc::c_int, value: usize) {
+    let value = value as libc::c_int;
     // SAFETY: the option's value is one `int`, which is only read.
     unsafe {
         libc::setsockopt(
             socket.as_raw_fd(),
             libc::SOL_SOCKET,
-            libc::SO_RCVLOWAT,
-            (&raw const bytes).cast(),
-            size_of_val(&bytes) as libc::socklen_t,
+            name,
+            (&raw const value).cast(),
+            size_of_val(&value) as libc::socklen_t,
         )
     };
 }

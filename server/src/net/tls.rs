@@ -3,9 +3,13 @@
 //! A handshake costs as much as hundreds of gets. So handshakes are queued, one is processed in
 //! each turn of the core's loop, and they get at most a quarter of the core while other clients are
 //! active.
+//!
+//! Records are decrypted whole, and only when the plain text before them is used up. So a stream that
+//! waits for its client or for memory holds about one record.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
+use std::ops::RangeInclusive;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -19,13 +23,25 @@ use crate::net::tls_config::Tls;
 const HANDSHAKE_BYTES_MAX: usize = 20 << 10;
 /// After a handshake, other clients have the core for this many times as long.
 const PAUSE_FACTOR: u32 = 3;
-/// A record's plain text, with what encryption adds.
-const RECORD_BYTES_MAX: usize = RECEIVE_BYTES + 512;
+/// A record's type, version and length.
+const HEADER_BYTES: usize = 5;
+const RECORD_TYPES: RangeInclusive<u8> = 20..=23;
+/// A record's plain text, with the most that encryption may add.
+const BODY_BYTES_MAX: usize = RECEIVE_BYTES + 2048;
+/// The size of rustls's buffer for input while it is empty. Small records are passed on together, up
+/// to this much.
+const SESSION_BUFFER_BYTES: usize = 4 << 10;
+/// How often one [`Net::receive_now`] reads or decrypts, since records may hold next to nothing.
+const PASSES_MAX: usize = 64;
 
 struct Stream {
     session: ServerConnection,
     /// Encrypted bytes that have been received and not yet passed to the session.
     inbound: Vec<u8>,
+    /// Some of them have only just come, so no receive is outstanding.
+    has_news: bool,
+    /// How much the session has decrypted and not yet given out.
+    decrypted_bytes: usize,
     handshake_bytes: usize,
     announced: bool,
     /// The core has asked for input.
@@ -79,6 +95,8 @@ impl<N: Net> WithTls<N> {
         self.streams[id] = Some(Box::new(Stream {
             session,
             inbound: Vec::new(),
+            has_news: false,
+            decrypted_bytes: 0,
             handshake_bytes: 0,
             announced: false,
             wanted: false,
@@ -100,8 +118,8 @@ impl<N: Net> WithTls<N> {
 
     fn drive(&mut self, id: usize, report: &mut impl FnMut(usize, Event<'_>)) {
         let Some(stream) = &mut self.streams[id] else { return };
-        let is_limited = self.limit.get() < RECEIVE_BYTES;
-        let taken = stream.take_input(&mut self.scratch, is_limited, |event| report(id, event));
+        let scratch = &mut self.scratch[..self.limit.get()];
+        let taken = stream.take_input(scratch, |event| report(id, event));
         if let Err(cause) = taken {
             tracing::debug!("a TLS connection has failed: {cause}");
             return report(id, Event::Broken);
@@ -116,13 +134,12 @@ impl Stream {
     fn take_input(
         &mut self,
         scratch: &mut [u8],
-        is_limited: bool,
         mut report: impl FnMut(Event<'_>),
     ) -> io::Result<()> {
         if let Some(cause) = self.failure.take() {
             return Err(cause);
         }
-        let has_news = !self.inbound.is_empty() && self.announced;
+        let may_defer = std::mem::take(&mut self.has_news) && scratch.len() < RECEIVE_BYTES;
         while self.wanted {
             if !self.session.is_handshaking() && !std::mem::replace(&mut self.announced, true) {
                 let own = self.session.peer_certificates().and_then(<[_]>::first);
@@ -130,16 +147,18 @@ impl Stream {
             }
             match self.session.reader().read(scratch) {
                 Ok(0) => report(Event::Ended),
-                Ok(count) => report(Event::Received(&scratch[..count])),
-                Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
-                Err(_) if !self.inbound.is_empty() => {
-                    self.decrypt()?;
-                    continue;
+                Ok(count) => {
+                    self.decrypted_bytes -= count;
+                    report(Event::Received(&scratch[..count]));
                 }
+                Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
+                Err(_) if self.decrypt()? => continue,
                 // Few clients send a close alert. Truncation is harmless, as an incomplete request
                 // is never carried out.
                 Err(_) if self.ended => report(Event::Ended),
-                Err(_) if is_limited && has_news => report(Event::Incomplete),
+                Err(_) if may_defer && self.announced && !self.inbound.is_empty() => {
+                    report(Event::Incomplete);
+                }
                 Err(_) => break,
             }
             self.wanted = false;
@@ -147,11 +166,26 @@ impl Stream {
         Ok(())
     }
 
-    /// Passes some of `inbound` to the session.
-    fn decrypt(&mut self) -> io::Result<()> {
-        let taken = self.session.read_tls(&mut &self.inbound[..])?;
-        self.inbound = self.inbound[taken..].to_vec();
-        self.session.process_new_packets().map(drop).map_err(io::Error::other)
+    /// Passes the next record to the session. Returns false if it has not all come.
+    fn decrypt(&mut self) -> io::Result<bool> {
+        let mut end = record_bytes(&self.inbound);
+        let Some(mut rest) = self.inbound.get(end..) else { return Ok(false) };
+        while let Some((next, after)) = rest.split_at_checked(record_bytes(rest))
+            && end + next.len() <= SESSION_BUFFER_BYTES
+        {
+            (end, rest) = (end + next.len(), after);
+        }
+        let mut records = &self.inbound[..end];
+        while !records.is_empty() && self.session.read_tls(&mut records)? > 0 {
+            let state = self.session.process_new_packets().map_err(io::Error::other)?;
+            self.decrypted_bytes = state.plaintext_bytes_to_read();
+        }
+        self.inbound = rest.to_vec();
+        if end > SESSION_BUFFER_BYTES {
+            // rustls shrinks its buffer only when it is asked to read again.
+            let _ = self.session.read_tls(&mut NoInput);
+        }
+        Ok(true)
     }
 
     /// Appends plain text, until `into` is `end` bytes long or the socket is empty.
@@ -161,22 +195,27 @@ impl Stream {
         into: &mut Vec<u8>,
         end: usize,
     ) -> io::Result<()> {
-        while into.len() < end {
-            let room_bytes = end - into.len();
-            match self.session.reader().take(room_bytes as u64).read_to_end(into) {
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
-                _ => break,
-            }
-            if self.inbound.is_empty() && !self.ended {
-                // A record is read to its end, and little of the next one with it.
-                let wanted_bytes = end - into.len() + RECORD_BYTES_MAX - RECEIVE_BYTES;
-                plain.receive_now(id, &mut self.inbound, wanted_bytes.min(RECEIVE_BYTES));
-            }
-            if self.inbound.is_empty() {
-                self.inbound = Vec::new();
+        for _ in 0..PASSES_MAX {
+            let start = into.len();
+            let taken_bytes = self.decrypted_bytes.min(end - start);
+            into.resize(start + taken_bytes, 0);
+            self.session.reader().read_exact(&mut into[start..])?;
+            self.decrypted_bytes -= taken_bytes;
+            if into.len() == end {
                 break;
             }
-            self.decrypt()?;
+            if !self.decrypt()? {
+                let held_bytes = self.inbound.len();
+                let wanted_bytes = (end - into.len()).min(RECEIVE_BYTES);
+                let more_bytes =
+                    wanted_bytes.max(record_bytes(&self.inbound) + HEADER_BYTES) - held_bytes;
+                self.inbound.reserve_exact(more_bytes);
+                plain.receive_now(id, &mut self.inbound, more_bytes);
+                if self.inbound.len() == held_bytes {
+                    self.inbound.shrink_to_fit();
+                    break;
+                }
+            }
         }
         Ok(())
     }
@@ -213,6 +252,27 @@ impl Stream {
     }
 }
 
+/// The length of the record that `bytes` start with, as far as they tell. What is no record ends at
+/// once, so that the session can refuse it.
+fn record_bytes(bytes: &[u8]) -> usize {
+    match *bytes {
+        [kind, ..] if !RECORD_TYPES.contains(&kind) => bytes.len(),
+        [_, _, _, high, low, ..] => match usize::from(u16::from_be_bytes([high, low])) {
+            body_bytes @ ..=BODY_BYTES_MAX => HEADER_BYTES + body_bytes,
+            _ => HEADER_BYTES,
+        },
+        _ => HEADER_BYTES,
+    }
+}
+
+struct NoInput;
+
+impl Read for NoInput {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(ErrorKind::WouldBlock.into())
+    }
+}
+
 impl<N: Net> Net for WithTls<N> {
     fn add(&mut self, socket: OwnedFd) -> io::Result<usize> {
         self.plain.add(socket)
@@ -243,14 +303,14 @@ impl<N: Net> Net for WithTls<N> {
         }
     }
 
-    fn buffered_bytes_max(&self, id: usize) -> usize {
-        let Some(Some(stream)) = self.streams.get(id) else { return 0 };
-        let records = if stream.session.wants_read() { 1 } else { 2 };
-        stream.inbound.len() + records * RECORD_BYTES_MAX
-    }
-
-    fn piece_bytes_max(&self, id: usize) -> usize {
-        if matches!(self.streams.get(id), Some(Some(_))) { RECEIVE_BYTES } else { 1 }
+    fn socket_bytes_for(&self, id: usize, bytes: usize) -> usize {
+        let Some(Some(stream)) = self.streams.get(id) else { return bytes };
+        match bytes.saturating_sub(stream.decrypted_bytes) {
+            rest_bytes @ 1.. if stream.failure.is_none() => {
+                rest_bytes.max(record_bytes(&stream.inbound)).saturating_sub(stream.inbound.len())
+            }
+            _ => 0,
+        }
     }
 
     fn socket(&self, id: usize) -> Option<BorrowedFd<'_>> {
@@ -286,8 +346,9 @@ impl<N: Net> Net for WithTls<N> {
             let Some(Some(stream)) = self.streams.get_mut(id) else { return report(id, event) };
             match event {
                 Event::Received(bytes) => {
+                    stream.inbound.reserve_exact(bytes.len());
                     stream.inbound.extend_from_slice(bytes);
-                    stream.receiving = false;
+                    (stream.receiving, stream.has_news) = (false, true);
                     if stream.session.is_handshaking() {
                         stream.handshake_bytes += bytes.len();
                         // The limit is checked before these bytes, because the last packet of a

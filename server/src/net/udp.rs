@@ -176,12 +176,9 @@ impl<'a, N: Net> WithUdp<'a, N> {
 
     fn report_due(&mut self, report: &mut impl FnMut(usize, Event<'_>)) {
         for (id, due) in self.due.drain(..) {
-            let Exchange { request, received_bytes, .. } = &mut self.exchanges[id];
             let event = match due {
                 Due::Input => {
-                    let piece = request[*received_bytes..].chunks(RECEIVE_BYTES).next();
-                    *received_bytes += piece.map_or(0, <[u8]>::len);
-                    piece.map_or(Event::Ended, Event::Received)
+                    self.exchanges[id].take_input(RECEIVE_BYTES).map_or(Event::Ended, Event::Received)
                 }
                 Due::Sent(bytes) => Event::Sent(bytes),
                 Due::Broken => Event::Broken,
@@ -212,6 +209,13 @@ impl<'a, N: Net> WithUdp<'a, N> {
 }
 
 impl Exchange<'_> {
+    /// The request's next piece, if there is one.
+    fn take_input(&mut self, bytes_max: usize) -> Option<&[u8]> {
+        let piece = self.request[self.received_bytes..].chunks(bytes_max).next()?;
+        self.received_bytes += piece.len();
+        Some(piece)
+    }
+
     /// Sends the reply's next datagram, if there is one.
     fn send_datagram(&mut self) -> Option<io::Result<()>> {
         let (header, payload) =
@@ -235,6 +239,13 @@ impl<N: Net> Net for WithUdp<'_, N> {
         match id.checked_sub(self.first_stream) {
             Some(stream) => self.streams.receive(stream),
             None => self.due.push((id, Due::Input)),
+        }
+    }
+
+    fn receive_now(&mut self, id: usize, into: &mut Vec<u8>, bytes_max: usize) {
+        match id.checked_sub(self.first_stream) {
+            Some(stream) => self.streams.receive_now(stream, into, bytes_max),
+            None => into.extend(self.exchanges[id].take_input(bytes_max).unwrap_or_default()),
         }
     }
 

@@ -14,7 +14,7 @@ use slab::Slab;
 use windrow_engine::nonblocking::Doorbell;
 
 use super::receive_ring::{GROUP, ReceiveRing};
-use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit, send_final_bytes};
+use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit, append_input, send_final_bytes};
 
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
@@ -165,6 +165,10 @@ impl Net for Uring {
     fn receive(&mut self, id: usize) {
         self.sockets[id].receiving = true;
         self.push_receive(id, POLL_FIRST);
+    }
+
+    fn receive_now(&mut self, id: usize, into: &mut Vec<u8>, bytes_max: usize) {
+        append_input(&self.sockets[id].fd, into, bytes_max);
     }
 
     fn socket(&self, id: usize) -> Option<BorrowedFd<'_>> {

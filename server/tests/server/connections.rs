@@ -117,7 +117,7 @@ fn concurrent_increments_and_appends_are_each_counted_once() {
 }
 
 #[test]
-fn many_long_lines_at_once_stay_within_the_memory_limit() {
+fn many_long_lines_at_once_are_all_answered_within_the_memory_limit() {
     let setup = Setup::new();
     // A large device, so that the index leaves the connections only their share.
     let server = setup.start("--device store:1G -m 32 -t 1");
@@ -141,6 +141,6 @@ fn many_long_lines_at_once_stay_within_the_memory_limit() {
             .filter(|&ok| ok)
             .count()
     });
-    assert!(answered > 0);
+    assert_eq!(answered, 60);
     server.check_peak_memory(32);
 }

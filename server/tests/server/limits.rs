@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use windrow_testkit::skip;
 
-use crate::support::{PATHS, Server, Setup, eventually, noise};
+use crate::support::{PATHS, Server, Setup, noise};
 
 #[test]
 fn ten_thousand_idle_connections_are_kept_and_served() {
@@ -71,7 +71,7 @@ fn two_hundred_stalled_clients_neither_exhaust_memory_nor_shut_another_out() {
         client.set("big", &value);
         let stall = |_| {
             let stalled = server.client();
-            // The server may stop reading, or close the connection, before all of it has gone.
+            // The server may stop reading before all of it has gone.
             stalled.stream().set_write_timeout(Some(Duration::from_millis(5))).unwrap();
             let _ = stalled.stream().write_all(request);
             stalled
@@ -89,14 +89,16 @@ fn two_hundred_stalled_clients_neither_exhaust_memory_nor_shut_another_out() {
 }
 
 #[test]
-fn a_client_that_trickles_a_long_line_does_not_keep_the_memory() {
+fn a_client_that_trickles_a_long_line_is_answered_and_holds_nobody_up() {
     let server = Server::fresh("-t 1 -m 22");
     let (mut trickler, mut other) = (server.client(), server.client());
     trickler.send(format!("get{}", " key".repeat(450_000)));
-    // It is never silent for long enough to have stalled.
-    eventually("the trickler is closed", || trickler.stream().write_all(b" ").is_err());
-    other.set("k", &noise(1, 1_000_000));
-    assert_eq!(other.stat("stalled_kicks"), 1);
+    for round in 0..5 {
+        trickler.send(" key");
+        other.set("k", &noise(round, 1_000_000));
+        assert!(other.get("k") == Some(noise(round, 1_000_000)));
+    }
+    assert_eq!(trickler.ask(""), "END");
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod dumps;
 mod eviction;
 mod ext_path;
 mod failures;
+mod fairness;
 mod fixtures;
 mod fleet;
 mod host;

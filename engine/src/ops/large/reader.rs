@@ -29,22 +29,33 @@ pub struct LargeReader {
     token: u64,
     unstarted: Range<u64>,
     started: VecDeque<Lookup>,
+    /// How many chunks may be started at a time.
+    depth: usize,
     retries: u8,
     pinned: Option<Pinned>,
 }
 
 impl LargeReader {
+    /// What a reader allocates. The chunks themselves are in the worker's read buffers.
+    pub const MEMORY_BYTES: usize = READ_AHEAD * size_of::<Lookup>();
+
     /// [`Worker::poll`](crate::nonblocking::Worker::poll) reports `token` each time that one of the
     /// reader's reads finishes.
     pub fn new(large: Large, token: u64) -> Self {
         let (unstarted, started) = (0..large.chunks.count(), VecDeque::new());
-        Self { large, token, unstarted, started, retries: 0, pinned: None }
+        Self { large, token, unstarted, started, depth: READ_AHEAD, retries: 0, pinned: None }
     }
 
     /// Leaves out the [`Upload::kept_bytes`](super::Upload::kept_bytes) of an append.
     pub fn after(mut self, kept_bytes: u64) -> Self {
         self.unstarted.start = kept_bytes / CHUNK_BYTES as u64;
         self
+    }
+
+    /// Turns reading ahead on or off. A caller that may pause for long should turn it off, because
+    /// chunks that are left waiting lose their buffers to other reads, and are read again.
+    pub fn set_read_ahead(&mut self, is_on: bool) {
+        self.depth = if is_on { READ_AHEAD } else { 1 };
     }
 
     /// Moves on from the chunk that [`Worker::read_large`](crate::nonblocking::Worker::read_large)
@@ -78,7 +89,7 @@ impl LargeReader {
             let number = cx.drive().partition(hash).lock().pin(pin);
             Pinned { store: Arc::clone(cx.core().store()), hash, number }
         });
-        let numbers = self.unstarted.by_ref().take(READ_AHEAD - self.started.len());
+        let numbers = self.unstarted.by_ref().take(self.depth.saturating_sub(self.started.len()));
         for id in numbers.map(|number| chunks.id(number)) {
             let mut lookup = Lookup::new(hash, Target::Chunk { id }, Want::Value, class);
             lookup.start(cx);

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use crate::net::{RECEIVE_BYTES, SMALL_BYTES};
 
 /// What a connection may keep of an overdraft, and still give its place to another.
-const REMNANT_BYTES: usize = 4 * SMALL_BYTES;
+const REMNANT_BYTES: usize = 4 << 10;
 
 /// What memory is wanted for. Each kind has a queue of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,8 @@ impl Need {
     const BOTH: [Self; 2] = [Self::Window, Self::Line];
 
     /// How many connections at a time are admitted although there is no room. Without them, those
-    /// that wait could hold all the memory.
+    /// that wait could hold all the memory. An overdraft lasts until it is paid back, and its holder
+    /// never queues.
     fn overdrafts_max(self) -> usize {
         match self {
             Self::Window => 4,
@@ -103,7 +104,12 @@ impl Budget {
     /// Whether a connection may hold `bytes`. If not, it is queued until [`Self::admit`] names it.
     #[inline]
     pub fn grants(&mut self, id: usize, need: Need, bytes: usize) -> bool {
-        bytes <= self.accounts[id].admitted_bytes.max(SMALL_BYTES) || self.ask(id, need, bytes)
+        bytes <= self.accounts[id].admitted_bytes || self.ask(id, need, bytes)
+    }
+
+    #[inline]
+    pub fn is_admitted(&self, id: usize) -> bool {
+        self.accounts[id].admitted_bytes > 0
     }
 
     fn ask(&mut self, id: usize, need: Need, bytes: usize) -> bool {
@@ -111,12 +117,10 @@ impl Budget {
         if account.queued.is_some() {
             return false;
         }
-        let has_line_overdraft = need == Need::Line && account.overdrafts[need as usize].is_some();
-        let is_granted = has_line_overdraft
+        let is_granted = account.overdrafts[need as usize].is_some()
             || (self.queues[need as usize].is_empty() && self.fits(id, need, bytes));
         self.change(id, |account| account.admitted_bytes = if is_granted { bytes } else { 0 });
         if !is_granted {
-            self.end_overdraft(id, Need::Window);
             self.accounts[id].queued = Some(need);
             self.queues[need as usize].push_back((id, bytes));
         }
@@ -153,20 +157,12 @@ impl Budget {
                 account.admitted_bytes = 0;
             }
         });
-        let Account { admitted_bytes, overdrafts, .. } = self.accounts[id];
-        for (need, before) in Need::BOTH.into_iter().zip(overdrafts) {
-            // A window that its client does not hold up is about to be freed.
-            let is_passing = need == Need::Window && !holding.is_parked;
-            let is_repaid = |before| is_passing || holding.bytes <= before + REMNANT_BYTES;
-            if admitted_bytes == 0 && before.is_some_and(is_repaid) {
-                self.end_overdraft(id, need);
+        if self.overdrafts != [0; 2] && !self.is_admitted(id) {
+            for (overdraft, count) in self.accounts[id].overdrafts.iter_mut().zip(&mut self.overdrafts) {
+                let repaid = overdraft.take_if(|before| holding.bytes <= *before + REMNANT_BYTES);
+                *count -= usize::from(repaid.is_some());
             }
         }
-    }
-
-    fn end_overdraft(&mut self, id: usize, need: Need) {
-        let ended = self.accounts[id].overdrafts[need as usize].take();
-        self.overdrafts[need as usize] -= usize::from(ended.is_some());
     }
 
     #[inline]
@@ -210,7 +206,8 @@ impl Budget {
         self.borrowed_bytes = bytes;
     }
 
-    /// Whether replies should be made only for sockets that have room for them.
+    /// Whether replies should be made only for sockets that have room for them, and nothing be read
+    /// ahead for them.
     pub fn is_busy(&self) -> bool {
         self.used_bytes > self.own_bytes / 4
     }

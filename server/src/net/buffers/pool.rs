@@ -17,11 +17,11 @@ impl BufferPool {
         Self { budget: Budget::new(limit_bytes), spare: Default::default(), spare_bytes: 0 }
     }
 
-    /// Asks the budget for a buffer that takes `bytes`.
+    /// Asks the budget for a buffer that takes `bytes`, for a connection that keeps `other_bytes` too.
     #[inline]
-    pub fn grants(&mut self, id: usize, need: Need, bytes: usize) -> bool {
+    pub fn grants(&mut self, id: usize, need: Need, bytes: usize, other_bytes: usize) -> bool {
         let class_bytes = CLASS_BYTES.into_iter().find(|&size| size >= bytes);
-        self.budget.grants(id, need, class_bytes.unwrap_or(bytes))
+        self.budget.grants(id, need, class_bytes.unwrap_or(bytes) + other_bytes)
     }
 
     /// Makes room for `more` bytes, by moving to a spare buffer if one is large enough.
