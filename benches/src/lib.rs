@@ -24,4 +24,7 @@ mod progress;
 
 pub use control::{Control, Stats};
 pub use host::peak_memory_bytes;
-pub use load::{Crowd, Dataset, Gathered, Generator, Latency, Link, Mix, Order, Protocol, Report, Round, Served, Until, Workload};
+pub use load::{
+    Crowd, Dataset, Gathered, Generator, Latency, Link, Mix, Order, Protocol, Report, Round,
+    Served, Until, Workload,
+};

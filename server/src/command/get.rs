@@ -190,7 +190,8 @@ impl Call<'_, '_> {
         loop {
             let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
             let Outgoing { reader, large } = transfer.expect("the value was started");
-            reader.set_read_ahead(self.output.is_withholding() || !self.cx.buffers.budget.is_busy());
+            reader
+                .set_read_ahead(self.output.is_withholding() || !self.cx.buffers.budget.is_busy());
             match self.cx.worker.read_large(reader) {
                 Poll::Pending => return Err(Halt::Read.into()),
                 Poll::Ready(Ok([])) => {

@@ -12,7 +12,9 @@ mod login;
 mod stats;
 mod store;
 
-use windrow_engine::nonblocking::{Change, KeySpace, Large, LargeReader, Lookup, Refusal, Upload, Want, Worker};
+use windrow_engine::nonblocking::{
+    Change, KeySpace, Large, LargeReader, Lookup, Refusal, Upload, Want, Worker,
+};
 
 use crate::access::Session;
 use crate::instance::Instance;
@@ -283,7 +285,12 @@ impl Call<'_, '_> {
     /// Whether the connection is admitted to `bytes` of memory. If not, it has joined the queue.
     fn grants(&mut self, bytes: usize) -> bool {
         bytes <= UNADMITTED_BYTES_MAX
-            || self.cx.buffers.grants(self.token as usize, Need::Window, bytes, self.input.capacity())
+            || self.cx.buffers.grants(
+                self.token as usize,
+                Need::Window,
+                bytes,
+                self.input.capacity(),
+            )
     }
 
     /// Halts the step unless a reply of `bytes` may be added to the output, and makes room for it.

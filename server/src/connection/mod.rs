@@ -80,7 +80,7 @@ pub struct Connection {
     skip_bytes: usize,
     /// The first step's work on a large value.
     transfer: Option<Box<Transfer>>,
-    /// The network has left the rest of a TLS record in the kernel, for lack of memory.
+    /// The network has left the rest of a TLS record in the kernel.
     is_mid_record: bool,
     /// How much has been sent since the socket was last known to have room.
     unchecked_bytes: usize,
@@ -238,7 +238,11 @@ impl Connection {
             _ => Activity::Working,
         };
         let waits = needs.memory || needs.time || is_blocked;
-        let goes_on = needs.turn || matches!(halt, Halt::Read | Halt::Output);
+        let goes_on = match halt {
+            Halt::Read | Halt::Output => true,
+            Halt::LogRoom => self.input.capacity() > RECEIVE_BYTES,
+            _ => needs.turn,
+        };
         self.release_memory(cx.buffers, spare, waits || self.activity == Activity::Receiving);
         let stays_admitted = goes_on
             && !waits
@@ -248,7 +252,9 @@ impl Connection {
             self.admitted_at_bytes = self.moved_bytes;
         }
         let is_parked = waits || self.activity != Activity::Working;
-        cx.buffers.budget.report(id, Holding { bytes: self.held_bytes(), is_parked, stays_admitted });
+        cx.buffers
+            .budget
+            .report(id, Holding { bytes: self.held_bytes(), is_parked, stays_admitted });
         needs
     }
 

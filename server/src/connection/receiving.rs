@@ -101,6 +101,9 @@ impl Connection {
         // A parser that has not seen a line's end asks for one more byte.
         let is_line = missing_bytes == 1 && held_bytes >= SMALL_BYTES;
         let (need, more_bytes) = match self.input.capacity() - held_bytes {
+            _ if self.is_mid_record && missing_bytes == 1 && !is_line => {
+                (Need::Window, buffers.budget.receive_bytes())
+            }
             _ if !is_line => (Need::Window, missing_bytes + SMALL_BYTES),
             0 if held_bytes < RECEIVE_BYTES => (Need::Window, RECEIVE_BYTES - held_bytes),
             0 => (Need::Line, held_bytes.min(LINE_STEP_BYTES)),

@@ -68,8 +68,7 @@ pub enum Event<'a> {
         certificate: Option<Digest>,
     },
     Received(&'a [u8]),
-    /// Part of a TLS record has come. The [`ReceiveLimit`] is too low for the rest, which is left for
-    /// [`Net::receive_now`].
+    /// Part of a TLS record has come. The rest is left for [`Net::receive_now`].
     Incomplete,
     /// The client will send no more, but may still read.
     Ended,

@@ -139,7 +139,7 @@ impl Stream {
         if let Some(cause) = self.failure.take() {
             return Err(cause);
         }
-        let may_defer = std::mem::take(&mut self.has_news) && scratch.len() < RECEIVE_BYTES;
+        let has_news = std::mem::take(&mut self.has_news);
         while self.wanted {
             if !self.session.is_handshaking() && !std::mem::replace(&mut self.announced, true) {
                 let own = self.session.peer_certificates().and_then(<[_]>::first);
@@ -156,7 +156,7 @@ impl Stream {
                 // Few clients send a close alert. Truncation is harmless, as an incomplete request
                 // is never carried out.
                 Err(_) if self.ended => report(Event::Ended),
-                Err(_) if may_defer && self.announced && !self.inbound.is_empty() => {
+                Err(_) if has_news && self.announced && !self.inbound.is_empty() => {
                     report(Event::Incomplete);
                 }
                 Err(_) => break,

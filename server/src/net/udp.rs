@@ -177,9 +177,9 @@ impl<'a, N: Net> WithUdp<'a, N> {
     fn report_due(&mut self, report: &mut impl FnMut(usize, Event<'_>)) {
         for (id, due) in self.due.drain(..) {
             let event = match due {
-                Due::Input => {
-                    self.exchanges[id].take_input(RECEIVE_BYTES).map_or(Event::Ended, Event::Received)
-                }
+                Due::Input => self.exchanges[id]
+                    .take_input(RECEIVE_BYTES)
+                    .map_or(Event::Ended, Event::Received),
                 Due::Sent(bytes) => Event::Sent(bytes),
                 Due::Broken => Event::Broken,
             };

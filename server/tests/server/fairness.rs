@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use serde_json::json;
 use windrow_bench::{Crowd, Dataset, Generator, Link, Round, Served, Workload};
 
-use crate::support::{Client, Server, Setup, TLS, eventually, make_certificates, noise, output_of, python};
+use crate::support::{Client, Setup, TLS, eventually, make_certificates, noise, output_of, python};
 
 const NETS: [&str; 2] = ["--net uring -t 1", "--net epoll -t 2"];
 
@@ -48,9 +48,7 @@ fn crowds_and_slow_clients_are_all_served_within_the_default_memory() {
             if matches!(crowd.round, Round::Gets(_)) {
                 crowd.store(server.address()).unwrap();
             }
-            eventually("the last crowd has gone", || {
-                server.client().stat("curr_connections") < 10
-            });
+            eventually("the last crowd has gone", || server.client().stat("curr_connections") < 10);
             let mut gathered = crowd.gather(server.address()).unwrap();
             server.signal(Signal::STOP);
             gathered.begin().unwrap();
@@ -102,7 +100,7 @@ fn requests_of_every_kind_pass_while_unfinished_lines_hold_the_memory() {
         let server = setup.start(&format!("--device {net}:256M {flags}"));
         let plain = ([127, 0, 0, 2], server.address().port()).into();
         fill_index(plain);
-        let line = format!("get{}", " key".repeat(3000));
+        let line = format!("get{}", " not".repeat(3000));
         let mut holders: Vec<Client> = (0..60).map(|_| Client::connect(plain)).collect();
         holders.iter_mut().for_each(|holder| holder.send(&line));
 

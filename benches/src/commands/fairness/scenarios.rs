@@ -16,8 +16,10 @@ const SOUND: &str = "none dropped, within `-m` + 10%";
 
 pub(super) fn crowd(bench: Bench<'_>, section: &mut Section) -> Result<()> {
     let crowd = Crowd::new(bench.clients(900), 100_000, Round::GetOrSet);
-    section.work =
-        format!("{} clients each send one request at a time: a get or a set of 100 KB.", crowd.clients);
+    section.work = format!(
+        "{} clients each send one request at a time: a get or a set of 100 KB.",
+        crowd.clients
+    );
     let outcome = run_alone(bench, &crowd, section)?;
     let ratio = outcome.figure("× the mean at p99", |_, latency| latency.p99_us / latency.mean_us);
     let met = outcome.is_sound && ratio.value <= 8.0;
@@ -27,23 +29,26 @@ pub(super) fn crowd(bench: Bench<'_>, section: &mut Section) -> Result<()> {
 }
 
 pub(super) fn uploaders(bench: Bench<'_>, section: &mut Section) -> Result<()> {
-    let slow =
-        Crowd { link: Link::Uploads(500_000), ..Crowd::new(bench.clients(100), 500_000, Round::Set) };
+    let slow = Crowd {
+        link: Link::Uploads(500_000),
+        ..Crowd::new(bench.clients(100), 500_000, Round::Set)
+    };
     section.work = format!(
         "One client gets 30 KB every 10 ms, while {} clients upload 500 KB at 500 KB/s each.",
         slow.clients
     );
     let fast = fast_client(&slow);
-    let outcome = Trial::beside_memcached(bench, slow.clients, 1)?.run(section, |server, time| {
-        let address = server.address();
-        fast.store(address)?;
-        std::thread::scope(|scope| {
-            let uploads = scope.spawn(|| slow.run(address, time));
-            let gets = fast.run(address, time)?;
-            let uploads = uploads.join().expect("a crowd does not panic")?;
-            Ok(Served { dropped: gets.dropped + uploads.dropped, ..gets })
-        })
-    })?;
+    let outcome =
+        Trial::beside_memcached(bench, slow.clients, 1)?.run(section, |server, time| {
+            let address = server.address();
+            fast.store(address)?;
+            std::thread::scope(|scope| {
+                let uploads = scope.spawn(|| slow.run(address, time));
+                let gets = fast.run(address, time)?;
+                let uploads = uploads.join().expect("a crowd does not panic")?;
+                Ok(Served { dropped: gets.dropped + uploads.dropped, ..gets })
+            })
+        })?;
     judge_fast_client(&outcome, section);
     Ok(())
 }
@@ -96,7 +101,8 @@ pub(super) fn burst(
 
 pub(super) fn tenant_rate(bench: Bench<'_>, section: &mut Section) -> Result<()> {
     let Bench { options, rig } = bench;
-    let (admin, memory_mib) = (Admin::new(&options.windrow, rig.folder(0)?)?, options.memory.into());
+    let (admin, memory_mib) =
+        (Admin::new(&options.windrow, rig.folder(0)?)?, options.memory.into());
     let mut server = trial::start_windrow(bench, memory_mib, &admin.server_flags())?;
     let password = admin.create("filler", options.device_size * 5 / 8)?;
     let index_keys = admin.counter("windrow_index_capacity_items")?;
@@ -106,8 +112,10 @@ pub(super) fn tenant_rate(bench: Bench<'_>, section: &mut Section) -> Result<()>
     admin.manage(&["resize", "limited", "--max-bytes-per-second", &limit])?;
 
     let crowd = Crowd { login, ..Crowd::new(bench.clients(80), 100_000, Round::Set) };
-    section.work =
-        format!("A tenant that is limited to 10 MB/s sets 100 KB on {} connections.", crowd.clients);
+    section.work = format!(
+        "A tenant that is limited to 10 MB/s sets 100 KB on {} connections.",
+        crowd.clients
+    );
     let outcome = Trial::alone(bench, memory_mib, server)?
         .run(section, |server, time| crowd.run(server.address(), time))?;
     let share = outcome.figure("% of the limit", |turn, _| {
@@ -128,7 +136,8 @@ pub(super) fn stalled(bench: Bench<'_>, section: &mut Section) -> Result<()> {
         stalling.clients
     );
     let fast = fast_client(&stalling);
-    let large = Crowd { first_key: fast.first_key + 1, ..Crowd::new(1, 1_000_000, Round::SetAndGet) };
+    let large =
+        Crowd { first_key: fast.first_key + 1, ..Crowd::new(1, 1_000_000, Round::SetAndGet) };
     let trial = Trial::beside_memcached(bench, stalling.clients, 1)?;
     let outcome = trial.run(section, |server, time| {
         let address = server.address();
@@ -151,7 +160,11 @@ fn run_alone(bench: Bench<'_>, crowd: &Crowd, section: &mut Section) -> Result<O
 
 /// Its pauses keep a few long waits from vanishing among many quick gets.
 fn fast_client(others: &Crowd) -> Crowd {
-    Crowd { first_key: others.clients, link: Link::Pausing, ..Crowd::new(1, 30_000, Round::Gets(1)) }
+    Crowd {
+        first_key: others.clients,
+        link: Link::Pausing,
+        ..Crowd::new(1, 30_000, Round::Gets(1))
+    }
 }
 
 fn judge_fast_client(outcome: &Outcome, section: &mut Section) {

@@ -73,8 +73,8 @@ impl<'a> Trial<'a> {
         let turn = &turn;
         let sides = self.servers.iter().zip(&turns).map(|(loaded, turns)| {
             Side::new(&loaded.name, move |time| {
-                let served =
-                    loaded.awake(|server, _| turn(server, time).map_err(|error| server.explain(error)))?;
+                let served = loaded
+                    .awake(|server, _| turn(server, time).map_err(|error| server.explain(error)))?;
                 turns.borrow_mut().push(served);
                 Ok(Sample {
                     per_second: served.rounds as f64 / served.seconds,
@@ -121,7 +121,12 @@ impl Outcome {
 pub(super) fn start_windrow(bench: Bench<'_>, memory_mib: u64, flags: &[&str]) -> Result<Server> {
     let Bench { options, rig } = bench;
     let place = &rig.place(Slot::First, options.device_size)?;
-    options.windrow.start_empty(&windrow::Setup { place, memory_mib, cores: &rig.cores.server, flags })
+    options.windrow.start_empty(&windrow::Setup {
+        place,
+        memory_mib,
+        cores: &rig.cores.server,
+        flags,
+    })
 }
 
 /// Fills the hot cache or the index, so that no unused memory hides what connections take.

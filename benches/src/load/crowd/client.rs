@@ -58,7 +58,8 @@ impl Client {
     /// Does what its pace and its socket allow. Returns false once it is done or has been closed.
     pub fn pump(&mut self, common: &mut Common, duration: Duration, is_tick: bool) -> Result<bool> {
         let link = common.crowd.link;
-        let is_over = |common: &Common| common.start.is_some_and(|start| start.elapsed() >= duration);
+        let is_over =
+            |common: &Common| common.start.is_some_and(|start| start.elapsed() >= duration);
         loop {
             if self.awaited.is_empty() {
                 if self.began.is_some() && is_over(common) {

@@ -224,7 +224,10 @@ impl Gathered {
                 continue;
             }
             // An interrupted wait merely returns early.
-            let _ = self.poll.poll(&mut events, tick_at.checked_duration_since(Instant::now()).or(Some(Duration::ZERO)));
+            let _ = self.poll.poll(
+                &mut events,
+                tick_at.checked_duration_since(Instant::now()).or(Some(Duration::ZERO)),
+            );
             for event in &events {
                 if let Some(client) = &mut self.clients[event.token().0] {
                     client.wake();

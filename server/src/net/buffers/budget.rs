@@ -158,7 +158,9 @@ impl Budget {
             }
         });
         if self.overdrafts != [0; 2] && !self.is_admitted(id) {
-            for (overdraft, count) in self.accounts[id].overdrafts.iter_mut().zip(&mut self.overdrafts) {
+            for (overdraft, count) in
+                self.accounts[id].overdrafts.iter_mut().zip(&mut self.overdrafts)
+            {
                 let repaid = overdraft.take_if(|before| holding.bytes <= *before + REMNANT_BYTES);
                 *count -= usize::from(repaid.is_some());
             }

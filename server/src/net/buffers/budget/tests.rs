@@ -92,6 +92,26 @@ fn clients_that_stall_once_admitted_cannot_overdraw_without_end() {
 }
 
 #[test]
+fn windows_that_wait_for_the_log_cannot_overdraw_without_end() {
+    let mut budget = budget(1000);
+    let full = Holding { bytes: WINDOW_BYTES, is_parked: false, stays_admitted: false };
+    let mut holders =
+        Vec::from_iter((0..1000).filter(|&id| budget.grants(id, Need::Window, WINDOW_BYTES)));
+    for _ in 0..1000 {
+        holders.iter().for_each(|&id| budget.report(id, full));
+        holders.extend(admitted(&mut budget));
+    }
+    assert!(budget.used_bytes() <= OWN_BYTES);
+
+    // The holder of an overdraft may go on to its next window, since the queue waits for it.
+    let last = *holders.last().unwrap();
+    assert!(budget.grants(last, Need::Window, WINDOW_BYTES));
+    budget.report(last, WAITING);
+    assert_eq!(admitted(&mut budget), [last + 1]);
+    assert!(!budget.grants(last, Need::Window, WINDOW_BYTES));
+}
+
+#[test]
 fn long_lines_finish_one_by_one_and_let_windows_pass() {
     const LINE_BYTES: usize = 2 << 20;
     let mut budget = budget(61);
