@@ -105,13 +105,13 @@ impl Connection {
                 (Need::Window, buffers.budget.receive_bytes())
             }
             _ if !is_line => (Need::Window, missing_bytes + SMALL_BYTES),
-            0 if held_bytes < RECEIVE_BYTES => (Need::Window, RECEIVE_BYTES - held_bytes),
-            0 => (Need::Line, held_bytes.min(LINE_STEP_BYTES)),
+            0 if held_bytes < RECEIVE_BYTES => (Need::Line, RECEIVE_BYTES - held_bytes),
+            0 => (Need::LongLine, held_bytes.min(LINE_STEP_BYTES)),
             free_bytes => (Need::Window, free_bytes.min(LINE_STEP_BYTES)),
         };
         // What a TLS record starts is unknown until it is decrypted. With room for any window, its
         // plain text will not have to wait in memory.
-        let least_bytes = if self.is_mid_record { INLINE_BYTES_MAX } else { 0 };
+        let least_bytes = if self.is_mid_record && !is_line { INLINE_BYTES_MAX } else { 0 };
         buffers.grants(id, need, least_bytes.max(held_bytes + more_bytes), 0).then_some(more_bytes)
     }
 }

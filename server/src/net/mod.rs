@@ -7,6 +7,7 @@ pub mod readiness;
 mod receive_ring;
 mod tls;
 pub mod tls_config;
+mod tls_session;
 mod udp;
 mod udp_frame;
 pub mod unix_socket;

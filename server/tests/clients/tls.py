@@ -1,7 +1,10 @@
 """The client's side of the tests of -Z. The second argument names the part to run."""
 
+import contextlib
+import socket
 import ssl
 import sys
+import time
 
 from pymemcache.client.base import Client
 
@@ -27,6 +30,43 @@ def traffic() -> None:
         expect(stream.recv(1), b"")
 
 
+def awkward() -> None:
+    """Records that come in pieces, tiny records, and a close alert right behind the requests."""
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    tls = context().wrap_bio(incoming, outgoing, server_hostname=HOST)
+    stream = socket.create_connection((HOST, PORT), TIMEOUT_S)
+    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def flush(piece_bytes: int) -> None:
+        while piece := outgoing.read(piece_bytes):
+            stream.sendall(piece)
+            time.sleep(0.0002)
+
+    while not tls.version():
+        try:
+            tls.do_handshake()
+        except ssl.SSLWantReadError:
+            flush(7)
+            incoming.write(stream.recv(1 << 16))
+    value = LARGE[:70_000]
+    request = b"set awkward 0 0 70000\r\n" + value + b"\r\n"
+    for record_bytes, piece_bytes in ((1 << 14, 1000), (10, 5000)):
+        for start in range(0, len(request), record_bytes):
+            tls.write(request[start : start + record_bytes])
+        flush(piece_bytes)
+    tls.write(b"get awkward\r\n")
+    with contextlib.suppress(ssl.SSLWantReadError):
+        tls.unwrap()
+    flush(1 << 16)
+    while piece := stream.recv(1 << 16):
+        incoming.write(piece)
+    replies = b""
+    with contextlib.suppress(ssl.SSLZeroReturnError):
+        while piece := tls.read(1 << 16):
+            replies += piece
+    expect(replies, b"STORED\r\n" * 2 + b"VALUE awkward 0 70000\r\n" + value + b"\r\nEND\r\n")
+
+
 def handshakes() -> None:
     old, narrow = context("alice"), context("alice")
     old.maximum_version = narrow.maximum_version = ssl.TLSVersion.TLSv1_2
@@ -44,4 +84,5 @@ def name() -> None:
     print(certificate["subject"][0][0][1])
 
 
-{"traffic": traffic, "handshakes": handshakes, "name": name}[sys.argv[2]]()
+PARTS = {"traffic": traffic, "awkward": awkward, "handshakes": handshakes, "name": name}
+PARTS[sys.argv[2]]()

@@ -112,9 +112,10 @@ fn requests_of_every_kind_pass_while_unfinished_lines_hold_the_memory() {
         client.set("k", b"v");
         let hits = client.converse(&format!("get{}|", " k".repeat(20_000)));
         assert_eq!(hits.matches("VALUE k 0 1|v|").count(), 20_000);
-        if let Some(mut python) = python("pymemcache", "tls.py") {
+        for part in ["traffic", "awkward"] {
+            let Some(mut python) = python("pymemcache", "tls.py") else { break };
             let port = server.address().port().to_string();
-            output_of(python.args([&port, "traffic"]).current_dir(setup.path("")));
+            output_of(python.args([&port, part]).current_dir(setup.path("")));
         }
         holders.iter_mut().for_each(|holder| assert_eq!(holder.ask(""), "END"));
     }

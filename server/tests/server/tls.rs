@@ -22,6 +22,7 @@ fn values_of_every_size_pass_through_both_versions() {
     for paths in PATHS {
         let server = setup.start(&format!("--device store:64M {TLS} {paths}"));
         run(&setup, &server, "tls.py", &["traffic"]);
+        run(&setup, &server, "tls.py", &["awkward"]);
     }
 }
 

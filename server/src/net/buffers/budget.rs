@@ -11,18 +11,21 @@ use crate::net::{RECEIVE_BYTES, SMALL_BYTES};
 
 /// What a connection may keep of an overdraft, and still give its place to another.
 const REMNANT_BYTES: usize = 4 << 10;
+const NEEDS: usize = 3;
 
 /// What memory is wanted for. Each kind has a queue of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     /// Work that can end without the client, so that the memory soon comes back.
     Window,
-    /// More of a long line, whose end may be far off.
+    /// More of a line, which is of no use until the client has sent its end.
     Line,
+    /// The same past [`RECEIVE_BYTES`], where the end may be far off.
+    LongLine,
 }
 
 impl Need {
-    const BOTH: [Self; 2] = [Self::Window, Self::Line];
+    const ALL: [Self; NEEDS] = [Self::Window, Self::Line, Self::LongLine];
 
     /// How many connections at a time are admitted although there is no room. Without them, those
     /// that wait could hold all the memory. An overdraft lasts until it is paid back, and its holder
@@ -30,7 +33,8 @@ impl Need {
     fn overdrafts_max(self) -> usize {
         match self {
             Self::Window => 4,
-            Self::Line => 1,
+            Self::Line => 16,
+            Self::LongLine => 1,
         }
     }
 }
@@ -43,7 +47,7 @@ struct Account {
     is_parked: bool,
     queued: Option<Need>,
     /// By need: what it held when its overdraft began.
-    overdrafts: [Option<usize>; 2],
+    overdrafts: [Option<usize>; NEEDS],
 }
 
 impl Account {
@@ -73,8 +77,8 @@ pub struct Budget {
     /// By connection id.
     accounts: Vec<Account>,
     /// By need: each connection's id, and the bytes that it wants.
-    queues: [VecDeque<(usize, usize)>; 2],
-    overdrafts: [usize; 2],
+    queues: [VecDeque<(usize, usize)>; NEEDS],
+    overdrafts: [usize; NEEDS],
 }
 
 impl Budget {
@@ -86,7 +90,7 @@ impl Budget {
             parked_bytes: 0,
             accounts: Vec::new(),
             queues: Default::default(),
-            overdrafts: [0; 2],
+            overdrafts: [0; NEEDS],
         }
     }
 
@@ -129,7 +133,7 @@ impl Budget {
 
     /// Admits the connections that have waited longest, as far as there is room.
     pub fn admit(&mut self, mut admitted: impl FnMut(usize)) {
-        for need in Need::BOTH {
+        for need in Need::ALL {
             while let Some(&(id, bytes)) = self.queues[need as usize].front() {
                 if !self.fits(id, need, bytes) {
                     if self.overdrafts[need as usize] == need.overdrafts_max() {
@@ -157,7 +161,7 @@ impl Budget {
                 account.admitted_bytes = 0;
             }
         });
-        if self.overdrafts != [0; 2] && !self.is_admitted(id) {
+        if self.overdrafts != [0; NEEDS] && !self.is_admitted(id) {
             for (overdraft, count) in
                 self.accounts[id].overdrafts.iter_mut().zip(&mut self.overdrafts)
             {
@@ -177,7 +181,8 @@ impl Budget {
         self.parked_bytes += account.parked_bytes();
     }
 
-    /// The last quarter of the core's memory is left for spare buffers.
+    /// The last quarter of the core's memory is left for spare buffers. Lines leave another quarter,
+    /// so that clients that stall in one cannot stop the windows.
     fn fits(&self, id: usize, need: Need, bytes: usize) -> bool {
         let more_bytes = bytes.saturating_sub(self.accounts[id].used_bytes());
         let quarters = if need == Need::Window { 3 } else { 2 };
@@ -223,7 +228,7 @@ impl Budget {
 
     /// Whether others need the memory of clients that make no progress.
     pub fn is_short(&self) -> bool {
-        self.is_tight() || !self.queues[Need::Line as usize].is_empty()
+        self.is_tight() || self.queues.iter().any(|queue| !queue.is_empty())
     }
 
     /// How much a connection may receive without being admitted.

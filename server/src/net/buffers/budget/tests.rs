@@ -87,7 +87,7 @@ fn clients_that_stall_once_admitted_cannot_overdraw_without_end() {
     }
     assert!(budget.used_bytes() <= OWN_BYTES && budget.is_short());
     (0..1000).for_each(|id| budget.close(id));
-    assert_eq!((budget.used_bytes(), budget.parked_bytes(), budget.overdrafts), (0, 0, [0; 2]));
+    assert_eq!((budget.used_bytes(), budget.parked_bytes(), budget.overdrafts), (0, 0, [0; NEEDS]));
     assert!(!budget.is_short());
 }
 
@@ -112,13 +112,27 @@ fn windows_that_wait_for_the_log_cannot_overdraw_without_end() {
 }
 
 #[test]
+fn clients_that_stall_in_a_line_leave_room_for_windows() {
+    let mut budget = budget(1000);
+    let stalled = Holding { bytes: RECEIVE_BYTES, ..WAITING };
+    for id in 100..1000 {
+        if budget.grants(id, Need::Line, RECEIVE_BYTES) {
+            budget.report(id, stalled);
+        }
+        admitted(&mut budget).into_iter().for_each(|id| budget.report(id, stalled));
+    }
+    let (waits, peak_bytes) = run_crowd(&mut budget, 100);
+    assert!(mean(&waits) < 50 && peak_bytes <= OWN_BYTES && budget.is_short());
+}
+
+#[test]
 fn long_lines_finish_one_by_one_and_let_windows_pass() {
     const LINE_BYTES: usize = 2 << 20;
     let mut budget = budget(61);
     let (mut held, mut runnable, mut finished) = ([0; 60], Vec::from_iter(0..60), 0);
     while !runnable.is_empty() {
         for id in std::mem::take(&mut runnable) {
-            if budget.grants(id, Need::Line, held[id] + (64 << 10)) {
+            if budget.grants(id, Need::LongLine, held[id] + (64 << 10)) {
                 held[id] = (held[id] + (64 << 10)) % LINE_BYTES;
                 budget.report(id, Holding { bytes: held[id], ..WAITING });
                 if held[id] == 0 { finished += 1 } else { runnable.push(id) }
