@@ -48,7 +48,7 @@ impl<'a> Admin<'a> {
         Ok(created["password"].as_str().context("a new tenant has no password")?.to_owned())
     }
 
-    /// One of the whole server's counters, named with its labels. A tenant's `stats` has none.
+    /// One of the whole server's counters or gauges, named with its labels. A tenant's `stats` has none.
     pub fn counter(&self, name: &str) -> Result<u64> {
         let fetch = || {
             let mut stream = TcpStream::connect(&self.address)?;
@@ -57,7 +57,7 @@ impl<'a> Admin<'a> {
             std::io::read_to_string(stream.take(PAGE_BYTES_MAX))
         };
         let page = fetch().with_context(|| format!("cannot get /metrics from {}", self.address))?;
-        let value = |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok();
-        page.lines().find_map(value).with_context(|| format!("/metrics has no counter {name}"))
+        let value = |line: &str| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<f64>().ok();
+        Ok(page.lines().find_map(value).with_context(|| format!("/metrics has no {name}"))? as u64)
     }
 }

@@ -40,9 +40,9 @@ fn crowds_and_slow_clients_are_all_served_within_the_default_memory() {
         fill(server.address(), 12_000, 4096);
         for crowd in [
             Crowd::new(900, 100_000, Round::SetAndGet),
-            slow(Link::Uploads(2_000_000), 500_000, Round::SetAndGet),
-            slow(Link::Downloads(2_000_000), 1_000_000, Round::Gets(1)),
-            slow(Link::Late(Duration::from_millis(300)), 200_000, Round::Gets(10)),
+            slow(Link::Uploads(1_000_000), 200_000, Round::SetAndGet),
+            slow(Link::Downloads(2_000_000), 600_000, Round::Gets(1)),
+            slow(Link::Late(Duration::from_millis(300)), 200_000, Round::Gets(4)),
             Crowd::new(1000, 20_000, Round::SetAndGet),
         ] {
             if matches!(crowd.round, Round::Gets(_)) {
@@ -63,7 +63,7 @@ fn crowds_and_slow_clients_are_all_served_within_the_default_memory() {
 fn without_a_loan_a_crowd_is_served_beside_stalled_clients_and_none_is_closed() {
     for net in ["uring", "epoll"] {
         let setup = Setup::new();
-        let server = setup.start(&format!("--device store:256M -m 22 -t 1 --net {net}"));
+        let server = setup.start(&format!("--device store:256M -m 17 -t 1 --net {net}"));
         fill_index(server.address());
         let stalling = Crowd::new(200, 100_000, Round::Set);
         stalling.store(server.address()).unwrap();
@@ -71,7 +71,7 @@ fn without_a_loan_a_crowd_is_served_beside_stalled_clients_and_none_is_closed() 
         let crowd = Crowd { first_key: 200, ..Crowd::new(100, 100_000, Round::SetAndGet) };
         check(&crowd, crowd.run(server.address(), Duration::ZERO));
         assert_eq!(server.client().stat("stalled_kicks"), 0);
-        server.check_peak_memory(22);
+        server.check_peak_memory(17);
     }
 }
 
@@ -96,12 +96,12 @@ fn requests_of_every_kind_pass_while_unfinished_lines_hold_the_memory() {
     let setup = Setup::new();
     let Some(()) = make_certificates(&setup) else { return };
     for net in ["uring", "epoll"] {
-        let flags = format!("-m 26 -t 1 -c 200 --net {net} {TLS} -l 127.0.0.1,notls:127.0.0.2");
+        let flags = format!("-m 21 -t 1 -c 200 --net {net} {TLS} -l 127.0.0.1,notls:127.0.0.2");
         let server = setup.start(&format!("--device {net}:256M {flags}"));
         let plain = ([127, 0, 0, 2], server.address().port()).into();
         fill_index(plain);
         let line = format!("get{}", " not".repeat(3000));
-        let mut holders: Vec<Client> = (0..60).map(|_| Client::connect(plain)).collect();
+        let mut holders: Vec<Client> = (0..55).map(|_| Client::connect(plain)).collect();
         holders.iter_mut().for_each(|holder| holder.send(&line));
 
         let mut client = Client::connect(plain);

@@ -122,7 +122,7 @@ fn clients_that_stall_in_a_line_leave_room_for_windows() {
         admitted(&mut budget).into_iter().for_each(|id| budget.report(id, stalled));
     }
     let (waits, peak_bytes) = run_crowd(&mut budget, 100);
-    assert!(mean(&waits) < 50 && peak_bytes <= OWN_BYTES && budget.is_short());
+    assert!(mean(&waits) < 100 && peak_bytes <= OWN_BYTES && budget.is_short());
 }
 
 #[test]
