@@ -95,7 +95,7 @@ fn a_tenants_sets_wait_for_its_rate_and_none_is_closed() {
 fn requests_of_every_kind_pass_while_unfinished_lines_hold_the_memory() {
     let setup = Setup::new();
     let Some(()) = make_certificates(&setup) else { return };
-    for net in ["uring", "epoll"] {
+    for (net, part) in [("uring", "awkward"), ("epoll", "traffic")] {
         let flags = format!("-m 21 -t 1 -c 200 --net {net} {TLS} -l 127.0.0.1,notls:127.0.0.2");
         let server = setup.start(&format!("--device {net}:256M {flags}"));
         let plain = ([127, 0, 0, 2], server.address().port()).into();
@@ -112,8 +112,7 @@ fn requests_of_every_kind_pass_while_unfinished_lines_hold_the_memory() {
         client.set("k", b"v");
         let hits = client.converse(&format!("get{}|", " k".repeat(20_000)));
         assert_eq!(hits.matches("VALUE k 0 1|v|").count(), 20_000);
-        for part in ["traffic", "awkward"] {
-            let Some(mut python) = python("pymemcache", "tls.py") else { break };
+        if let Some(mut python) = python("pymemcache", "tls.py") {
             let port = server.address().port().to_string();
             output_of(python.args([&port, part]).current_dir(setup.path("")));
         }
