@@ -45,6 +45,7 @@ pub(super) async fn write_buffer(cx: &DriveContext, bytes: usize) -> io::Result<
 struct Taken {
     partitions: Vec<(usize, Captured)>,
     floors: Vec<(TenantId, TenantFloor)>,
+    needs_checkpoint: bool,
 }
 
 pub(super) struct Flusher<'a> {
@@ -173,7 +174,7 @@ impl<'a> Flusher<'a> {
         };
         let (mut buffer, mut taken) = (RoundBuffer::default(), Taken::default());
         self.capture(&mut buffer, &mut taken, scope_of, false);
-        if self.journal.has_room_for(&buffer, drive.unit_bytes()) {
+        if !taken.needs_checkpoint && self.journal.has_room_for(&buffer, drive.unit_bytes()) {
             let queued = if taken.partitions.is_empty() { 0 } else { drive.writes().pushed() };
             self.commit(buffer, queued).await?;
             self.note_durable(taken);
@@ -213,8 +214,11 @@ impl<'a> Flusher<'a> {
         let drive = self.cx.drive();
         for (number, partition) in drive.partitions().iter().enumerate() {
             let Some(scope) = scope_of(number) else { continue };
-            let captured =
-                buffer.about(number as u16, |buffer| partition.lock().capture(buffer, scope));
+            let captured = buffer.about(number as u16, |buffer| {
+                let mut guard = partition.lock();
+                taken.needs_checkpoint |= guard.needs_checkpoint();
+                guard.capture(buffer, scope)
+            });
             if captured.as_ref().is_some_and(|captured| captured.is_unsettled) {
                 drive.group_commit().mark_dirty(number);
             }
@@ -252,7 +256,7 @@ impl<'a> Flusher<'a> {
         Ok(())
     }
 
-    fn note_durable(&self, Taken { partitions, floors }: Taken) {
+    fn note_durable(&self, Taken { partitions, floors, .. }: Taken) {
         let drive = self.cx.drive();
         floors.into_iter().for_each(|(id, floor)| drive.note_durable_floor(id, floor.serial));
         for (number, captured) in partitions {
@@ -291,14 +295,8 @@ impl<'a> Flusher<'a> {
         for partition in drive.partitions() {
             let is_sealed = || partition.lock().logs_mut().seal().is_ok() || drive.has_failed();
             cx.wait_until(|| is_sealed().then_some(())).await;
+            partition.lock().settle_next_round();
         }
-        // A key that is still changing settles only in a second round.
-        self.capture(
-            &mut RoundBuffer::default(),
-            &mut Taken::default(),
-            |_| Some(Scope::Changes),
-            false,
-        );
         // Either half will do for the next start, so damage to one costs nothing.
         self.checkpoint(Taken::default()).await?;
         self.journal.root.flushed = self.journal.head();

@@ -16,6 +16,8 @@ pub(crate) enum Failpoint {
     /// A change to a record that reclaim has just copied does not make the original's segment
     /// overdue.
     OriginalForgotten,
+    /// A change counts as recovered if it lay where a batch from the journal has its padding.
+    PaddingTakenForRecords,
     /// Recovery mistakes damage for a torn tail.
     DamageTakenForTornTail,
     /// Both copies of the superblock are written before either is flushed.

@@ -36,6 +36,8 @@ pub(crate) const BUCKET_BYTES: usize = BUCKET_SLOTS * size_of::<u64>();
 const CROWDED_PERCENT: usize = 93;
 /// At this load, new keys must wait for room.
 const FULL_PERCENT: usize = 96;
+/// A store that does not evict keeps what lies past this for overwrites of large values.
+const RESERVED_FROM_PERCENT: usize = 94;
 
 /// An entry's place in the table, good until the next change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,6 +118,10 @@ impl Index {
     /// How many entries it holds before it is crowded.
     pub fn capacity(&self) -> usize {
         self.words.len() * CROWDED_PERCENT / 100
+    }
+
+    pub fn unreserved_room(&self) -> usize {
+        (self.words.len() * RESERVED_FROM_PERCENT / 100).saturating_sub(self.len())
     }
 
     pub fn is_crowded(&self) -> bool {

@@ -18,7 +18,8 @@ pub(crate) struct Batch {
     pub entries: Vec<Entry>,
     /// How many of its values fail their checksum.
     pub damaged_values: u64,
-    /// Where the next batch starts.
+    /// Where its records end, and where the next batch starts.
+    pub records_end: u32,
     pub end: u32,
     pub flushed: Position,
     pub origin: Origin,
@@ -78,8 +79,9 @@ impl<'a> SegmentScanner<'a> {
         let flaw = self.flaw_in(start, bytes);
         let data = &self.window[start - self.window_start..][..bytes];
         let end = (start + self.codec.identity.layout.padded(bytes)) as u32;
+        let (records_end, flushed) = ((start + bytes) as u32, header.flushed);
         let mut batch =
-            Batch { entries: Vec::new(), damaged_values: 0, end, flushed: header.flushed, origin };
+            Batch { entries: Vec::new(), damaged_values: 0, records_end, end, flushed, origin };
         let mut at = HEADER_BYTES;
         while at < bytes {
             self.reached = (start + at) as u32;

@@ -28,6 +28,7 @@ impl Barrier {
     /// Adds every change that any core has made so far.
     pub(crate) fn add_all(&mut self, store: &StoreState) {
         for (number, drive) in store.drives().iter().enumerate() {
+            drive.partitions().iter().for_each(|partition| partition.lock().settle_next_round());
             self.add(number, drive.group_commit().ask_for_flush(u64::MAX));
         }
     }

@@ -24,6 +24,20 @@ pub(crate) fn check_room(cx: &DriveContext, growth_bytes: u64) -> Result<(), Ref
     if has_room { Ok(()) } else { Err(Refusal::Full) }
 }
 
+/// Refuses new entries that would leave the index of a drive that may not evict no room for the
+/// chunks that replace others.
+pub(crate) fn check_index_room(
+    cx: &DriveContext,
+    guard: &mut PartitionGuard<'_>,
+    entries: u64,
+) -> Result<(), Refusal> {
+    if entries == 0 || cx.store().config().evict || guard.index_can_grow_by(entries) {
+        return Ok(());
+    }
+    guard.pressure().set_refused_key(true);
+    Err(no_room(cx, guard))
+}
+
 /// The refusal for a record that [`PartitionGuard::put`] did not take.
 pub(crate) fn no_room(cx: &DriveContext, guard: &mut PartitionGuard<'_>) -> Refusal {
     let index_is_full = !cx.store().config().evict

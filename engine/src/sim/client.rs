@@ -127,6 +127,9 @@ impl Client {
                 Wait::Nothing
             }
             Err(Refusal::Busy) => Wait::Retry,
+            Err(Refusal::Full) if self.upload.as_ref().is_some_and(Upload::was_cleared) => {
+                Wait::Done
+            }
             Err(refusal) => {
                 oracle.check_refusal(self.key, refusal, matches!(self.intent, Intent::Delete));
                 Wait::Done
@@ -320,15 +323,8 @@ impl Client {
             Intent::Store { flags, expiry, content } => {
                 oracle.model.check_cas_is_new(cas);
                 let version =
-                    Some(Version { cas, flags: *flags, expiry: *expiry, content: content.clone() });
-                if self.upload.as_ref().is_some_and(Upload::was_cleared) {
-                    // The clearing has removed the value, but it is intact if a crash undoes the
-                    // clearing.
-                    oracle.note_change(self.key, version);
-                    None
-                } else {
-                    version
-                }
+                    Version { cas, flags: *flags, expiry: *expiry, content: content.clone() };
+                Some(version).filter(|_| !self.upload.as_ref().is_some_and(Upload::was_cleared))
             }
             Intent::Touch(expiry) => before.map(|version| Version { expiry: *expiry, ..version }),
             _ => None,

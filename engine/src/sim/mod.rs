@@ -115,7 +115,7 @@ fn a_seed_replays_exactly() {
 type Suits = fn(&Scenario) -> bool;
 
 /// Each failpoint, with the words of the check that must catch it. Any other panic does not count.
-const CAUGHT_BY: [(Failpoint, &str, Suits); 14] = [
+const CAUGHT_BY: [(Failpoint, &str, Suits); 15] = [
     (Failpoint::DroppedFlush, LOST, |_| true),
     (Failpoint::SegmentFreedEarly, REFUSED_AS_DAMAGED, |one| !one.evict),
     (Failpoint::EvictedBeforeRetired, RESURRECTED, |one| one.evict && one.load == Load::Heavy),
@@ -123,6 +123,9 @@ const CAUGHT_BY: [(Failpoint, &str, Suits); 14] = [
     (Failpoint::NoteNotAwaited, RESURRECTED, |one| one.durability == Durability::Consistent),
     (Failpoint::OriginalForgotten, RESURRECTED, |one| {
         one.load != Load::Light && one.durability == Durability::Always
+    }),
+    (Failpoint::PaddingTakenForRecords, RESURRECTED, |one| {
+        one.durability == Durability::Consistent && one.unit_bytes > 4096
     }),
     (Failpoint::DamageTakenForTornTail, NEVER_COUNTED, |one| one.trouble == Trouble::Media),
     (Failpoint::SuperblocksWrittenTogether, BOTH_COPIES, |one| one.load == Load::Light),

@@ -83,11 +83,13 @@ impl Scenario {
         let evict = trouble == Absences || random.u8(..3) != 0;
         let crowded = evict && trouble != Resizes && random.u8(..5) == 0;
         let partitions = match random.u8(..8) {
-            _ if load != Load::Light || disks > 1 => 1,
-            0 | 1 => 8,
+            _ if load == Load::Dense || disks > 1 => 1,
+            0 => 8,
+            1 if load == Load::Light => 8,
             2 => 2,
             _ => 1,
         };
+        let scale = if partitions == 8 { 2 } else { 1 };
         Self {
             load,
             trouble,
@@ -99,14 +101,14 @@ impl Scenario {
             },
             evict,
             disks,
-            disk_bytes: if partitions == 8 { 32 << 20 } else { 16 << 20 },
+            disk_bytes: scale * (16 << 20),
             partitions,
-            unit_bytes: if load == Load::Light && random.u8(..6) == 0 { 16 << 10 } else { 4 << 10 },
+            unit_bytes: if load != Load::Dense && random.u8(..5) == 0 { 16 << 10 } else { 4 << 10 },
             keys: match load {
                 Load::Light => random.usize(4..100),
-                Load::Half => 170,
+                Load::Half => 170 * scale,
                 Load::Dense => 820,
-                Load::Heavy => 500,
+                Load::Heavy => 500 * scale,
             },
             tag_mask: if !crowded && random.u8(..3) == 0 { 1 } else { u32::MAX },
             index_buckets: crowded.then(|| random.usize(3..8)),
@@ -126,6 +128,8 @@ impl Scenario {
             (Load::Dense, _) => random.usize(14_000..18_000),
             (_, 0..2) => random.usize(65_537..200_000),
             (Load::Light, 2..6) => random.usize(..=65_536),
+            // Such a value nearly fills a unit, so a round closes its batch.
+            (Load::Light, 6..14) if self.unit_bytes > 4096 => random.usize(13_500..15_800),
             (Load::Light, 6..25) => random.usize(..6000),
             (Load::Light, _) | (_, 2..10) => random.usize(..200),
             _ => random.usize(25_000..=65_536),

@@ -1,8 +1,8 @@
 //! What reclaim has learnt about making room in one partition's index.
 
 /// A crowded index is swept for expired items, or compacted for dead chunks, if those take at least
-/// this share of it.
-const WORTHWHILE_PERCENT: u64 = 2;
+/// this share of it. It is less than the index's reserve, which dead chunks could otherwise use up.
+const WORTHWHILE_PERCENT: u64 = 1;
 
 #[derive(Default)]
 pub(crate) struct IndexPressure {

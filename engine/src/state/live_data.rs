@@ -93,7 +93,8 @@ impl Charge {
     /// What the record itself takes in its segment, without any chunks.
     pub fn own_bytes(self, pointer: Pointer) -> u32 {
         let read_bytes = pointer.size_bytes_max() as u32;
-        ENTRY_BYTES as u32
+        let serial_bytes = if self.tenant == TenantId::NONE { 0 } else { size_of::<u64>() };
+        (ENTRY_BYTES + serial_bytes) as u32
             + if self.size_bytes == 0 { read_bytes } else { self.size_bytes.min(read_bytes) }
     }
 
@@ -105,10 +106,16 @@ impl Charge {
     }
 }
 
-#[derive(Default)]
 struct Step {
     totals: Totals,
+    first_expiry: u32,
     last_expiry: u32,
+}
+
+impl Step {
+    fn expired(&self, now: u64) -> Totals {
+        if u64::from(self.last_expiry) <= now { self.totals } else { Totals::default() }
+    }
 }
 
 #[derive(Default)]
@@ -119,6 +126,8 @@ pub(crate) struct LiveData {
     /// The indexed items whose expiry step has ended.
     lapsed: Totals,
     lapsed_through: u64,
+    /// The steps that have not ended, but all of whose items had expired by `lapsed_through`.
+    overdue: Totals,
     /// The steps that have not ended, by end time. There are at most 64 for each of 27 widths.
     steps: BTreeMap<u64, Step>,
 }
@@ -151,9 +160,14 @@ impl LiveData {
         match charge.step(since) {
             end if end <= self.lapsed_through => self.lapsed += charge.totals(),
             end => {
-                let step = self.steps.entry(end).or_default();
+                let (expiry, totals) = (charge.expiry.0, Totals::default());
+                let new = Step { totals, first_expiry: expiry, last_expiry: expiry };
+                let step = self.steps.entry(end).or_insert(new);
+                self.overdue -= step.expired(self.lapsed_through);
                 step.totals += charge.totals();
-                step.last_expiry = step.last_expiry.max(charge.expiry.0);
+                step.first_expiry = step.first_expiry.min(expiry);
+                step.last_expiry = step.last_expiry.max(expiry);
+                self.overdue += step.expired(self.lapsed_through);
             }
         }
     }
@@ -165,7 +179,11 @@ impl LiveData {
             return;
         }
         match self.steps.get_mut(&charge.step(since)) {
-            Some(step) => step.totals -= charge.totals(),
+            Some(step) => {
+                self.overdue -= step.expired(self.lapsed_through);
+                step.totals -= charge.totals();
+                self.overdue += step.expired(self.lapsed_through);
+            }
             None => self.lapsed -= charge.totals(),
         }
     }
@@ -180,15 +198,23 @@ impl LiveData {
         while let Some(step) = self.steps.first_entry().filter(|step| *step.key() <= now.into()) {
             self.lapsed += step.remove().totals;
         }
+        self.overdue = Totals::default();
+        self.steps.values().for_each(|step| self.overdue += step.expired(self.lapsed_through));
     }
 
     /// What is in the index and certain to have expired.
     pub fn expired(&self, now: u32) -> Totals {
         let mut expired = self.lapsed;
-        for step in self.steps.values().filter(|step| step.last_expiry <= now) {
-            expired += step.totals;
-        }
+        self.steps.values().for_each(|step| expired += step.expired(now.into()));
         expired
+    }
+
+    /// What counts as live, although some of it has expired.
+    pub fn due(&self, now: u32) -> Totals {
+        let mut due = Totals::default();
+        let is_due = |step: &&Step| (step.first_expiry..step.last_expiry).contains(&now);
+        self.steps.values().filter(is_due).for_each(|step| due += step.totals);
+        due
     }
 
     /// What is live as of the last [`Self::advance`], or a little more. Unlike [`Self::live`], this
@@ -196,6 +222,7 @@ impl LiveData {
     pub fn live_upper_bound(&self) -> Totals {
         let mut live = self.indexed;
         live -= self.lapsed;
+        live -= self.overdue;
         live
     }
 
@@ -225,11 +252,13 @@ mod tests {
             }
             if random.bool() {
                 live_data.advance(now);
+                assert_eq!(live_data.live_upper_bound(), live_data.live(now));
             }
             let live_at =
                 |time| held.iter().filter(|(one, _)| !one.expiry.has_passed(time)).count();
             let counted = live_data.live(now).items as usize;
             assert!((live_at(now)..=live_at(now - 2000 / 32)).contains(&counted));
+            assert!(counted - live_data.due(now).items as usize <= live_at(now));
         }
         for (charge, since) in held {
             live_data.remove(charge, since);

@@ -70,6 +70,15 @@ impl Call<'_, '_> {
             (None, _) if lookup.is_inconclusive() && changes => {
                 return self.refuse_read(Refusal::Failed, how, is_in_a_list);
             }
+            // The miss says that the item is gone for good, but its removal may not be durable yet.
+            (None, None) if self.expires_at_once(how) => {
+                return match self.commit(lookup, key, Change::Delete) {
+                    Err(Refusal::Full | Refusal::Failed) => {
+                        self.refuse_read(Refusal::Failed, how, is_in_a_list)
+                    }
+                    deleted => Ok(deleted.map(|_| false)?),
+                };
+            }
             (None, None) => return Ok(false),
             (None, Some(exptime)) => (
                 self.vivify(lookup, key, exptime, how)?,
@@ -121,13 +130,15 @@ impl Call<'_, '_> {
         how: Retrieval,
         is_in_a_list: bool,
     ) -> Result<bool, Stop> {
-        let seconds_left =
-            how.touch.and_then(|time| self.cx.worker.seconds_left(self.expiry(time)));
-        match (is_in_a_list, seconds_left) {
+        match (is_in_a_list, self.expires_at_once(how)) {
             (false, _) => Err(refusal.into()),
-            (true, Some(0)) => Err(Halt::Broken.into()),
-            (true, _) => Ok(false),
+            (true, true) => Err(Halt::Broken.into()),
+            (true, false) => Ok(false),
         }
+    }
+
+    fn expires_at_once(&self, how: Retrieval) -> bool {
+        how.touch.is_some_and(|time| self.cx.worker.seconds_left(self.expiry(time)) == Some(0))
     }
 
     /// Applies the read's side effects: a new expiry, or taking the lease. A plain read writes

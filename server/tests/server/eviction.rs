@@ -64,6 +64,41 @@ fn at_78_percent_lock_cycles_touches_and_rewrites_evict_nothing() {
 }
 
 #[test]
+fn the_tombstones_of_many_small_items_cause_no_eviction() {
+    const KEYS: u32 = 550_000;
+    let setup = Setup::new();
+    let server = setup.start("--device store:127M -t 1");
+    let mut client = server.client();
+    generator(KEYS, 50).run(server.address(), &Workload::fill(0..KEYS)).unwrap();
+    let deletes = (0..KEYS).step_by(2).map(|number| format!("delete {number:016} noreply\r\n"));
+    client.send(deletes.collect::<String>());
+    let mut load = generator(2 * KEYS, 4000);
+    for first in (KEYS..).step_by(200) {
+        if client.stat("bytes") * 100 / (127 << 20) >= 78 {
+            break;
+        }
+        assert_eq!(client.stat("evictions"), 0);
+        load.run(server.address(), &Workload::fill(first..first + 200)).unwrap();
+    }
+}
+
+#[test]
+fn a_hot_set_of_40_percent_outlasts_a_flood() {
+    // The device holds 16,000 items.
+    const HOT: u32 = 6400;
+    let server = Server::fresh("");
+    let mut load = generator(60_000, 4096);
+    load.run(server.address(), &Workload::fill(0..HOT)).unwrap();
+    for first in (HOT..50_000).step_by(4000) {
+        for _ in 0..2 {
+            let hits = load.run(server.address(), &Workload::read_back(0..HOT)).unwrap().hits;
+            assert!(hits * 100 >= u64::from(HOT) * 98, "{hits} before key {first}");
+        }
+        load.run(server.address(), &Workload::fill(first..first + 4000)).unwrap();
+    }
+}
+
+#[test]
 fn expired_items_do_not_count_as_live() {
     let server = Server::fresh("");
     let mut client = server.client();

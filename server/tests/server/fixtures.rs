@@ -121,6 +121,10 @@ fn a_full_store_of_each_format_takes_a_new_value_for_every_key() {
         let setup = unpack(format, FULL.drives);
         let (server, client) = FULL.serve(format, &setup);
         let mut history = History::new(client, FULL.expected(format));
+        if format == 1 {
+            // The journal has taken 3 of the drive's 64 segments, which it could not spare.
+            history.delete_every(20);
+        }
         history.overwrite_everything();
         server.kill();
         FULL.report(&setup, "check");

@@ -105,7 +105,9 @@ impl Call {
     pub fn touch(&mut self, key: &[u8], time_to_live: Option<Duration>) -> Result<bool> {
         let Attributes { expiry, .. } = self.attributes(time_to_live);
         let amend = |item: Item<'_>| Change::Amend(Attributes { expiry, ..item.attributes() });
-        Ok(self.change(key, Want::Value, |item| item.map(amend))?.is_some())
+        // Another thread's delete may not be durable yet, and this one must be.
+        let on_miss = (time_to_live == Some(Duration::ZERO)).then_some(Change::Delete);
+        Ok(self.change(key, Want::Value, |item| item.map(amend).or(on_miss))?.is_some())
     }
 
     pub fn delete(&mut self, key: &[u8]) -> Result<bool> {

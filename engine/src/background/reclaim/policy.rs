@@ -22,8 +22,10 @@ const CHEAP_COST: f64 = 0.25;
 /// Eviction may copy this many bytes for each that it frees, and run this many segments ahead.
 const COPIES_PER_BYTE_FREED: u64 = 3;
 const DEBT_SEGMENTS_MAX: u64 = 32;
-/// Compaction is futile if this many jobs in a row free less than one segment between them.
+/// Compaction is futile if this many jobs in a row free less than one segment between them, and none
+/// frees this fraction of one.
 const FUTILE_JOBS: u32 = 128;
+const FRUITFUL_DIVISOR: i64 = 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Job {
@@ -88,9 +90,21 @@ impl Policy {
         let survey = Survey::new(store, drive, self.stuck, now);
         let coming = allocator.free() + allocator.dead() + self.running;
         let needs_room = coming < allocator.free_target();
-        let mut job = survey
-            .urgent
-            .or_else(|| needs_room.then(|| self.make_room(store, drive, &survey))?)?;
+        let is_in_doubt = self.sweep.is_stale(now) && may_seem_full(store, drive, &survey);
+        if is_in_doubt {
+            self.sweep.want_pass();
+        }
+        let mut job = match survey.urgent {
+            Some(Job::Reclaim(plan)) if plan.keep == Keep::Read => {
+                Job::Reclaim(self.heed_debt(drive, plan, |partition| partition == plan.partition))
+            }
+            Some(job) => job,
+            None if needs_room => self.make_room(store, drive, &survey, is_in_doubt)?,
+            None if is_in_doubt => {
+                Job::SweepFrom(self.sweep.next_step(store, drive, &survey, true)?)
+            }
+            None => return None,
+        };
         match &mut job {
             Job::Reclaim(plan) => {
                 let mut guard = drive.partitions()[plan.partition].lock();
@@ -108,7 +122,13 @@ impl Policy {
         Some(job)
     }
 
-    fn make_room(&mut self, store: &StoreState, drive: &Drive, survey: &Survey) -> Option<Job> {
+    fn make_room(
+        &mut self,
+        store: &StoreState,
+        drive: &Drive,
+        survey: &Survey,
+        is_in_doubt: bool,
+    ) -> Option<Job> {
         let (geometry, evict) = (drive.geometry(), store.config().evict);
         let packing = survey.live.packed_bytes(geometry.segment_bytes).max(1) as f64
             / survey.live.bytes.max(1) as f64;
@@ -136,10 +156,7 @@ impl Policy {
 
         // Quotas are reservations, so with tenants the device is never full of live data.
         let leaving_bytes = (self.running as u64 + 1) * u64::from(geometry.segment_bytes);
-        let expired_bytes = survey.expired_bytes + drive.allocator().expired_bytes();
-        let is_full = survey.live.bytes
-            >= geometry.size_bytes / 1000 * LIVE_PERMILLE_MIN + leaving_bytes
-            && expired_bytes < geometry.size_bytes / 100 * EXPIRED_PERCENT_MAX;
+        let is_full = !is_in_doubt && is_full(drive, survey, leaving_bytes, 0);
         let may_evict = evict && store.tenants().is_none() && (is_full || !has_budget);
         let is_worthwhile = top > 0.0 && self.fruitless_jobs < FUTILE_JOBS;
         if let Some(first) =
@@ -148,7 +165,7 @@ impl Policy {
             return Some(Job::SweepFrom(first));
         }
         if may_evict {
-            return self.evict(drive, survey, packing);
+            return self.evict(drive, survey);
         }
         if is_worthwhile {
             // A much better segment is worth waiting for its partition.
@@ -160,7 +177,7 @@ impl Policy {
         // The values fit the segments so badly that the drive is as full as it can be.
         if evict {
             self.fruitless_jobs = self.fruitless_jobs.saturating_sub(1);
-            return self.evict(drive, survey, packing);
+            return self.evict(drive, survey);
         }
         self.squeeze(store, drive, best.is_some()).then_some(best?).map(compact)
     }
@@ -198,22 +215,27 @@ impl Policy {
         false
     }
 
+    fn evict(&self, drive: &Drive, survey: &Survey) -> Option<Job> {
+        let segment = survey.queues.next_to_evict(drive)?;
+        let (partition, ..) = drive.allocator().segment(segment).place();
+        let plan = Plan { partition, segment, keep: Keep::Read, for_index: false };
+        Some(Job::Reclaim(self.heed_debt(drive, plan, |other| survey.busy >> other & 1 == 0)))
+    }
+
     /// A long run of items that have all been read frees nothing. So that writers do not wait for
     /// its end, other segments are evicted from meanwhile, and at worst without keeping anything.
-    fn evict(&self, drive: &Drive, survey: &Survey, packing: f64) -> Option<Job> {
+    fn heed_debt(&self, drive: &Drive, plan: Plan, is_eligible: impl Fn(usize) -> bool) -> Plan {
         let debt_segments = self.debt_bytes / u64::from(drive.geometry().segment_bytes);
-        let at_random = || {
-            let idle = candidates(drive, self.decisions, packing)
-                .filter(|one| survey.busy >> one.partition & 1 == 0);
-            idle.map(|one| one.id).min_by_key(|&id| self.draw(id))
-        };
-        let segment = match debt_segments >= DEBT_SEGMENTS_MAX {
-            true => at_random()?,
-            false => survey.queues.next_to_evict(drive)?,
-        };
+        if debt_segments < DEBT_SEGMENTS_MAX {
+            return plan;
+        }
+        let others =
+            candidates(drive, self.decisions, 1.0).filter(|one| is_eligible(one.partition));
+        let (partition, segment) = others
+            .min_by_key(|one| self.draw(one.id))
+            .map_or((plan.partition, plan.segment), |one| (one.partition, one.id));
         let keep = if debt_segments >= 2 * DEBT_SEGMENTS_MAX { Keep::None } else { Keep::Read };
-        let (partition, ..) = drive.allocator().segment(segment).place();
-        Some(Job::Reclaim(Plan { partition, segment, keep, for_index: false }))
+        Plan { partition, segment, keep, ..plan }
     }
 
     /// A segment's random number for this decision.
@@ -239,22 +261,30 @@ impl Policy {
 
     pub(super) fn end_copying(&mut self, drive: &Drive, plan: Plan, evacuated: Option<Evacuated>) {
         self.copying -= 1;
-        let Some(Evacuated { copied_bytes, carried_bytes }) = evacuated else { return };
+        let Some(Evacuated { copied_bytes, carried_bytes, stream }) = evacuated else { return };
         self.sweep.note_carried(carried_bytes);
         let segment_bytes = u64::from(drive.geometry().segment_bytes);
-        if plan.for_index {
-            return;
-        }
         if plan.keep == Keep::All {
-            self.freed_bytes += segment_bytes as i64 - copied_bytes as i64;
-            self.fruitless_jobs += 1;
-            if self.freed_bytes >= segment_bytes as i64 || self.fruitless_jobs == FUTILE_JOBS {
-                let is_fruitful = std::mem::take(&mut self.freed_bytes) >= segment_bytes as i64;
-                self.fruitless_jobs *= u32::from(!is_fruitful);
+            // The new log's tombstones are not counted as live, so they say nothing of how well live
+            // data compacts.
+            let unforeseen_bytes = if stream == Stream::New { carried_bytes } else { 0 };
+            let freed_bytes = (segment_bytes + unforeseen_bytes) as i64 - copied_bytes as i64;
+            if !plan.for_index {
+                self.note_compaction(freed_bytes, segment_bytes as i64);
             }
         } else {
             let earned_bytes = segment_bytes.saturating_sub(copied_bytes) * COPIES_PER_BYTE_FREED;
             self.debt_bytes = (self.debt_bytes + copied_bytes).saturating_sub(earned_bytes);
+        }
+    }
+
+    fn note_compaction(&mut self, freed_bytes: i64, segment_bytes: i64) {
+        self.freed_bytes += freed_bytes;
+        self.fruitless_jobs += 1;
+        if self.freed_bytes >= segment_bytes || freed_bytes >= segment_bytes / FRUITFUL_DIVISOR {
+            (self.freed_bytes, self.fruitless_jobs) = (0, 0);
+        } else if self.fruitless_jobs == FUTILE_JOBS {
+            self.freed_bytes = 0;
         }
     }
 
@@ -266,4 +296,26 @@ impl Policy {
         }
         guard.release_claim();
     }
+}
+
+/// Whether live data is enough to evict, even without `leaving_bytes` and if `due_bytes` of it have
+/// expired.
+fn is_full(drive: &Drive, survey: &Survey, leaving_bytes: u64, due_bytes: u64) -> bool {
+    let size_bytes = drive.geometry().size_bytes;
+    let expired_bytes = survey.expired_bytes + drive.allocator().expired_bytes() + due_bytes;
+    survey.live.bytes >= size_bytes / 1000 * LIVE_PERMILLE_MIN + leaving_bytes + due_bytes
+        && expired_bytes < size_bytes / 100 * EXPIRED_PERCENT_MAX
+}
+
+/// Whether the drive may count as full only because of items that have just expired.
+fn may_seem_full(store: &StoreState, drive: &Drive, survey: &Survey) -> bool {
+    let segment_bytes = u64::from(drive.geometry().segment_bytes);
+    survey.due_bytes > 0
+        && match store.config().evict {
+            true => {
+                is_full(drive, survey, 0, 0)
+                    && !is_full(drive, survey, segment_bytes, survey.due_bytes)
+            }
+            false => !drive.has_room_for(segment_bytes),
+        }
 }

@@ -67,6 +67,9 @@ pub(super) struct Survey {
     pub live: Totals,
     /// The items that have expired and are still in the index.
     pub expired_bytes: u64,
+    /// The part of `live` that may have expired. Only a sweep can tell.
+    pub due_bytes: u64,
+    pub now: u32,
     /// A bit for each partition that cannot take a job now.
     pub busy: u64,
     /// Work that is under way may yet free segments: a sweep of an index, or a clearing.
@@ -79,11 +82,12 @@ pub(super) struct Survey {
 impl Survey {
     /// `stuck` are the partitions to leave alone.
     pub fn new(store: &StoreState, drive: &Drive, stuck: u64, now: u32) -> Self {
-        let (mut survey, mut fullest) = (Self::default(), 0);
+        let (mut survey, mut fullest) = (Self { now, ..Self::default() }, 0);
         for (number, partition) in drive.partitions().iter().enumerate() {
             let mut guard = partition.lock();
             survey.live += guard.live_data().live(now);
             survey.expired_bytes += guard.live_data().expired(now).bytes;
+            survey.due_bytes += guard.live_data().due(now).bytes;
             let is_idle = !guard.is_claimed() && stuck >> number & 1 == 0;
             survey.busy |= u64::from(!is_idle) << number;
             survey.is_in_flux |= guard.is_claimed() || guard.logs().is_clearing();

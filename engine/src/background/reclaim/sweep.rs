@@ -17,6 +17,8 @@ use crate::state::store::StoreState;
 const WORTHWHILE_PERCENT: u64 = 4;
 /// A step of a pass reads this many summaries at most. Reclaim has a turn after each step.
 const STEP_SEGMENTS: usize = 256;
+/// What a pass has found is trusted for this many times as long as it took, and for a second.
+const TRUST_FACTOR: u32 = 4;
 
 /// The progress of the passes over a drive.
 #[derive(Default)]
@@ -25,8 +27,12 @@ pub(super) struct Sweep {
     next: Option<SegmentId>,
     is_running: bool,
     has_just_stepped: bool,
-    /// There has been a pass since the start. Recovery counts every chunk as live.
+    /// No pass is called for but by what it may find. The first one is, as recovery counts every
+    /// chunk as live.
     has_passed: bool,
+    /// When the last pass began, and until when its findings about expiry are trusted.
+    began_at: u32,
+    trusted_until: u32,
     /// What has been carried since the last pass began, and what tenants had hidden by then.
     carried_bytes: u64,
     hidden_bytes: u64,
@@ -37,6 +43,16 @@ pub(super) struct Sweep {
 impl Sweep {
     pub fn is_running(&self) -> bool {
         self.is_running
+    }
+
+    /// Whether items may have expired since the last pass.
+    pub fn is_stale(&self, now: u32) -> bool {
+        now >= self.trusted_until
+    }
+
+    /// Lets the next step begin a pass, unless one is under way.
+    pub fn want_pass(&mut self) {
+        self.has_passed &= self.next.is_some();
     }
 
     pub fn note_carried(&mut self, bytes: u64) {
@@ -63,6 +79,7 @@ impl Sweep {
             if is_at_a_loss { 1 } else { drive.geometry().size_bytes / 100 * WORTHWHILE_PERCENT };
         if self.next.is_none() && (unfound_bytes >= least_bytes || !self.has_passed) {
             (self.hidden_bytes, self.carried_bytes, self.has_passed) = (hidden_bytes, 0, true);
+            self.began_at = survey.now;
             self.next = drive.geometry().log_segments().next();
         }
         self.is_running = self.next.is_some();
@@ -72,6 +89,7 @@ impl Sweep {
     pub fn note_step(&mut self, drive: &Drive, next: Option<SegmentId>, now: u32) {
         (self.next, self.is_running, self.has_just_stepped) = (next, false, next.is_some());
         if next.is_none() {
+            self.trusted_until = now + 1 + TRUST_FACTOR * now.saturating_sub(self.began_at + 1);
             let expired = drive.partitions().iter().map(|one| one.lock().live_data().expired(now));
             self.expired_bytes = expired.map(|totals| totals.bytes).sum();
         }

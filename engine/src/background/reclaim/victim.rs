@@ -22,6 +22,8 @@ pub(super) struct Evacuated {
     pub copied_bytes: u64,
     /// The part of that which is tombstones.
     pub carried_bytes: u64,
+    /// The log that the victim was in.
+    pub stream: Stream,
 }
 
 /// Why an evacuation is given up.
@@ -42,7 +44,7 @@ pub(super) struct Victim<'a> {
     liveness: Liveness<'a>,
     end: u32,
     clearings: u64,
-    /// Where the main log's head was at the start.
+    /// Where its copies start in the main log.
     start: Position,
     carried_bytes: u64,
     /// Some index entries still point into it.
@@ -69,7 +71,9 @@ impl<'a> Victim<'a> {
             }
             cx.drive().allocator().segment(plan.segment).is_reclaimable().then(|| {
                 guard.logs_mut().begin_evacuation(plan.segment);
-                Some((codec, end, guard.logs().clearings(), guard.log(Stream::Main).head()))
+                let main = guard.log(Stream::Main);
+                let next_segment = Position { sequence: main.current(), offset: 0 };
+                Some((codec, end, guard.logs().clearings(), main.head().max(next_segment)))
             })
         });
         let (codec, end, clearings, start) = sealed.await?;
@@ -109,8 +113,11 @@ impl<'a> Victim<'a> {
                 let offset = |at: Position| {
                     at.sequence.0 * u64::from(drive.geometry().segment_bytes) + u64::from(at.offset)
                 };
-                let copied_bytes = offset(guard.log(Stream::Main).head()) - offset(self.start);
-                return Some(Evacuated { copied_bytes, carried_bytes: self.carried_bytes });
+                let copied_bytes =
+                    offset(guard.log(Stream::Main).head()).saturating_sub(offset(self.start));
+                let (carried_bytes, stream) =
+                    (self.carried_bytes, self.liveness.codec.identity.stream);
+                return Some(Evacuated { copied_bytes, carried_bytes, stream });
             }
             Err(Stop::Cleared) => {}
             Err(Stop::Unsound) => self.give_up_partition(guard),

@@ -20,6 +20,7 @@ use crate::state::context::DriveContext;
 
 /// How the new log ends.
 pub(super) enum End {
+    /// Every record that was appended before this position is there.
     At(Position),
     /// Something that was flushed is lost, in this segment if that was found.
     Damaged(Option<Link>),
@@ -29,7 +30,12 @@ pub(super) enum End {
 enum Reach {
     /// The next segment may continue from this offset.
     Open(u32),
-    Final(u32),
+    /// The log ends at this offset. If its last batch is from the journal, there may have been more
+    /// records where that now has `padding_bytes`.
+    Final {
+        offset: u32,
+        padding_bytes: u32,
+    },
     Damaged,
 }
 
@@ -57,6 +63,7 @@ pub(super) async fn follow(
     };
     let flushed = segments.iter().map(|one| one.flushed).fold(flushed, Position::max);
     let (mut tail, mut rest) = (Tail { cx, recorded, flushed }, &segments[..]);
+    let mut lost_bytes = 0;
     while let [found, later @ ..] = rest
         && found.identity.sequence == end.sequence.next()
         && [u32::MAX, found.identity.previous_end].contains(&end.offset)
@@ -71,7 +78,7 @@ pub(super) async fn follow(
             Some(end) => Reach::Open(end),
             None => tail.scan(found, later, stated_end).await?,
         };
-        let (Reach::Open(offset) | Reach::Final(offset)) = reach else {
+        let (Reach::Open(offset) | Reach::Final { offset, .. }) = reach else {
             let flushed_end = (tail.flushed.sequence == sequence).then_some(tail.flushed.offset);
             let end = flushed_end.or(stated_end).or(found.sealed_end).unwrap_or(0);
             return Ok(End::Damaged(Some(Link { found, end, has_summary: false })));
@@ -85,12 +92,17 @@ pub(super) async fn follow(
             });
             end = Position { sequence, offset };
         }
-        if offset == 0 || matches!(reach, Reach::Final(_)) {
+        if let Reach::Final { padding_bytes, .. } = reach {
+            lost_bytes =
+                if is_enabled(Failpoint::PaddingTakenForRecords) { 0 } else { padding_bytes };
+            break;
+        } else if offset == 0 {
             break;
         }
     }
     tail.learn_flushed(rest).await;
     let is_whole = tail.flushed <= end || is_enabled(Failpoint::DamageTakenForTornTail);
+    end.offset -= lost_bytes;
     Ok(if is_whole { End::At(end) } else { End::Damaged(None) })
 }
 
@@ -126,23 +138,28 @@ impl Tail<'_> {
                     // cover. Dropping such a segment leaves room for the journal.
                     if is_redundant && at.offset > 0 {
                         self.flushed = Position::default();
-                        return Ok(Reach::Final(0));
+                        return Ok(Reach::Final { offset: 0, padding_bytes: 0 });
                     }
-                    return Ok(Reach::Final(at.offset + self.redo(&codec, at.offset).await?));
+                    let bytes = self.redo(&codec, at.offset).await?;
+                    let padded_bytes = codec.identity.layout.padded(bytes);
+                    let (offset, padding_bytes) =
+                        (at.offset + padded_bytes as u32, (padded_bytes - bytes) as u32);
+                    return Ok(Reach::Final { offset, padding_bytes });
                 }
                 _ => return Ok(Reach::Damaged),
             };
             is_redundant &= batch.origin == Origin::Version1Reclaim;
             (self.flushed, at.offset) = (self.flushed.max(batch.flushed), batch.end);
             if batch.origin == Origin::Journal {
-                return Ok(Reach::Final(at.offset));
+                let padding_bytes = batch.end - batch.records_end;
+                return Ok(Reach::Final { offset: at.offset, padding_bytes });
             }
         }
         Ok(Reach::Open(at.offset))
     }
 
-    /// Writes the batch that belongs at `offset` if the journal has it. Returns the space it takes.
-    async fn redo(&self, codec: &Codec, offset: u32) -> Result<u32> {
+    /// Writes the batch that belongs at `offset` if the journal has it. Returns its length.
+    async fn redo(&self, codec: &Codec, offset: u32) -> Result<usize> {
         let address = codec.start.plus(offset as usize);
         let is_own = |(at, bytes): &&(Address, Vec<u8>)| {
             *at == address && codec.role(bytes, address).is_some()
@@ -169,7 +186,7 @@ impl Tail<'_> {
             .perform(write)
             .await
             .doing(|| format!("write to {}", self.cx.drive().name()))?;
-        Ok(padded_bytes as u32)
+        Ok(bytes.len())
     }
 
     /// Advances `flushed` to the furthest position that the unsealed of these segments record.

@@ -11,7 +11,7 @@ use crate::log::{Busy, Record};
 use crate::ops::barrier::Barrier;
 use crate::ops::large::Upload;
 use crate::ops::lookup::{Lookup, Verdict};
-use crate::ops::refusal::{Refusal, check_room, no_room, request_room};
+use crate::ops::refusal::{Refusal, check_index_room, check_room, no_room, request_room};
 use crate::state::context::DriveContext;
 use crate::state::live_data::Charge;
 use crate::state::partition::{OldEntry, Partition, PartitionGuard, Removal};
@@ -74,9 +74,10 @@ impl<'a> Edit<'a> {
     ) -> Result<RecordId, Refusal> {
         let (cx, hash, old) = (self.cx, record.hash, self.old);
         let upload = if let Reason::Store(upload) = reason { upload } else { None };
-        if upload.is_some_and(|upload| upload.was_evicted(&self.guard)) {
+        if upload.is_some_and(Upload::has_lost_chunk) {
             return Err(Refusal::Full);
         }
+        check_index_room(cx, &mut self.guard, (old.is_none() && upload.is_none()).into())?;
         // The locks make a key's CAS values rise, and a tenant's serial numbers. The account's also
         // keeps the tenant's floor from moving, and the tenant from being deleted.
         let mut account = self.partition.lock_account(record.header.tenant);
@@ -101,6 +102,8 @@ impl<'a> Edit<'a> {
         }
 
         let reads = match old {
+            // The chunks that an append keeps are older than the value.
+            _ if upload.is_some_and(|upload| upload.kept_bytes() > 0) => Reads::Inherited,
             Some(old) if matches!(reason, Reason::Store(_)) => old.pointer.reads.inherited(),
             Some(old) => old.pointer.reads,
             None if self.partition.index().ghosts().take(hash) => Reads::Inherited,

@@ -117,7 +117,11 @@ pub(crate) fn commit(
                 .admits(lookup.found().is_some_and(|old| old.reads > Reads::None)),
         ),
     };
-    if !is_admitted {
+    // A value that a clearing has overtaken counts as stored before it. That cannot be said once the
+    // key has a newer value, so the write below refuses it then.
+    let is_overtaken = lookup.found().is_none()
+        && matches!(body, Some(Body::Upload(upload)) if upload.was_cleared());
+    if !is_admitted || is_overtaken {
         // A value that the write budget rejects is treated as stored and evicted at once, so the
         // old value is deleted.
         let mut edit = Edit::begin(cx, lookup)?;
@@ -126,7 +130,7 @@ pub(crate) fn commit(
             edit.delete()?;
         }
         edit.finish(new.invalidates || has_expired, barrier);
-        cx.counters().unadmitted.add(1);
+        cx.counters().unadmitted.add((!is_admitted).into());
         return Ok(cas);
     }
 

@@ -12,10 +12,10 @@ use crate::index::Reads;
 use crate::log::allocator::Purpose;
 use crate::log::{Busy, Record};
 use crate::ops::lookup::Found;
-use crate::ops::refusal::{Refusal, check_room, no_room, request_room};
+use crate::ops::refusal::{Refusal, check_index_room, check_room, no_room, request_room};
 use crate::state::context::DriveContext;
 use crate::state::live_data::Charge;
-use crate::state::partition::{PartitionGuard, Pin, Removal, Use};
+use crate::state::partition::{Pin, Removal, Use};
 
 /// The item whose place an upload is meant to take.
 #[derive(Clone, Copy)]
@@ -93,6 +93,11 @@ impl Upload {
         let fresh_bytes = value_bytes - kept * CHUNK_BYTES as u64;
         let (growth_bytes, replacing_bytes) =
             room_for(cx, hash, (value_bytes, fresh_bytes), replacing)?;
+        // The chunks of the old value give their entries back, once reclaim meets them.
+        let old_entries =
+            replacing.map_or(0, |old| 1 + old.found.chunks.map_or(0, |old| old.count()));
+        let entries = 1 + Chunks::count_for(value_bytes);
+        check_index_room(cx, &mut guard, entries.saturating_sub(old_entries))?;
         let first_id = drive.ids().take(Chunks::count_for(fresh_bytes));
         let first_id = first_id.ok_or_else(|| request_room(cx, Purpose::Reclaim))?;
         let chunks = match base {
@@ -169,18 +174,13 @@ impl Upload {
         self.kept
     }
 
-    #[cfg(test)]
+    /// Whether a clearing has taken a chunk.
     pub(crate) fn was_cleared(&self) -> bool {
-        let partition = self.pinned.partition();
-        !partition.has_chunks(self.large.hash, &self.large.chunks)
-            && partition.lock().logs().clearings() != self.clearings
+        self.has_lost_chunk() && self.pinned.partition().lock().logs().clearings() != self.clearings
     }
 
-    /// Whether a chunk has been evicted. Losing chunks to a clearing is not a failure: the value
-    /// counts as stored and then cleared.
-    pub(crate) fn was_evicted(&self, guard: &PartitionGuard<'_>) -> bool {
-        guard.logs().clearings() == self.clearings
-            && !self.pinned.partition().has_chunks(self.large.hash, &self.large.chunks)
+    pub(crate) fn has_lost_chunk(&self) -> bool {
+        !self.pinned.partition().has_chunks(self.large.hash, &self.large.chunks)
     }
 }
 

@@ -74,6 +74,11 @@ impl ChangingKeys {
         slot.round
     }
 
+    /// Lets the next round settle every key that does not change again.
+    pub fn cool(&mut self) {
+        self.open.iter().for_each(|&number| self.slots[usize::from(number)].state = State::Noted);
+    }
+
     /// Adds the notes to a round. Unless its scope is only notes, the round also commits the new
     /// log up to `head`. Returns whether a later round must settle something.
     pub fn capture(&mut self, round: &mut RoundBuffer, scope: Scope, head: Position) -> bool {

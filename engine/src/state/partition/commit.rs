@@ -38,6 +38,16 @@ impl PartitionGuard<'_> {
         self.state.changing.change(hash, is_exposed, ask)
     }
 
+    /// Makes the next round that commits the partition enough for every change so far.
+    pub fn settle_next_round(&mut self) {
+        self.state.changing.cool();
+    }
+
+    /// Whether a recovery would otherwise find more touches in the journal than it has memory for.
+    pub fn needs_checkpoint(&self) -> bool {
+        self.state.touches.added_since_checkpoint() > 2 * self.state.touches_max
+    }
+
     /// Whether a key that has no entry is sure to stay gone after a crash.
     pub fn are_removals_durable(&self) -> bool {
         self.state.durable_removals == self.state.removals

@@ -234,6 +234,11 @@ impl PartitionGuard<'_> {
         &mut self.state.pressure
     }
 
+    /// Whether the index takes so many more entries, and still has its reserve.
+    pub fn index_can_grow_by(&self, entries: u64) -> bool {
+        self.partition.index.unreserved_room() as u64 >= entries
+    }
+
     /// Whether enough has expired that reading the summaries would make room in the index.
     pub fn is_worth_sweeping(&self, now: u32) -> bool {
         let expired_items = self.state.live_data.expired(now).items;

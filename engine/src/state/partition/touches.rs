@@ -14,6 +14,8 @@ use crate::log::Scope;
 pub(crate) struct Touches {
     expiries: BTreeMap<Address, Touch>,
     unjournaled: Vec<Address>,
+    /// The journal is not told when a touch is forgotten, so recovery would find all of these.
+    added_since_checkpoint: usize,
 }
 
 struct Touch {
@@ -33,6 +35,10 @@ impl Touches {
         self.expiries.len()
     }
 
+    pub fn added_since_checkpoint(&self) -> usize {
+        self.added_since_checkpoint
+    }
+
     pub fn get(&self, record: RecordId) -> Option<Expiry> {
         let touch = self.expiries.get(&record.address)?;
         (touch.generation == record.generation).then_some(touch.expiry)
@@ -41,6 +47,7 @@ impl Touches {
     pub fn set(&mut self, RecordId { address, generation }: RecordId, expiry: Expiry) {
         let before =
             self.expiries.insert(address, Touch { generation, expiry, is_journaled: false });
+        self.added_since_checkpoint += usize::from(before.is_none());
         if before.is_none_or(|before| before.is_journaled) {
             self.unjournaled.push(address);
         }
@@ -59,6 +66,7 @@ impl Touches {
 
     pub(super) fn capture(&mut self, round: &mut RoundBuffer, scope: Scope) {
         if scope == Scope::Checkpoint {
+            self.added_since_checkpoint = 0;
             self.unjournaled = self.expiries.keys().copied().collect();
         }
         for address in std::mem::take(&mut self.unjournaled) {

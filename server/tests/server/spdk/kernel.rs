@@ -176,7 +176,7 @@ fn writes_that_a_target_forgets_in_its_crash_are_made_again() {
         // A clean stop promises that every change is durable.
         let log = run(guest, "await 'is reserved again'; stop TERM");
         assert!(!log.contains("has failed"), "{log}");
-        let gets = format!("ask \"get $(seq -s ' ' 12)|\" | cut -c -3 | sed '/VAL/d; /END/d'");
+        let gets = "ask \"get $(seq -s ' ' 12)|\" | cut -c -3 | sed '/VAL/d; /END/d'";
         let values = run(guest, &format!("{serve} >/dev/null; {gets}; stop TERM >/dev/null"));
         assert_eq!(values.lines().collect::<Vec<_>>(), [word; 12], "{backend}");
     }

@@ -24,6 +24,25 @@ fn items_that_are_read_outlive_those_that_are_not() {
 }
 
 #[test]
+fn a_neighbour_does_not_change_which_items_a_tenant_loses() {
+    let held_beside = |neighbour_items: usize| {
+        let setup = Setup::new();
+        let (server, admin) = setup.start_with_tenants("--device store:16M");
+        let [mut own, mut other] =
+            ["shop", "noisy"].map(|name| admin.create(name, "4M").connect(&server));
+        for first in (0..2000).step_by(100) {
+            fill(&mut own, first..first + 100, 4096);
+            fill(&mut other, first..first + neighbour_items, 32_000);
+        }
+        (0..2000)
+            .step_by(10)
+            .map(|first| count(&mut own, first..first + 10, 4096))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(held_beside(100), held_beside(0));
+}
+
+#[test]
 fn expired_items_stop_counting_although_nobody_asks_for_them() {
     let setup = Setup::new();
     let (server, admin) = setup.start_with_tenants("--device store:32M");
