@@ -123,7 +123,7 @@ fn a_full_store_of_each_format_takes_a_new_value_for_every_key() {
         let mut history = History::new(client, FULL.expected(format));
         if format == 1 {
             // The journal has taken 3 of the drive's 64 segments, which it could not spare.
-            history.delete_every(20);
+            history.delete_every(10);
         }
         history.overwrite_everything();
         server.kill();

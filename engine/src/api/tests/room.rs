@@ -1,13 +1,12 @@
 //! What makes room, and what may be refused or evicted for lack of it.
 
 use super::{HOUR, Machine, Running, TODAY};
-use crate::nonblocking::{
-    Attributes, Barrier, Body, Change, Expiry, INLINE_BYTES_MAX, KeySpace, Refusal, Upload,
-};
+use crate::format::manifest::CHUNK_BYTES;
+use crate::nonblocking::{Attributes, Barrier, Body, Change, Expiry, KeySpace, Refusal, Upload};
 
 /// A hundred such values take 1% of the device.
 const VALUE: &[u8] = &[7; 1610];
-const CHUNK: &[u8] = &[7; INLINE_BYTES_MAX];
+const CHUNK: &[u8] = &[7; CHUNK_BYTES];
 
 impl Running<'_> {
     fn fill(&mut self, name: &str, count: u32, expiry: Expiry) {
@@ -64,8 +63,9 @@ fn items_that_expired_a_moment_ago_make_room_in_a_store_that_does_not_evict() {
     let expiry = store.expiry_with_a_straggler();
     let count = (0..).find(|number| store.store(&format!("k{number}"), VALUE, expiry).is_err());
     store.wait_for(expiry);
-    store.until(|worker| worker.store().stats().items == 1);
-    store.fill("new", count.unwrap() - 100, Expiry::NEVER);
+    // The open segment is not swept.
+    store.until(|worker| worker.store().stats().items < 200);
+    store.fill("new", count.unwrap() - 200, Expiry::NEVER);
     store.stop();
 }
 
