@@ -17,7 +17,7 @@ use results::{Amplification, Capacity, Results};
 
 const KEY_BYTES: usize = 16;
 const NO_EVICTION: &[&str] = &["-M"];
-/// With as many gets as sets, more items are read than reclaim's write budget can keep.
+/// With as many gets as sets, many of the items that come up for eviction have been read.
 const MIXED_SET_SHARE: f64 = 0.5;
 
 #[derive(Debug, clap::Args)]
