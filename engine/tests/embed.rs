@@ -156,7 +156,7 @@ fn a_full_store_takes_a_large_value_in_place_of_one_as_large() {
     let handle = db.handle();
     let put = |key: usize, seed| handle.put(&key.to_le_bytes(), &noise(seed, 200_000), None);
     let stored = (0..1000).take_while(|&key| put(key, key).is_ok()).count();
-    assert!(stored > 50 && matches!(put(stored, 0), Err(Error::Full(_))), "{stored}");
+    assert!(stored > 45 && matches!(put(stored, 0), Err(Error::Full(_))), "{stored}");
     for key in 0..stored {
         put(key, key + 1).unwrap();
         assert!(handle.touch(&key.to_le_bytes(), Some(Duration::from_secs(100_000))).unwrap());

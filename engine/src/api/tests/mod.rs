@@ -9,16 +9,20 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::base::clock::Now;
+use super::store::Store;
+use super::worker::{Events, Worker};
+use crate::base::clock::{Expiry, Now};
 use crate::base::config::Config;
 use crate::base::device_spec::DeviceSpec;
 use crate::base::error::Error;
+use crate::base::ids::KeySpace;
 use crate::device::host::{Host, System};
 use crate::device::{Device, OpenOptions};
-use crate::nonblocking::{
-    Attributes, Barrier, Body, Change, Events, Expiry, KeySpace, Lookup, Refusal, Store, Want,
-    Worker,
-};
+use crate::log::contents::Want;
+use crate::ops::barrier::Barrier;
+use crate::ops::commit::{Attributes, Body, Change};
+use crate::ops::lookup::Lookup;
+use crate::ops::refusal::Refusal;
 
 const HOUR: u64 = 3600;
 const TODAY: u64 = 1_800_000_000;

@@ -1,8 +1,13 @@
 //! What makes room, and what may be refused or evicted for lack of it.
 
 use super::{HOUR, Machine, Running, TODAY};
+use crate::base::clock::Expiry;
+use crate::base::ids::KeySpace;
 use crate::format::manifest::CHUNK_BYTES;
-use crate::nonblocking::{Attributes, Barrier, Body, Change, Expiry, KeySpace, Refusal, Upload};
+use crate::ops::barrier::Barrier;
+use crate::ops::commit::{Attributes, Body, Change};
+use crate::ops::large::Upload;
+use crate::ops::refusal::Refusal;
 
 /// A hundred such values take 1% of the device.
 const VALUE: &[u8] = &[7; 1610];
