@@ -44,7 +44,7 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       affinity:
-        # Pods on one host would fail together, and might pin their cores to the same CPUs.
+        # Pods on one host would fail together.
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100

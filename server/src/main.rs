@@ -63,11 +63,10 @@ fn main() -> ExitCode {
         None => serve::run(&cli.serve).map(|()| ExitCode::SUCCESS),
         Some(tool) => tool.run(),
     };
-    match outcome {
-        Ok(status) => status,
-        Err(error) => {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let status = outcome.unwrap_or_else(|error| {
+        tracing::error!("{error:#}");
+        ExitCode::FAILURE
+    });
+    logging::flush();
+    status
 }

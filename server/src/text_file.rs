@@ -18,12 +18,22 @@ pub fn read_text(path: &Path) -> io::Result<String> {
 /// Reads a file without its byte-order mark, and with every line ending in LF. UTF-16 becomes
 /// UTF-8. All other bytes stay as they are, because a client sends a password's very bytes.
 pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    Ok(normalize(&read_exactly(path, FILE_BYTES_MAX)?))
+}
+
+/// Reads a file that may not be text, and changes nothing.
+pub fn read_exactly(path: &Path, bytes_max: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(FILE_BYTES_MAX as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > FILE_BYTES_MAX {
-        return Err(io::Error::other("it is over 1 MiB"));
+    File::open(path)?.take(bytes_max as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > bytes_max {
+        return Err(io::Error::other(format!("it is over {} MiB", bytes_max >> 20)));
     }
-    Ok(with_unix_line_ends(&decode(&bytes)))
+    Ok(bytes)
+}
+
+/// What [`read_bytes`] makes of a file's bytes.
+pub fn normalize(bytes: &[u8]) -> Vec<u8> {
+    with_unix_line_ends(&decode(bytes))
 }
 
 /// Removes the white space around a line, which need not be UTF-8.

@@ -70,6 +70,8 @@ pub struct Config {
     /// When the store last served. A tool writes this time into superblocks, so that running the
     /// tool does not reset the downtime that `discard_after` measures.
     pub(crate) served_until_ms: Option<u64>,
+    /// By drive: its weight in the division of the index's memory, in place of its size.
+    pub(crate) index_weights: Option<Vec<u64>>,
     /// Leaves the index fewer bits of each tag, so that collisions are common.
     pub(crate) tag_mask: u32,
     /// Has reclaim compact segments in no order, so that a test meets the rare ones.
@@ -106,6 +108,7 @@ impl Config {
             tenants: false,
             is_tool: false,
             served_until_ms: None,
+            index_weights: None,
             tag_mask: u32::MAX,
             shuffles_victims: false,
             index_buckets_max: usize::MAX,

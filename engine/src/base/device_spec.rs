@@ -15,6 +15,9 @@ pub struct DeviceSpec {
     pub(crate) place: Place,
     pub(crate) size_bytes: Option<u64>,
     pub(crate) is_disposable: bool,
+    /// The size that it is about to be given, if that is not `size_bytes`. A resize chooses its
+    /// layout and its share of the keys for this one.
+    pub(crate) final_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +49,12 @@ pub enum KernelBackend {
 impl DeviceSpec {
     /// A file or block device, whatever its path looks like.
     pub fn path(path: impl Into<PathBuf>, size_bytes: Option<u64>) -> Self {
-        Self { place: Place::Path(path.into()), size_bytes, is_disposable: false }
+        Self {
+            place: Place::Path(path.into()),
+            size_bytes,
+            is_disposable: false,
+            final_bytes: None,
+        }
     }
 
     /// The same device, marked so that its contents may be erased to make a new store. A device
@@ -86,7 +94,7 @@ impl FromStr for DeviceSpec {
                      spdk:tcp://HOST:PORT/NQN"
                 ))
             })?;
-            return Ok(Self { place: Place::Spdk(target), size_bytes: None, is_disposable: false });
+            return Ok(Self { place: Place::Spdk(target), ..Self::path("", None) });
         }
         // Paths under /dev/disk hold colons, so the text after the last colon is a size only if the
         // whole text is not an existing path. A dead drive's path does not exist, so under

@@ -71,7 +71,7 @@ pub enum Error {
     /// The size asked for is not the store's.
     #[error(
         "{device} holds a store of {stored_bytes} bytes, but its size is given as {given_bytes} \
-         bytes; leave the size out, enlarge the store with `windrow resize`, or erase it with \
+         bytes; leave the size out, change it with `windrow resize`, or erase it with \
          `windrow format --force --device {device}:{given_bytes}`"
     )]
     SizeMismatch {

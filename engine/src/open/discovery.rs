@@ -112,13 +112,7 @@ impl<'a> Discovery<'a> {
 
     /// Refuses a size that is not the drive's.
     pub fn check_sizes(&self) -> Result<()> {
-        let stored = self
-            .candidates
-            .iter()
-            .filter_map(|candidate| Some((&candidate.spec, candidate.stored.as_ref()?)));
-        for (spec, file) in
-            self.members.iter().map(|drive| (&drive.spec, &drive.file)).chain(stored)
-        {
+        for StoreDevice { spec, file, .. } in &self.members {
             let stored_bytes = file.superblock.geometry.size_bytes;
             if let Some(given_bytes) = spec.size_bytes
                 && Geometry::whole_blocks(given_bytes) != stored_bytes
@@ -149,16 +143,28 @@ impl<'a> Discovery<'a> {
         Ok(())
     }
 
+    /// The geometry that each candidate gets when it is formatted.
+    pub fn plan_candidates(&self) -> Result<Vec<Geometry>> {
+        let geometry = |Candidate { spec, device, stored }: &Candidate| {
+            let present = stored.as_ref().map(|file| file.superblock.geometry.size_bytes);
+            let present = present.or(device.as_ref().map(|device| device.info().size_bytes));
+            let size_bytes = spec.size_bytes.or(present.filter(|&bytes| bytes != 0));
+            let size_bytes = size_bytes.unwrap_or(self.config.default_file_bytes);
+            let layout = plan(spec, spec.final_bytes.unwrap_or(size_bytes))?;
+            Ok(Geometry {
+                size_bytes: Geometry::whole_blocks(size_bytes),
+                partitions: self.config.partitions.unwrap_or(layout.partitions),
+                ..layout
+            })
+        };
+        self.candidates.iter().map(geometry).collect()
+    }
+
     /// Formats the vacant devices. If there are mounted ones, the new drives are of the same store,
     /// but not yet its members. With `budgeted`, the memory limit must allow for them all.
     pub fn format_candidates(&mut self, budgeted: bool) -> Result<()> {
         let mut drives = Vec::new();
-        for Candidate { spec, device, stored } in &self.candidates {
-            let present = stored.as_ref().map(|file| file.superblock.geometry.size_bytes);
-            let present = present.or(device.as_ref().map(|device| device.info().size_bytes));
-            let size_bytes = spec.size_bytes.or(present.filter(|&bytes| bytes != 0));
-            let mut geometry = plan(spec, size_bytes.unwrap_or(self.config.default_file_bytes))?;
-            geometry.partitions = self.config.partitions.unwrap_or(geometry.partitions);
+        for geometry in self.plan_candidates()? {
             drives.push((Salt(self.host.random()?), geometry));
         }
         if budgeted {

@@ -111,23 +111,27 @@ impl MemoryPlan {
         // A drive's share of the index is its share of the flash. The memory left over must hold
         // the side notes for rebuilding the largest partition.
         let flash: f64 = drives.iter().map(|drive| drive.size_bytes as f64).sum();
-        let share =
-            |drive: &Geometry| drive.size_bytes as f64 / flash / f64::from(drive.partitions);
-        let notes =
-            drives.iter().map(share).fold(0.0, f64::max) * Rebuild::size_factor(has_tenants);
+        let share = |(number, drive): (usize, &Geometry)| {
+            let part =
+                |weights: &Vec<u64>| weights[number] as f64 / weights.iter().sum::<u64>() as f64;
+            config.index_weights.as_ref().map_or(drive.size_bytes as f64 / flash, part)
+                / f64::from(drive.partitions)
+        };
+        let notes = drives.iter().enumerate().map(share).fold(0.0, f64::max)
+            * Rebuild::size_factor(has_tenants);
         let rest = memory - fixed;
         // Only a cache has ghosts, and it has none until recovery is over.
         let ghosts =
             if config.evict && !has_tenants { 1.0 / Ghosts::INDEX_BYTES_EACH as f64 } else { 0.0 };
         let serving = (rest - (rest / 9).max(SPARE_BYTES_MIN)) as f64 / (1.0 + ghosts);
         let index = (rest as f64 / (1.0 + notes)).min(serving);
-        let buckets_of = |drive: &Geometry| {
+        let buckets_of = |(number, drive): (usize, &Geometry)| {
             let useful =
                 drive.size_bytes / DEVICE_BYTES_PER_INDEX_BYTE / u64::from(drive.partitions);
-            let bytes = ((index * share(drive)) as usize).min(useful as usize);
+            let bytes = ((index * share((number, drive))) as usize).min(useful as usize);
             (bytes / BUCKET_BYTES).clamp(2, config.index_buckets_max)
         };
-        let index_buckets: Vec<_> = drives.iter().map(buckets_of).collect();
+        let index_buckets: Vec<_> = drives.iter().enumerate().map(buckets_of).collect();
         let used =
             drives.iter().zip(&index_buckets).map(|(drive, n)| drive.partitions as usize * n);
         let recovery_bytes = rest - used.sum::<usize>() * BUCKET_BYTES;

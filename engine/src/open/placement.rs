@@ -35,11 +35,7 @@ impl Membership {
             drives.iter().position(|(other, _)| other == salt)
         };
         let holders: Vec<_> = self.shares.iter().map(|share| renumber(share.holder)).collect();
-        let mut quotas = vec![0; drives.len()];
-        for _ in 0..SHARES {
-            let next = lightest(&quotas, |number| Some(drives[number].1));
-            quotas[next] += 1;
-        }
+        let mut quotas = quotas(drives);
         let mut claim =
             |number: usize| quotas[number].checked_sub(1).map(|left| quotas[number] = left);
         let stays: Vec<_> =
@@ -57,12 +53,30 @@ impl Membership {
         self.voters = ((1u32 << drives.len()) - 1) as u16;
     }
 
+    /// Whether the shares' homes are in proportion to the members' sizes.
+    pub fn is_balanced(&self, size_of: impl Fn(Salt) -> u64) -> bool {
+        let drives: Vec<_> = self.members.iter().map(|&salt| (salt, size_of(salt))).collect();
+        let mut counts = vec![0; drives.len()];
+        self.shares.iter().for_each(|share| counts[usize::from(share.home)] += 1);
+        counts == quotas(&drives)
+    }
+
     fn has_majority(&self, present: &[&Superblock]) -> bool {
         let votes = |superblock: &&&Superblock| {
             self.number_of(superblock.salt).is_some_and(|n| self.voters & 1 << n != 0)
         };
         2 * present.iter().filter(votes).count() > self.voters.count_ones() as usize
     }
+}
+
+/// How many shares each of the drives should have, by its size.
+fn quotas(drives: &[(Salt, u64)]) -> Vec<u32> {
+    let mut quotas = vec![0; drives.len()];
+    for _ in 0..SHARES {
+        let next = lightest(&quotas, |number| Some(drives[number].1));
+        quotas[next] += 1;
+    }
+    quotas
 }
 
 /// The drive that would be least loaded with one more share. `size_of` is none for an absent drive.

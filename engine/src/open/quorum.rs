@@ -26,10 +26,13 @@ pub(crate) struct Quorum {
 impl Quorum {
     /// Opens a store to serve, or makes one if all its devices are blank.
     pub fn gather(config: &Config, host: &dyn Host) -> Result<Self> {
-        let mut discovery = Discovery::new(config, host, Access::Write)?;
+        Self::among(Discovery::new(config, host, Access::Write)?, config, host)
+    }
+
+    /// Like [`Self::gather`], for devices that are open already.
+    pub fn among(mut discovery: Discovery<'_>, config: &Config, host: &dyn Host) -> Result<Self> {
         if discovery.members.is_empty() {
             discovery.unusable.pop().map_or(Ok(()), Err)?;
-            discovery.check_sizes()?;
             if !config.auto_format {
                 discovery.check_blank()?;
             }

@@ -18,4 +18,4 @@ pub(crate) use check::check_on;
 pub use findings::{Cost, Damage, FINDINGS_MAX, Finding, Verdict};
 pub use format::format;
 pub use inspect::{Bucket, DriveReport, Inspection, Left, inspect};
-pub use resize::Resize;
+pub use resize::{Resize, resize_and_open};

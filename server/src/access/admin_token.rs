@@ -1,10 +1,12 @@
-//! Where the admin API's token comes from.
+//! The admin API's token, and where it comes from.
 
 use std::path::PathBuf;
+use std::sync::RwLock;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use super::Digest;
 use crate::text_file::read_text;
 
 const TOKEN_VARIABLE: &str = "WINDROW_ADMIN_TOKEN";
@@ -32,5 +34,38 @@ impl TokenSource {
             "the admin token must be one word of ASCII; make one with `openssl rand -hex 20`"
         );
         Ok(Some(token.to_owned()))
+    }
+}
+
+/// The token that a server accepts, which can be read again while it runs.
+pub struct AdminToken {
+    source: TokenSource,
+    digest: RwLock<Digest>,
+}
+
+impl AdminToken {
+    pub fn load(source: &TokenSource) -> Result<Option<Self>> {
+        let Some(token) = source.read()? else { return Ok(None) };
+        // A daemon changes its working folder, so a relative path would break at a reload.
+        let admin_token_file =
+            source.admin_token_file.as_ref().map(std::path::absolute).transpose()?;
+        let digest = RwLock::new(Digest::of(&[token.as_bytes()]));
+        Ok(Some(Self { source: TokenSource { admin_token_file }, digest }))
+    }
+
+    /// Reads its file again. If that fails it logs why, and changes nothing.
+    pub fn reload(&self) {
+        match self.source.read() {
+            Ok(Some(token)) if self.source.admin_token_file.is_some() => {
+                *self.digest.write().expect("a panic aborts") = Digest::of(&[token.as_bytes()]);
+                tracing::info!("read the admin token again");
+            }
+            Ok(_) => {}
+            Err(error) => tracing::error!("keeping the old admin token: {error:#}"),
+        }
+    }
+
+    pub fn matches(&self, given: &str) -> bool {
+        Digest::of(&[given.as_bytes()]) == *self.digest.read().expect("a panic aborts")
     }
 }

@@ -2,20 +2,21 @@
 
 mod admin_token;
 mod digest;
+mod password_file;
 mod session;
 pub mod tenants;
 mod users;
 
-pub use admin_token::TokenSource;
+pub use admin_token::{AdminToken, TokenSource};
 pub use digest::Digest;
+pub use password_file::{PasswordFile, split_login};
 pub use session::Session;
 use tenants::Registry;
-pub use users::{Users, split_login};
+pub use users::Users;
 
 use crate::protocol::Fault;
 
 /// How clients log in, if they must.
-#[derive(Default)]
 pub struct Access {
     /// Clients of the text and meta protocols log in with a `set`.
     pub text_login: bool,
@@ -23,6 +24,8 @@ pub struct Access {
     pub sasl_login: bool,
     pub users: Users,
     pub tenants: Option<Registry>,
+    /// None if there is no admin port, or it has no token.
+    pub admin_token: Option<AdminToken>,
 }
 
 impl Access {

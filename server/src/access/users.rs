@@ -1,53 +1,72 @@
-//! The names and passwords of `-Y` and `-S`, from a file of `name:password` lines.
+//! The users of `-Y` and `-S`, whose files can be read again while the server runs.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, RwLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::Digest;
-use crate::text_file::{read_bytes, trim};
+use super::{Digest, PasswordFile};
+
+/// A file's inode, length and time of change, or none if it cannot be seen.
+type Version = Option<(u64, u64, i64, i64)>;
 
 /// The users who may log in. Only digests are kept, with a salt that is new at each start.
 pub struct Users {
+    files: Vec<PasswordFile>,
     salt: String,
-    digests: HashSet<Digest>,
-}
-
-/// Splits `name:password` at the first colon, so a password may hold more of them.
-pub fn split_login(line: &[u8]) -> Option<(&[u8], &[u8])> {
-    memchr::memchr(b':', line).map(|colon| (&line[..colon], &line[colon + 1..]))
-}
-
-impl Default for Users {
-    fn default() -> Self {
-        Self { salt: Digest::generate_secret(), digests: HashSet::new() }
-    }
+    digests: RwLock<HashSet<Digest>>,
+    version_read: Mutex<Version>,
 }
 
 impl Users {
-    /// Adds the users in a file. Errors never quote a line, since it may hold a password.
-    pub fn add_file(&mut self, path: &Path) -> Result<()> {
-        let name = path.display();
-        let text = read_bytes(path).with_context(|| format!("cannot read the users in {name}"))?;
-        let lines = (1..).zip(text.split(|&byte| byte == b'\n').map(trim));
-        let lines = lines.filter(|(_, line)| !line.is_empty());
-        ensure!(lines.clone().count() > 0, "{name} names no user; add a line as in name:password");
-        for (number, line) in lines {
-            let (user, password) = split_login(line)
-                .filter(|(user, password)| {
-                    !user.is_empty() && !user.contains(&b' ') && !password.is_empty()
-                })
-                .with_context(|| {
-                    format!("line {number} of {name} is malformed; write name:password")
-                })?;
-            self.digests.insert(self.digest(user, password));
+    pub fn load(mut files: Vec<PasswordFile>) -> Result<Self> {
+        // A daemon changes its working folder, so a relative path would break at a reload.
+        for PasswordFile { path, .. } in &mut files {
+            *path = std::path::absolute(&path).context("name a file of users")?;
         }
-        Ok(())
+        let (digests, version_read) = Default::default();
+        let users = Self { files, salt: Digest::generate_secret(), digests, version_read };
+        users.read().map(|()| users)
+    }
+
+    /// Reads the files again, for later logins. If that fails it logs why, and changes nothing.
+    pub fn reload(&self) {
+        match self.read() {
+            Ok(()) if self.files.is_empty() => {}
+            Ok(()) => tracing::info!("read the users again"),
+            Err(error) => tracing::error!("keeping the old users: {error:#}"),
+        }
+    }
+
+    pub fn has_sasl_file(&self) -> bool {
+        self.files.iter().any(|file| file.is_for_sasl)
+    }
+
+    /// Whether the file of `-S` has changed since it was last read.
+    pub fn is_outdated(&self) -> bool {
+        self.sasl_file_version() != *self.version_read.lock().expect("a panic aborts")
+    }
+
+    fn sasl_file_version(&self) -> Version {
+        let found = self.files.iter().find(|file| file.is_for_sasl)?.path.metadata().ok()?;
+        Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
     }
 
     pub(super) fn admits(&self, name: &[u8], password: &[u8]) -> bool {
-        self.digests.contains(&self.digest(name, password))
+        let digest = self.digest(name, password);
+        self.digests.read().expect("a panic aborts").contains(&digest)
+    }
+
+    fn read(&self) -> Result<()> {
+        *self.version_read.lock().expect("a panic aborts") = self.sasl_file_version();
+        let mut digests = HashSet::new();
+        for file in &self.files {
+            file.read(|name, password| _ = digests.insert(self.digest(name, password)))?;
+        }
+        // The cores wait for this lock, so the old set is freed after its release.
+        std::mem::swap(&mut digests, &mut self.digests.write().expect("a panic aborts"));
+        Ok(())
     }
 
     fn digest(&self, name: &[u8], password: &[u8]) -> Digest {

@@ -15,7 +15,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use core_affinity::CoreId;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -26,9 +26,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 
-use crate::access::Digest;
-use crate::access::TokenSource;
 use crate::instance::Instance;
+use crate::net::tls_config::Verify;
 
 const CONNECTIONS_MAX: usize = 64;
 const HEADER_BYTES_MAX: usize = 16 << 10;
@@ -40,32 +39,25 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 /// The admin port, bound and not yet served.
 pub struct Admin {
     listener: TcpListener,
-    token: Option<Digest>,
 }
 
 impl Admin {
     /// The memory of the admin port's threads and connections, and of a thousand tenants' metrics.
     pub const MEMORY_BYTES: u64 = 6 << 20;
 
-    pub fn bind(address: &str, token: &TokenSource, has_tenants: bool) -> Result<Self> {
-        let token = token.read()?.map(|token| Digest::of(&[token.as_bytes()]));
-        ensure!(
-            token.is_some() || !has_tenants,
-            "the tenants' API needs a token; {}",
-            TokenSource::ADVICE
-        );
+    pub fn bind(address: &str) -> Result<Self> {
         let listener = TcpListener::bind(address).with_context(|| {
             format!("cannot listen on {address} (give --admin a HOST:PORT that is free)")
         })?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, token })
+        Ok(Self { listener })
     }
 
     /// Starts the admin thread, which serves until the process ends.
     pub fn start(self, instance: &Arc<Instance>, data_cpus: &[CoreId]) -> Result<()> {
         let scheme = if instance.tls.is_some() { "https" } else { "http" };
         tracing::info!("the admin port is {scheme}://{}", self.listener.local_addr()?);
-        let router = Arc::new(Router { instance: Arc::clone(instance), token: self.token });
+        let router = Arc::new(Router { instance: Arc::clone(instance) });
         let mut cpus = sched_getaffinity(None)?;
         data_cpus.iter().for_each(|cpu| cpus.unset(cpu.id));
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -94,7 +86,12 @@ async fn accept(listener: tokio::net::TcpListener, router: Arc<Router>) {
         };
         let router = Arc::clone(&router);
         tokio::spawn(tokio::time::timeout(CONNECTION_TIMEOUT, async move {
-            match router.instance.tls.as_ref().map(|tls| TlsAcceptor::from(tls.for_admin())) {
+            match router
+                .instance
+                .tls
+                .as_ref()
+                .map(|tls| TlsAcceptor::from(tls.config(Verify::Never)))
+            {
                 None => serve_connection(stream, router).await,
                 Some(acceptor) => {
                     if let Ok(Ok(stream)) =

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 use windrow_engine::nonblocking::Status;
 
 use super::{api, metrics};
-use crate::access::Digest;
 use crate::access::TokenSource;
 use crate::instance::Instance;
 
@@ -56,7 +55,6 @@ impl Problem {
 
 pub(super) struct Router {
     pub instance: Arc<Instance>,
-    pub token: Option<Digest>,
 }
 
 impl Router {
@@ -134,15 +132,14 @@ impl Router {
 
     fn check_token(&self, request: &Request<Incoming>) -> Result<(), Problem> {
         let refuse = |message| Problem::new(StatusCode::UNAUTHORIZED, message);
-        let token = self
-            .token
+        let token = (self.instance.access.admin_token.as_ref())
             .ok_or_else(|| refuse(format!("the server has no token; {}", TokenSource::ADVICE)))?;
         let given = request
             .headers()
             .get(header::AUTHORIZATION)
             .and_then(|value| value.to_str().ok()?.split_once(' '));
         let holds = |(scheme, given): (&str, &str)| {
-            scheme.eq_ignore_ascii_case("bearer") && Digest::of(&[given.trim().as_bytes()]) == token
+            scheme.eq_ignore_ascii_case("bearer") && token.matches(given.trim())
         };
         given.is_some_and(holds).then_some(()).ok_or_else(|| {
             refuse("send the admin token, as in `Authorization: Bearer TOKEN`".to_owned())

@@ -42,6 +42,7 @@ fn words<T: Subcommand>(line: &str) -> Result<Vec<String>> {
         Some(word) if word.starts_with('-') => {}
         Some(word) => bail!("{word:?} is not a flag; write one as in `-m 64`, or put # before it"),
     }
+    ensure!(words.iter().all(|word| word != "--"), "`--` would hide the flags after it; remove it");
     let program = std::iter::once("windrow");
     let cli = Cli::<T>::try_parse_from(program.chain(words.iter().map(String::as_str)));
     let cli = cli.map_err(|error| match error.kind() {
@@ -58,8 +59,6 @@ fn words<T: Subcommand>(line: &str) -> Result<Vec<String>> {
 fn describe(error: &clap::Error) -> String {
     let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
     let (flag, value) = (context(ContextKind::InvalidArg), context(ContextKind::InvalidValue));
-    // clap takes a stray word for a subcommand.
-    let word = context(ContextKind::InvalidSubcommand);
     let mistake = match error.kind() {
         ErrorKind::UnknownArgument => format!("unexpected argument '{flag}' found"),
         ErrorKind::InvalidValue if value.is_empty() => {
@@ -67,9 +66,6 @@ fn describe(error: &clap::Error) -> String {
         }
         ErrorKind::InvalidValue | ErrorKind::ValueValidation => {
             format!("invalid value '{value}' for '{flag}'")
-        }
-        ErrorKind::ArgumentConflict if !word.is_empty() => {
-            format!("unexpected argument '{word}' found")
         }
         ErrorKind::TooManyValues => format!("unexpected value '{value}' for '{flag}'"),
         ErrorKind::ArgumentConflict if !flag.is_empty() => {
@@ -137,7 +133,7 @@ mod tests {
             (b"--net fast", "'fast' for '--net <NET>': give one of epoll, uring"),
             (b"--compress=yes", "unexpected value 'yes' for '--compress'"),
             (b"-M --tenants", "'--disable-evictions' cannot be used with '--tenants'"),
-            (b"-m 64 more", "unexpected argument 'more'"),
+            (b"-v --", "would hide the flags"),
             (b"-V", "starts no server"),
             (b"-h", "starts no server"),
             (b"--config other", "cannot name another"),

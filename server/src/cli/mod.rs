@@ -3,8 +3,10 @@
 mod config_file;
 mod extended;
 mod ignored;
+mod listen_address;
 mod security;
 mod settings;
+mod stray_words;
 mod tls_option;
 mod values;
 
@@ -12,16 +14,18 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use clap::{ArgAction, Args, Parser, Subcommand};
+use anyhow::{Context, Result, ensure};
+use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand};
 use extended::Extended;
 use ignored::IgnoredFlags;
 use security::SecurityOptions;
+use tls_option::TlsOption;
 pub use values::mebibytes;
 use values::{Port, count, duration, item_size, named, permissions, port};
 use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, parse_size};
 
 use crate::net::NetKind;
+use crate::net::listen::{Endpoint, Service};
 use crate::net::tls_config::Tls;
 use crate::process::cpus::CpuList;
 use crate::protocol::Protocol;
@@ -32,6 +36,8 @@ const PORT_DEFAULT: u16 = 11211;
 /// A memcached server whose data lives on flash and survives a power cut.
 #[derive(Debug, Parser)]
 #[command(version, args_conflicts_with_subcommands = true, args_override_self = true)]
+// memcached's long flags may be cut short.
+#[command(infer_long_args = true)]
 // The subcommands are a parameter because they are a higher layer, which uses these flags.
 pub struct Cli<T: Subcommand> {
     #[command(flatten)]
@@ -46,6 +52,9 @@ impl<T: Subcommand> Cli<T> {
     pub fn read(arguments: impl Iterator<Item = OsString>) -> Self {
         let mut arguments: Vec<_> = arguments.flat_map(split_flag).collect();
         let cli = Self::parse_from(&arguments);
+        if let Some(first) = arguments.get(1) {
+            stray_words::refuse_subcommands(&cli.serve.stray_words, first, Self::command());
+        }
         let Some(path) = &cli.serve.config else { return cli };
         match config_file::read::<T>(path) {
             Ok(from_file) => drop(arguments.splice(1..1, from_file.into_iter().map(Into::into))),
@@ -64,6 +73,10 @@ fn split_flag(argument: OsString) -> Vec<OsString> {
         Some(name) => !name.is_empty() && !name.contains('='),
         None => flag.len() == 2 && flag.starts_with('-'),
     };
+    // memcached lets this flag have a value, and ignores it.
+    if argument.as_encoded_bytes().starts_with(b"--verbose=") {
+        return vec!["--verbose".into()];
+    }
     match argument.to_str().and_then(|text| text.split_once(' ')) {
         Some((flag, value)) if is_flag(flag) => [flag, value.trim()]
             .into_iter()
@@ -92,8 +105,8 @@ pub struct ServeOptions {
     #[arg(short = 'a', long, value_name = "MASK", default_value = "0700", value_parser = permissions)]
     pub unix_mask: u32,
 
-    /// Addresses to listen on, each HOST or HOST:PORT, where * is all; notls: in front exempts one
-    /// from -Z [default: loopback]
+    /// Addresses to listen on, each HOST or HOST:PORT, where * is all; in front of one, notls:,
+    /// btls: or mtls: overrides -Z, and proto[ascii]: or proto[binary]: overrides -B [default: loopback]
     #[arg(
         short,
         long,
@@ -102,7 +115,7 @@ pub struct ServeOptions {
         env = "WINDROW_LISTEN",
         hide_env_values = true
     )]
-    pub listen: Vec<String>,
+    listen: Vec<String>,
 
     /// RAM for the whole process, in MiB or with a unit
     #[arg(short, long, value_name = "MIB", default_value = "64", value_parser = mebibytes)]
@@ -110,11 +123,11 @@ pub struct ServeOptions {
 
     /// Cores to serve on [default: 4, or as many as are allowed]
     #[arg(short, long, value_parser = count::<{ Config::CORES_MAX }>)]
-    pub threads: Option<usize>,
+    threads: Option<usize>,
 
     /// Most connections at once
     #[arg(short, long, value_name = "COUNT", default_value = "1024", value_parser = count::<{ 1 << 20 }>)]
-    pub conn_limit: usize,
+    conn_limit: usize,
 
     /// Largest item, with its key and about 60 bytes of header
     #[arg(short = 'I', long, value_name = "SIZE", default_value = "1m", value_parser = item_size)]
@@ -241,9 +254,9 @@ pub struct ServeOptions {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "disable_evictions")]
     pub write_budget: Option<u64>,
 
-    /// Cores to pin to, as in 0,2-5 [default: -t of those allowed, on the drives' NUMA node first]
+    /// CPUs to pin to, as in 0,2-5 [default: -t that no other windrow has, or none]
     #[arg(long, value_name = "LIST")]
-    pub cores: Option<CpuList>,
+    cores: Option<CpuList>,
 
     /// Answer `config get cluster` with this file's nodes, one HOST:PORT a line; SIGHUP rereads it
     #[arg(long, value_name = "FILE")]
@@ -254,6 +267,9 @@ pub struct ServeOptions {
 
     #[command(flatten)]
     ignored: IgnoredFlags,
+
+    #[arg(hide = true)]
+    stray_words: Vec<OsString>,
 }
 
 impl ServeOptions {
@@ -285,7 +301,29 @@ impl ServeOptions {
         if !ignored.is_empty() {
             tracing::info!("ignoring what tunes only memcached: {}", ignored.join(", "));
         }
+        if !self.stray_words.is_empty() {
+            tracing::warn!("ignoring words that are no flags: {:?}", self.stray_words);
+        }
         Ok(())
+    }
+
+    /// The addresses of `-l`, or loopback if there are none.
+    pub fn endpoints(&self) -> Result<Vec<Endpoint>> {
+        let tls = self.security.enable_ssl.then(|| TlsOption::verify(self.tls_options()));
+        let service = Service { tls, protocol: self.protocol() };
+        let parse = |text| {
+            listen_address::parse(text, service, self.security.protocol())
+                .with_context(|| format!("cannot listen on {text:?}"))
+        };
+        let texts = self.listen.iter().flat_map(|list| list.split(';')).map(str::trim);
+        let mut endpoints =
+            texts.filter(|text| !text.is_empty()).map(parse).collect::<Result<Vec<_>>>()?;
+        endpoints.extend(endpoints.is_empty().then_some(Endpoint {
+            host: None,
+            port: None,
+            service,
+        }));
+        Ok(endpoints)
     }
 
     /// The protocol that clients must speak, or none if it is detected.
@@ -294,10 +332,21 @@ impl ServeOptions {
     }
 
     pub fn tls(&self) -> Result<Option<Tls>> {
-        self.security.tls(self.extended.iter().filter_map(|option| match option {
+        // Starting anyway would serve plain text while the operator believes that TLS is on.
+        ensure!(
+            self.security.enable_ssl || self.tls_options().next().is_none(),
+            "the -o ssl_ options have no effect without -Z; add it"
+        );
+        let mut options = TlsOption::gather(self.tls_options());
+        options.verify = self.endpoints()?.iter().filter_map(|one| one.service.tls).collect();
+        self.security.enable_ssl.then(|| Tls::load(options)).transpose()
+    }
+
+    fn tls_options(&self) -> impl Iterator<Item = &TlsOption> {
+        self.extended.iter().filter_map(|option| match option {
             Extended::Tls(option) => Some(option),
             _ => None,
-        }))
+        })
     }
 
     /// The TCP port to bind, where 0 is any.

@@ -6,10 +6,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use windrow_engine::nonblocking::Store;
 
-use super::tls_option::TlsOption;
 use crate::access::tenants::Registry;
-use crate::access::{Access, TokenSource, Users};
-use crate::net::tls_config::Tls;
+use crate::access::{Access, AdminToken, PasswordFile, TokenSource, Users};
 use crate::protocol::Protocol;
 
 /// The variable that names the users of `-S`, as in memcached.
@@ -38,7 +36,7 @@ pub struct SecurityOptions {
     pub admin: Option<String>,
 
     #[command(flatten)]
-    pub token: TokenSource,
+    token: TokenSource,
 }
 
 impl SecurityOptions {
@@ -57,34 +55,40 @@ impl SecurityOptions {
     }
 
     pub fn users(&self) -> Result<Users> {
-        let mut users = Users::default();
         let for_sasl =
             std::env::var_os(SASL_FILE_VARIABLE).filter(|_| self.enable_sasl && !self.tenants);
         ensure!(
             !self.enable_sasl || self.tenants || for_sasl.is_some() || self.auth_file.is_some(),
             "-S has no users, as windrow reads no sasldb; name a file of name:password lines in {SASL_FILE_VARIABLE}"
         );
-        let files = self.auth_file.clone().into_iter().chain(for_sasl.map(PathBuf::from));
-        files.into_iter().try_for_each(|path| users.add_file(&path))?;
-        Ok(users)
+        let for_text = self.auth_file.clone().map(|path| PasswordFile { path, is_for_sasl: false });
+        let for_sasl = for_sasl.map(|path| PasswordFile { path: path.into(), is_for_sasl: true });
+        Users::load(for_text.into_iter().chain(for_sasl).collect())
     }
 
-    pub fn access(&self, users: Users, store: &Store, cores: usize) -> Result<Access> {
-        let tenants = self.tenants.then(|| Registry::load(store, cores)).transpose()?;
-        Ok(Access { text_login: self.text_login(), sasl_login: self.sasl_login(), users, tenants })
-    }
-
-    pub(super) fn tls<'a>(
-        &self,
-        given: impl Iterator<Item = &'a TlsOption>,
-    ) -> Result<Option<Tls>> {
-        let mut given = given.peekable();
-        // Starting anyway would serve plain text while the operator believes that TLS is on.
+    pub fn admin_token(&self) -> Result<Option<AdminToken>> {
+        if self.admin.is_none() {
+            return Ok(None);
+        }
+        let token = AdminToken::load(&self.token)?;
         ensure!(
-            self.enable_ssl || given.peek().is_none(),
-            "the -o ssl_ options have no effect without -Z; add it"
+            token.is_some() || !self.tenants,
+            "the tenants' API needs a token; {}",
+            TokenSource::ADVICE
         );
-        self.enable_ssl.then(|| Tls::load(TlsOption::gather(given))).transpose()
+        Ok(token)
+    }
+
+    pub fn access(
+        &self,
+        users: Users,
+        admin_token: Option<AdminToken>,
+        store: &Store,
+        cores: usize,
+    ) -> Result<Access> {
+        let tenants = self.tenants.then(|| Registry::load(store, cores)).transpose()?;
+        let (text_login, sasl_login) = (self.text_login(), self.sasl_login());
+        Ok(Access { text_login, sasl_login, users, tenants, admin_token })
     }
 
     fn text_login(&self) -> bool {

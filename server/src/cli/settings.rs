@@ -2,15 +2,17 @@
 //! between the two.
 
 use anyhow::{Result, ensure};
-use windrow_engine::Config;
 use windrow_engine::tenants::TENANTS_MAX;
+use windrow_engine::{Config, DeviceSpec};
 
 use super::ServeOptions;
 use crate::admin::Admin;
 use crate::instance::Limits;
 use crate::metrics::Counters;
 use crate::net::tls_config::Tls;
-use crate::storage::default_path;
+use crate::process::cpus::Cpus;
+use crate::process::numa::Nodes;
+use crate::storage::default_size;
 
 /// The program's code and libraries, and its main thread. SPDK brings OpenSSL with it.
 const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 9 << 20 } else { 6 << 20 };
@@ -20,12 +22,24 @@ const BASE_BYTES_PER_CORE: u64 = 384 << 10;
 const TENANT_BYTES: u64 = 2 << 10;
 /// With this much memory the engine can start far enough to report how much more it needs.
 const ENGINE_BYTES_MIN: u64 = 8 << 20;
+/// About what the engine needs for one drive, and for each core. Cores and TLS connections are
+/// limited so that this much is left.
+const ENGINE_BYTES: u64 = 11 << 20;
+const ENGINE_BYTES_PER_CORE: u64 = 3 << 19;
+/// `-c` is not lowered to fewer TLS connections than this.
+const TLS_CONNECTIONS_MIN: u64 = 64;
 
 impl ServeOptions {
-    /// The engine's configuration. Its list of devices is empty if the flags name none.
-    pub fn config(&self, cores: usize) -> Result<Config> {
+    pub fn cpus(&self, nodes: &Nodes) -> Result<Cpus> {
+        let spare_bytes = self.memory_limit.saturating_sub(BASE_BYTES + ENGINE_BYTES);
+        let memory_allows = spare_bytes / (BASE_BYTES_PER_CORE + ENGINE_BYTES_PER_CORE);
+        Cpus::find(self.cores.as_ref(), self.threads, memory_allows.max(1) as usize, nodes)
+    }
+
+    /// The engine's configuration.
+    pub fn config(&self, devices: Vec<DeviceSpec>, cores: usize) -> Result<Config> {
         let mut config = self.storage.config();
-        config.devices = self.devices();
+        config.devices = devices;
         config.cores = cores;
         config.memory_bytes = self.engine_bytes(cores)?;
         config.durability = self.durability.unwrap_or_default();
@@ -37,15 +51,24 @@ impl ServeOptions {
         config.hot_cache_bytes = self.hot_cache;
         config.compress = self.compress;
         config.write_budget_bytes = self.write_budget;
-        config.default_file_bytes = default_path::size_bytes(self.memory_limit);
+        config.default_file_bytes = default_size::file_bytes(self.memory_limit, &config.devices);
         config.tenants = self.security.tenants;
         Ok(config)
     }
 
-    pub fn limits(&self) -> Limits {
+    pub fn limits(&self, cores: usize) -> Limits {
+        let connections = self.connections(cores);
+        if connections < self.conn_limit {
+            tracing::warn!(
+                "lowering -c from {} to {connections}, as each TLS connection takes {} KiB of -m; \
+                 raise -m for more",
+                self.conn_limit,
+                Tls::CONNECTION_BYTES >> 10
+            );
+        }
         Limits {
             memory_bytes: self.memory_limit,
-            connections: self.conn_limit,
+            connections,
             item_bytes: self.max_item_size,
             evict: !self.disable_evictions,
             cas: !self.disable_cas,
@@ -58,23 +81,22 @@ impl ServeOptions {
         }
     }
 
+    /// The limit of `-c`. If `-m` cannot hold that many TLS connections, they get half of it.
+    fn connections(&self, cores: usize) -> usize {
+        let (own_bytes, _) = self.own_bytes(cores, 0);
+        let engine_bytes = ENGINE_BYTES + ENGINE_BYTES_PER_CORE * cores as u64;
+        let fitting =
+            self.memory_limit.saturating_sub(own_bytes + engine_bytes) / Tls::CONNECTION_BYTES;
+        if !self.security.enable_ssl || self.conn_limit as u64 <= fitting {
+            return self.conn_limit;
+        }
+        let lowered = fitting.min(self.memory_limit / 2 / Tls::CONNECTION_BYTES);
+        self.conn_limit.min(lowered.max(TLS_CONNECTIONS_MIN) as usize)
+    }
+
     /// The part of `-m` that is left for the engine after the server's own needs.
     fn engine_bytes(&self, cores: usize) -> Result<u64> {
-        let tenant_bytes = TENANT_BYTES + (cores * size_of::<Counters>()) as u64;
-        let extras = [
-            (
-                self.security.enable_ssl,
-                "-Z with this -c",
-                self.conn_limit as u64 * Tls::CONNECTION_BYTES,
-            ),
-            (self.security.tenants, "--tenants", TENANTS_MAX as u64 * tenant_bytes),
-            (self.security.admin.is_some(), "--admin", Admin::MEMORY_BYTES),
-        ];
-        let (flags, bytes): (Vec<_>, Vec<_>) = extras
-            .into_iter()
-            .filter_map(|(is_on, flag, bytes)| is_on.then_some((flag, bytes)))
-            .unzip();
-        let own_bytes = BASE_BYTES + BASE_BYTES_PER_CORE * cores as u64 + bytes.iter().sum::<u64>();
+        let (own_bytes, flags) = self.own_bytes(cores, self.connections(cores));
         ensure!(
             flags.is_empty() || self.memory_limit >= own_bytes + ENGINE_BYTES_MIN,
             "-m is too low for {}; raise it to {} or more",
@@ -82,5 +104,20 @@ impl ServeOptions {
             (own_bytes + ENGINE_BYTES_MIN).div_ceil(1 << 20)
         );
         Ok(self.memory_limit.saturating_sub(own_bytes))
+    }
+
+    /// The server's own needs, and the flags that add to them.
+    fn own_bytes(&self, cores: usize, connections: usize) -> (u64, Vec<&'static str>) {
+        let tenant_bytes = TENANT_BYTES + (cores * size_of::<Counters>()) as u64;
+        let extras = [
+            (self.security.enable_ssl, "-Z", connections as u64 * Tls::CONNECTION_BYTES),
+            (self.security.tenants, "--tenants", TENANTS_MAX as u64 * tenant_bytes),
+            (self.security.admin.is_some(), "--admin", Admin::MEMORY_BYTES),
+        ];
+        let (flags, bytes): (Vec<_>, Vec<_>) = extras
+            .into_iter()
+            .filter_map(|(is_on, flag, bytes)| is_on.then_some((flag, bytes)))
+            .unzip();
+        (BASE_BYTES + BASE_BYTES_PER_CORE * cores as u64 + bytes.iter().sum::<u64>(), flags)
     }
 }

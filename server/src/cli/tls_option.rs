@@ -25,7 +25,7 @@ impl TlsOption {
                 Self::Chain(path) => options.chain = Some(path),
                 Self::Key(path) => options.key = Some(path),
                 Self::KeyIsDer(is) => options.key_is_der = is,
-                Self::Verify(verify) => options.verify = verify,
+                Self::Verify(_) => {}
                 Self::Authorities(path) => options.authorities = Some(path),
                 Self::Ciphers(list) => options.ciphers = Some(list),
                 Self::SessionCache => options.resumes_sessions = true,
@@ -33,6 +33,14 @@ impl TlsOption {
             }
         }
         options
+    }
+
+    /// What a listener asks of its clients, unless its address says otherwise.
+    pub(super) fn verify<'a>(given: impl Iterator<Item = &'a Self>) -> Verify {
+        given.fold(Verify::Never, |last, option| match option {
+            Self::Verify(verify) => *verify,
+            _ => last,
+        })
     }
 
     /// Returns none if `name` is not a TLS option.

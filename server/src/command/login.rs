@@ -1,6 +1,8 @@
 //! Logging in, and `refresh_certs`.
 
-use super::{Call, Stop};
+use std::task::Poll;
+
+use super::{Call, Halt, Stop};
 use crate::access::Session;
 use crate::protocol::{Fault, Login, Reply};
 
@@ -18,8 +20,15 @@ impl Call<'_, '_> {
         reply
     }
 
-    pub(super) fn refresh_certs(&self) -> Result<Reply, Stop> {
-        let tls = self.cx.instance.tls.as_ref().ok_or(Stop::Fault(Fault::Unknown))?;
-        if tls.refresh() { Ok(Reply::Ok) } else { Err(Stop::Fault(Fault::CertsNotRefreshed)) }
+    /// Another thread reads the files, and the core serves its other clients meanwhile.
+    pub(super) fn refresh_certs(&mut self) -> Result<Reply, Stop> {
+        let instance = self.cx.instance;
+        instance.tls.as_ref().ok_or(Stop::Fault(Fault::Unknown))?;
+        let refresh = &mut self.transfer.get_or_insert_default().refresh;
+        match refresh.get_or_insert_with(|| instance.reloads.certificates()).poll() {
+            Poll::Pending => Err(Halt::Yield.into()),
+            Poll::Ready(true) => Ok(Reply::Ok),
+            Poll::Ready(false) => Err(Stop::Fault(Fault::CertsNotRefreshed)),
+        }
     }
 }

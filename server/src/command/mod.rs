@@ -15,7 +15,7 @@ mod store;
 use windrow_engine::nonblocking::{Change, KeySpace, Large, Lookup, Refusal, Upload, Want, Worker};
 
 use crate::access::Session;
-use crate::instance::Instance;
+use crate::instance::{Instance, Refresh};
 use crate::metrics::{Counters, Latency};
 use crate::net::buffers::{BufferPool, Input, Output};
 use crate::process::logging;
@@ -167,6 +167,7 @@ pub struct Transfer {
     join: Option<join::Join>,
     outgoing: Option<get::Outgoing>,
     dumping: Option<Box<dump::Dumping>>,
+    refresh: Option<Refresh>,
 }
 
 impl Transfer {

@@ -26,6 +26,7 @@ use crate::command::{self, Context, Halt, Step, Transfer};
 use crate::instance::Instance;
 use crate::metrics::{Activity, Counters, Latency};
 use crate::net::buffers::{BufferPool, Input, Output};
+use crate::net::listen::Service;
 use crate::net::{Event, Net, RECEIVE_BYTES};
 use crate::protocol::{Fault, Protocol};
 
@@ -65,7 +66,7 @@ pub struct Connection {
     /// When a rate limit first delayed the first step.
     throttled_at_us: Option<u64>,
     timings: Timings,
-    /// Detected from the first byte of input.
+    /// The listener's, or else detected from the first byte of input.
     protocol: Option<Protocol>,
     input: Input,
     output: Output,
@@ -89,8 +90,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(session: Session, uses_tls: bool) -> Self {
-        Self { session, transport: Transport::new(uses_tls), ..Self::default() }
+    pub fn new(session: Session, Service { tls, protocol }: Service) -> Self {
+        Self { session, transport: Transport::new(tls.is_some()), protocol, ..Self::default() }
     }
 
     pub fn session(&self) -> &Session {

@@ -113,9 +113,7 @@ impl Connection {
                 return None;
             }
 
-            let protocol = self
-                .protocol
-                .get_or_insert_with(|| limits.protocol.unwrap_or(Protocol::detect(bytes[0])));
+            let protocol = self.protocol.get_or_insert_with(|| Protocol::detect(bytes[0]));
             let (mut request, len) = match protocol.parse(bytes, limits.item_bytes) {
                 Parsed::Request { request, len, skip } => {
                     self.skip_bytes = skip;

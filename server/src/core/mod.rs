@@ -18,6 +18,7 @@ use crate::connection::Connection;
 use crate::instance::{CoreHandle, Instance, NewConnection};
 use crate::metrics::ConnectionInfo;
 use crate::net::buffers::BufferPool;
+use crate::net::listen::Service;
 use crate::net::{Epoll, Net, NetKind, RECEIVE_BYTES, Uring, WithTls, WithUdp};
 
 /// A core keeps polling this long after its last work, because sleeping and waking cost about as
@@ -38,11 +39,11 @@ const DRAIN_US: u64 = 1_000_000;
 pub fn run(
     instance: &Instance,
     number: usize,
-    cpu: CoreId,
+    cpu: Option<CoreId>,
     engine: windrow_engine::nonblocking::UnstartedWorker,
     net: NetKind,
 ) -> Result<()> {
-    if !core_affinity::set_for_current(cpu) {
+    if let Some(cpu) = cpu.filter(|&cpu| !core_affinity::set_for_current(cpu)) {
         tracing::warn!("cannot pin core {number} to CPU {}; it runs unpinned", cpu.id);
     }
     let handle = instance.cores.handle(number);
@@ -170,15 +171,15 @@ impl<'a, N: Net> Core<'a, N> {
     /// Takes on new connections and UDP requests. Returns whether there were any.
     fn take_new_connections(&mut self) -> bool {
         let mut any = false;
-        while let Some(NewConnection { socket, uses_tls }) = self.handle.take_connection() {
+        while let Some(NewConnection { socket, service }) = self.handle.take_connection() {
             any = true;
             let peer = ConnectionInfo::new(&socket, self.now_us);
-            let added = match self.instance.tls.as_ref().filter(|_| uses_tls) {
-                Some(tls) => self.net.add_secure(socket, tls),
+            let added = match self.instance.tls.as_ref().zip(service.tls) {
+                Some((tls, verify)) => self.net.add_secure(socket, tls.config(verify)),
                 None => self.net.add(socket),
             };
             match added.inspect(|&id| self.handle.connection_table.add(id, peer)) {
-                Ok(id) => self.open(id, uses_tls),
+                Ok(id) => self.open(id, service),
                 Err(cause) => {
                     tracing::warn!("cannot serve a new connection: {cause}");
                     self.handle.connection_closed();
@@ -186,20 +187,20 @@ impl<'a, N: Net> Core<'a, N> {
             }
         }
         while let Some(id) = self.net.plain.next_exchange() {
-            self.open(id, false);
+            self.open(id, Service { tls: None, protocol: self.instance.limits.protocol });
             any = true;
         }
         any
     }
 
-    fn open(&mut self, id: usize, uses_tls: bool) {
+    fn open(&mut self, id: usize, service: Service) {
         let len = self.connections.len().max(id + 1);
         self.connections.resize_with(len, || None);
         self.served_at_us.resize(len, 0);
         self.opened_at_us.resize(len, 0);
         self.opened_at_us[id] = self.now_us;
         self.connections[id] =
-            Some(Box::new(Connection::new(self.instance.access.first_session(), uses_tls)));
+            Some(Box::new(Connection::new(self.instance.access.first_session(), service)));
         self.runnable.add(id);
     }
 

@@ -1,6 +1,6 @@
 //! The cores as other threads see them: handing them connections, waking them and stopping them.
 //!
-//! A core is a thread that is pinned to one CPU and serves its own connections.
+//! A core is a thread that serves its own connections. It may be pinned to one CPU.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use windrow_engine::nonblocking::Doorbell;
 
 use crate::access::Session;
 use crate::metrics::{ConnectionTable, Counters, Latency};
+use crate::net::listen::Service;
 
 /// How many accepted connections may wait for one core.
 const QUEUED_CONNECTIONS_MAX: usize = 1024;
@@ -21,7 +22,7 @@ const QUEUED_CONNECTIONS_MAX: usize = 1024;
 #[derive(Debug)]
 pub struct NewConnection {
     pub socket: OwnedFd,
-    pub uses_tls: bool,
+    pub service: Service,
 }
 
 /// The part of one core that other threads use.

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod cores;
+mod reloads;
 mod settings;
 mod totals;
 
@@ -10,6 +11,7 @@ use std::time::Instant;
 
 pub use cluster::Cluster;
 pub use cores::{CoreHandle, Cores, NewConnection};
+pub use reloads::{Refresh, Reload, Reloads};
 pub use settings::{Limits, Listening};
 use windrow_engine::nonblocking::Store;
 
@@ -25,6 +27,7 @@ pub struct Instance {
     pub access: Access,
     pub tls: Option<Tls>,
     pub cluster: Option<Cluster>,
+    pub reloads: Reloads,
     pub drive_health: HealthMonitor,
     /// Only the admin port reports latencies, so without one the cores do not measure them.
     pub records_latency: bool,

@@ -1,31 +1,51 @@
 //! Binding the addresses of `-l`.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use socket2::{Domain, Socket, Type};
+
+use super::tls_config::Verify;
+use crate::protocol::Protocol;
 
 /// What the kernel is asked to queue for a UDP socket in each direction. It may grant less.
 const UDP_QUEUE_BYTES: usize = 4 << 20;
 /// io_uring holds an ended server's UDP sockets for a moment, so a restart waits this long for them.
 const UDP_RELEASE_WAIT: Duration = Duration::from_secs(2);
 const UDP_RETRY: Duration = Duration::from_millis(10);
-const NO_TLS: &str = "notls:";
+
+/// One address of `-l`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// A name, an address or `*`. None is loopback.
+    pub host: Option<String>,
+    /// None for that of `-p` or `-U`.
+    pub port: Option<u16>,
+    pub service: Service,
+}
+
+/// How a listener's clients are served.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Service {
+    /// None without TLS.
+    pub tls: Option<Verify>,
+    /// None if it is detected.
+    pub protocol: Option<Protocol>,
+}
 
 /// A socket that listens.
 pub struct Bound {
     pub socket: Socket,
     pub address: SocketAddr,
-    /// Its `-l` address starts with `notls:`, so it stays unencrypted under `-Z`.
-    pub is_plaintext: bool,
+    pub service: Service,
 }
 
-/// Listens on each of `hosts`, or on loopback if there are none. With port 0 the first socket
-/// takes any port, and the others the same.
-pub fn tcp(hosts: &[String], port: u16, backlog: i32) -> Result<Vec<Bound>> {
-    bind_all(hosts, port, "-p", |address| {
+/// Listens on each of `endpoints`. With port 0 the first socket takes any port, and the others the
+/// same.
+pub fn tcp(endpoints: &[Endpoint], port: u16, backlog: i32) -> Result<Vec<Bound>> {
+    bind_all(endpoints, port, "-p", |address| {
         let socket = new_socket(address, Type::STREAM)?;
         socket.set_reuse_address(true)?;
         // Accepted sockets inherit these two.
@@ -38,8 +58,8 @@ pub fn tcp(hosts: &[String], port: u16, backlog: i32) -> Result<Vec<Bound>> {
 }
 
 /// Binds UDP sockets, with the same rules for hosts and ports as [`tcp`].
-pub fn udp(hosts: &[String], port: u16) -> Result<Vec<Bound>> {
-    bind_all(hosts, port, "-U", |address| {
+pub fn udp(endpoints: &[Endpoint], port: u16) -> Result<Vec<Bound>> {
+    bind_all(endpoints, port, "-U", |address| {
         let socket = new_socket(address, Type::DGRAM)?;
         socket.set_recv_buffer_size(UDP_QUEUE_BYTES)?;
         socket.set_send_buffer_size(UDP_QUEUE_BYTES)?;
@@ -60,37 +80,33 @@ pub fn udp(hosts: &[String], port: u16) -> Result<Vec<Bound>> {
 }
 
 fn bind_all(
-    hosts: &[String],
-    mut port: u16,
+    endpoints: &[Endpoint],
+    mut usual_port: u16,
     port_flag: &str,
     bind: impl Fn(SocketAddr) -> io::Result<Socket>,
 ) -> Result<Vec<Bound>> {
-    let bind = |address, is_plaintext| {
-        let socket = bind(address)?;
-        let address = socket.local_addr()?.as_socket().unwrap_or(address);
-        io::Result::Ok(Bound { socket, address, is_plaintext })
-    };
     let mut sockets: Vec<Bound> = Vec::new();
-    let loopback = [Ipv4Addr::LOCALHOST.to_string()];
-    for host in if hosts.is_empty() { &loopback } else { hosts } {
-        let exempt = host.trim().strip_prefix(NO_TLS);
-        let addresses = resolve(exempt.unwrap_or(host.trim()), port)
-            .with_context(|| format!("cannot resolve {host:?}; give -l an address of this host"))?;
+    for Endpoint { host, port, service } in endpoints {
+        let addresses = resolve(host.as_deref())?;
         let several = addresses.len() > 1;
         for mut address in addresses {
-            address.set_port(if address.port() == 0 { port } else { address.port() });
-            if sockets.iter().any(|bound| bound.address == address) {
+            address.set_port(port.unwrap_or(usual_port));
+            if let Some(same) = sockets.iter().find(|bound| bound.address == address) {
+                ensure!(same.service == *service, "-l names {address} in two ways; leave one out");
                 continue;
             }
-            match bind(address, exempt.is_some()) {
-                Ok(bound) => {
-                    port = if port == 0 { bound.address.port() } else { port };
-                    sockets.push(bound);
+            match bind(address).and_then(|socket| Ok((socket.local_addr()?, socket))) {
+                Ok((bound, socket)) => {
+                    let address = bound.as_socket().unwrap_or(address);
+                    usual_port =
+                        if usual_port == 0 && port.is_none() { address.port() } else { usual_port };
+                    sockets.push(Bound { socket, address, service: *service });
                 }
                 // A name may have an address of a family that this host lacks.
                 Err(cause)
-                    if several && address.is_ipv6() && cause.kind() != io::ErrorKind::AddrInUse => {
-                }
+                    if several
+                        && address.is_ipv6()
+                        && (host.is_none() || cause.kind() != io::ErrorKind::AddrInUse) => {}
                 Err(cause) => {
                     let advice = format!("cannot listen on {address} (change -l or {port_flag})");
                     return Err(cause).context(advice);
@@ -98,26 +114,20 @@ fn bind_all(
             }
         }
     }
-    if hosts.is_empty() {
-        // Clients may resolve `localhost` to either family.
-        sockets.extend(bind((Ipv6Addr::LOCALHOST, port).into(), false));
-    }
-    anyhow::ensure!(!sockets.is_empty(), "no address of -l can be used here; give another");
+    ensure!(!sockets.is_empty(), "no address of -l can be used here; give another");
     Ok(sockets)
 }
 
-fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-    if let Some(rest) =
-        host.strip_prefix('*').filter(|rest| rest.is_empty() || rest.starts_with(':'))
-    {
-        let of_family = |any| resolve(&format!("{any}{rest}"), port);
-        return Ok([of_family("0.0.0.0")?, of_family("[::]")?].concat());
-    }
-    let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
-    match bare.parse::<IpAddr>() {
-        Ok(address) => Ok(vec![(address, port).into()]),
-        Err(_) if host.contains(':') => Ok(host.to_socket_addrs()?.collect()),
-        Err(_) => Ok((host, port).to_socket_addrs()?.collect()),
+fn resolve(host: Option<&str>) -> Result<Vec<SocketAddr>> {
+    let both = |v4: Ipv4Addr, v6: Ipv6Addr| Ok(vec![(v4, 0).into(), (v6, 0).into()]);
+    match host {
+        // Clients may resolve `localhost` to either family.
+        None => both(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
+        Some("*") => both(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
+        Some(host) => (host, 0)
+            .to_socket_addrs()
+            .map(Iterator::collect)
+            .with_context(|| format!("cannot resolve {host:?}; give -l an address of this host")),
     }
 }
 

@@ -7,13 +7,14 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustls::ServerConnection;
+use rustls::{ServerConfig, ServerConnection};
 
 use super::{Event, Net, RECEIVE_BYTES};
 use crate::access::Digest;
-use crate::net::tls_config::Tls;
+use crate::net::tls_config::failure;
 
 /// A client that sends more before its handshake is over is dropped.
 const HANDSHAKE_BYTES_MAX: usize = 20 << 10;
@@ -63,8 +64,8 @@ impl<N: Net> WithTls<N> {
     }
 
     /// Like [`Net::add`], for a client that speaks TLS.
-    pub fn add_secure(&mut self, socket: OwnedFd, tls: &Tls) -> io::Result<usize> {
-        let mut session = ServerConnection::new(tls.for_clients()).map_err(io::Error::other)?;
+    pub fn add_secure(&mut self, socket: OwnedFd, config: Arc<ServerConfig>) -> io::Result<usize> {
+        let mut session = ServerConnection::new(config).map_err(io::Error::other)?;
         // The core bounds what it sends at once.
         session.set_buffer_limit(None);
         let id = self.plain.add(socket)?;
@@ -94,7 +95,7 @@ impl<N: Net> WithTls<N> {
     fn drive(&mut self, id: usize, report: &mut impl FnMut(usize, Event<'_>)) {
         let Some(stream) = &mut self.streams[id] else { return };
         if let Err(cause) = stream.take_input(&mut self.scratch, |event| report(id, event)) {
-            tracing::debug!("a TLS connection has failed: {cause}");
+            failure::report(&cause);
             return report(id, Event::Broken);
         }
         stream.send(id, &mut self.plain);

@@ -1,4 +1,4 @@
-//! Which CPUs the cores run on.
+//! How many cores the server has, and which CPUs they may run on.
 
 use std::str::FromStr;
 
@@ -36,36 +36,66 @@ impl FromStr for CpuList {
     }
 }
 
-/// Chooses one CPU for each core. Call this before any thread is pinned, because pinning narrows
-/// the allowed set.
-pub fn choose(
-    listed: Option<&CpuList>,
-    threads: Option<usize>,
-    nodes: &Nodes,
-) -> Result<Vec<CoreId>> {
-    let mut allowed = core_affinity::get_core_ids().context("cannot list the allowed CPUs")?;
-    let (mut cpus, wanted, most) = match listed {
-        Some(CpuList(ids)) => {
-            let cpus: Vec<_> = ids.iter().map(|&id| CoreId { id }).collect();
-            if let Some(CoreId { id }) = cpus.iter().find(|cpu| !allowed.contains(cpu)) {
-                let allowed: Vec<_> = allowed.iter().map(|cpu| cpu.id).collect();
-                bail!("this process may not run on CPU {id}; give --cores some of {allowed:?}");
+pub struct Cpus {
+    /// The CPUs to choose from, best first.
+    pub candidates: Vec<CoreId>,
+    /// How many of them are needed.
+    pub cores: usize,
+    pub source: Source,
+}
+
+/// Where the list of CPUs comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// `--cores`.
+    Flag,
+    /// The process's affinity.
+    Affinity,
+    /// The affinity, but the cgroup's quota is less than the time of all those CPUs.
+    Quota,
+}
+
+impl Cpus {
+    /// `memory_allows` is the most cores that `-m` has room for. Call this before any thread is
+    /// pinned, because pinning narrows the allowed set.
+    pub fn find(
+        listed: Option<&CpuList>,
+        threads: Option<usize>,
+        memory_allows: usize,
+        nodes: &Nodes,
+    ) -> Result<Self> {
+        let mut allowed = core_affinity::get_core_ids().context("cannot list the allowed CPUs")?;
+        let (candidates, usable, source) = match listed {
+            Some(CpuList(ids)) => {
+                let cpus: Vec<_> = ids.iter().map(|&id| CoreId { id }).collect();
+                if let Some(CoreId { id }) = cpus.iter().find(|cpu| !allowed.contains(cpu)) {
+                    let allowed: Vec<_> = allowed.iter().map(|cpu| cpu.id).collect();
+                    bail!("this process may not run on CPU {id}; give --cores some of {allowed:?}");
+                }
+                (cpus, ids.len(), Source::Flag)
             }
-            (cpus, threads.unwrap_or(ids.len()), ids.len())
+            None => {
+                // This respects a cgroup's CPU quota, which polling cores would otherwise use up.
+                let quota = std::thread::available_parallelism().map_or(1, usize::from);
+                let (usable, has_quota) = (allowed.len().min(quota), quota < allowed.len());
+                nodes.sort(&mut allowed);
+                (allowed, usable, if has_quota { Source::Quota } else { Source::Affinity })
+            }
+        };
+        let most = usable.min(memory_allows);
+        let wanted = threads.unwrap_or(listed.map_or(THREADS_DEFAULT.min(most), |_| usable));
+        if wanted > most {
+            let limit =
+                if most == usable { "CPUs that can be used" } else { "cores that fit in -m" };
+            tracing::warn!("lowering -t from {wanted} to {most}, the number of {limit}");
         }
-        None => {
-            // This respects a cgroup's CPU quota, which polling cores would otherwise use up.
-            let quota = std::thread::available_parallelism().map_or(1, usize::from);
-            let most = allowed.len().min(quota);
-            nodes.sort(&mut allowed);
-            (allowed, threads.unwrap_or(THREADS_DEFAULT.min(most)), most)
-        }
-    };
-    if wanted > most {
-        tracing::warn!("lowering -t from {wanted} to {most}, the number of CPUs that can be used");
+        Ok(Self { candidates, cores: wanted.min(most), source })
     }
-    cpus.truncate(wanted.min(most));
-    Ok(cpus)
+
+    /// The CPUs that the cores get if no other server has them.
+    pub fn preferred(&self) -> &[CoreId] {
+        &self.candidates[..self.cores]
+    }
 }
 
 #[cfg(test)]

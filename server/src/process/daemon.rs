@@ -7,40 +7,33 @@
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, WaitOptions, setsid, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
+use super::log_file::LogFile;
+use super::logging;
+
 /// A server whose parent still waits for it.
 pub struct Daemon {
     parent: PipeWriter,
     null: File,
-    /// The file that replaces standard error, or none to keep standard error.
-    log: Option<File>,
+    log: Option<LogFile>,
+    /// Without a log file, whether standard error stays open.
+    is_verbose: bool,
 }
 
 impl Daemon {
     /// Returns only in the child. It must be called before any thread is started.
-    pub fn fork(logfile: Option<&Path>, verbosity: u8) -> Result<Self> {
+    pub fn fork(log: Option<LogFile>, is_verbose: bool) -> Result<Self> {
         const ADVICE: &str = "cannot go into the background (leave -d out)";
         let null = File::options().read(true).write(true).open("/dev/null").context(ADVICE)?;
-        let log = match logfile {
-            Some(path) => {
-                let file = File::options().append(true).create(true).mode(0o640).open(path);
-                let advice = || format!("cannot open {} (name another logfile)", path.display());
-                Some(file.with_context(advice)?)
-            }
-            None if verbosity > 0 => None,
-            None => Some(null.try_clone().context(ADVICE)?),
-        };
         let (mut child, parent) = io::pipe().context(ADVICE)?;
         // SAFETY: the process has one thread, so the child inherits no lock that another holds.
         match unsafe { libc::fork() } {
             -1 => Err(io::Error::last_os_error()).context(ADVICE),
-            0 => setsid().map(|_| Self { parent, null, log }).context(ADVICE),
+            0 => setsid().map(|_| Self { parent, null, log, is_verbose }).context(ADVICE),
             pid => {
                 drop(parent);
                 if child.read_exact(&mut [0]).is_ok() {
@@ -56,9 +49,14 @@ impl Daemon {
 
     /// Detaches from the terminal and the working folder, and tells the parent to exit.
     pub fn detach(mut self) {
+        logging::flush();
         let detached = dup2_stdin(&self.null)
             .and_then(|()| dup2_stdout(&self.null))
-            .and_then(|()| self.log.as_ref().map_or(Ok(()), dup2_stderr))
+            .and_then(|()| match self.log {
+                Some(file) => file.replace_stderr(),
+                None if self.is_verbose => Ok(()),
+                None => dup2_stderr(&self.null),
+            })
             .and_then(|()| rustix::process::chdir("/"));
         if let Err(cause) = detached {
             tracing::warn!("cannot detach from the terminal: {cause}; serving anyway");

@@ -1,5 +1,6 @@
 //! The log, on standard error.
 
+use std::io::{self, Write};
 use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
@@ -9,14 +10,45 @@ use tracing_subscriber::registry::Registry;
 use tracing_subscriber::reload::{Handle, Layer};
 use tracing_subscriber::util::SubscriberInitExt;
 
+use super::log_queue::LogQueue;
+
 static LEVEL: OnceLock<Handle<LevelFilter, Registry>> = OnceLock::new();
+static QUEUE: OnceLock<LogQueue> = OnceLock::new();
+
+/// Takes one whole line at each write.
+struct Lines;
+
+impl Write for Lines {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        match QUEUE.get() {
+            Some(queue) => queue.push(line),
+            None => io::stderr().write_all(line)?,
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 pub fn start(verbosity: u8) {
     let (filter, handle) = Layer::new(level(verbosity.into()));
-    let lines =
-        fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let lines = fmt::layer().with_writer(|| Lines).with_target(false).log_internal_errors(false);
     Registry::default().with(filter).with(lines).init();
     LEVEL.get_or_init(|| handle);
+}
+
+/// From now on, a thread that logs does not wait for the line to be written. The process must
+/// [`flush`] before it exits.
+pub fn write_in_background() -> io::Result<()> {
+    let queue = LogQueue::start(io::stderr())?;
+    QUEUE.get_or_init(|| queue);
+    Ok(())
+}
+
+pub fn flush() {
+    QUEUE.get().inspect(|queue| queue.flush());
 }
 
 /// What the `verbosity` command does.

@@ -3,9 +3,12 @@
 pub mod cpus;
 pub mod daemon;
 pub mod file_limit;
+pub mod log_file;
+mod log_queue;
 pub mod logging;
 pub mod numa;
 pub mod pid_file;
+pub mod pinning;
 pub mod signals;
 pub mod stall_detector;
 pub mod systemd;

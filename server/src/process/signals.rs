@@ -1,35 +1,44 @@
 //! The signals that stop the server or make it read its files again.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
-pub struct Signals {
-    stop: UnixStream,
-    hung_up: Arc<AtomicBool>,
-}
+/// The signals that stop the server. As a descriptor, it is readable once one has arrived.
+pub struct Stop(UnixStream);
 
-impl Signals {
+impl Stop {
     pub fn catch() -> io::Result<Self> {
-        let ((stop, writer), hung_up) = (UnixStream::pair()?, Arc::default());
+        let (stop, writer) = UnixStream::pair()?;
         for signal in [SIGTERM, SIGINT, SIGUSR1] {
             signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
         }
-        signal_hook::flag::register(SIGHUP, Arc::clone(&hung_up))?;
-        Ok(Self { stop, hung_up })
+        Ok(Self(stop))
+    }
+}
+
+impl AsFd for Stop {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// SIGHUP.
+pub struct Hangup(Arc<AtomicBool>);
+
+impl Hangup {
+    pub fn catch() -> io::Result<Self> {
+        let arrived = Arc::default();
+        signal_hook::flag::register(SIGHUP, Arc::clone(&arrived))?;
+        Ok(Self(arrived))
     }
 
-    /// A descriptor that becomes readable when the server should stop.
-    pub fn stop_descriptor(&self) -> &impl AsFd {
-        &self.stop
-    }
-
-    /// Whether SIGHUP has arrived since the last call.
-    pub fn take_reload(&self) -> bool {
-        self.hung_up.swap(false, Ordering::Relaxed)
+    /// Whether it has arrived since the last call.
+    pub fn take(&self) -> bool {
+        self.0.swap(false, Ordering::Relaxed)
     }
 }

@@ -34,6 +34,7 @@ impl StallDetector {
                     "a core has been stuck for {} s, so windrow exits; check the devices",
                     LIMIT.as_secs()
                 );
+                super::logging::flush();
                 std::process::exit(1);
             }
         }

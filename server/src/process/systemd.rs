@@ -7,9 +7,9 @@ use sd_notify::NotifyState;
 /// How much longer a start may take after each report of progress.
 const EXTENSION_US: u32 = 30_000_000;
 
-pub fn recovering(percent: impl std::fmt::Display) {
-    let status = format!("recovering: {percent}%");
-    tell(&[NotifyState::Status(&status), NotifyState::ExtendTimeoutUsec(EXTENSION_US)]);
+/// Reports the progress of a start.
+pub fn starting(status: &str) {
+    tell(&[NotifyState::Status(status), NotifyState::ExtendTimeoutUsec(EXTENSION_US)]);
 }
 
 pub fn ready() {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use socket2::Socket;
 
 use crate::instance::{Instance, NewConnection};
+use crate::net::listen::Service;
 
 /// How many connections are accepted from one listener before the other listeners and the signals
 /// are checked.
@@ -15,7 +16,7 @@ const ACCEPTS_MAX: usize = 1024;
 const BACKOFF: Duration = Duration::from_millis(10);
 
 /// Gives the connections that are waiting to the least busy cores.
-pub fn accept(listener: &Socket, uses_tls: bool, instance: &Instance) {
+pub fn accept(listener: &Socket, service: Service, instance: &Instance) {
     for _ in 0..ACCEPTS_MAX {
         let Some(core) = instance.cores.least_busy() else {
             return std::thread::sleep(BACKOFF);
@@ -48,7 +49,7 @@ pub fn accept(listener: &Socket, uses_tls: bool, instance: &Instance) {
             reject(stream, instance);
             continue;
         }
-        instance.cores.assign(core, NewConnection { socket: stream.into(), uses_tls });
+        instance.cores.assign(core, NewConnection { socket: stream.into(), service });
     }
 }
 

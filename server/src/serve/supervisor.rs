@@ -9,8 +9,9 @@ use windrow_engine::nonblocking::Status;
 
 use super::accept::accept;
 use crate::instance::Instance;
+use crate::net::listen::Service;
 use crate::process::daemon::Daemon;
-use crate::process::signals::Signals;
+use crate::process::signals::{Hangup, Stop};
 use crate::process::stall_detector::StallDetector;
 use crate::process::systemd::{self, Watchdog};
 
@@ -18,34 +19,35 @@ use crate::process::systemd::{self, Watchdog};
 const RECOVERING_PERIOD: Duration = Duration::from_millis(5);
 const PERIOD: Duration = Duration::from_millis(500);
 
-/// Runs until a signal stops the server, a core fails or no drive is left. Each listener is paired
-/// with whether it uses TLS.
+/// Runs until a signal stops the server, a core fails or no drive is left.
 pub fn run(
     instance: &Instance,
-    listeners: &[(Socket, bool)],
-    signals: &Signals,
+    listeners: &[(Socket, Service)],
+    stop: &Stop,
+    hangup: &Hangup,
     mut daemon: Option<Daemon>,
 ) {
     let mut sources: Vec<_> =
         listeners.iter().map(|(socket, _)| PollFd::new(socket, PollFlags::IN)).collect();
-    sources.push(PollFd::new(signals.stop_descriptor(), PollFlags::IN));
+    sources.push(PollFd::new(stop, PollFlags::IN));
     let mut watchdog = Watchdog::if_asked_for();
     let period = watchdog.as_ref().map_or(PERIOD, |watchdog| watchdog.period.min(PERIOD));
     let mut stall_detector = StallDetector::new(instance.cores.count());
     let mut reported = Some(Instant::now());
+    let mut owes_reload = false;
     while !instance.cores.is_stopping() {
         let timeout = if reported.is_some() { RECOVERING_PERIOD } else { period };
         let timeout = Timespec::try_from(timeout).expect("it is short");
         if poll(&mut sources, Some(&timeout)).is_ok() {
             let readable =
                 listeners.iter().zip(&sources).filter(|(_, source)| !source.revents().is_empty());
-            readable.for_each(|((socket, uses_tls), _)| accept(socket, *uses_tls, instance));
+            readable.for_each(|((socket, service), _)| accept(socket, *service, instance));
             if !sources[listeners.len()].revents().is_empty() {
                 return tracing::info!("stopping");
             }
         }
-        if signals.take_reload() {
-            reload(instance);
+        if hangup.take() || owes_reload {
+            owes_reload = !instance.reloads.everything();
         }
         stall_detector.check(instance.cores.turns());
         if watchdog.as_mut().is_some_and(|watchdog| watchdog.poll(instance.cores.turns())) {
@@ -55,7 +57,7 @@ pub fn run(
             (Status::Failed, _) => return,
             (Status::Recovering { percent }, Some(at)) if at.elapsed() >= PERIOD => {
                 tracing::info!("recovering: {percent}%; requests wait until it is done");
-                systemd::recovering(percent);
+                systemd::starting(&format!("recovering: {percent}%"));
                 reported = Some(Instant::now());
             }
             (Status::Ready, Some(_)) => {
@@ -76,15 +78,6 @@ pub fn await_stop(instance: &Instance, have_ended: impl Fn() -> bool) {
     while !have_ended() {
         stall_detector.check(instance.cores.turns());
         std::thread::sleep(RECOVERING_PERIOD);
-    }
-}
-
-fn reload(instance: &Instance) {
-    if let Some(tls) = &instance.tls {
-        tls.refresh();
-    }
-    if let Some(cluster) = &instance.cluster {
-        cluster.reload();
     }
 }
 

@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use etcetera::base_strategy::{BaseStrategy, Xdg};
+use rustix::fs::StatVfsMountFlags;
 
-/// The size of a new file for a server with this much RAM.
-pub fn size_bytes(memory_bytes: u64) -> u64 {
-    (4 * memory_bytes).max(1 << 30)
-}
+/// Where the temporary folder is in a container whose root file system is read-only.
+const SHARED_MEMORY: &str = "/dev/shm";
 
 /// The store's path for a server on a port. Its folder is created if needed.
 pub fn for_port(port: u16) -> Result<PathBuf> {
@@ -36,8 +35,18 @@ pub fn beside(memory_file: &Path) -> PathBuf {
 }
 
 fn named(name: &str) -> Result<PathBuf> {
-    let folder = state_folder().map_or_else(temporary_folder, Ok)?;
-    Ok(folder.join(format!("{name}.windrow")))
+    let name = format!("{name}.windrow");
+    // A store that is there must not be passed over, or its old values could return later.
+    let is_usable = |path: &PathBuf| path.exists() || !is_read_only(super::folder_of(path));
+    match state_folder().map(|folder| folder.join(&name)).filter(is_usable) {
+        Some(path) => Ok(path),
+        None => Ok(temporary_folder()?.join(name)),
+    }
+}
+
+fn is_read_only(folder: &Path) -> bool {
+    rustix::fs::statvfs(folder)
+        .is_ok_and(|system| system.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
 
 fn state_folder() -> Option<PathBuf> {
@@ -56,7 +65,8 @@ fn state_folder() -> Option<PathBuf> {
 
 fn temporary_folder() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
-    let folder = env::temp_dir().join(format!("windrow-{user}"));
+    let parent = Some(env::temp_dir()).filter(|parent| !is_read_only(parent));
+    let folder = parent.unwrap_or(SHARED_MEMORY.into()).join(format!("windrow-{user}"));
     let advice =
         || format!("cannot keep the store in {}; name one with --device", folder.display());
     DirBuilder::new().recursive(true).mode(0o700).create(&folder).with_context(advice)?;

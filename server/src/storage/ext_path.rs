@@ -21,7 +21,8 @@ impl ExtPath {
     /// nothing in it was meant to last. The file of a running memcached is refused for its lock.
     pub fn device(&self) -> DeviceSpec {
         let spec = DeviceSpec::path(&self.path, self.size_bytes);
-        if self.path.is_file() { spec.disposable() } else { spec }
+        let is_to_be_made = !self.path.exists() && super::folder_of(&self.path).is_dir();
+        if self.path.is_file() || is_to_be_made { spec.disposable() } else { spec }
     }
 }
 
@@ -34,12 +35,22 @@ impl FromStr for ExtPath {
             return Ok(Self { path: text.into(), size_bytes: None });
         }
         let bucket = text.rsplit_once(':').filter(|(_, last)| BUCKETS.contains(last));
-        let (path, size_bytes) = bucket
+        let sized = bucket
             .map_or(text, |(rest, _)| rest)
             .rsplit_once(':')
             .filter(|(path, size)| !path.is_empty() && size.ends_with(char::is_alphabetic))
-            .and_then(|(path, size)| Some((path, parse_size(size).ok()?)))
-            .ok_or("give a path and a size with its unit, as in ext_path=/data/file:64G")?;
-        Ok(Self { path: path.into(), size_bytes: Some(size_bytes) })
+            .and_then(|(path, size)| Some((path, parse_size(size).ok()?)));
+        match sized {
+            Some((path, size_bytes)) => {
+                Ok(Self { path: path.into(), size_bytes: Some(size_bytes) })
+            }
+            // Only the user of `-u` may be able to see whether it exists.
+            None if Path::new(text).try_exists().is_err() => {
+                Ok(Self { path: text.into(), size_bytes: None })
+            }
+            None => {
+                Err("give a path and a size with its unit, as in ext_path=/data/file:64G".into())
+            }
+        }
     }
 }

@@ -18,6 +18,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use crate::access::TokenSource;
+use crate::net::tls_config::{failure, files};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const ANSWER_BYTES_MAX: usize = 16 << 20;
@@ -61,7 +62,7 @@ impl Trust {
         let provider = rustls::crypto::aws_lc_rs::default_provider();
         Ok(ClientConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
-            .with_root_certificates(crate::net::tls_config::authorities(&self.ca_cert)?))
+            .with_root_certificates(files::authorities(&self.ca_cert)?))
     }
 }
 
@@ -106,7 +107,8 @@ impl AdminClient {
         }
         let connector = TlsConnector::from(Arc::new(self.trust.config()?.with_no_client_auth()));
         let stream = connector.connect(host.to_owned().try_into()?, stream).await;
-        exchange(stream.context("the TLS handshake failed; check --ca-cert")?, request).await
+        let stream = stream.map_err(|cause| anyhow!(failure::describe(&cause)));
+        exchange(stream.context("the TLS handshake failed (check --ca-cert)")?, request).await
     }
 }
 

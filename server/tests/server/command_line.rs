@@ -4,43 +4,8 @@ use std::fs;
 use std::net::{SocketAddr, TcpStream};
 
 use rustix::process::Signal;
-use windrow_testkit::skip;
 
-use crate::support::{Client, Server, Setup};
-
-#[test]
-fn with_no_device_it_keeps_a_file_for_its_port_and_names_it() {
-    let setup = Setup::new();
-    let mut server = setup.start("");
-    let port = server.address().port();
-    let path = setup.path(&format!("{port}.windrow"));
-    server.await_log(path.to_str().unwrap());
-    server.client().set("k", b"value");
-    assert_eq!(fs::metadata(&path).unwrap().len(), 1 << 30);
-    server.stop();
-    // The file keeps its size, though a new one would now be larger.
-    assert_eq!(setup.start(&format!("-p {port} -m 512")).client().get("k").unwrap(), b"value");
-}
-
-#[test]
-fn the_default_store_is_in_the_state_folder_that_the_environment_names() {
-    let setup = Setup::new();
-    let temporary = format!("windrow-{}", rustix::process::geteuid().as_raw());
-    let (home, state) = (setup.path("home"), setup.path("state"));
-    for (variables, folder) in [
-        (&[("HOME", home.as_path()), ("XDG_STATE_HOME", &state)][..], "state/windrow"),
-        (&[("HOME", &home), ("XDG_STATE_HOME", "relative".as_ref())], "relative/windrow"),
-        (&[("HOME", &home), ("XDG_STATE_HOME", "".as_ref())], "home/.local/state/windrow"),
-        (&[], &temporary),
-    ] {
-        let mut command = setup.command("-p -1");
-        command.env_clear().env("TMPDIR", setup.path("")).envs(variables.iter().copied());
-        let server = Server::spawn(command);
-        let store = setup.path(&format!("{folder}/{}.windrow", server.address().port()));
-        server.stop();
-        assert!(fs::remove_file(&store).is_ok(), "there is no {}", store.display());
-    }
-}
+use crate::support::{Client, Server, Setup, packet};
 
 #[test]
 fn it_listens_on_loopback_unless_told_where() {
@@ -54,36 +19,45 @@ fn it_listens_on_loopback_unless_told_where() {
 }
 
 #[test]
-fn cores_are_pinned_one_to_a_cpu_and_lowered_to_those_allowed() {
-    let mut server = Server::fresh("-t 1000 -m 1024");
-    server.await_log("lowering -t from 1000");
-    let threads = server.client().stat("threads") as usize;
-    // A connection to each core makes sure that all have started.
-    let _clients: Vec<_> =
-        (0..=threads).map(|_| server.client()).map(|mut one| (one.ask("version"), one)).collect();
-    let tasks = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap();
-    let statuses =
-        tasks.filter_map(|task| fs::read_to_string(task.unwrap().path().join("status")).ok());
-    let cpu_of =
-        |status: String| status_field(&status, "Cpus_allowed_list").parse::<usize>().unwrap();
-    let cpus =
-        statuses.filter(|status| status_field(status, "Name").starts_with("core-")).map(cpu_of);
-    assert_eq!(cpus.collect::<std::collections::HashSet<_>>().len(), threads);
+fn each_address_may_have_its_own_protocol() {
+    let server = Server::fresh(
+        "-B ascii -l 127.0.0.1;proto[binary]:tag[a]:127.0.0.2,proto[negotiating]:tag_b_:127.0.0.3,",
+    );
+    let client = |last| Client::connect(([127, 0, 0, last], server.address().port()).into());
+    let binary_version = [&packet(0x0b, 0, 0, [b"", b"", b""])[..], b"\r\n"].concat();
+    for (last, reply_start) in [(1, b'E'), (2, 0x81), (3, 0x81)] {
+        let mut client = client(last);
+        client.send(&binary_version);
+        assert_eq!(client.bytes(1), [reply_start], "127.0.0.{last}");
+    }
+    assert!(client(3).ask("version").starts_with("VERSION"));
+    let mut text = client(2);
+    text.send("version\r\n".repeat(3));
+    assert!(!text.rest().starts_with(b"VERSION"));
 }
 
 #[test]
-fn root_becomes_the_user_that_it_is_given() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("only root can change its user");
+fn stray_words_are_ignored_but_a_subcommand_never_starts_a_server() {
+    let setup = Setup::new();
+    fs::write(setup.path("conf"), "-c 7 >> /var/log/memcached.log\n").unwrap();
+    for (start, words) in [
+        ("-m 80 >> LOG 2>&1", r#"[">>", "LOG", "2>&1"]"#),
+        ("memcached --memory-lim 80 --verbose=2 yes", r#"["memcached", "yes"]"#),
+        ("--config conf -m 80", r#"[">>", "/var/log/memcached.log"]"#),
+    ] {
+        let mut server = Server::spawn(setup.command(&format!("{start} -p -1 --device store:16M")));
+        assert!(server.await_log("no flags").ends_with(words), "{start}");
+        assert_eq!(server.client().stat("limit_maxbytes"), 80 << 20);
     }
-    let server = Server::fresh("-u nobody --durability always");
-    server.client().set("k", b"value");
-    let status = fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
-    for field in ["Uid", "Gid"] {
-        assert!(status_field(&status, field).split('\t').all(|id| id == "65534"), "{status}");
+    for (words, advice) in [
+        ("chekc -p -1", "for `windrow check`"),
+        ("-p -1 resize", "before the flags"),
+        ("-p -1 help", "before the flags"),
+        ("verify -p -1", "lists the subcommands"),
+    ] {
+        let message = setup.refusal(&format!("{words} --device new:16M"));
+        assert!(message.contains(advice) && !setup.path("new").exists(), "{message}");
     }
-    server.stop();
-    assert!(Setup::new().refusal("-p -1 -u no-such-user").contains("no user \"no-such-user\""));
 }
 
 #[test]
@@ -112,12 +86,15 @@ fn bad_flags_are_refused_with_the_way_out() {
         ("-o ext_path=file", "a size with its unit"),
         ("-o ext_path=file:64", "a size with its unit"),
         ("-S", "name:password lines in MEMCACHED_SASL_PWDB"),
-        ("-Y passwords", "cannot read the users in passwords"),
+        ("-Y passwords", "/passwords: No such file"),
         ("-Z", "add -o ssl_chain_cert"),
         ("-Z -o ssl_chain_cert=absent.pem", "/absent.pem: No such file"),
         ("-o ssl_key=key.pem", "no effect without -Z"),
         ("-Z -o ssl_verify_mode=7", "2 (require)"),
         ("--tenants -U 21211", "UDP has neither logins nor TLS"),
+        ("-l mtls:127.0.0.1", "needs -Z"),
+        ("-l proto[ascii]:127.0.0.1 -S", "leave proto[] out"),
+        ("-l 127.0.0.1,proto[ascii]:127.0.0.1", "in two ways"),
         ("-S -B ascii", "leave -B out"),
         ("--tenants -M", "cannot be used with"),
         ("--tenants --admin 127.0.0.1:0", "needs a token"),
@@ -214,8 +191,4 @@ fn a_config_file_gives_flags_that_the_command_line_overrides() {
 
     fs::write(setup.path("conf"), "-m 64\n-c many\n").unwrap();
     assert!(setup.refusal("--config conf").contains("conf: line 2: invalid value 'many'"));
-}
-
-fn status_field<'a>(status: &'a str, name: &str) -> &'a str {
-    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t")).unwrap()
 }

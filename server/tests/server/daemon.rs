@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getsid, pidfd_open, pidfd_send_signal};
 
-use crate::support::{Client, Setup};
+use crate::support::{Client, Setup, eventually};
 
 /// A process that is not the test's child. It is killed when dropped.
 struct Daemon(std::os::fd::OwnedFd);
@@ -48,6 +48,21 @@ fn debians_flags_leave_a_daemon_that_is_ready() {
     daemon.stop();
     assert!(!pid_file.exists());
     assert!(fs::read_to_string(setup.path("log")).unwrap().contains("stopped cleanly"));
+}
+
+#[test]
+fn sighup_makes_a_daemon_go_on_in_a_new_log_file() {
+    let setup = Setup::new();
+    setup.run("-d -p -1 --logfile log --device store:16M -P pid");
+    let id = fs::read_to_string(setup.path("pid")).unwrap().trim().parse().unwrap();
+    let daemon = Daemon(pidfd_open(Pid::from_raw(id).unwrap(), PidfdFlags::empty()).unwrap());
+    let holds =
+        |name, text| fs::read_to_string(setup.path(name)).is_ok_and(|log| log.contains(text));
+    fs::rename(setup.path("log"), setup.path("log.1")).unwrap();
+    pidfd_send_signal(&daemon.0, Signal::HUP).unwrap();
+    eventually("the log is reopened", || holds("log", "reopened the log file"));
+    daemon.stop();
+    assert!(holds("log", "stopped cleanly") && !holds("log.1", "stopped cleanly"));
 }
 
 #[test]

@@ -148,12 +148,13 @@ fn too_few_drives_are_refused_unless_the_cache_is_emptied() {
 fn devices_that_are_not_the_stores_are_refused() {
     let (setup, _) = filled("--device a:16M");
     setup.start("--device other:16M").client().set("k", b"value");
+    fs::write(setup.path("noise"), noise(1, 16 << 20)).unwrap();
     for (second, advice) in
-        [("new:16M", "windrow resize"), ("other", "different stores"), ("a", "named twice")]
+        [("noise", "not a windrow store"), ("other", "different stores"), ("a", "named twice")]
     {
         assert!(setup.refusal(&format!("-p -1 --device a --device {second}")).contains(advice));
     }
-    assert!(!setup.path("new").exists());
+    assert!(fs::read(setup.path("noise")).unwrap() == noise(1, 16 << 20));
 }
 
 #[test]

@@ -40,21 +40,16 @@ fn a_file_that_device_names_or_that_memcached_holds_is_left_alone() {
 }
 
 #[test]
-fn a_store_of_another_size_or_with_damaged_roots_is_left_alone() {
+fn a_store_with_damaged_roots_is_left_alone() {
     let setup = Setup::new();
     let server = setup.start("--device store:16M");
     server.client().set("k", b"value");
     server.stop();
-    let refuses = |size: &str, cause: &str| {
-        let before = fs::read(setup.path("store")).unwrap();
-        let message = setup.refusal(&format!("-p -1 -o ext_path=store:{size}"));
-        assert!(message.contains(cause), "{message}");
-        assert!(fs::read(setup.path("store")).unwrap() == before);
-    };
-    refuses("32M", "leave the size out");
     let store = File::options().write(true).open(setup.path("store")).unwrap();
     for superblock in SUPERBLOCKS {
         store.write_all_at(b"damage", superblock + 100).unwrap();
     }
-    refuses("16M", "damaged");
+    let before = fs::read(setup.path("store")).unwrap();
+    assert!(setup.refusal("-p -1 -o ext_path=store:16M").contains("damaged"));
+    assert!(fs::read(setup.path("store")).unwrap() == before);
 }

@@ -1,6 +1,6 @@
 //! `-Y` and `-S`.
 
-use crate::support::{Client, Server, Setup, packet};
+use crate::support::{Client, Server, Setup, eventually, packet};
 
 fn start(setup: &Setup, users: &[u8], flags: &str) -> Server {
     std::fs::write(setup.path("users"), users).unwrap();
@@ -87,16 +87,49 @@ fn sasl_plain_logs_in_on_the_binary_protocol() {
 }
 
 #[test]
+fn a_sasl_file_may_have_realms_and_remarks_and_needs_no_signal() {
+    let setup = Setup::new();
+    let host = rustix::system::uname().nodename().to_str().unwrap().to_owned();
+    let text = format!(
+        "# users\nthe app\napp@{host}:a\nweb@{host}.example:b\nfar@not-{host}:c\nbo b:d:e\n"
+    );
+    let mut server = start(&setup, text.as_bytes(), "-S");
+    server.await_log("line 2 of");
+    let logs_in = |name: &str, password: &str| {
+        let login = format!("\0{name}\0{password}");
+        ask(&mut server.client(), 0x21, [b"", b"PLAIN", login.as_bytes()]).0 == 0
+    };
+    for (name, password, is_admitted) in [
+        ("app", "a", true),
+        (&format!("app@{host}"), "a", true),
+        ("app", "b", false),
+        ("web", "b", true),
+        ("far", "c", false),
+        ("bo b", "d:e", true),
+        ("bo b", "d", false),
+    ] {
+        assert_eq!(logs_in(name, password), is_admitted, "{name} {password}");
+    }
+    std::fs::write(setup.path("users"), "app:new").unwrap();
+    eventually("the file is read again", || logs_in("app", "new"));
+    assert!(!logs_in("app", "a"));
+}
+
+#[test]
 fn a_file_of_users_is_read_however_it_was_saved_and_never_quoted() {
     let setup = Setup::new();
     let text = "\u{feff}ann:sécret \r\n\r\nbo:two\r\n";
     let wide: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [text.as_bytes(), &wide] {
         let server = start(&setup, bytes, "-Y users");
-        assert_eq!(server.client().store("set x 0 0", "ann sécret".as_bytes()), "STORED");
+        // To memcached, the space is part of the password.
+        for login in ["ann sécret", "ann sécret "] {
+            assert_eq!(server.client().store("set x 0 0", login.as_bytes()), "STORED");
+        }
     }
+    start(&setup, b"# none yet\n", "-Y users").await_log("names no user");
     for (text, advice) in
-        [("ann:one\nhunter2\n", "line 2 of users"), ("ann:\n", "line 1"), ("\n", "names no user")]
+        [("ann:one\nhunter2\n", "line 2 of"), ("ann:\n", "line 1"), ("\0\0a:hunter2", "no sasldb")]
     {
         std::fs::write(setup.path("users"), text).unwrap();
         let message = setup.refusal("-p -1 -Y users");

@@ -67,7 +67,7 @@ fn auto_format_takes_a_drive_of_noise_and_never_erases_a_store() {
     assert_eq!(setup.start(flags).client().get("k").unwrap(), b"value");
 
     fs::write(setup.path("other"), noise(2, 16 << 20)).unwrap();
-    check_refused(&setup, "store --device other --auto-format", &["windrow resize"]);
+    check_refused(&setup, "store --device other --auto-format", &["windrow format --force"]);
     let file = File::options().write(true).open(setup.path("store")).unwrap();
     SUPERBLOCKS.iter().for_each(|copy| file.write_all_at(b"damage", copy + 200).unwrap());
     check_refused(&setup, "store --auto-format", &["damaged"]);
@@ -92,11 +92,14 @@ fn a_newer_format_is_refused() {
 }
 
 #[test]
-fn a_size_that_contradicts_the_store_is_refused() {
+fn a_size_that_could_lose_data_is_refused() {
     let (setup, file) = stopped_store();
-    check_refused(&setup, "store:32M", &["16777216 bytes", "33554432", "leave the size out"]);
-    file.set_len(8 << 20).unwrap();
-    check_refused(&setup, "store", &["only 8388608 bytes long"]);
+    check_refused(&setup, "store:1M", &["from 16 MiB"]);
+    check_refused(&setup, "store:1G -M -m 12", &["memory limit is too low"]);
+    setup.start("--device store:32M").stop();
+    check_refused(&setup, "store:16M -M", &["33554432 bytes", "16777216", "leave the size out"]);
+    file.set_len(12 << 20).unwrap();
+    check_refused(&setup, "store", &["only 12582912 bytes long"]);
 }
 
 #[test]

@@ -4,7 +4,11 @@
 //! agreed. So a resize that is cut short leaves the store as it was or as it should be, and can be
 //! run again.
 
+mod at_start;
 mod mover;
+mod replacement;
+
+pub use at_start::resize_and_open;
 
 use crate::api::store::Store;
 use crate::base::config::Config;
@@ -12,9 +16,10 @@ use crate::base::device_spec::DeviceSpec;
 use crate::base::error::{Error, Result};
 use crate::device::Access;
 use crate::device::host::{Host, System};
-use crate::format::membership::Membership;
+use crate::format::membership::{Membership, SHARES};
 use crate::format::superblock::Superblock;
 use crate::format::{Generation, Salt};
+use crate::log::superblock::SuperblockFile;
 use crate::open::discovery::{Discovery, StoreDevice};
 use crate::open::placement::PresentDrives;
 use crate::open::provision::{Provisioner, plan};
@@ -42,10 +47,16 @@ impl Resize {
         host: &dyn Host,
         progress: &mut dyn FnMut(f64),
     ) -> Result<()> {
+        self.apply(&config.for_tool(), host, progress)
+    }
+
+    /// If `config` evicts, the store is a cache: it keeps what fits, and without a majority of its
+    /// drives it keeps nothing. Otherwise a resize that would lose a key is refused.
+    fn apply(&self, config: &Config, host: &dyn Host, progress: &mut dyn FnMut(f64)) -> Result<()> {
         let devices = config.devices.iter().chain(&self.remove).cloned().collect();
-        let all = Config { devices, ..config.for_tool() };
+        let all = Config { devices, ..config.clone() };
         let mut discovery = Discovery::new(&all, host, Access::Write)?;
-        self.check(&discovery)?;
+        self.check(&discovery, config.evict)?;
         discovery.check_blank()?;
         let mut sizes = Vec::new();
         for StoreDevice { spec, device, file } in &discovery.members {
@@ -86,13 +97,23 @@ impl Resize {
         let old = quorum.drives[0].file.superblock.membership.clone();
         let staying = quorum.drives.iter().filter(|drive| !self.removes(&drive.spec));
         let staying: Vec<_> = staying
-            .map(|drive| (drive.file.superblock.salt, drive.file.superblock.geometry.size_bytes))
+            .map(|StoreDevice { spec, file: SuperblockFile { superblock, .. }, .. }| {
+                (superblock.salt, spec.final_bytes.unwrap_or(superblock.geometry.size_bytes))
+            })
             .collect();
         let mut new = Membership { epoch: old.epoch + 1, promised: old.epoch + 1, ..old.clone() };
         new.regroup(&staying, Generation(quorum.ids.take(0)));
 
-        let (_, mut workers) =
-            Store::with_quorum(&Config { served_until_ms, ..all.clone() }, quorum, host)?;
+        // A drive's index must hold the keys that it has and those that it gets, whatever its size.
+        let weight = |drive: &StoreDevice| {
+            let holds = |&share: &usize| {
+                [old.holder(share), new.holder(share)].contains(&drive.file.superblock.salt)
+            };
+            (0..SHARES).filter(holds).count().max(1) as u64
+        };
+        let index_weights = Some(quorum.drives.iter().map(weight).collect());
+        let moving = Config { served_until_ms, index_weights, ..all.clone() };
+        let (_, mut workers) = Store::with_quorum(&moving, quorum, host)?;
         mover::move_keys(workers.remove(0).start(), &old, &new, host, progress)?;
         commit(discovery.members, &old, &new, host)
     }
@@ -101,7 +122,7 @@ impl Resize {
         self.remove.contains(spec)
     }
 
-    fn check(&self, discovery: &Discovery<'_>) -> Result<()> {
+    fn check(&self, discovery: &Discovery<'_>, is_cache: bool) -> Result<()> {
         let refuse = |message: String| Err(Error::Invalid(message));
         if let Some(error) = discovery.unusable.first() {
             return refuse(format!(
@@ -128,7 +149,7 @@ impl Resize {
             discovery.members.iter().map(|drive| &drive.file.superblock).collect();
         let present = PresentDrives::new(&superblocks);
         let (missing, all) = (present.missing(), present.newest.membership.members.len());
-        if !present.has_majority() {
+        if !present.has_majority() && !is_cache {
             return refuse(format!(
                 "these drives are not a majority of one run of the store ({missing} of {all} are \
                  missing); name more, or first serve from them with --start-empty"

@@ -1,4 +1,6 @@
 //! Copies the live records of the shares that change drives.
+//!
+//! A cache whose drive has no room for all that it gets leaves the oldest behind.
 
 use std::cell::Cell;
 
@@ -20,7 +22,11 @@ use crate::log::record_reader::read_records;
 use crate::log::summary_reader::SummaryReader;
 use crate::ops::lookup::{Lookup, Target};
 use crate::state::context::DriveContext;
+use crate::state::live_data::Charge;
 use crate::state::partition::{Pin, Use};
+
+/// A cache's drive is filled up to this share of its log, which is about where eviction starts.
+const FILL_PERCENT_MAX: u64 = 85;
 
 /// Recovers the store, copies, and stops it cleanly, which makes the copies durable.
 pub(super) fn move_keys(
@@ -35,7 +41,11 @@ pub(super) fn move_keys(
         |salt| contexts.iter().find(|cx| cx.drive().salt() == salt).expect("holders are present");
     let target =
         |share| (old.holder(share) != new.holder(share)).then(|| context_of(new.holder(share)));
-    let mover = Mover { targets: (0..SHARES).map(target).collect(), done: Cell::new(0.0) };
+    let mover = Mover {
+        targets: (0..SHARES).map(target).collect(),
+        left_behind: contexts.iter().map(|_| Cell::new(0.0)).collect(),
+        done: Cell::new(0.0),
+    };
     let gives = |cx: &&DriveContext| {
         (0..SHARES)
             .any(|share| old.holder(share) == cx.drive().salt() && mover.targets[share].is_some())
@@ -43,6 +53,9 @@ pub(super) fn move_keys(
     let sources: Vec<_> = contexts.iter().filter(gives).collect();
     let work = async {
         until(|| contexts[0].store().is_ready().then_some(())).await;
+        for target in contexts.iter().filter(|cx| cx.store().config().evict) {
+            mover.left_behind[target.number()].set(excess(target, &contexts, old, new));
+        }
         let partitions: usize = sources.iter().map(|cx| cx.drive().partitions().len()).sum();
         for source in &sources {
             for partition in 0..source.drive().partitions().len() {
@@ -56,9 +69,32 @@ pub(super) fn move_keys(
     moved.unwrap_or(Ok(()))
 }
 
+/// The part of the data coming to `target` that it has no room for, from 0 to 1.
+fn excess(target: &DriveContext, all: &[DriveContext], old: &Membership, new: &Membership) -> f64 {
+    let drive = target.drive();
+    let bytes_from = |source: &DriveContext| {
+        let held = (0..SHARES).filter(|&share| old.holder(share) == source.drive().salt());
+        let given = held.clone().filter(|&share| new.holder(share) == drive.salt());
+        source.drive().packed_bytes() * given.count() as u64 / held.count().max(1) as u64
+    };
+    let coming_bytes: u64 =
+        all.iter().filter(|source| source.number() != target.number()).map(bytes_from).sum();
+    let room_bytes =
+        (drive.log_bytes() / 100 * FILL_PERCENT_MAX).saturating_sub(drive.packed_bytes());
+    coming_bytes.saturating_sub(room_bytes) as f64 / coming_bytes.max(1) as f64
+}
+
+/// How far the walk through a partition's live items, from old to new, has come.
+struct Walk {
+    passed_bytes: u64,
+    live_bytes: u64,
+}
+
 struct Mover<'a> {
     /// Where each share goes, if it moves.
     targets: Vec<Option<&'a DriveContext>>,
+    /// By drive: the oldest part of each partition, from 0 to 1, that is not copied to it.
+    left_behind: Vec<Cell<f64>>,
     done: Cell<f64>,
 }
 
@@ -80,11 +116,14 @@ impl Mover<'_> {
                 .all(|&id| source.drive().allocator().segment(id).is_reclaimable())
                 .then_some(ids)
         });
-        let ids = members.await;
+        let mut ids = members.await;
+        ids.sort_by_key(|&id| source.drive().allocator().segment(id).generation());
+        let live_bytes = partition.lock().live_data().live(source.seconds()).bytes;
+        let mut walk = Walk { passed_bytes: 0, live_bytes };
         let step = weight / (ids.len() + 1) as f64;
         for id in ids {
             let Some((codec, end)) = partition.lock().logs().codec(id) else { continue };
-            self.segment(source, codec, end).await?;
+            self.segment(source, codec, end, &mut walk).await?;
             self.done.set(self.done.get() + step);
         }
         self.done.set(self.done.get() + step);
@@ -92,7 +131,13 @@ impl Mover<'_> {
         Ok(())
     }
 
-    async fn segment(&self, source: &DriveContext, codec: Codec, end: u32) -> Result<()> {
+    async fn segment(
+        &self,
+        source: &DriveContext,
+        codec: Codec,
+        end: u32,
+        walk: &mut Walk,
+    ) -> Result<()> {
         let partition = &source.drive().partitions()[usize::from(codec.identity.partition)];
         let unsound = |_| {
             Error::Invalid(format!(
@@ -102,14 +147,23 @@ impl Mover<'_> {
         };
         let mut reader = SummaryReader::open(source.io(), codec, end).await.map_err(unsound)?;
         while let Some(entries) = reader.next().await.map_err(unsound)? {
-            let moves = |entry: &&Entry| {
+            let is_indexed = |entry: &&Entry| {
                 entry.kind.is_item()
-                    && self.targets[entry.hash.share()]
-                        .is_some_and(|target| target.number() != source.number())
                     && partition.index().find(entry.hash, codec.address_of(entry)).is_some()
                     && !partition.hides(entry.tenant, entry.serial(codec.identity.generation))
             };
-            let entries: Vec<_> = entries.iter().filter(moves).copied().collect();
+            let moves = |entry: &&Entry| {
+                if !partition.expiry_of(&codec, entry).has_passed(source.seconds()) {
+                    walk.passed_bytes +=
+                        Charge::of(entry, codec.identity.generation).totals().bytes;
+                }
+                self.targets[entry.hash.share()].map(DriveContext::number).is_some_and(|target| {
+                    let older_bytes = self.left_behind[target].get() * walk.live_bytes as f64;
+                    target != source.number() && walk.passed_bytes as f64 >= older_bytes
+                })
+            };
+            let entries: Vec<_> =
+                entries.iter().filter(is_indexed).filter(moves).copied().collect();
             read_records(source.io(), &codec, &entries, async |entry, mut record| {
                 if let Some(Record { header, .. }) = &mut record {
                     header.expiry = partition.expiry_of(&codec, entry);
@@ -170,6 +224,8 @@ async fn copy_large(
 async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
     let drive = target.drive();
     let partition = drive.partition(record.hash);
+    // In a cache, reclaim makes room by evicting.
+    let may_fill_up = !target.store().config().evict;
     let refuse = |what| {
         Some(Err(Error::Invalid(format!(
             "{} {what}; the store keeps its old drives",
@@ -194,7 +250,7 @@ async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
                     .is_ok()
             {
                 Some(Ok(()))
-            } else if guard.pressure().has_refused_key() {
+            } else if may_fill_up && guard.pressure().has_refused_key() {
                 refuse("would have more keys than its index holds, so raise the memory limit")
             } else if drive.fullness().is_exhausted(drive.packed_bytes()) {
                 refuse("is too small for its share of the data, so make it larger")
@@ -210,7 +266,7 @@ async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
 /// A record that cannot be read is a miss already. Leaving it behind makes that final.
 fn damaged(source: &DriveContext) -> Result<()> {
     let name = source.drive().name();
-    if source.store().config().accept_damage {
+    if source.store().config().evict || source.store().config().accept_damage {
         tracing::warn!("an item on {name} is damaged, and was left behind");
         return Ok(());
     }

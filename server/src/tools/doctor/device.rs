@@ -11,10 +11,9 @@ use windrow_engine::host::{is_under_dev, use_direct_io};
 use windrow_engine::{Config, DeviceSpec};
 
 use super::Finding;
+use crate::storage::default_size::is_in_ram;
+use crate::storage::folder_of;
 use crate::storage::health::describe;
-
-/// `statfs` gives this for tmpfs, which takes direct I/O and keeps nothing.
-const TMPFS_MAGIC: u32 = 0x0102_1994;
 
 pub fn examine(spec: &DeviceSpec, config: &Config) -> Vec<Finding> {
     match (spec.as_path(), spec.pci_address().map(PciDevice::at)) {
@@ -83,7 +82,7 @@ fn through_kernel(path: &Path, new_bytes: u64) -> Vec<Finding> {
         let found =
             format!("{name} would take {} MiB, and {} are free", new_bytes >> 20, free_bytes >> 20);
         Finding::fail("device", found, "free some space, or give it a smaller size")
-    } else if system.is_some_and(|system| system.f_type as u32 == TMPFS_MAGIC) {
+    } else if system.as_ref().is_some_and(is_in_ram) {
         Finding::warn(
             "device",
             format!("{name} is in RAM, and a reboot ends it"),
@@ -110,8 +109,7 @@ fn through_kernel(path: &Path, new_bytes: u64) -> Vec<Finding> {
 
 /// A file with no name, in the folder where `path` would be made.
 fn stand_in(path: &Path) -> std::io::Result<File> {
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     match rustix::fs::open(folder, OFlags::TMPFILE | OFlags::RDWR, Mode::RUSR) {
         // Some file systems have no such files.
         Err(rustix::io::Errno::OPNOTSUPP) => {

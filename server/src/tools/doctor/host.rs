@@ -207,7 +207,7 @@ fn placement(nodes: &Nodes, cpus: &[CoreId]) -> Finding {
     match &nodes.remote(cpus)[..] {
         [] => Finding::ok(
             "cores",
-            format!("it will use CPUs {:?}", cpus.iter().map(|cpu| cpu.id).collect::<Vec<_>>()),
+            format!("it prefers CPUs {:?}", cpus.iter().map(|cpu| cpu.id).collect::<Vec<_>>()),
         ),
         remote => Finding::warn(
             "cores",

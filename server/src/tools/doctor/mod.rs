@@ -14,7 +14,6 @@ use serde_json::json;
 use super::Tool;
 use super::report::print;
 use crate::cli::Cli;
-use crate::process::cpus;
 use crate::process::numa::Nodes;
 
 /// 1 is for a host that could not be checked, and 2 for a wrong command line.
@@ -82,10 +81,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let serve = &cli.serve;
     serve.check()?;
     let nodes = Nodes::of(&serve.devices());
-    let cpus = cpus::choose(serve.cores.as_ref(), serve.threads, &nodes)?;
-    let config = serve.config(cpus.len())?;
+    let cpus = serve.cpus(&nodes)?;
+    let config = serve.config(serve.devices(), cpus.cores)?;
 
-    let mut findings = host::examine(serve, &config, &nodes, &cpus);
+    let mut findings = host::examine(serve, &config, &nodes, cpus.preferred());
     findings.extend(config.devices.iter().flat_map(|spec| device::examine(spec, &config)));
     if config.devices.is_empty() {
         findings.push(Finding::ok("device", "none was named, so none was checked; add --device"));

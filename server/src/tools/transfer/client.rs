@@ -12,6 +12,7 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use super::address::Address;
 use super::item::excerpt;
+use crate::net::tls_config::failure;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -203,6 +204,7 @@ fn connect(
     }
     let mut session = ClientConnection::new(tls_config()?, host.clone().try_into()?)?;
     if let Err(cause) = session.complete_io(&mut stream) {
+        let cause = failure::describe(&cause);
         bail!("the TLS handshake failed: {cause}; check --ca-cert, and that the port has TLS");
     }
     Ok(Box::new(StreamOwned::new(session, stream)))

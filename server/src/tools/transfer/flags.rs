@@ -7,13 +7,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use clap::Args;
 use rustls::ClientConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::SingleCertAndKey;
 
 use super::address::Address;
 use super::client::{Client, Login};
 use crate::access::split_login;
-use crate::text_file::{read_bytes, read_text, trim};
+use crate::net::tls_config::files;
+use crate::text_file::{read_bytes, trim};
 use crate::tools::admin_client::Trust;
 
 pub const LOCAL: &str = "127.0.0.1:11211";
@@ -68,16 +68,8 @@ impl TlsFlags {
     fn config(&self) -> Result<Arc<ClientConfig>> {
         let config = self.trust.config()?;
         let Some(path) = &self.client_cert else { return Ok(config.with_no_client_auth().into()) };
-        let pem = read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let identify = || -> Result<_> {
-            let chain = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
-            let key = PrivateKeyDer::from_pem_slice(pem.as_bytes())?;
-            Ok(config.with_client_auth_cert(chain, key)?.into())
-        };
-        // A parser's own message may quote the key.
-        identify().ok().with_context(|| {
-            format!("{} must hold a certificate and its unencrypted key, in PEM", path.display())
-        })
+        let identity = SingleCertAndKey::from(files::identity(path, path, false)?);
+        Ok(config.with_client_cert_resolver(Arc::new(identity)).into())
     }
 }
 

@@ -17,13 +17,13 @@ use std::time::{Duration, Instant};
 pub use admin::{Admin, Login, TENANTS, TOKEN};
 pub use certificates::{TLS, make_certificates};
 pub use client::{Client, packet};
-pub use confinement::{in_private_network, without_io_uring};
+pub use confinement::{Tmpfs, in_private_mounts, in_private_network, without_io_uring};
 pub use fleet::Fleet;
 pub use image::Image;
 pub use memcached::Memcached;
 pub use model::Model;
 pub use routers::{Php, Router, Twemproxy};
-pub use server::{Server, Setup, WINDROW};
+pub use server::{Server, Setup, WINDROW, status_field};
 use windrow_testkit::{skip, tool};
 
 /// The flags of each pair of storage and network paths that the tests cover. Without the hot

@@ -187,3 +187,8 @@ impl Drop for Server {
         }
     }
 }
+
+/// A field of a process's or a thread's `status` in `/proc`.
+pub fn status_field<'a>(status: &'a str, name: &str) -> &'a str {
+    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t")).unwrap()
+}
