@@ -131,15 +131,32 @@ fn a_cache_with_a_full_index_takes_another_drive() {
 }
 
 #[test]
-fn tenants_keep_their_logins_and_items_through_a_shrink() {
+fn tenants_keep_their_logins_and_what_fits_through_a_shrink() {
     let setup = Setup::new();
     let (server, admin) = setup.start_with_tenants("--device a:128M");
-    let login = admin.create("shop", "8M");
-    login.connect(&server).set("k", b"value");
+    let login = admin.create("shop", "64M");
+    let mut client = login.connect(&server);
+    (0..500).for_each(|number| client.set(&format!("k{number}"), &noise(number, 100_000)));
     server.stop();
-    let (server, _) = setup.start_with_tenants("--device a:64M");
-    assert_eq!(login.connect(&server).get("k").unwrap(), b"value");
-    assert_eq!(fs::metadata(setup.path("a")).unwrap().len(), 64 << 20);
+    let (server, _) = setup.start_with_tenants("--device a:32M");
+    let mut client = login.connect(&server);
+    let kept: Vec<_> =
+        (0..500).filter_map(|number| Some((number, client.get(&format!("k{number}"))?))).collect();
+    assert!(
+        kept.len() > 150 && kept.iter().all(|(number, value)| *value == noise(*number, 100_000))
+    );
+    assert_eq!(fs::metadata(setup.path("a")).unwrap().len(), 32 << 20);
+}
+
+#[test]
+fn a_value_that_is_larger_than_the_new_size_is_dropped() {
+    let setup = Setup::new();
+    let server = setup.start("-I 24m --device a:128M");
+    server.client().set("large", &noise(1, 20 << 20));
+    server.client().set("k", b"value");
+    server.stop();
+    let server = setup.start("--device a:16M");
+    assert_eq!(["large", "k"].map(|key| server.client().get(key)), [None, Some(b"value".to_vec())]);
 }
 
 #[test]

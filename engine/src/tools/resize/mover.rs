@@ -191,7 +191,10 @@ async fn copy_large(
     chunks: Chunks,
 ) -> Result<()> {
     let hash = header.hash;
-    if !source.drive().partition(hash).has_chunks(hash, &chunks) {
+    // Eviction could not make room for such a value, as its own chunks are pinned.
+    let is_too_large = target.store().config().evict
+        && chunks.value_bytes() > target.drive().geometry().size_bytes / 4;
+    if is_too_large || !source.drive().partition(hash).has_chunks(hash, &chunks) {
         return Ok(());
     }
     // Registering an upload keeps reclaim from dropping the chunks before the manifest has been copied.

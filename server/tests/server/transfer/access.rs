@@ -64,7 +64,11 @@ fn items_pass_through_tls_and_a_unix_socket() {
     for (arguments, status, text) in [
         (format!("dump {tls} --ca-cert stranger.pem"), 1, "check --ca-cert"),
         (format!("dump {tls} --ca-cert ca.pem"), 1, "--client-cert"),
-        (format!("dump {tls} --ca-cert ca.pem --client-cert alice.pem"), 1, "no unencrypted private key"),
+        (
+            format!("dump {tls} --ca-cert ca.pem --client-cert alice.pem"),
+            1,
+            "no unencrypted private key",
+        ),
         (format!("dump {}", secure.address()), 1, "tls://"),
         ("dump ./absent".to_owned(), 1, "the source, ./absent: cannot connect"),
         (format!("import {} --to {tls} {trusted}", first.address()), 0, &all),
