@@ -159,11 +159,14 @@ impl World {
             let bytes = &mut machine.state().disks[self.members[0]].bytes;
             bytes.resize(bytes.len() + (1 << 20), 0);
         }
+        // A start resizes a cache as one, and the tool never does.
+        let evict = self.oracle.scenario.evict && self.random.bool();
         loop {
             machine.state().instant = true;
             let requests = 1 << self.random.u32(3..11);
             machine.state().fuse = self.random.bool().then(|| self.random.u32(1..requests));
-            let outcome = resize.run_on(&self.config(), &machine, &mut |_| {});
+            let outcome =
+                resize.apply(&Config { evict, ..self.config().for_tool() }, &machine, &mut |_| {});
             let had_power = machine.state().has_power();
             match outcome {
                 Ok(()) if had_power => return machine.state().halt(false),

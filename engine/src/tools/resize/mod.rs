@@ -38,21 +38,17 @@ pub struct Resize {
 impl Resize {
     /// Resizes the store. `progress` is told the share of the copying that is done, from 0 to 1.
     pub fn run(&self, config: &Config, progress: &mut dyn FnMut(f64)) -> Result<()> {
-        self.run_on(config, &System, progress)
+        self.apply(&config.for_tool(), &System, progress)
     }
 
-    pub(crate) fn run_on(
+    /// If `config` evicts, the store is a cache: it keeps what fits, and without a majority of its
+    /// drives it keeps nothing. Otherwise a resize that would lose a key is refused.
+    pub(crate) fn apply(
         &self,
         config: &Config,
         host: &dyn Host,
         progress: &mut dyn FnMut(f64),
     ) -> Result<()> {
-        self.apply(&config.for_tool(), host, progress)
-    }
-
-    /// If `config` evicts, the store is a cache: it keeps what fits, and without a majority of its
-    /// drives it keeps nothing. Otherwise a resize that would lose a key is refused.
-    fn apply(&self, config: &Config, host: &dyn Host, progress: &mut dyn FnMut(f64)) -> Result<()> {
         let devices = config.devices.iter().chain(&self.remove).cloned().collect();
         let all = Config { devices, ..config.clone() };
         let mut discovery = Discovery::new(&all, host, Access::Write)?;
