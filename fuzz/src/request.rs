@@ -24,6 +24,9 @@ pub fn check(request: &Request, bytes: &[u8], skip: usize, item_bytes_max: u64) 
         Command::Store(storage) => check_value(request, &storage, &bytes, skip, item_bytes_max),
         _ => {}
     }
+    if let Command::Malformed(_) = request.command {
+        check_refusal(request, &bytes, skip);
+    }
     if !matches!(request.command, Command::Store(_) | Command::Login(_) | Command::Malformed(_)) {
         assert_eq!(skip, 0, "{request:?}");
     }
@@ -47,6 +50,18 @@ fn check_value(request: &Request, storage: &Storage, bytes: &[u8], skip: usize, 
     }
 }
 
+/// A connection that goes on after a refused storage command must skip its value.
+fn check_refusal(request: &Request, bytes: &[u8], skip: usize) {
+    if let Dialect::Binary { .. } = request.dialect {
+        let body_bytes = u32::from_be_bytes(*bytes[8..].first_chunk().unwrap());
+        return assert_eq!(bytes.len() + skip, 24 + body_bytes as usize);
+    }
+    let names = ["set ", "add ", "replace ", "append ", "prepend ", "cas ", "ms "];
+    if let Some(arguments) = names.iter().find_map(|name| bytes.strip_prefix(name.as_bytes())) {
+        assert!(skip > 0 || arguments.trim_ascii().is_empty(), "{request:?}");
+    }
+}
+
 /// Replies echo parts of the request, and those must not be able to break their framing.
 fn check_replies(request: &Request, bytes: &[u8]) {
     let metadata = Metadata::default();
@@ -57,7 +72,7 @@ fn check_replies(request: &Request, bytes: &[u8]) {
         Command::Store(_) => &[Reply::Stored(metadata), Reply::NotStored, Reply::Exists],
         Command::Arithmetic(_) => &[Reply::Number { number: 7, metadata }, Reply::NotFound],
         Command::Delete(_) => &[Reply::Deleted, Reply::NotFound],
-        Command::Malformed(fault) => &[Reply::Fault(fault)],
+        Command::Malformed(fault) | Command::Unframed(fault) => &[Reply::Fault(fault)],
         _ => &[],
     };
     for &reply in replies {

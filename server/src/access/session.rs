@@ -8,6 +8,9 @@ use crate::protocol::{
     Command, Dialect, Fault, Login, Payload, Request, Retrieval, Storage, StoreMode,
 };
 
+/// The longest name and password that the text protocol takes.
+const LOGIN_BYTES_MAX: u32 = 16 << 10;
+
 #[derive(Clone, Default)]
 pub enum Session {
     /// The client has not logged in.
@@ -60,14 +63,16 @@ fn before_login(request: &Request, access: &Access) -> Command {
             if access.text_login =>
         {
             match payload {
-                Payload::Inline(words) => Command::Login(Login::Words(words)),
-                _ => Command::Malformed(Fault::BadLogin),
+                Payload::Inline(words) if words.len <= LOGIN_BYTES_MAX => {
+                    Command::Login(Login::Words(words))
+                }
+                _ => Command::Malformed(Fault::LoginTooLong),
             }
         }
         (Dialect::Binary { .. }, Command::Login(_) | Command::Mechanisms | Command::Version)
         | (_, Command::Quit) => request.command,
         // The input after such a request cannot be parsed, so it must still close the connection.
-        (_, command) if command.is_last() => command,
+        (_, Command::Unframed(_)) => Command::Unframed(Fault::Unauthenticated),
         _ => Command::Malformed(Fault::Unauthenticated),
     }
 }
@@ -80,7 +85,7 @@ fn for_tenant(command: Command, rights: Rights) -> Command {
         (how.touch.is_none() && how.vivify.is_none()).then_some(Retrieval { leases: false, ..how })
     };
     match (command, rights) {
-        (Command::Shutdown | Command::Verbosity(_) | Command::RefreshCerts, _) => forbidden,
+        (Command::Shutdown { .. } | Command::Verbosity(_) | Command::RefreshCerts, _) => forbidden,
         (Command::FlushAll { .. }, Rights::NoFlush | Rights::ReadOnly) => {
             Command::Malformed(Fault::FlushForbidden)
         }

@@ -4,7 +4,7 @@ use windrow_engine::nonblocking::{Attributes, Body, Change, Expiry, Refusal, Val
 
 use super::item::STALE;
 use super::{Call, Step, Stop};
-use crate::protocol::text::unsigned;
+use crate::protocol::text::lenient_unsigned;
 use crate::protocol::{Arithmetic, Deletion, Exptime, Fault, Reply};
 
 impl Call<'_, '_> {
@@ -32,7 +32,7 @@ impl Call<'_, '_> {
                 {
                     return Ok(Reply::Exists);
                 }
-                let number = unsigned(old).ok_or(Stop::Fault(Fault::NotNumeric))?;
+                let number = lenient_unsigned(old).ok_or(Stop::Fault(Fault::NotNumeric))?;
                 let number = match asked.increment {
                     true => number.wrapping_add(asked.delta),
                     false => number.saturating_sub(asked.delta),
@@ -89,11 +89,13 @@ impl Call<'_, '_> {
         Ok(Reply::Deleted)
     }
 
-    pub(super) fn flush_all(&mut self, delay: Exptime) -> Result<Reply, Stop> {
-        if !self.cx.instance.limits.may_flush {
+    pub(super) fn flush_all(&mut self, delay: Option<Exptime>) -> Result<Reply, Stop> {
+        let may_flush = self.cx.instance.limits.may_flush;
+        let Some(delay) = delay.filter(|_| may_flush) else {
             self.cx.counters.cmd_flush.add(1);
-            return Err(Stop::Fault(Fault::FlushForbidden));
-        }
+            let fault = if may_flush { Fault::BadExptime } else { Fault::FlushForbidden };
+            return Err(Stop::Fault(fault));
+        };
         let at = if delay == Exptime(0) { self.cx.worker.expiry_in(0) } else { self.expiry(delay) };
         let cleared =
             self.cx.worker.clear(self.cx.session.key_space(), at, &mut self.output.barrier);

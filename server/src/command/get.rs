@@ -71,10 +71,11 @@ impl Call<'_, '_> {
                 return self.refuse_read(Refusal::Failed, how, is_in_a_list);
             }
             (None, None) => return Ok(false),
-            (None, Some(exptime)) => (
-                self.vivify(lookup, key, exptime, how)?,
-                (!how.without_value).then_some(Value::Bytes(&[])),
-            ),
+            (None, Some(exptime)) => {
+                let metadata = self.vivify(lookup, key, exptime, how)?;
+                let is_wanted = !how.without_value && unless_cas != Some(metadata.cas);
+                (metadata, is_wanted.then_some(Value::Bytes(&[])))
+            }
             (Some(item), _) => match self.apply_touch_and_lease(lookup, key, &item, how) {
                 Err(refusal @ (Refusal::Full | Refusal::Failed)) => {
                     return self.refuse_read(refusal, how, is_in_a_list);

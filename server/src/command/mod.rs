@@ -217,7 +217,8 @@ impl Call<'_, '_> {
             self.output.reserve(END_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), Reply::End);
         }
-        if step.request.command.is_last() { Err(Halt::Quit) } else { Ok(()) }
+        let is_last = step.request.command.is_last() || reply.is_some_and(|reply| reply.is_last());
+        if is_last { Err(Halt::Quit) } else { Ok(()) }
     }
 
     fn attempt(&mut self, step: &mut Step) -> Result<Option<Reply>, Stop> {
@@ -256,13 +257,16 @@ impl Call<'_, '_> {
             }
             Command::Noop => Reply::Noop,
             Command::Quit => Reply::Goodbye,
-            Command::Shutdown if self.cx.instance.limits.may_shut_down => {
+            Command::Shutdown { .. } if !self.cx.instance.limits.may_shut_down => {
+                Reply::Fault(Fault::ShutdownForbidden)
+            }
+            Command::Shutdown { has_valid_mode: false } => Reply::Fault(Fault::BadShutdownMode),
+            Command::Shutdown { .. } => {
                 tracing::info!("stopping, at a client's `shutdown`");
                 self.cx.instance.cores.stop();
                 return Err(Halt::Quit.into());
             }
-            Command::Shutdown => Reply::Fault(Fault::ShutdownForbidden),
-            Command::Malformed(fault) => Reply::Fault(fault),
+            Command::Malformed(fault) | Command::Unframed(fault) => Reply::Fault(fault),
         }))
     }
 

@@ -44,6 +44,16 @@ impl Protocol {
             Self::Binary => binary::parse(input, item_bytes_max),
         }
     }
+
+    /// How much of `input` to discard, when `left_bytes` of a refused value and its line end are
+    /// still to come. None if the line end is not there: the length was wrong, so the connection
+    /// must close.
+    pub fn skip(self, input: &[u8], left_bytes: usize) -> Option<usize> {
+        let end = if self == Self::Text { text::LINE_END } else { &[] };
+        let mut places = (0..left_bytes).rev().zip(end.iter().rev());
+        let is_framed = places.all(|(at, byte)| input.get(at).is_none_or(|found| found == byte));
+        is_framed.then_some(left_bytes.min(input.len()))
+    }
 }
 
 impl Request {

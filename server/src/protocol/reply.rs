@@ -6,6 +6,9 @@ pub enum Fault {
     Unknown,
     UnknownStats,
     BadFormat,
+    BadExptime,
+    BadShutdownMode,
+    /// A value does not end where its length says.
     BadChunk,
     /// A malformed line, with the words that memcached has for it.
     Client(&'static str),
@@ -22,6 +25,7 @@ pub enum Fault {
     /// The connection has yet to log in.
     Unauthenticated,
     BadLogin,
+    LoginTooLong,
     LoginFailed,
     /// The tenant has reached its limit on connections.
     TooManyConnections,
@@ -88,11 +92,21 @@ pub enum Reply {
 }
 
 impl Reply {
+    /// Whether the connection ends with it, because the rest of a value would be read as commands.
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Fault(Fault::BadChunk))
+    }
+
     pub(super) fn is_about_login(&self) -> bool {
         matches!(
             self,
             Self::LoggedIn
-                | Self::Fault(Fault::BadLogin | Fault::LoginFailed | Fault::TooManyConnections)
+                | Self::Fault(
+                    Fault::BadLogin
+                        | Fault::LoginTooLong
+                        | Fault::LoginFailed
+                        | Fault::TooManyConnections
+                )
         )
     }
 }

@@ -193,7 +193,8 @@ pub enum Command {
     Arithmetic(Arithmetic),
     Delete(Deletion),
     FlushAll {
-        delay: Exptime,
+        /// None if it is malformed. That is said only if flushing is allowed.
+        delay: Option<Exptime>,
     },
     /// `stats`, with its arguments.
     Stats(Span),
@@ -208,8 +209,12 @@ pub enum Command {
     Nodes,
     Noop,
     Quit,
-    Shutdown,
+    Shutdown {
+        has_valid_mode: bool,
+    },
     Malformed(Fault),
+    /// A malformed request whose end cannot be found, so that nothing after it can be trusted.
+    Unframed(Fault),
 }
 
 impl Command {
@@ -232,7 +237,7 @@ impl Command {
 
     /// Whether the connection ends with the reply.
     pub fn is_last(&self) -> bool {
-        matches!(self, Self::Quit | Self::Malformed(Fault::BadPacket | Fault::BadLengths))
+        matches!(self, Self::Quit | Self::Unframed(_))
     }
 }
 
@@ -263,10 +268,17 @@ pub struct Request {
     pub dialect: Dialect,
 }
 
+impl Request {
+    /// Closes the connection in silence, once the requests before it have been answered.
+    pub const HANG_UP: Self =
+        Self { command: Command::Quit, dialect: Dialect::Text { noreply: true, with_cas: false } };
+}
+
 /// What the start of a client's input holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parsed {
-    /// A request of `len` bytes. The `skip` bytes after it are discarded as they arrive.
+    /// A request of `len` bytes. The `skip` bytes after it are discarded as they arrive, by
+    /// [`super::Protocol::skip`].
     Request { request: Request, len: usize, skip: usize },
     /// Not a whole request yet. It will be at least `len` long.
     Partial { len: usize },
@@ -288,7 +300,7 @@ impl Parsed {
                 match input.get(..len) {
                     None => return Self::Partial { len },
                     Some(whole) if whole.ends_with(end) => {}
-                    Some(_) => request.command = Command::Malformed(Fault::BadChunk),
+                    Some(_) => request.command = Command::Unframed(Fault::BadChunk),
                 }
             }
             _ => {}

@@ -146,7 +146,7 @@ fn grafanas_flags_work_though_each_shares_an_argument_with_its_value() {
     let mut client = server.client();
     client.set("k", &vec![1; 4 << 20]);
     assert_eq!(
-        ["limit_maxbytes", "max_connections"].map(|name| client.stat(name)),
+        ["memory_limit_bytes", "max_connections"].map(|name| client.stat(name)),
         [1 << 30, 16384]
     );
     server.await_log("-o modern");
@@ -161,7 +161,10 @@ fn long_forms_are_taken_and_tuning_is_ignored_in_one_line() {
          --verbose --slab-growth-factor=1.1 -n 72 -Lk -o hashpower=20, -o slab_sizes=100-200",
     );
     let mut client = server.client();
-    assert_eq!(["limit_maxbytes", "max_connections"].map(|name| client.stat(name)), [80 << 20, 9]);
+    assert_eq!(
+        ["memory_limit_bytes", "max_connections"].map(|name| client.stat(name)),
+        [80 << 20, 9]
+    );
     assert!(server.await_log("ignoring").ends_with("-f, -n, -L, -k, -o hashpower, -o slab_sizes"));
 }
 
@@ -169,7 +172,7 @@ fn long_forms_are_taken_and_tuning_is_ignored_in_one_line() {
 fn flags_reach_the_commands_that_they_govern() {
     let usual = Server::fresh("");
     assert_eq!(usual.client().ask("flush_all"), "OK");
-    assert_eq!(usual.client().ask("shutdown"), "ERROR: shutdown not enabled");
+    assert_eq!(usual.client().ask("shutdown"), "SERVER_ERROR: shutdown not enabled");
 
     let mut server = Server::fresh("-C -F -A -R 1");
     let mut client = server.client();
@@ -209,7 +212,8 @@ fn a_config_file_gives_flags_that_the_command_line_overrides() {
         -p 11211\r\n--device store:64M";
     fs::write(setup.path("conf"), text).unwrap();
     let server = setup.start("--config conf -c 9");
-    let stats = ["limit_maxbytes", "max_connections", "pid"].map(|name| server.client().stat(name));
+    let stats =
+        ["memory_limit_bytes", "max_connections", "pid"].map(|name| server.client().stat(name));
     assert_eq!(stats, [80 << 20, 9, server.pid().into()]);
 
     fs::write(setup.path("conf"), "-m 64\n-c many\n").unwrap();

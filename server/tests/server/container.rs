@@ -28,7 +28,7 @@ fn the_image_serves_with_the_official_images_arguments_from_one_volume() {
         let mut last = None;
         for (command, limit_mib) in ways {
             let (server, mut client) = serve(command, image, image.port());
-            assert_eq!(client.stat("limit_maxbytes"), limit_mib << 20);
+            assert_eq!(client.stat("memory_limit_bytes"), limit_mib << 20);
             assert_eq!(client.get("last"), last);
             client.set("last", last.insert(limit_mib.to_string().into_bytes()));
             // The signal goes to the container's first process.

@@ -24,7 +24,10 @@ fn the_list_is_reread_at_a_hangup_and_a_bad_one_changes_nothing() {
     let first = ask(&mut client, "\r\n");
     assert_eq!(first.1, "a||11211 10.0.0.2|10.0.0.2|11212");
     assert_eq!(ask(&mut client, "\n"), first);
-    assert_eq!(client.converse("config get other|config get noreply|config|"), "ERROR|".repeat(3));
+    assert_eq!(
+        client.converse("config get other|config get cluster x|config|"),
+        "ERROR|".repeat(3)
+    );
 
     write("a:11211\nb\n");
     server.signal(Signal::HUP);

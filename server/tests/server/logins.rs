@@ -39,8 +39,8 @@ fn nothing_works_before_a_login_and_no_password_is_logged() {
     }
     assert_eq!(stranger.store("append k 0 0", &[b'x'; 200_000]), "CLIENT_ERROR unauthenticated");
     assert_eq!(
-        stranger.store("set k 0 0", &[b'x'; 200_000]),
-        "CLIENT_ERROR bad authentication token format"
+        [16_385, 200_000].map(|bytes| stranger.store("set k 0 0", &vec![b'x'; bytes])),
+        ["CLIENT_ERROR auth token too long"; 2]
     );
     assert_eq!(stranger.store("set k 0 0", b"ann"), "CLIENT_ERROR bad authentication token format");
     for wrong in ["ann first", "ann ", "bo first secret", "annf irst secret", " "] {

@@ -30,6 +30,7 @@ mod meta;
 mod persistent;
 mod protocol;
 mod refusals;
+mod refused_values;
 mod restart;
 mod small_changes;
 #[cfg(feature = "spdk")]
@@ -40,6 +41,7 @@ mod systemd;
 mod tenants;
 mod tls;
 mod tools;
+mod transcripts;
 mod transfer;
 mod udp;
 mod unix_socket;

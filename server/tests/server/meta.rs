@@ -1,24 +1,18 @@
-//! What the comparison with Debian's memcached cannot show of the meta and binary protocols: newer
-//! features, restarts, and requests that end the connection.
+//! What the comparison with memcached cannot show: intended differences, restarts, and flags that
+//! change what commands do.
 
 use crate::support::{Server, Setup, noise, packet};
 
 #[test]
-fn newer_meta_features_work() {
+fn the_intended_differences_hold() {
     let server = Server::fresh("");
     let mut client = server.client();
     for (requests, replies) in [
-        ("ms k 1 E7 c|a|mg k c|mg k C7 v|mg k C8 v|", "HD c7|HD c7|HD|VA 1|a|"),
-        (
-            "mg k N30 E9 c|ma n N0 E3 c|ma n E4 c v|md n I E5|mg n c|",
-            "HD c9 W|HD c3|VA 1 c4|1|HD|HD c5 X W|",
-        ),
-        ("ms k 1 MA|a|ms k 1 MA N0 s|a|ms k 2 MP N0 s|bc|mg k v|", "NS|HD s1|HD s3|VA 3|bca|"),
-        (
-            "ms k 1 F5|a|md k x F6|mg k v f|md k x I|mg k s|md y x|",
-            "HD|HD|VA 0 f6||HD|HD s0 X W|NF|",
-        ),
-        ("ma n N0 J5 q|mn|mg n v|", "MN|VA 1|5|"),
+        (&format!("get a {}|", "k".repeat(251))[..], "CLIENT_ERROR bad command line format|"),
+        ("delete a b c d e|stats s|", "ERROR|ERROR|"),
+        ("ms k 1|9|ma k E7|mg k c T-1 t|", "HD|HD|HD c7 t0|"),
+        ("ms k 1 E7|a|md k x|mg k C7 v|", "HD|HD|VA 0||"),
+        ("mg YQ-== b|", "CLIENT_ERROR error decoding key|"),
         ("ms grows 1 T1000|9|ma grows T0|mg grows t v|", "HD|HD|VA 2 t-1|10|"),
         ("ms k 1|a|mg k h u|mg k h|mg k h|", "HD|HD h0|HD h0|HD h1|"),
         ("ms k 1|a|mg k|ms k 1|b|mg k h|md k|ms k 1|c|mg k h|", "HD|HD|HD|HD h0|HD|HD|HD h0|"),
@@ -28,7 +22,6 @@ fn newer_meta_features_work() {
         ),
         (&format!("ms k 1 O{}|a|mg k|", "o".repeat(32)), "CLIENT_ERROR opaque token too long|EN|"),
         ("ms k 1 E7|a|me k|me y|", "HD|ME k exp=-1 la=_ cas=7 fetch=no cls=1 size=61|EN|"),
-        ("shutdown|", "ERROR: shutdown not enabled|"),
     ] {
         assert_eq!(client.ask("flush_all"), "OK");
         let got = client.converse(requests);
@@ -119,7 +112,7 @@ fn an_unknown_opcode_is_passed_over_with_its_body() {
 fn flags_take_commands_away_and_give_them() {
     let replies = Server::fresh("-C -F")
         .client()
-        .converse("set k 0 0 1|a|gets k|cas k 0 0 1 0|b|flush_all|mg k c|ms e 1 E7|b|mg e v C7|");
+        .converse("set k 0 0 1|a|gets k|cas k 0 0 1 0|b|flush_all x|mg k c|ms e 1 E7|b|mg e v C7|");
     assert_eq!(
         replies,
         "STORED|VALUE k 0 1 0|a|END|EXISTS|CLIENT_ERROR flush_all not allowed|HD c0|HD|VA 1|b|"
@@ -131,8 +124,8 @@ fn flags_take_commands_away_and_give_them() {
     assert_eq!(client.rest(), b"");
     let mut text = Server::fresh("-B ascii -A");
     let mut client = text.client();
-    client.send(packet(0x0b, 1, 0, [b"", b"", b""]));
-    assert_eq!(client.converse("|shutdown now|"), "ERROR|CLIENT_ERROR invalid shutdown mode|");
+    let refusals = client.converse("shutdown now|shutdown now graceful|");
+    assert_eq!(refusals, "CLIENT_ERROR invalid shutdown mode|".repeat(2));
     client.send("shutdown\r\n");
     text.await_log("stopped cleanly");
 }

@@ -1,121 +1,8 @@
-//! The text protocol, as transcripts. `|` stands for a line end.
+//! What commands do, in the text protocol. `|` stands for a line end.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::support::{Client, Memcached, PATHS, Server, installed, noise};
-
-const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format|";
-
-/// Each starts from an empty store.
-fn transcripts() -> Vec<(String, String)> {
-    let long_key = "k".repeat(251);
-    let fixed = [
-        ("set k 5 0 2|ab|get k|", "STORED|VALUE k 5 2|ab|END|"),
-        (
-            "set k 4294967295 0 0||get k x k|",
-            "STORED|VALUE k 4294967295 0||VALUE k 4294967295 0||END|",
-        ),
-        ("add k 0 0 1|a|add k 0 0 1|b|get k|", "STORED|NOT_STORED|VALUE k 0 1|a|END|"),
-        (
-            "replace k 0 0 1|a|set k 0 0 1|b|replace k 1 0 1|c|get k|",
-            "NOT_STORED|STORED|STORED|VALUE k 1 1|c|END|",
-        ),
-        ("append k 0 0 1|a|prepend k 0 0 1|a|get k|", "NOT_STORED|NOT_STORED|END|"),
-        (
-            "set k 4 0 1|b|append k 9 0 1|c|prepend k 9 -1 1|a|get k|",
-            "STORED|STORED|STORED|VALUE k 4 3|abc|END|",
-        ),
-        ("cas k 0 0 1 0|a|set k 0 0 1|a|cas k 0 0 1 0|b|", "NOT_FOUND|STORED|EXISTS|"),
-        ("incr k 1|decr k 1|touch k 1|delete k|", "NOT_FOUND|NOT_FOUND|NOT_FOUND|NOT_FOUND|"),
-        ("set k 3 0 1|9|incr k 1|decr k 3|get k|decr k 99|", "STORED|10|7|VALUE k 3 2|7 |END|0|"),
-        ("set k 0 0 20|18446744073709551615|incr k 2|", "STORED|1|"),
-        (
-            "set k 0 0 2|-1|incr k 1|",
-            "STORED|CLIENT_ERROR cannot increment or decrement non-numeric value|",
-        ),
-        (
-            "set k 0 0 2|1a|incr k 1|set k 0 0 0||incr k 1|",
-            "STORED|CLIENT_ERROR cannot increment or decrement non-numeric value|\
-             STORED|CLIENT_ERROR cannot increment or decrement non-numeric value|",
-        ),
-        ("set k 0 0 1|a|delete k|delete k 0|get k|", "STORED|DELETED|NOT_FOUND|END|"),
-        (
-            "set k 0 0 1|a|touch k 100|gat 100 k x|touch k -1|get k|",
-            "STORED|TOUCHED|VALUE k 0 1|a|END|TOUCHED|END|",
-        ),
-        ("set k 0 0 1|a|gat -1 k|get k|", "STORED|VALUE k 0 1|a|END|END|"),
-        ("set k 0 0 1|a|set k 0 -1 1|b|get k|add k 0 0 1|c|", "STORED|STORED|END|STORED|"),
-        (
-            "set k 0 2592001 1|a|get k|set k 0 2592000 1|b|get k|",
-            "STORED|END|STORED|VALUE k 0 1|b|END|",
-        ),
-        (
-            "set k 0 0 1|a|flush_all|get k|set k 0 0 1|b|get k|",
-            "STORED|OK|END|STORED|VALUE k 0 1|b|END|",
-        ),
-        ("set k 0 0 1 noreply|a|add k 0 0 1 noreply|b|get k|", "VALUE k 0 1|a|END|"),
-        ("set k 0 0 1|a|incr k 1 noreply|delete k noreply|get k|", "STORED|END|"),
-        (
-            "set k 0 0 1|a|delete k noreply|set k 0 0 1 noreply|b|get k|",
-            "STORED|VALUE k 0 1|b|END|",
-        ),
-        (
-            "set noreply 0 0 1|a|delete noreply|flush_all noreply|verbosity 0 noreply|",
-            "STORED|DELETED|",
-        ),
-        ("set \x10\x7f\t 0 0 1\na|  get   \x10\x7f\t  \n", "STORED|VALUE \x10\x7f\t 0 1|a|END|"),
-        ("|bogus|GET k|get|set k 0 0|incr k|verbosity|stats bogus|", &"ERROR|".repeat(8)),
-        ("set k 0 0 1|abc|get k|", "CLIENT_ERROR bad data chunk|ERROR|END|"),
-        (
-            "set k x 0 1|set k 0 x 1|set k 0 0 -1|set k -1 0 1|cas k 0 0 1 x|verbosity x|",
-            &BAD_FORMAT.repeat(6),
-        ),
-        ("set k x 0 1 noreply|incr k x noreply|touch k x noreply|", ""),
-        (
-            "incr k x|decr k -1|incr k 18446744073709551616|",
-            &"CLIENT_ERROR invalid numeric delta argument|".repeat(3),
-        ),
-        ("touch k x|gat x k|flush_all x|", &"CLIENT_ERROR invalid exptime argument|".repeat(3)),
-        ("delete k 1|", "CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]|"),
-        (
-            &format!("set {long_key} 0 0 1|incr {long_key} 1|delete {long_key}|"),
-            &BAD_FORMAT.repeat(3),
-        ),
-        (&format!("get a {long_key}|"), BAD_FORMAT),
-        (&format!("set {0} 0 0 1|a|delete {0}|", &long_key[1..]), "STORED|DELETED|"),
-    ];
-    fixed.map(|(requests, replies)| (requests.to_owned(), replies.to_owned())).into()
-}
-
-fn check_transcripts(client: &mut Client, mut send: impl FnMut(&mut Client, &[u8])) {
-    for (requests, replies) in transcripts() {
-        assert_eq!(client.ask("flush_all"), "OK");
-        send(client, format!("{requests}version|").replace('|', "\r\n").as_bytes());
-        assert_eq!(client.replies(), replies, "in reply to {requests:?}");
-    }
-}
-
-#[test]
-fn transcripts_hold_whole_and_in_pieces() {
-    for paths in PATHS {
-        let server = Server::fresh(paths);
-        check_transcripts(&mut server.client(), |client, bytes| client.send(bytes));
-        check_transcripts(&mut server.client(), |client, bytes| {
-            for piece in bytes.chunks(1 + bytes.len() / 100) {
-                client.send(piece);
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        });
-    }
-}
-
-#[test]
-fn memcached_agrees_with_the_transcripts() {
-    let Some(memcached) = Memcached::start() else { return };
-    check_transcripts(&mut Client::connect(memcached.address()), |client, bytes| {
-        client.send(bytes)
-    });
-}
+use crate::support::{Server, installed, noise};
 
 #[test]
 fn memccapable_passes() {
@@ -239,7 +126,7 @@ fn stats_count_what_was_done() {
         ("curr_connections", "1"),
         ("evictions", "0"),
         ("threads", "1"),
-        ("limit_maxbytes", "33554432"),
+        ("memory_limit_bytes", "33554432"),
         ("pid", &server.pid().to_string()),
         ("windrow_version", env!("CARGO_PKG_VERSION")),
     ] {

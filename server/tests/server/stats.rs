@@ -71,6 +71,18 @@ fn monitors_find_their_fields() {
 }
 
 #[test]
+fn monitors_find_room_left_when_the_items_outgrow_the_memory() {
+    let server = Server::fresh("-m 32");
+    let mut client = server.client();
+    (0..70).for_each(|number| client.set(&format!("k{number}"), &[0; 500_000]));
+    let [memory, used, limit] =
+        ["memory_limit_bytes", "bytes", "limit_maxbytes"].map(|name| client.stat(name));
+    assert!(memory < used && used < limit && limit == 64 << 20, "{memory}, {used}, {limit}");
+    // collectd reads no more than this.
+    assert!(client.converse("stats|").replace('|', "\r\n").len() < 4096);
+}
+
+#[test]
 fn the_one_class_follows_the_items() {
     let server = Server::fresh("");
     let mut client = server.client();

@@ -40,7 +40,8 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         // A connection's structure is freed when it closes.
         ("connection_structures", connections as u64),
         ("accepting_conns", (connections < instance.limits.connections).into()),
-        ("limit_maxbytes", instance.limits.memory_bytes),
+        // Monitors subtract `bytes` from this, so it must be the room for items, and not `-m`.
+        ("limit_maxbytes", store.device_bytes),
         ("threads", instance.cores.count() as u64),
         ("hash_bytes", store.index_bytes),
         ("bytes", store.live_bytes),
@@ -51,6 +52,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("extstore_objects_used", store.items),
         ("extstore_pages_free", store.free_segments),
         ("extstore_pages_used", store.used_segments),
+        ("memory_limit_bytes", instance.limits.memory_bytes),
         ("index_capacity", store.index_capacity),
         ("index_bytes", store.index_bytes),
         ("hot_cache_bytes", store.hot_cache_bytes),

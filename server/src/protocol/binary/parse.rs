@@ -10,6 +10,8 @@ use crate::protocol::{
 };
 
 const HEADER_BYTES: usize = size_of::<Header>();
+/// No `-I` allows a longer body.
+const BODY_BYTES_MAX: u32 = 1 << 30;
 const LOGIN_BYTES_MAX: u32 = 4096;
 
 /// Reads the request that starts `input`. `item_bytes_max` is `-I`.
@@ -28,29 +30,28 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
         return Parsed::Partial { len };
     }
     let dialect = Dialect::Binary { opcode: header.opcode, opaque: header.opaque.get() };
-    let refuse = |fault, skip| Parsed::Request {
-        request: Request { command: Command::Malformed(fault), dialect },
+    let refuse = |command, skip: u32| Parsed::Request {
+        request: Request { command, dialect },
         len,
-        skip,
+        skip: skip as usize,
     };
-    let Some(value_bytes) = header.body_bytes.get().checked_sub((len - HEADER_BYTES) as u32) else {
-        return refuse(Fault::BadLengths, 0);
+    let body_bytes = header.body_bytes.get();
+    let Some(value_bytes) = body_bytes.checked_sub((len - HEADER_BYTES) as u32) else {
+        return refuse(Command::Unframed(Fault::BadLengths), 0);
     };
-    if key.len as usize > KEY_BYTES_MAX {
-        return refuse(Fault::BadPacket, 0);
+    if body_bytes > BODY_BYTES_MAX || key.len as usize > KEY_BYTES_MAX {
+        return refuse(Command::Unframed(Fault::BadPacket), 0);
     }
     let Some((operation, _)) = operation(header.opcode) else {
-        return refuse(Fault::Unknown, value_bytes as usize);
+        return refuse(Command::Malformed(Fault::Unknown), value_bytes);
     };
     let packet = Packet { extras: &rest[..extras_bytes], key, value_bytes, cas: header.cas.get() };
-    if operation == Operation::Login && (key.of(input) != b"PLAIN" || value_bytes > LOGIN_BYTES_MAX)
-    {
-        let request = Request { command: Command::Login(Login::Unsupported), dialect };
-        return Parsed::Request { request, len, skip: value_bytes as usize };
-    }
     match packet.command(operation, item_bytes_max) {
+        Some(Command::Login(_)) if key.of(input) != b"PLAIN" || value_bytes > LOGIN_BYTES_MAX => {
+            refuse(Command::Login(Login::Unsupported), value_bytes)
+        }
         Some(command) => Parsed::with_value(input, Request { command, dialect }, len),
-        None => refuse(Fault::BadPacket, 0),
+        None => refuse(Command::Unframed(Fault::BadPacket), 0),
     }
 }
 
@@ -115,8 +116,10 @@ impl Packet<'_> {
                     ..Arithmetic::default()
                 })
             }
-            (Operation::Flush, 0, false, false) => Command::FlushAll { delay: Exptime(0) },
-            (Operation::Flush, 4, false, false) => Command::FlushAll { delay: self.exptime(0) },
+            (Operation::Flush, 0, false, false) => Command::FlushAll { delay: Some(Exptime(0)) },
+            (Operation::Flush, 4, false, false) => {
+                Command::FlushAll { delay: Some(self.exptime(0)) }
+            }
             (Operation::Stat, 0, _, false) => Command::Stats(key),
             (Operation::Mechanisms, 0, false, false) => Command::Mechanisms,
             (Operation::Login, 0, true, _) => Command::Login(Login::Plain(Span {

@@ -106,14 +106,18 @@ fn describe(fault: Fault) -> Status {
     match fault {
         Fault::UnknownStats => NOT_FOUND,
         Fault::TooLarge => (0x03, "Too large."),
-        Fault::BadPacket | Fault::BadFormat | Fault::BadChunk | Fault::Client(_) => {
-            (0x04, "Invalid arguments")
-        }
+        Fault::BadPacket
+        | Fault::BadFormat
+        | Fault::BadExptime
+        | Fault::BadShutdownMode
+        | Fault::BadChunk
+        | Fault::Client(_) => (0x04, "Invalid arguments"),
         Fault::NotNumeric => (0x06, "Non-numeric server-side value for incr or decr"),
         Fault::FlushForbidden
         | Fault::ShutdownForbidden
         | Fault::Unauthenticated
         | Fault::BadLogin
+        | Fault::LoginTooLong
         | Fault::LoginFailed
         | Fault::Forbidden => (0x20, "Auth failure."),
         Fault::TooManyConnections => (0x20, "Too many connections for this tenant"),

@@ -2,7 +2,8 @@
 //! use for.
 
 use super::decode_key;
-use crate::protocol::text::words::{exptime, next_word, unsigned};
+use crate::protocol::text::numbers::{exptime, unsigned_32, unsigned_64};
+use crate::protocol::text::words::next_word;
 use crate::protocol::{Exptime, Fault, Span};
 
 /// The longest opaque token, including its flag letter.
@@ -39,13 +40,13 @@ impl Flags {
         while let Some([letter, token @ ..]) =
             next_word(input, &mut rest).map(|word| word.of(input))
         {
-            if *letter >= 127 || flags.has(*letter) {
-                return Err(Fault::Client("duplicate flag"));
-            }
-            flags.seen |= 1 << letter;
             if !b"bNTRFCEMJDOPLkstcfvhluqxI".contains(letter) {
                 return Err(Fault::Client("invalid flag"));
             }
+            if flags.has(*letter) {
+                return Err(Fault::Client("duplicate flag"));
+            }
+            flags.seen |= 1 << letter;
             match flags.take(*letter, token, key.of(input)) {
                 Err(Fault::BadFormat) => fault = fault.or(Some(Fault::BadFormat)),
                 taken => fault = taken.err().or(fault),
@@ -60,7 +61,7 @@ impl Flags {
 
     fn take(&mut self, letter: u8, token: &[u8], key: &[u8]) -> Result<(), Fault> {
         let time = || exptime(token).ok_or(BAD_TOKEN).map(Some);
-        let number = |fault| unsigned(token).ok_or(fault);
+        let number = |fault| unsigned_64(token).ok_or(fault);
         match letter {
             b'b' => {
                 self.decoded_bytes =
@@ -69,11 +70,11 @@ impl Flags {
             b'N' => (self.vivify, self.vivify_as_given) = (time()?, time()?),
             b'T' => (self.touch, self.vivify) = (time()?, self.vivify.and(time()?)),
             b'R' => (self.recache, self.recache_after_touch) = (time()?, self.touch.is_some()),
-            b'F' => self.client_flags = number(Fault::BadFormat)? as u32,
+            b'F' => self.client_flags = unsigned_32(token).ok_or(Fault::BadFormat)?,
             b'C' => self.cas = Some(number(BAD_TOKEN)?),
             b'E' => self.new_cas = Some(number(BAD_TOKEN)?),
-            b'M' if token.len() == 1 => self.mode = Some(token[0]),
-            b'M' => return Err(Fault::Client("incorrect length for M token")),
+            // Only the first letter counts. A bare `M` is no command's mode.
+            b'M' => self.mode = Some(token.first().copied().unwrap_or(b' ')),
             b'J' => self.initial = number(Fault::Client("invalid numeric initial value"))?,
             b'D' => self.delta = Some(number(Fault::Client("invalid numeric delta value"))?),
             b'O' => self.opaque_too_long = token.len() >= OPAQUE_BYTES_MAX,

@@ -1,18 +1,15 @@
 //! From a meta command's line to a request: a pure function.
 
-use windrow_engine::KEY_BYTES_MAX;
-
 use super::decode_key;
 use super::flags::Flags;
-use crate::protocol::text::LINE_END;
-use crate::protocol::text::words::{next_word, value_length};
+use crate::protocol::text::numbers::value_length;
+use crate::protocol::text::words::{WORDS_MAX, checked_key, next_word, words};
 use crate::protocol::{
-    Arithmetic, Command, Deletion, Dialect, Fault, Parsed, Payload, Request, Retrieval, Span,
-    Storage, StoreMode,
+    Arithmetic, Command, Deletion, Dialect, Fault, Payload, Retrieval, Span, Storage, StoreMode,
 };
 
-/// The words of a line, with the command and the key.
-const WORDS_MAX: usize = 19;
+/// The words of a valid line, with the command and the key.
+const VALID_WORDS_MAX: usize = 20;
 
 /// Reads `m` and `letter`, whose line is `len` long and has the words `rest` after them.
 pub(in crate::protocol) fn parse(
@@ -21,8 +18,8 @@ pub(in crate::protocol) fn parse(
     rest: Span,
     len: usize,
     item_bytes_max: u64,
-) -> Parsed {
-    let mut line = Line { input, rest, skip: 0, quiet: false, encoded_key: None };
+) -> (Result<Command, Fault>, Dialect) {
+    let mut line = Line { input, rest, word_count: 1, quiet: false, encoded_key: None };
     let command = match letter {
         b'n' => Ok(Command::Noop),
         b'e' => line.describe(),
@@ -31,32 +28,25 @@ pub(in crate::protocol) fn parse(
         b'd' => line.delete(),
         _ => line.arithmetic(),
     };
-    let dialect =
-        Dialect::Meta { flags: line.rest, quiet: line.quiet, encoded_key: line.encoded_key };
-    match command {
-        Ok(command) => Parsed::with_value(input, Request { command, dialect }, len),
-        Err(fault) => {
-            let request = Request { command: Command::Malformed(fault), dialect };
-            Parsed::Request { request, len, skip: line.skip }
-        }
-    }
+    (command, Dialect::Meta { flags: line.rest, quiet: line.quiet, encoded_key: line.encoded_key })
 }
 
 struct Line<'a> {
     input: &'a [u8],
     /// The flags, once the words before them have been read.
     rest: Span,
-    /// What must be passed over if the line is malformed.
-    skip: usize,
+    /// The words that have been read or scanned.
+    word_count: usize,
     quiet: bool,
     encoded_key: Option<Span>,
 }
 
 impl Line<'_> {
     fn describe(&mut self) -> Result<Command, Fault> {
-        let mut key =
-            self.word().filter(|key| key.len as usize <= KEY_BYTES_MAX).ok_or(Fault::BadFormat)?;
-        if self.word().is_some_and(|flag| flag.of(self.input) == b"b") {
+        let mut key = self.argument()?;
+        self.scan_flags()?;
+        checked_key(key)?;
+        if words(self.rest.of(self.input)).next() == Some(b"b") {
             self.encoded_key = Some(key);
             key.len = decode_key(key.of(self.input)).ok_or(Fault::BadFormat)?.len() as u32;
         }
@@ -64,7 +54,8 @@ impl Line<'_> {
     }
 
     fn get(&mut self) -> Result<Command, Fault> {
-        let key = self.key("options flags are too long")?;
+        let key = self.argument()?;
+        self.scan_flags()?;
         let (key, flags) = self.flags(key)?;
         check_opaque(&flags)?;
         let how = Retrieval {
@@ -83,12 +74,9 @@ impl Line<'_> {
     }
 
     fn set(&mut self, len: usize, item_bytes_max: u64) -> Result<Command, Fault> {
-        let key = self.key("options flags too long")?;
-        let bytes = self
-            .word()
-            .and_then(|word| value_length(word.of(self.input)))
-            .ok_or(Fault::BadFormat)?;
-        self.skip = bytes as usize + LINE_END.len();
+        let key = self.argument()?;
+        let bytes = value_length(self.argument()?.of(self.input)).ok_or(Fault::BadFormat)?;
+        self.scan_flags()?;
         let (key, flags) = self.flags(key)?;
         let mode = match (flags.mode.unwrap_or(b'S'), flags.cas) {
             (b'S' | b'R', Some(_)) => StoreMode::Cas,
@@ -99,15 +87,19 @@ impl Line<'_> {
             (b'P', _) => StoreMode::Prepend,
             _ => return Err(Fault::Client("invalid mode for ms M token")),
         };
-        check_opaque(&flags)?;
         let vivify = flags
             .vivify_as_given
             .filter(|_| matches!(mode, StoreMode::Append | StoreMode::Prepend));
         let exptime = vivify.or(flags.touch).unwrap_or_default();
         let payload = Payload::new(len, bytes, key, flags.client_flags, item_bytes_max);
+        // A value that is too large must still remove the old one.
+        if !matches!(payload, Payload::TooLarge(_)) {
+            check_opaque(&flags)?;
+        }
         Ok(Command::Store(Storage {
             cas: flags.cas.unwrap_or(0),
-            new_cas: flags.new_cas,
+            // Only this command takes `E0` to mean no `E`.
+            new_cas: flags.new_cas.filter(|&cas| cas != 0),
             accepts_stale: flags.has(b'I'),
             vivify: vivify.is_some(),
             drops_old: true,
@@ -116,7 +108,9 @@ impl Line<'_> {
     }
 
     fn delete(&mut self) -> Result<Command, Fault> {
-        let (key, flags) = self.key_and_flags()?;
+        let key = self.argument()?;
+        self.scan_flags()?;
+        let (key, flags) = self.flags(key)?;
         check_opaque(&flags)?;
         let Flags { cas, touch, new_cas, .. } = flags;
         let empties = flags.has(b'x').then_some(flags.client_flags);
@@ -131,7 +125,10 @@ impl Line<'_> {
     }
 
     fn arithmetic(&mut self) -> Result<Command, Fault> {
-        let (key, flags) = self.key_and_flags()?;
+        let key = self.argument()?;
+        self.scan_flags()?;
+        let (key, flags) =
+            self.flags(key).map_err(|_| Fault::Client("invalid or duplicate flag"))?;
         let increment = match flags.mode {
             None | Some(b'I' | b'+') => true,
             Some(b'D' | b'-') => false,
@@ -149,36 +146,33 @@ impl Line<'_> {
         }))
     }
 
-    /// For the commands that do not say which flag is wrong.
-    fn key_and_flags(&mut self) -> Result<(Span, Flags), Fault> {
-        let key = self.key("options flags too long")?;
-        self.flags(key).map_err(|_| Fault::Client("invalid or duplicate flag"))
+    /// Takes a word that comes before the flags.
+    fn argument(&mut self) -> Result<Span, Fault> {
+        self.word_count += 1;
+        next_word(self.input, &mut self.rest).ok_or(Fault::BadFormat)
     }
 
-    /// `too_long` is the fault of a line with too many words.
-    fn key(&mut self, too_long: &'static str) -> Result<Span, Fault> {
-        let key = self.word().ok_or(Fault::Unknown)?;
-        if key.len as usize > KEY_BYTES_MAX {
-            return Err(Fault::BadFormat);
+    /// Counts the flags. One that starts with a byte that is nothing like a flag spoils the line
+    /// before any other fault can.
+    fn scan_flags(&mut self) -> Result<(), Fault> {
+        for word in words(self.rest.of(self.input)).take(WORDS_MAX - self.word_count) {
+            if !matches!(word[0], b'0'..=b'9' | b'A'..=b'z') {
+                return Err(Fault::BadFormat);
+            }
+            self.word_count += 1;
         }
-        let mut rest = self.rest;
-        let others = std::iter::from_fn(|| next_word(self.input, &mut rest));
-        if 2 + others.take(WORDS_MAX).count() > WORDS_MAX {
-            Err(Fault::Client(too_long))
-        } else {
-            Ok(key)
-        }
+        Ok(())
     }
 
     /// The flags, and where the key will be once it is decoded.
     fn flags(&mut self, key: Span) -> Result<(Span, Flags), Fault> {
+        checked_key(key)?;
+        if self.word_count > VALID_WORDS_MAX {
+            return Err(Fault::Client("options flags are too long"));
+        }
         let flags = Flags::parse(self.input, key, self.rest)?;
         (self.quiet, self.encoded_key) = (flags.has(b'q'), flags.decoded_bytes.map(|_| key));
         Ok((Span { len: flags.decoded_bytes.unwrap_or(key.len), ..key }, flags))
-    }
-
-    fn word(&mut self) -> Option<Span> {
-        next_word(self.input, &mut self.rest)
     }
 }
 

@@ -5,7 +5,8 @@ use std::io::Write;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use windrow_engine::nonblocking::ScannedItem;
 
-use super::words::unsigned;
+use super::numbers::{lenient_unsigned, unsigned_32};
+use super::words::words;
 use crate::protocol::{CLASS, item_bytes, meta};
 
 /// memcached's slab classes are numbered below this.
@@ -42,16 +43,14 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// Reads what follows `lru_crawler`, if that asks for a listing.
-    pub fn of_crawler(arguments: &[u8]) -> Option<Self> {
-        let mut words = words(arguments);
-        let listing = match words.next()? {
+    /// Reads the two arguments of `lru_crawler`, if they ask for a listing.
+    pub fn of_crawler(subcommand: &[u8], classes: &[u8]) -> Option<Self> {
+        let listing = match subcommand {
             b"metadump" => Listing::Metadata,
             b"mgdump" => Listing::MetaGets,
             _ => return None,
         };
-        let classes = words.next().filter(|_| words.next().is_none())?;
-        let widen = |items_max: u64, class| match unsigned(class) {
+        let widen = |items_max: u64, class| match lenient_unsigned(class) {
             Some(CLASS) => Ok(u64::MAX),
             Some(1..CLASSES) => Ok(items_max),
             _ => Err(DumpFault::BadClass),
@@ -70,7 +69,8 @@ impl Dump {
     pub fn of_stats(arguments: &[u8]) -> Option<Self> {
         let mut words = words(arguments);
         words.next().filter(|&word| word == b"cachedump")?;
-        let items_max = match (words.next().map(unsigned), words.next().map(unsigned)) {
+        let mut number = || words.next().map(|word| unsigned_32(word).map(u64::from));
+        let items_max = match (number(), number()) {
             (None, _) | (_, None) => Err(DumpFault::TooFewArguments),
             (Some(None), _) | (_, Some(None)) => Err(DumpFault::BadNumber),
             (Some(Some(CLASS)), Some(Some(0))) => Ok(u64::MAX),
@@ -135,8 +135,4 @@ impl Listing {
         out.extend_from_slice(line.as_bytes());
         out.extend_from_slice(b"\r\n");
     }
-}
-
-fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
-    line.split(|&byte| byte == b' ').filter(|word| !word.is_empty())
 }

@@ -3,30 +3,30 @@
 use arrayvec::ArrayVec;
 use windrow_engine::KEY_BYTES_MAX;
 
-use super::Dump;
-use super::words::{exptime, next_word, unsigned, value_length};
+use super::numbers::{
+    exptime, lenient_exptime, lenient_unsigned, unsigned_32, unsigned_64, value_length,
+};
+use super::words::{WORDS_MAX, checked_key, next_word};
+use super::{Dump, refusal};
 use crate::protocol::{
     Arithmetic, Command, Deletion, Dialect, Exptime, Fault, Parsed, Payload, Request, Retrieval,
     Span, Storage, StoreMode, meta,
 };
 
-const BAD_EXPTIME: Fault = Fault::Client("invalid exptime argument");
-
 /// The longest line of a retrieval, which holds 8,000 of the longest keys.
 const KEYS_LINE_BYTES_MAX: usize = 2 << 20;
 /// The longest line of any other command.
 const LINE_BYTES_MAX: usize = 16 << 10;
-/// One more than any command but a retrieval takes.
-const ARGUMENTS_MAX: usize = 7;
+/// The shortest line, with its line end.
+const LINE_BYTES_MIN: usize = "mn\r\n".len();
 
 /// Reads the request that starts `input`. `item_bytes_max` is `-I`.
 pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
     let end = memchr::memchr(b'\n', input);
     let mut text = &input[..end.unwrap_or(input.len())];
     if text.len() > LINE_BYTES_MAX {
-        let start = text[..LINE_BYTES_MAX].trim_ascii_start();
         let names_keys =
-            [&b"get "[..], b"gets ", b"gat ", b"gats "].iter().any(|name| start.starts_with(name));
+            [&b"get "[..], b"gets ", b"gat ", b"gats "].iter().any(|name| text.starts_with(name));
         if !names_keys || text.len() > KEYS_LINE_BYTES_MAX {
             return Parsed::Unrecoverable;
         }
@@ -34,67 +34,80 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
     let Some(end) = end else { return Parsed::Partial { len: input.len() + 1 } };
     text = text.strip_suffix(b"\r").unwrap_or(text);
 
-    let mut rest = Span { start: 0, len: text.len() as u32 };
-    let name = next_word(input, &mut rest).map_or(&[][..], |name| name.of(input));
-    if let [b'm', letter @ (b'g' | b's' | b'd' | b'a' | b'n' | b'e')] = *name {
-        return meta::parse(input, letter, rest, end + 1, item_bytes_max);
-    }
-    let mut line = Line { input, rest, arguments: ArrayVec::new(), noreply: false, len: end + 1 };
-    let command = match name {
-        b"get" | b"gets" => line.retrieval(false),
-        b"gat" | b"gats" => line.retrieval(true),
-        b"set" => line.storage(StoreMode::Set, item_bytes_max),
-        b"add" => line.storage(StoreMode::Add, item_bytes_max),
-        b"replace" => line.storage(StoreMode::Replace, item_bytes_max),
-        b"append" => line.storage(StoreMode::Append, item_bytes_max),
-        b"prepend" => line.storage(StoreMode::Prepend, item_bytes_max),
-        b"cas" => line.storage(StoreMode::Cas, item_bytes_max),
-        b"incr" | b"decr" => line.arithmetic(name == b"incr"),
-        b"touch" => line.touch(),
-        b"delete" => line.delete(),
-        b"flush_all" => line.flush_all(),
-        b"verbosity" => line.verbosity(),
-        b"stats" => {
-            Ok(Dump::of_stats(line.rest.of(input)).map_or(Command::Stats(line.rest), Command::Dump))
+    let len = end + 1;
+    let name = &text[..memchr::memchr(b' ', text).unwrap_or(text.len())];
+    let rest = Span { start: name.len() as u32, len: (text.len() - name.len()) as u32 };
+    let (command, dialect) = match *name {
+        _ if len < LINE_BYTES_MIN => {
+            (Err(Fault::BadFormat), Dialect::Text { noreply: false, with_cas: false })
         }
-        b"lru_crawler" => {
-            Dump::of_crawler(line.rest.of(input)).map(Command::Dump).ok_or(Fault::Unknown)
+        [b'm', letter @ (b'g' | b's' | b'd' | b'a' | b'n' | b'e')] => {
+            meta::parse(input, letter, rest, len, item_bytes_max)
         }
-        b"shutdown" => line.shutdown(),
-        b"refresh_certs" => Ok(Command::RefreshCerts),
-        b"config" => line.config(),
-        b"version" => Ok(Command::Version),
-        b"quit" => Ok(Command::Quit),
-        // A web page must not be able to reach the server through its visitor's browser.
-        _ if line.last_word().starts_with(b"HTTP/") => return Parsed::Unrecoverable,
-        _ => Err(Fault::Unknown),
+        _ => {
+            let mut line = Line { input, rest, words: ArrayVec::new(), noreply: false, len };
+            let command = line.command(name, item_bytes_max);
+            // A web page must not be able to reach the server through its visitor's browser.
+            if matches!(command, Err(Fault::Unknown)) && line.is_http() {
+                return Parsed::Unrecoverable;
+            }
+            let with_cas = matches!(name, b"gets" | b"gats");
+            (command, Dialect::Text { noreply: line.noreply, with_cas })
+        }
     };
-    let dialect =
-        Dialect::Text { noreply: line.noreply, with_cas: matches!(name, b"gets" | b"gats") };
-    Parsed::with_value(
-        input,
-        Request { command: command.unwrap_or_else(Command::Malformed), dialect },
-        line.len,
-    )
+    let (command, skip) = match command {
+        Ok(command) => return Parsed::with_value(input, Request { command, dialect }, len),
+        Err(fault) => match refusal::trailing_bytes(text) {
+            Some(skip) => (Command::Malformed(fault), skip),
+            None => (Command::Unframed(fault), 0),
+        },
+    };
+    Parsed::Request { request: Request { command, dialect }, len, skip }
 }
 
-/// A command's line, after its name.
+/// The line of a classic command. As in memcached, words that the command has no use for are
+/// ignored.
 struct Line<'a> {
     input: &'a [u8],
+    /// What follows the command's name.
     rest: Span,
-    arguments: ArrayVec<Span, ARGUMENTS_MAX>,
+    /// The name and the arguments, once the line has been split.
+    words: ArrayVec<Span, WORDS_MAX>,
     noreply: bool,
     /// The line's length, including its line end.
     len: usize,
 }
 
 impl Line<'_> {
-    fn retrieval(&mut self, touches: bool) -> Result<Command, Fault> {
+    fn command(&mut self, name: &[u8], item_bytes_max: u64) -> Result<Command, Fault> {
+        match name {
+            b"get" | b"gets" => self.retrieval(false),
+            b"gat" | b"gats" => self.retrieval(true),
+            b"set" => self.storage(StoreMode::Set, item_bytes_max),
+            b"add" => self.storage(StoreMode::Add, item_bytes_max),
+            b"replace" => self.storage(StoreMode::Replace, item_bytes_max),
+            b"append" => self.storage(StoreMode::Append, item_bytes_max),
+            b"prepend" => self.storage(StoreMode::Prepend, item_bytes_max),
+            b"cas" => self.storage(StoreMode::Cas, item_bytes_max),
+            b"incr" | b"decr" => self.arithmetic(name == b"incr"),
+            b"touch" => self.touch(),
+            b"delete" => self.delete(),
+            b"stats" => Ok(Dump::of_stats(self.rest.of(self.input))
+                .map_or(Command::Stats(self.rest), Command::Dump)),
+            b"version" => Ok(Command::Version),
+            b"quit" => Ok(Command::Quit),
+            _ => self.administration(),
+        }
+    }
+
+    fn retrieval(&self, touches: bool) -> Result<Command, Fault> {
         let mut keys = self.rest;
-        let first = next_word(self.input, &mut keys).ok_or(Fault::Unknown)?;
-        let touch = touches.then(|| exptime(first.of(self.input)).ok_or(BAD_EXPTIME));
+        let time = if touches { next_word(self.input, &mut keys) } else { None };
+        if keys.of(self.input).iter().all(|&byte| byte == b' ') {
+            return Err(Fault::BadFormat);
+        }
+        let touch = time.map(|time| exptime(time.of(self.input)).ok_or(Fault::BadExptime));
         let how = Retrieval { touch: touch.transpose()?, ..Retrieval::default() };
-        let keys = if touches { keys } else { self.rest };
         let mut rest = keys;
         while rest.len as usize > KEY_BYTES_MAX {
             let Some(key) = next_word(self.input, &mut rest) else { break };
@@ -104,114 +117,98 @@ impl Line<'_> {
     }
 
     fn storage(&mut self, mode: StoreMode, item_bytes_max: u64) -> Result<Command, Fault> {
-        let count = 4 + usize::from(mode == StoreMode::Cas);
-        self.split(count, count + 1)?;
-        let key = checked_key(self.arguments[0])?;
-        let flags = unsigned(self.argument(1)).ok_or(Fault::BadFormat)? as u32;
-        let exptime = exptime(self.argument(2)).ok_or(Fault::BadFormat)?;
-        let bytes = value_length(self.argument(3)).ok_or(Fault::BadFormat)?;
-        let cas = if mode == StoreMode::Cas {
-            unsigned(self.argument(4)).ok_or(Fault::BadFormat)?
-        } else {
-            0
+        self.split(5)?;
+        let Some(bytes) = value_length(self.word(4)) else {
+            self.noreply = false;
+            return Err(Fault::BadFormat);
+        };
+        let key = checked_key(self.words[1])?;
+        let flags = lenient_unsigned(self.word(2)).ok_or(Fault::BadFormat)? as u32;
+        let exptime = lenient_exptime(self.word(3)).ok_or(Fault::BadFormat)?;
+        let cas = match mode {
+            StoreMode::Cas => unsigned_64(self.word(5)).ok_or(Fault::BadFormat)?,
+            _ => 0,
         };
         let payload = Payload::new(self.len, bytes, key, flags, item_bytes_max);
         Ok(Command::Store(Storage { cas, ..Storage::new(key, mode, flags, exptime, payload) }))
     }
 
     fn arithmetic(&mut self, increment: bool) -> Result<Command, Fault> {
-        self.split(2, 3)?;
-        let key = checked_key(self.arguments[0])?;
+        self.split(3)?;
+        let key = checked_key(self.words[1])?;
         let delta =
-            unsigned(self.argument(1)).ok_or(Fault::Client("invalid numeric delta argument"))?;
+            unsigned_64(self.word(2)).ok_or(Fault::Client("invalid numeric delta argument"))?;
         Ok(Command::Arithmetic(Arithmetic { key, delta, increment, ..Arithmetic::default() }))
     }
 
     fn touch(&mut self) -> Result<Command, Fault> {
-        self.split(2, 3)?;
-        let key = checked_key(self.arguments[0])?;
-        let touch = Some(exptime(self.argument(1)).ok_or(BAD_EXPTIME)?);
+        self.split(3)?;
+        let key = checked_key(self.words[1])?;
+        let touch = Some(exptime(self.word(2)).ok_or(Fault::BadExptime)?);
         Ok(Command::Get {
             key,
             how: Retrieval { touch, without_value: true, ..Retrieval::default() },
         })
     }
 
-    fn config(&mut self) -> Result<Command, Fault> {
-        self.split(2, 2)?;
-        self.noreply = false;
-        match [self.argument(0), self.argument(1)] {
-            [b"get", b"cluster"] => Ok(Command::Nodes),
-            _ => Err(Fault::Unknown),
-        }
-    }
-
-    /// `shutdown graceful` means the same as `shutdown`, because every stop is graceful.
-    fn shutdown(&mut self) -> Result<Command, Fault> {
-        match self.last_word() {
-            b"" | b"graceful" => Ok(Command::Shutdown),
-            _ => Err(Fault::Client("invalid shutdown mode")),
-        }
-    }
-
-    /// Old clients send a time to hold the key for, which may only be 0.
+    /// Old clients send a time after the key, which is ignored.
     fn delete(&mut self) -> Result<Command, Fault> {
-        self.split(1, 3)?;
-        self.noreply &= self.arguments.len() > 1;
-        match self.arguments.len() - usize::from(self.noreply) {
-            1 => {}
-            2 if self.argument(1) == b"0" => {}
-            _ => {
-                return Err(Fault::Client(
-                    "bad command line format.  Usage: delete <key> [noreply]",
-                ));
-            }
-        }
-        Ok(Command::Delete(Deletion {
-            key: checked_key(self.arguments[0])?,
-            ..Deletion::default()
-        }))
-    }
-
-    fn flush_all(&mut self) -> Result<Command, Fault> {
-        self.split(0, 2)?;
-        let delayed = self.arguments.len() > usize::from(self.noreply);
-        let delay =
-            if delayed { exptime(self.argument(0)).ok_or(BAD_EXPTIME)? } else { Exptime(0) };
-        Ok(Command::FlushAll { delay })
-    }
-
-    fn verbosity(&mut self) -> Result<Command, Fault> {
-        self.split(1, 2)?;
-        Ok(Command::Verbosity(unsigned(self.argument(0)).ok_or(Fault::BadFormat)? as u32))
-    }
-
-    /// Reads the arguments, of which the last may be `noreply`.
-    fn split(&mut self, least: usize, most: usize) -> Result<(), Fault> {
-        let words = std::iter::from_fn(|| next_word(self.input, &mut self.rest));
-        self.arguments.extend(words.take(ARGUMENTS_MAX));
-        if !(least..=most).contains(&self.arguments.len()) {
+        self.split(2)?;
+        // memcached takes any number of words, but `memccapable` wants an error for five arguments.
+        if self.words.len() > 5 && !self.noreply {
             return Err(Fault::Unknown);
         }
-        self.noreply = self.arguments.last().is_some_and(|last| last.of(self.input) == b"noreply");
+        Ok(Command::Delete(Deletion { key: checked_key(self.words[1])?, ..Deletion::default() }))
+    }
+
+    /// Only these commands may be indented. `noreply` silences them, and an unknown command too.
+    fn administration(&mut self) -> Result<Command, Fault> {
+        self.split(0)?;
+        let arguments = self.words.len().saturating_sub(1);
+        Ok(match (self.word(0), arguments) {
+            (b"flush_all", _) => {
+                let is_delayed = arguments > usize::from(self.noreply);
+                Command::FlushAll {
+                    delay: if is_delayed { exptime(self.word(1)) } else { Some(Exptime(0)) },
+                }
+            }
+            (b"verbosity", _) => {
+                Command::Verbosity(unsigned_32(self.word(1)).ok_or(Fault::BadFormat)?)
+            }
+            (b"lru_crawler", 2) if !self.noreply => {
+                Command::Dump(Dump::of_crawler(self.word(1), self.word(2)).ok_or(Fault::Unknown)?)
+            }
+            // Both modes do the same, because every stop is graceful.
+            (b"shutdown", _) => Command::Shutdown {
+                has_valid_mode: matches!((arguments, self.word(1)), (0, _) | (1, b"graceful")),
+            },
+            (b"refresh_certs", _) => Command::RefreshCerts,
+            (b"config", 2) if self.word(1) == b"get" && self.word(2) == b"cluster" => {
+                Command::Nodes
+            }
+            _ => return Err(Fault::Unknown),
+        })
+    }
+
+    /// Reads the words, of which there must be `least`. The last may be `noreply`.
+    fn split(&mut self, least: usize) -> Result<(), Fault> {
+        let mut line = Span { start: 0, len: self.rest.start + self.rest.len };
+        self.words.extend(std::iter::from_fn(|| next_word(self.input, &mut line)).take(WORDS_MAX));
+        if self.words.len() < least {
+            return Err(Fault::BadFormat);
+        }
+        self.noreply = self.words.last().is_some_and(|last| last.of(self.input) == b"noreply");
         Ok(())
     }
 
-    fn argument(&self, index: usize) -> &[u8] {
-        self.arguments[index].of(self.input)
+    /// A word that the line lacks is empty.
+    fn word(&self, index: usize) -> &[u8] {
+        self.words.get(index).map_or(&[], |word| word.of(self.input))
     }
 
-    fn last_word(&self) -> &[u8] {
-        self.rest
-            .of(self.input)
-            .rsplit(|&byte| byte == b' ')
-            .find(|word| !word.is_empty())
-            .unwrap_or(&[])
+    fn is_http(&self) -> bool {
+        matches!(self.words[..], [_, .., last] if last.of(self.input).starts_with(b"HTTP/"))
     }
-}
-
-fn checked_key(key: Span) -> Result<Span, Fault> {
-    if key.len as usize <= KEY_BYTES_MAX { Ok(key) } else { Err(Fault::BadFormat) }
 }
 
 #[cfg(test)]

@@ -37,6 +37,11 @@ pub fn write_reply(out: &mut Vec<u8>, command: &Command, key: &[u8], with_cas: b
         Reply::Reset => put("RESET"),
         Reply::Noop => put("MN"),
         Reply::Version => ["VERSION ", MEMCACHED_VERSION].into_iter().for_each(put),
+        Reply::Fault(Fault::OutOfMemory)
+            if matches!(command, Command::Arithmetic(_) | Command::Delete(_)) =>
+        {
+            put("SERVER_ERROR out of memory")
+        }
         Reply::Fault(fault) => describe(fault).into_iter().for_each(put),
     }
     out.extend_from_slice(LINE_END);
@@ -61,14 +66,17 @@ fn describe(fault: Fault) -> [&'static str; 2] {
         Fault::Unknown | Fault::UnknownStats | Fault::BadPacket | Fault::BadLengths => {
             ["ERROR", ""]
         }
-        Fault::ShutdownForbidden => ["ERROR", ": shutdown not enabled"],
+        Fault::ShutdownForbidden => ["SERVER_ERROR", ": shutdown not enabled"],
         Fault::BadFormat => client("bad command line format"),
+        Fault::BadExptime => client("invalid exptime argument"),
+        Fault::BadShutdownMode => client("invalid shutdown mode"),
         Fault::BadChunk => client("bad data chunk"),
         Fault::Client(text) => client(text),
         Fault::NotNumeric => client("cannot increment or decrement non-numeric value"),
         Fault::FlushForbidden => client("flush_all not allowed"),
         Fault::Unauthenticated => client("unauthenticated"),
         Fault::BadLogin => client("bad authentication token format"),
+        Fault::LoginTooLong => client("auth token too long"),
         Fault::LoginFailed => client("authentication failure"),
         Fault::Forbidden => client("permission denied"),
         Fault::TooManyConnections => server("too many connections for this tenant"),

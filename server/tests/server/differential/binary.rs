@@ -7,7 +7,12 @@ impl Script<'_> {
     pub(super) fn binary(&mut self, first: bool) {
         let arithmetic = first && self.random.bool();
         let key = self.key(arithmetic);
-        let exptime = self.pick(&[0u32, 0, 10_000, 20_000, 2_592_001]).to_be_bytes();
+        let exptime = match self.random.u8(..20) {
+            // Unlike the text protocol, this one has Unix times past 2038.
+            0 => 3_000_000_000,
+            _ => self.exptime(),
+        }
+        .to_be_bytes();
         let cas = if self.random.u8(..3) == 0 { self.cas(key) } else { 0 };
         let (mut name, mut value) = (KEYS[key], Vec::new());
         let (opcodes, extras): (&[u8], Vec<u8>) = match self.random.u8(..100) {

@@ -1,51 +1,72 @@
 //! One server's side of the comparison. Its replies are stripped of what cannot agree: a CAS is
-//! only zero or not, and a time left is rounded.
+//! only zero or not, and a time left is kept apart.
 
+use std::fmt;
 use std::io::Write;
 use std::net::SocketAddr;
 
 use fastrand::Rng;
 
-use super::KEYS;
+use super::{KEYS, show};
 use crate::support::{Client, packet};
+
+pub(super) struct Reply {
+    bytes: Vec<u8>,
+    seconds_left: Option<u64>,
+}
+
+impl Reply {
+    pub fn agrees_with(&self, other: &Self, slack_seconds: u64) -> bool {
+        self.bytes == other.bytes
+            && match (self.seconds_left, other.seconds_left) {
+                (Some(one), Some(other)) => one.abs_diff(other) <= slack_seconds,
+                (one, other) => one == other,
+            }
+    }
+}
+
+impl fmt::Debug for Reply {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} with {:?} seconds left", show(&self.bytes).trim_end(), self.seconds_left)
+    }
+}
 
 pub(super) struct Peer {
     text: Client,
     binary: Client,
+    /// What `me` last said of each key. Unlike `mg`, it takes no lease.
+    descriptions: [String; KEYS.len()],
 }
 
 impl Peer {
     pub fn connect(address: SocketAddr) -> Self {
-        let mut peer = Self { text: Client::connect(address), binary: Client::connect(address) };
+        let (mut text, binary) = (Client::connect(address), Client::connect(address));
         // This uses up the CAS of 1, so that 1 is always an old one.
-        peer.text.set("first", b"");
-        peer
+        text.set("first", b"");
+        Self { text, binary, descriptions: Default::default() }
     }
 
     /// Each key's CAS, or one that is too old.
-    pub fn cas_values(&mut self) -> Vec<u64> {
-        let cas =
-            |line: String| line.split(' ').find_map(|word| word.strip_prefix("cas=")?.parse().ok());
-        self.describe().map(|line| cas(line).unwrap_or(1)).into()
+    pub fn cas_values(&self) -> [u64; KEYS.len()] {
+        let cas = |line: &String| field(line, "cas=").map_or(1, |cas| cas.parse().unwrap());
+        self.descriptions.each_ref().map(cas)
     }
 
-    /// Whether each key is there, and whether it expires. No reply may have shown that.
-    pub fn lifetimes(&mut self) -> [Vec<u8>; KEYS.len()] {
-        self.describe().map(|line| match line.split(' ').find(|word| word.starts_with("exp=")) {
-            None => "absent".into(),
-            Some("exp=-1") => "lasting".into(),
-            Some(_) => "expiring".into(),
+    /// Each item's size and its time left. No reply may have shown them.
+    pub fn inspect(&mut self) -> [Reply; KEYS.len()] {
+        self.text.send(KEYS.map(|key| format!("me {key}\r\n")).concat());
+        self.descriptions = KEYS.map(|_| self.text.line());
+        self.descriptions.each_ref().map(|line| Reply {
+            bytes: field(line, "size=").unwrap_or("absent").into(),
+            // Older releases put a minus sign before the time.
+            seconds_left: field(line, "exp=")
+                .filter(|&seconds| seconds != "-1")
+                .map(|seconds| seconds.trim_start_matches('-').parse().unwrap()),
         })
     }
 
-    /// Unlike `mg`, this takes no lease.
-    fn describe(&mut self) -> [String; KEYS.len()] {
-        self.text.send(KEYS.map(|key| format!("me {key}\r\n")).concat());
-        KEYS.map(|_| self.text.line())
-    }
-
     /// Sends the requests in random pieces, and returns each reply.
-    pub fn exchange(&mut self, requests: &[u8], is_binary: bool, random: &mut Rng) -> Vec<Vec<u8>> {
+    pub fn exchange(&mut self, requests: &[u8], is_binary: bool, random: &mut Rng) -> Vec<Reply> {
         let (client, last) = match is_binary {
             true => (&mut self.binary, packet(0x0a, 0, 0, [b""; 3].map(|part| &part[..]))),
             false => (&mut self.text, b"mn\r\n".into()),
@@ -70,17 +91,21 @@ impl Peer {
     }
 }
 
-fn binary_reply(client: &mut Client) -> Option<Vec<u8>> {
+fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
+    line.split(' ').find_map(|word| word.strip_prefix(name))
+}
+
+fn binary_reply(client: &mut Client) -> Option<Reply> {
     let mut reply = client.packet();
     let has_cas = reply[16..24] != [0; 8];
     reply[16..24].fill(has_cas.into());
-    (reply[12..16] != [0; 4]).then_some(reply)
+    (reply[12..16] != [0; 4]).then_some(Reply { bytes: reply, seconds_left: None })
 }
 
-fn text_reply(client: &mut Client) -> Option<Vec<u8>> {
+fn text_reply(client: &mut Client) -> Option<Reply> {
     let line = Some(client.line()).filter(|line| line != "MN")?;
     let mut words: Vec<_> = line.split(' ').map(str::to_owned).collect();
-    let (code, mut value_bytes) = (words[0].clone(), None);
+    let (code, mut value_bytes, mut seconds_left) = (words[0].clone(), None, None);
     if code == "VALUE" {
         value_bytes = words[3].parse::<usize>().ok();
         words.iter_mut().skip(4).for_each(|cas| *cas = (cas != "0").to_string());
@@ -92,11 +117,15 @@ fn text_reply(client: &mut Client) -> Option<Vec<u8>> {
                 .and_then(|(letter, number)| Some((letter, number.parse::<u64>().ok()?)))
             {
                 Some(("c", cas)) => *word = format!("c{}", cas != 0),
-                Some(("t", seconds)) => *word = format!("t{}", (seconds + 500) / 1000),
+                Some(("t", seconds)) => {
+                    // In memcached, the time left of an item that has just expired wraps.
+                    seconds_left = Some(if seconds < 1 << 31 { seconds } else { 0 });
+                    word.truncate(1);
+                }
                 _ => {}
             }
         }
     }
     let value = value_bytes.map(|bytes| client.bytes(bytes + 2)).unwrap_or_default();
-    Some([words.join(" ").as_bytes(), b"|", &value].concat())
+    Some(Reply { bytes: [words.join(" ").as_bytes(), b"|", &value].concat(), seconds_left })
 }

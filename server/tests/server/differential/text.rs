@@ -4,51 +4,33 @@ use base64::Engine;
 
 use super::{KEYS, Script};
 
-const EXPTIMES: [&str; 6] = ["0", "0", "10000", "20000", "-1", "2592001"];
-/// memcached reports nonsense as the time left of an item that has just expired.
-const LASTING: [&str; 3] = ["0", "10000", "20000"];
-/// None may be an expiry that comes during the test, as the servers' seconds tick apart.
-const JUNK: [&str; 8] = ["y", "-1", "1x", "99999999999999999999", "noreply", "0", "", "\t10000"];
+/// A line, as its words, and the value that follows it.
+pub(super) struct Command {
+    pub words: Vec<String>,
+    pub value: Option<Vec<u8>>,
+}
 
 impl Script<'_> {
     pub(super) fn text(&mut self, first: bool) {
         let arithmetic = first && self.random.bool();
         let key = self.key(arithmetic);
-        let (mut words, value) = if self.random.bool() {
+        let mut command = if self.random.bool() {
             self.classic(key, arithmetic)
         } else {
             self.meta(key, arithmetic)
         };
-        let is_small = value.as_ref().is_none_or(|value| value.len() < 100);
-        // A length that grew would swallow the end of the round, so those words are left alone.
-        let length_at = value.as_ref().map(|_| if words[0] == "ms" { 2 } else { 4 });
-        let mut tail: &[u8] = b"\r\n";
-        match self.random.u8(..60) {
-            0 if is_small && words.len() > 2 => {
-                let at = self.random.usize(2..words.len());
-                let junk = self.pick(&JUNK);
-                if Some(at) != length_at
-                    && !(junk.is_empty() && value.is_some())
-                    && words[0] != "flush_all"
-                {
-                    words[at] = junk.to_owned();
-                }
-            }
-            1 if is_small => words.truncate(self.random.usize(..words.len())),
-            2 if is_small && words[0] != "flush_all" => words.push(self.pick(&JUNK).to_owned()),
-            3 if is_small => tail = b"X\r\n",
-            4 if is_small => words[0] = words[0].to_uppercase(),
-            _ => {}
+        if self.is_current && self.random.u8(..5) == 0 {
+            self.mutate(&mut command);
         }
-        let (gap, end) = (self.pick(&[" ", " ", "  "]), self.pick(&["\r\n", "\r\n", "\n"]));
-        self.out.extend((words.join(gap) + end).bytes());
-        if let Some(value) = value {
-            self.out.extend(value.iter().chain(tail));
+        let (gap, end) = (self.pick(&[" ", " ", "  "]), self.pick(&["\r\n", "\r\n", "\n", " \n"]));
+        self.out.extend((command.words.join(gap) + end).bytes());
+        if let Some(value) = command.value {
+            self.out.extend(value.iter().chain(b"\r\n"));
         }
     }
 
-    fn classic(&mut self, key: usize, arithmetic: bool) -> (Vec<String>, Option<Vec<u8>>) {
-        let (name, exptime) = (KEYS[key], self.pick(&EXPTIMES));
+    fn classic(&mut self, key: usize, arithmetic: bool) -> Command {
+        let (name, exptime) = (KEYS[key], self.signed_exptime());
         let noreply = self.pick(&["", "", "", " noreply"]);
         let mut value = None;
         let line = match self.random.u8(..100) {
@@ -61,7 +43,10 @@ impl Script<'_> {
                 format!("{} {exptime} {name} {}", self.pick(&["gat", "gats"]), self.pick(&KEYS))
             }
             30..35 => format!("touch {name} {exptime}{noreply}"),
-            35..45 => format!("delete {name}{}{noreply}", self.pick(&["", "", " 0"])),
+            35..45 => {
+                let times: &[_] = if self.is_current { &["", "", " 0", " 10"] } else { &[" 0"] };
+                format!("delete {name}{}{noreply}", self.pick(times))
+            }
             _ => {
                 let verb =
                     self.pick(&["set", "set", "set", "add", "replace", "append", "prepend", "cas"]);
@@ -72,39 +57,46 @@ impl Script<'_> {
                 format!("{verb} {name} {flags} {exptime} {bytes}{cas}{noreply}")
             }
         };
-        (line.split(' ').map(str::to_owned).collect(), value)
+        Command { words: line.split(' ').map(str::to_owned).collect(), value }
     }
 
-    fn meta(&mut self, key: usize, arithmetic: bool) -> (Vec<String>, Option<Vec<u8>>) {
-        let (verb, letters) = match self.random.u8(..10) {
-            _ if arithmetic => ("ma", "CDJMNTOktcvq"),
-            0..5 => ("mg", "vvstcfkOqNRTu"),
-            5 => ("md", "CIIkOqT"),
-            _ => ("ms", "CFIkOqTMc"),
+    fn meta(&mut self, key: usize, arithmetic: bool) -> Command {
+        let (verb, letters, newer_letters) = match self.random.u8(..10) {
+            _ if arithmetic => ("ma", "CDJMNTOktcvq", "EPs"),
+            0..5 => ("mg", "vvstcfkOqNRTu", "CELM"),
+            5 => ("md", "CIIkOqT", "ExFv"),
+            _ => ("ms", "CFIkOqTMc", "ENMst"),
         };
+        let letters = [letters, if self.is_current { newer_letters } else { "" }].concat();
         let mut flags: Vec<_> =
-            (0..self.random.usize(..6)).map(|_| self.pick(letters.as_bytes())).collect();
-        if self.random.u8(..20) != 0 {
+            (0..self.random.usize(..7)).map(|_| self.pick(letters.as_bytes())).collect();
+        if !self.is_current || self.random.u8(..20) != 0 {
             flags.sort_unstable();
             flags.dedup();
             self.random.shuffle(&mut flags);
         }
-        // Newer releases keep quiet about a number that they make.
-        if verb == "ma" && flags.contains(&b'N') {
+        // Older releases announce a number that they make, whatever `q` says.
+        if !self.is_current && verb == "ma" && flags.contains(&b'N') {
             flags.retain(|&letter| letter != b'q');
         }
-        // memcached loses the new expiry of a number that gains a digit.
-        let must_fall = verb == "ma" && flags.contains(&b'T');
+        // memcached loses the new expiry and CAS of a number that gains a digit.
+        let must_fall = verb == "ma" && flags.iter().any(|letter| b"TE".contains(letter));
         if must_fall {
             flags.retain(|&letter| letter != b'M');
             flags.insert(0, b'M');
+        }
+        // In memcached, `x` keeps the CAS unless one of these gives a new one.
+        if flags.contains(&b'x') {
+            let renewal = self.pick(b"EI");
+            flags.retain(|&letter| letter != renewal);
+            flags.insert(0, renewal);
         }
         if flags.contains(&b'N') && flags.contains(&b'T') {
             flags.sort_by_key(|&letter| letter == b't');
         }
         // memcached echoes a key as it was stored, and windrow as it was asked for.
-        let base64 =
-            (verb == "md" || (verb == "mg" && !flags.contains(&b'k'))) && self.random.u8(..4) == 0;
+        let may_encode = verb != "ms" && (verb != "mg" || !flags.contains(&b'k'));
+        let base64 = may_encode && self.random.u8(..4) == 0;
         let name = if base64 {
             base64::engine::general_purpose::STANDARD.encode(KEYS[key])
         } else {
@@ -116,18 +108,23 @@ impl Script<'_> {
         for letter in flags {
             let token = match letter {
                 b'C' => format!("{:020}", self.cas(key)),
+                b'E' => ((1 << 61) + u64::from(self.random.u32(..))).to_string(),
                 b'D' | b'J' => self.delta().to_string(),
                 b'F' | b'O' => self.random.u32(..).to_string(),
                 b'M' if must_fall => "D".to_owned(),
-                b'M' if verb == "ma" => self.pick(&["I", "D", "+", "-", "Z", ""]).to_owned(),
+                b'M' if verb == "ma" => self.pick(&["I", "D", "+", "-", "Z"]).to_owned(),
                 b'M' => self.pick(&["S", "E", "A", "P", "R", "Z"]).to_owned(),
-                b'N' | b'T' => self.pick(&LASTING).to_owned(),
-                b'R' => self.pick(&["0", "5000", "15000"]).to_owned(),
+                b'N' | b'T' => self.signed_exptime().to_string(),
+                b'R' => self.pick(&["0", "500", "5000", "15000"]).to_owned(),
                 _ => String::new(),
             };
             words.push(format!("{}{token}", char::from(letter)));
         }
         words.extend(base64.then(|| "b".to_owned()));
-        (words, value)
+        Command { words, value }
+    }
+
+    fn signed_exptime(&mut self) -> i64 {
+        if self.random.u8(..10) == 0 { -1 } else { self.exptime().into() }
     }
 }

@@ -130,6 +130,6 @@ fn check_serving(setup: &Setup) {
     let mut client = server.client();
     client.set("k", b"packaged");
     assert_eq!(client.get("k").unwrap(), b"packaged");
-    assert_eq!(client.stat("limit_maxbytes"), 256 << 20);
+    assert_eq!(client.stat("memory_limit_bytes"), 256 << 20);
     server.stop();
 }

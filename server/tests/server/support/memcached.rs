@@ -1,4 +1,4 @@
-//! Debian's memcached, as the oracle for replies.
+//! The memcached on the search path, as the oracle for replies.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Child;
@@ -12,8 +12,8 @@ pub struct Memcached(Child, SocketAddr);
 impl Memcached {
     /// None if the test is skipped for want of it.
     pub fn start() -> Option<Self> {
-        // These threads hold items for a moment, which changes how a number is rewritten.
-        Self::with("-o no_lru_maintainer,no_lru_crawler")
+        // Other threads hold items for a moment, which changes how a number is rewritten.
+        Self::with("-t 1 -o no_lru_maintainer,no_lru_crawler")
     }
 
     /// With its usual threads, and these flags, which are apart by spaces.
@@ -29,6 +29,11 @@ impl Memcached {
         };
         assert!((0..1000).any(listens), "memcached did not start");
         Some(memcached)
+    }
+
+    /// Whether it is the release that windrow follows. An older one can judge only some replies.
+    pub fn is_current(&self) -> bool {
+        self.client().ask("version") == "VERSION 1.6.45"
     }
 
     pub fn address(&self) -> SocketAddr {
