@@ -28,10 +28,7 @@ impl Call<'_, '_> {
     pub(super) fn dump(&mut self, Dump { listing, items_max }: Dump) -> Result<(), Halt> {
         let outcome = match items_max {
             _ if !self.cx.instance.limits.may_dump => Err(DumpFault::Forbidden),
-            Ok(0) => {
-                listing.write_start(&mut self.output.filling);
-                Ok(())
-            }
+            Ok(0) => Ok(()),
             Ok(items_max) => self.list(listing, items_max)?.then_some(()).ok_or(DumpFault::Damaged),
             Err(fault) => Err(fault),
         };
@@ -48,7 +45,6 @@ impl Call<'_, '_> {
             return Err(Halt::Memory);
         }
         let dumping = self.transfer.get_or_insert_default().dumping.get_or_insert_with(|| {
-            listing.write_start(&mut self.output.filling);
             let bytes_left = if listing == Listing::Cache { CACHEDUMP_BYTES_MAX } else { u64::MAX };
             Box::new(Dumping {
                 walk: KeyScan::new(space, token),

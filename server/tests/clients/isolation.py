@@ -49,7 +49,7 @@ def intrude_in_text(cas: bytes) -> None:
         expect((client.touch(key, 1), client.delete(key)), (False, False))
         expect(client.cas(key, b"x", cas), None)
     listings = b"lru_crawler metadump all\r\nlru_crawler mgdump all\r\nstats cachedump 1 0\r\n"
-    expect(exchange(client.sock, listings), b"OK\r\nEND\r\nOK\r\nEN\r\nEND\r\n")
+    expect(exchange(client.sock, listings), b"END\r\nEN\r\nEND\r\n")
     for group in (b"items", b"slabs", b"sizes", b"conns"):
         expect(exchange(client.sock, b"stats %s\r\n" % group), b"END\r\n")
     expect((client.stats()[b"curr_items"], client.stats()[b"bytes"]), (0, 0))

@@ -23,14 +23,13 @@ fn fill(client: &mut Client, numbers: impl Iterator<Item = usize>, value: &str) 
 /// The keys that `mgdump` lists, in order.
 fn listed(client: &mut Client) -> Vec<String> {
     let replies = client.converse("lru_crawler mgdump all|");
-    let lines =
-        replies.strip_prefix("OK|").unwrap().strip_suffix("EN|").unwrap().split_terminator('|');
+    let lines = replies.strip_suffix("EN|").unwrap().split_terminator('|');
     let mut keys: Vec<_> = lines.map(|line| line.strip_prefix("mg ").unwrap().to_owned()).collect();
     keys.sort();
     keys
 }
 
-/// An `mgdump` whose client has read its start, and so holds it up.
+/// An `mgdump` whose client has read one line, and so holds it up.
 struct Stalled(BufReader<TcpStream>);
 
 impl Stalled {
@@ -41,9 +40,6 @@ impl Stalled {
         socket.connect(&server.address().into()).unwrap();
         socket.send(b"lru_crawler mgdump all\r\n").unwrap();
         let mut reader = BufReader::new(TcpStream::from(socket));
-        let mut start = String::new();
-        reader.read_line(&mut start).unwrap();
-        assert_eq!(start, "OK\r\n");
         assert!(reader.fill_buf().unwrap().starts_with(b"m"));
         Self(reader)
     }
@@ -102,7 +98,7 @@ fn lines_and_refusals_are_memcacheds() {
     let mut dumper = server.client();
     dumper.send("lru_crawler metadump 1,2\r\nquit\r\n");
     let line = String::from_utf8(dumper.rest()).unwrap();
-    let fields = line.strip_prefix("OK\r\n").unwrap().strip_suffix("\nEND\r\n").unwrap().split(' ');
+    let fields = line.strip_suffix("\nEND\r\n").unwrap().split(' ');
     let fields: HashMap<_, _> = fields.map(|field| field.split_once('=').unwrap()).collect();
     let exact = ["key", "cas", "fetch", "cls", "size", "flags"].map(|name| fields[name]);
     assert_eq!(exact, ["a%25b%2F%C3%A9", &cas.to_string(), "yes", "1", "100069", "7"]);
@@ -118,12 +114,12 @@ fn lines_and_refusals_are_memcacheds() {
         ("stats cachedump 64 0|", "CLIENT_ERROR Illegal slab id|"),
         ("stats cachedump 1|", "CLIENT_ERROR bad command line|"),
         ("stats cachedump 1 x|", "CLIENT_ERROR bad command line format|"),
-        ("lru_crawler mgdump hash|get k|", "OK|mg k|EN|VALUE k 0 2|hi|END|"),
-        ("lru_crawler metadump 2|", "OK|END|"),
+        ("lru_crawler mgdump hash|get k|", "mg k|EN|VALUE k 0 2|hi|END|"),
+        ("lru_crawler metadump 2|", "END|"),
         ("lru_crawler metadump 0|", "BADCLASS invalid class id|"),
         ("lru_crawler metadump|", "ERROR|"),
         // The key is "a b".
-        ("delete k|ms YSBi 1 b|x|lru_crawler mgdump 1|", "DELETED|HD|OK|mg YSBi b|EN|"),
+        ("delete k|ms YSBi 1 b|x|lru_crawler mgdump 1|", "DELETED|HD|mg YSBi b|EN|"),
         ("stats cachedump 1 0|", "END|"),
     ] {
         assert_eq!(client.converse(requests), replies, "{requests}");

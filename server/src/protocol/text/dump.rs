@@ -83,13 +83,6 @@ impl Dump {
 }
 
 impl Listing {
-    /// Writes what comes before the items.
-    pub fn write_start(self, out: &mut Vec<u8>) {
-        if self != Self::Cache {
-            out.extend_from_slice(b"OK\r\n");
-        }
-    }
-
     /// Returns false if the listing has no way to spell the item's key.
     pub fn write_item(self, out: &mut Vec<u8>, item: &ScannedItem<'_>) -> bool {
         let ScannedItem { key, flags, cas, value_bytes, expires_at, written_at, was_read } = *item;
