@@ -50,16 +50,29 @@ fn check_value(request: &Request, storage: &Storage, bytes: &[u8], skip: usize, 
     }
 }
 
-/// A connection that goes on after a refused storage command must skip its value.
+/// A connection that goes on after a refused storage command must pass over exactly the value that
+/// the command declares.
 fn check_refusal(request: &Request, bytes: &[u8], skip: usize) {
     if let Dialect::Binary { .. } = request.dialect {
         let body_bytes = u32::from_be_bytes(*bytes[8..].first_chunk().unwrap());
         return assert_eq!(bytes.len() + skip, 24 + body_bytes as usize);
     }
-    let names = ["set ", "add ", "replace ", "append ", "prepend ", "cas ", "ms "];
-    if let Some(arguments) = names.iter().find_map(|name| bytes.strip_prefix(name.as_bytes())) {
-        assert!(skip > 0 || arguments.trim_ascii().is_empty(), "{request:?}");
-    }
+    let line = bytes.split_inclusive(|&byte| byte == b'\n').next().unwrap();
+    let text = String::from_utf8_lossy(&line[..line.len() - 1]);
+    let text = text.strip_suffix('\r').unwrap_or(&text).to_ascii_lowercase();
+    let words: Vec<_> = text.split(' ').filter(|word| !word.is_empty()).collect();
+    let length = match words[..] {
+        ["set" | "add" | "replace" | "append" | "prepend" | "cas", _, _, _, length, ..]
+        | ["ms", _, length, ..] => length,
+        _ => "",
+    };
+    // memcached reads a bare sign as zero.
+    let declared_bytes = Some(if length == "-" { "0" } else { length })
+        .filter(|length| length.len() <= 11 && !length.starts_with('+'))
+        .and_then(|length| usize::try_from(length.parse::<i32>().ok()?).ok())
+        .map(|value_bytes| value_bytes + 2)
+        .filter(|&with_end| with_end <= i32::MAX as usize);
+    assert_eq!(bytes.len() + skip, line.len() + declared_bytes.unwrap_or(0), "{request:?}");
 }
 
 /// Replies echo parts of the request, and those must not be able to break their framing.

@@ -217,8 +217,7 @@ impl Call<'_, '_> {
             self.output.reserve(END_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), Reply::End);
         }
-        let is_last = step.request.command.is_last() || reply.is_some_and(|reply| reply.is_last());
-        if is_last { Err(Halt::Quit) } else { Ok(()) }
+        if step.request.command.is_last() { Err(Halt::Quit) } else { Ok(()) }
     }
 
     fn attempt(&mut self, step: &mut Step) -> Result<Option<Reply>, Stop> {

@@ -83,7 +83,7 @@ impl Call<'_, '_> {
             };
             let piece = arrived.get(..len).ok_or(Halt::Input(at + len))?;
             if value_left == 0 {
-                transfer.refused = (piece != end).then_some(Fault::BadChunk).or(transfer.refused);
+                transfer.refused = transfer.refused.or((piece != end).then_some(Fault::BadChunk));
             } else if let Some(Err(cause)) =
                 transfer.upload.as_mut().map(|upload| worker.upload(upload, piece))
             {

@@ -103,12 +103,7 @@ impl Connection {
     fn add_step(&mut self, instance: &Instance) -> Option<()> {
         let limits = &instance.limits;
         if self.skip_bytes > 0 {
-            let arrived = &self.input.bytes()[self.parsed_bytes..];
-            let Some(len) = self.protocol?.skip(arrived, self.skip_bytes) else {
-                self.parsing = Parsing::Fenced;
-                self.steps.push_back(Step::new(Request::HANG_UP, 0, false));
-                return Some(());
-            };
+            let len = self.skip_bytes.min(self.input.bytes().len() - self.parsed_bytes);
             self.input.cut(self.parsed_bytes, len);
             self.skip_bytes -= len;
         }
@@ -126,7 +121,13 @@ impl Connection {
                     self.skip_bytes = skip;
                     (request, len)
                 }
-                Parsed::Unrecoverable => (Request::HANG_UP, 0),
+                Parsed::Unrecoverable => (
+                    Request {
+                        command: Command::Quit,
+                        dialect: Dialect::Text { noreply: true, with_cas: false },
+                    },
+                    0,
+                ),
                 Parsed::Partial { len } => {
                     self.awaited_bytes = len;
                     return None;

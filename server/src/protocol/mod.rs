@@ -44,16 +44,6 @@ impl Protocol {
             Self::Binary => binary::parse(input, item_bytes_max),
         }
     }
-
-    /// How much of `input` to discard, when `left_bytes` of a refused value and its line end are
-    /// still to come. None if the line end is not there: the length was wrong, so the connection
-    /// must close.
-    pub fn skip(self, input: &[u8], left_bytes: usize) -> Option<usize> {
-        let end = if self == Self::Text { text::LINE_END } else { &[] };
-        let mut places = (0..left_bytes).rev().zip(end.iter().rev());
-        let is_framed = places.all(|(at, byte)| input.get(at).is_none_or(|found| found == byte));
-        is_framed.then_some(left_bytes.min(input.len()))
-    }
 }
 
 impl Request {
@@ -105,23 +95,4 @@ impl Request {
 pub fn item_bytes(key_bytes: usize, flags: u32, value_bytes: u64) -> u64 {
     const OVERHEAD_BYTES: u64 = 59;
     OVERHEAD_BYTES + key_bytes as u64 + if flags == 0 { 0 } else { 4 } + value_bytes
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_skipped_value_must_end_its_line_however_it_arrives() {
-        for (end, is_framed) in [("\r\n", true), ("\rx", false), ("x\n", false), ("\n\r", false)] {
-            let input = format!("abc{end}\r\nget k\r\n").into_bytes();
-            for cut in 0..input.len() {
-                let skipped = Protocol::Text.skip(&input[..cut], 5).and_then(|first| {
-                    Some(first + Protocol::Text.skip(&input[first..], 5 - first)?)
-                });
-                assert_eq!(skipped, is_framed.then_some(5), "{end:?} cut at {cut}");
-            }
-            assert_eq!(Protocol::Binary.skip(&input, 5), Some(5));
-        }
-    }
 }

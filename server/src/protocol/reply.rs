@@ -92,11 +92,6 @@ pub enum Reply {
 }
 
 impl Reply {
-    /// Whether the connection ends with it, because the rest of a value would be read as commands.
-    pub fn is_last(&self) -> bool {
-        matches!(self, Self::Fault(Fault::BadChunk))
-    }
-
     pub(super) fn is_about_login(&self) -> bool {
         matches!(
             self,

@@ -268,17 +268,10 @@ pub struct Request {
     pub dialect: Dialect,
 }
 
-impl Request {
-    /// Closes the connection in silence, once the requests before it have been answered.
-    pub const HANG_UP: Self =
-        Self { command: Command::Quit, dialect: Dialect::Text { noreply: true, with_cas: false } };
-}
-
 /// What the start of a client's input holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parsed {
-    /// A request of `len` bytes. The `skip` bytes after it are discarded as they arrive, by
-    /// [`super::Protocol::skip`].
+    /// A request of `len` bytes. The `skip` bytes after it are discarded as they arrive.
     Request { request: Request, len: usize, skip: usize },
     /// Not a whole request yet. It will be at least `len` long.
     Partial { len: usize },
@@ -300,7 +293,7 @@ impl Parsed {
                 match input.get(..len) {
                     None => return Self::Partial { len },
                     Some(whole) if whole.ends_with(end) => {}
-                    Some(_) => request.command = Command::Unframed(Fault::BadChunk),
+                    Some(_) => request.command = Command::Malformed(Fault::BadChunk),
                 }
             }
             _ => {}

@@ -56,9 +56,8 @@ fn a_large_value_that_is_refused_or_cut_short_changes_nothing() {
     let mut client = server.client();
     client.set("k", b"old");
     assert_eq!(client.store("add k 0 0", &noise(1, 200_000)), "NOT_STORED");
-    let mut liar = server.client();
-    liar.send([&b"set k 0 0 200000\r\n"[..], &noise(1, 200_002)].concat());
-    assert_eq!(liar.rest(), b"CLIENT_ERROR bad data chunk\r\n");
+    client.send([&b"set k 0 0 200000\r\n"[..], &noise(1, 200_002)].concat());
+    assert_eq!(client.line(), "CLIENT_ERROR bad data chunk");
 
     let mut quitter = server.client();
     quitter.send([&b"set k 0 0 200000\r\n"[..], &noise(1, 150_000)].concat());

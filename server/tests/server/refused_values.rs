@@ -1,4 +1,5 @@
-//! The value of a refused storage command is never run as commands. `|` stands for a line end.
+//! The value that a refused storage command declares is never run as commands. `|` stands for a
+//! line end.
 
 use crate::support::{Client, PATHS, Server, Setup, packet};
 
@@ -20,15 +21,6 @@ fn send(client: &mut Client, line: &str, declared_bytes: usize, value: &str) {
     // The server may close the connection before it has taken all of this.
     let request = format!("{line}\r\n{value}\r\nversion\r\n");
     let _ = std::io::Write::write_all(&mut client.stream(), request.as_bytes());
-}
-
-/// Returns all that the server says before it closes the connection.
-fn last_words(server: &Server, line: &str, declared_bytes: usize, value: &str) -> String {
-    let mut client = server.client();
-    send(&mut client, line, declared_bytes, value);
-    let replies = String::from_utf8(client.rest()).unwrap().replace("\r\n", "|");
-    assert!(server.client().get("victim").is_some(), "{line}");
-    replies
 }
 
 fn start(paths: &str) -> Server {
@@ -75,47 +67,43 @@ fn a_value_of_a_known_length_is_skipped() {
 }
 
 #[test]
-fn a_length_that_is_in_doubt_ends_the_connection() {
+fn a_key_with_a_space_ends_the_connection() {
     let server = start("");
-    for line in [
-        "set k",
-        "set k 0 0",
-        "set  0 0 #",
-        "set k 0 0 -1",
-        "set k 0 0 +#",
-        "set k 0 0 2147483646",
-        "set k 0 0 4294967296 noreply",
-        "set a key 0 0 #",
-        "add a long key 0 0 #",
-        "cas a key 0 0 # 1",
-        "ms k",
-        "ms k S# T0",
-        "ms a key #",
-        "ms a 0 ! #",
+    for (line, reply) in [
+        ("set a key 0 0 #", BAD_FORMAT),
+        ("add a long key 0 0 #", BAD_FORMAT),
+        ("add a much longer key 0 0 #", BAD_FORMAT),
+        ("cas a key 0 0 # 1", BAD_FORMAT),
+        ("ms a key #", BAD_FORMAT),
+        ("ms a 0 ! #", BAD_FORMAT),
+        ("ms a 0 #", "CLIENT_ERROR invalid flag|"),
     ] {
-        assert_eq!(last_words(&server, line, 30, &hostile(30)), BAD_FORMAT, "{line}");
+        let mut client = server.client();
+        send(&mut client, line, 30, &hostile(30));
+        assert_eq!(client.rest(), reply.replace('|', "\r\n").as_bytes(), "{line}");
+        assert!(server.client().get("victim").is_some(), "{line}");
     }
-    assert_eq!(last_words(&server, "ms a 0 #", 30, &hostile(30)), "CLIENT_ERROR invalid flag|");
 }
 
 #[test]
-fn a_value_that_is_longer_than_declared_ends_the_connection() {
+fn the_next_command_follows_a_value_that_lacks_its_line_end() {
     for paths in PATHS {
         let server = start(paths);
+        let mut client = server.client();
         for (bytes, reply) in SIZES.into_iter().zip([BAD_CHUNK, BAD_CHUNK, TOO_LARGE]) {
             // The byte after the declared length is right, or the one after that, or neither.
-            for (line, reply, boundary) in [
+            for (line, reply, end) in [
                 ("set k 0 0 #", reply, "xx"),
                 ("set k 0 0 # noreply", "", "\rx"),
                 ("ms k # q", reply, "x\n"),
                 ("set k x 0 #", BAD_FORMAT, "\rx"),
                 ("ms k # Fx", BAD_FORMAT, "x\n"),
             ] {
-                let value = [&hostile(bytes), boundary, &hostile(30)].concat();
-                assert_eq!(last_words(&server, line, bytes, &value), reply, "{line} of {bytes}");
+                send(&mut client, line, bytes, &format!("{}{end}get k victim", hostile(bytes)));
+                let replies = format!("{reply}VALUE victim 0 5|alive|END|");
+                assert_eq!(client.replies(), replies, "{line} of {bytes}");
             }
         }
-        assert_eq!(server.client().get("k"), None);
     }
 }
 

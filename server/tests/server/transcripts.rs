@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::support::{Client, Memcached, PATHS, Server};
 
 const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format|";
-
+const BAD_CHUNK: &str = "CLIENT_ERROR bad data chunk|";
 const BAD_EXPTIME: &str = "CLIENT_ERROR invalid exptime argument|";
 const BAD_DELTA: &str = "CLIENT_ERROR invalid numeric delta argument|";
 const BAD_TOKEN: &str = "CLIENT_ERROR bad token in command line format|";
@@ -74,6 +74,10 @@ fn lasting() -> Transcripts {
         ("incr k x|decr k -1|incr k 18446744073709551616|", &BAD_DELTA.repeat(3)),
         ("touch k x|gat x k|flush_all x|", &BAD_EXPTIME.repeat(3)),
         (&format!("incr {long_key} 1|delete {long_key}|verbosity x|"), &BAD_FORMAT.repeat(3)),
+        // The next command starts two bytes after a value's declared length.
+        ("set k 0 0 1|abcget k|", &format!("{BAD_CHUNK}END|")),
+        ("set k 0 0 1|a\nget k|get k|", &format!("{BAD_CHUNK}ERROR|END|")),
+        ("set k 0 0 1|a|set k 0 0 1 noreply|bcdget k|", "STORED|VALUE k 0 1|a|END|"),
         // A classic storage command cuts its flags and its expiry to 32 bits.
         ("set k 4294967301 4294967296 1|a|mg k f t|", "STORED|HD f5 t-1|"),
         ("set k +5 +0 1|a|mg k f|set k 0 2147483648 1|a|get k|", "STORED|HD f5|STORED|END|"),
@@ -95,6 +99,19 @@ fn current() -> Transcripts {
         ("set k x 0 2|mn|add k 0 x 2|mn|set k -1 0 2|mn|cas k 0 0 2 x|mn|", &BAD_FORMAT.repeat(4)),
         (&format!("cas k 0 0 2|mn|ms {long_key} 2|mn|ms k 2 F-1|mn|"), &BAD_FORMAT.repeat(3)),
         ("set k x 0 2 noreply|mn|cas k 0 0 2 noreply|mn|", ""),
+        ("set k x 0 2|mnxxget k|ms k 2 F-1|mn\n\rget k|", &format!("{BAD_FORMAT}END|").repeat(2)),
+        // What is left of a value that is longer than declared is the next line.
+        ("set k 0 0 1|abc|get k|", &format!("{BAD_CHUNK}{BAD_FORMAT}END|")),
+        ("ms k 1 q|abcmn|mg k|", &format!("{BAD_CHUNK}MN|EN|")),
+        // A command with no valid length has no value.
+        (
+            "set k 0 0 -1|mn|set k 0 0|mn|set k|mn|cas k 0 0 x 1|mn|ms k S5|mn|ms k|mn|",
+            &format!("{BAD_FORMAT}MN|").repeat(6),
+        ),
+        (
+            "set k 0 0 +2|mn|set k 0 0 2147483646|mn|set k 0 0 4294967298 noreply|mn|",
+            &format!("{BAD_FORMAT}MN|").repeat(3),
+        ),
         // Numbers are plain digits, and in range.
         (
             "set k 0 0 1|a|touch k 2147483648|gat 4294967296 k|flush_all -2147483649|mg k t|",

@@ -1,7 +1,7 @@
 //! Spoils a text or meta command, mostly so that it is refused.
 //!
-//! The length of a value is left certain. Otherwise memcached runs the value as commands, and
-//! windrow closes the connection.
+//! No number is put after a value's length, and a command that has a value keeps its name.
+//! Otherwise memcached runs the value as commands, and windrow does not.
 
 use super::Script;
 use super::text::Command;
@@ -31,6 +31,11 @@ const NUMBERS: [&str; 18] = [
 const NON_NUMBERS: [&str; 5] = ["y", "1x", "0x10", "18446744073709551616x", "noreply"];
 /// None of these is a flag, but memcached finds that out only once it has read a value's length.
 const NON_FLAGS: [&str; 4] = ["y", "noreply", "_", "1x"];
+/// All are refused but the bare sign, which counts as zero.
+const ODD_LENGTHS: [&str; 9] =
+    ["-1", "-", "+1", "S5", "1x", "noreply", "000000000001", "2147483646", "4294967297"];
+/// Each takes the place of a value's line end. What follows its first two bytes is run.
+const BAD_ENDS: [&str; 7] = ["xx", "\rx", "x\n", "\n\r", "x\r\n", "\nget a\r\n", "xxdelete a\r\n"];
 const ODD_LINES: &str = "|a|ab| |noreply|bogus noreply| get a| mg a|set|cas|ms|me|me a !|md|version x\
     |stats bogus|stats cachedump|stats cachedump 1 -1|stats cachedump 4294967296 0|lru_crawler\
     |lru_crawler noreply|shutdown|shutdown x|shutdown noreply|config get cluster|verbosity\
@@ -47,13 +52,16 @@ impl Script<'_> {
             return;
         }
         let at = self.random.usize(1..words.len());
-        match self.random.u8(..12) {
+        let length_at = if is_meta { 2 } else { 4 };
+        // A value with no length is run, and a long line would end the connection.
+        let may_run = value.as_ref().is_none_or(|value| value.len() < 100);
+        match self.random.u8(..if value.is_some() { 15 } else { 12 }) {
             0 => {
                 let line = self.pick(&ODD_LINES.split('|').collect::<Vec<_>>());
                 (*words, *value) = (vec![line.to_owned()], None);
             }
-            1 if value.is_none() => words.truncate(at),
-            1 => words.truncate(at.max(if is_meta { 3 } else { 5 })),
+            1 if may_run => words.truncate(at),
+            1 => words.truncate(at.max(length_at + 1)),
             2 if value.is_none() => words[0] = verb.to_uppercase(),
             // In a list of keys, memcached also drops earlier replies.
             3 if !verb.starts_with('g') => words[1] = "k".repeat(self.pick(&[250, 251, 1000])),
@@ -64,6 +72,16 @@ impl Script<'_> {
             5 if verb == "ms" => words.push(self.pick(&NON_FLAGS).to_owned()),
             5 if verb != "delete" || words.len() < 5 => words.push(self.junk(false)),
             6 if verb == "md" => words.push(format!("O{}", "o".repeat(self.pick(&[31, 32])))),
+            12 if may_run => words[length_at] = self.pick(&ODD_LENGTHS).to_owned(),
+            12.. => {
+                let value = value.as_mut().unwrap();
+                value.truncate(value.len() - 2);
+                value.extend(self.pick(&BAD_ENDS).bytes());
+                // The command may be refused as well.
+                if self.random.u8(..4) == 0 {
+                    words[1] = "k".repeat(251);
+                }
+            }
             6.. if is_meta => {
                 let Some(flag) = words.iter_mut().skip(2).nth(at / 2) else { return };
                 let token = match &flag[..1] {
@@ -76,7 +94,7 @@ impl Script<'_> {
                 flag.replace_range(1.., &token);
             }
             6.. if verb.starts_with("gat") => words[1] = self.junk(false),
-            6.. if at > 1 && (value.is_none() || at != 4) => words[at] = self.junk(at == 5),
+            6.. if at > 1 && (value.is_none() || at != length_at) => words[at] = self.junk(at == 5),
             _ => {}
         }
     }

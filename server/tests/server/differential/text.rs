@@ -19,14 +19,15 @@ impl Script<'_> {
         } else {
             self.meta(key, arithmetic)
         };
+        if let Some(value) = &mut command.value {
+            value.extend(b"\r\n");
+        }
         if self.is_current && self.random.u8(..5) == 0 {
             self.mutate(&mut command);
         }
         let (gap, end) = (self.pick(&[" ", " ", "  "]), self.pick(&["\r\n", "\r\n", "\n", " \n"]));
         self.out.extend((command.words.join(gap) + end).bytes());
-        if let Some(value) = command.value {
-            self.out.extend(value.iter().chain(b"\r\n"));
-        }
+        self.out.extend(command.value.unwrap_or_default());
     }
 
     fn classic(&mut self, key: usize, arithmetic: bool) -> Command {
