@@ -6,6 +6,9 @@ pub enum Fault {
     Unknown,
     UnknownStats,
     BadFormat,
+    BadExptime,
+    BadShutdownMode,
+    /// A value does not end where its length says.
     BadChunk,
     /// A malformed line, with the words that memcached has for it.
     Client(&'static str),
@@ -22,6 +25,7 @@ pub enum Fault {
     /// The connection has yet to log in.
     Unauthenticated,
     BadLogin,
+    LoginTooLong,
     LoginFailed,
     /// The tenant has reached its limit on connections.
     TooManyConnections,
@@ -92,7 +96,12 @@ impl Reply {
         matches!(
             self,
             Self::LoggedIn
-                | Self::Fault(Fault::BadLogin | Fault::LoginFailed | Fault::TooManyConnections)
+                | Self::Fault(
+                    Fault::BadLogin
+                        | Fault::LoginTooLong
+                        | Fault::LoginFailed
+                        | Fault::TooManyConnections
+                )
         )
     }
 }

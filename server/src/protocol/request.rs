@@ -193,7 +193,8 @@ pub enum Command {
     Arithmetic(Arithmetic),
     Delete(Deletion),
     FlushAll {
-        delay: Exptime,
+        /// None if it is malformed. That is said only if flushing is allowed.
+        delay: Option<Exptime>,
     },
     /// `stats`, with its arguments.
     Stats(Span),
@@ -208,8 +209,12 @@ pub enum Command {
     Nodes,
     Noop,
     Quit,
-    Shutdown,
+    Shutdown {
+        has_valid_mode: bool,
+    },
     Malformed(Fault),
+    /// A malformed request whose end cannot be found, so that nothing after it can be trusted.
+    Unframed(Fault),
 }
 
 impl Command {
@@ -232,7 +237,7 @@ impl Command {
 
     /// Whether the connection ends with the reply.
     pub fn is_last(&self) -> bool {
-        matches!(self, Self::Quit | Self::Malformed(Fault::BadPacket | Fault::BadLengths))
+        matches!(self, Self::Quit | Self::Unframed(_))
     }
 }
 
