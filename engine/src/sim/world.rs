@@ -18,7 +18,7 @@ use crate::base::clock::Expiry;
 use crate::base::config::{Config, Durability};
 use crate::base::error::Error;
 use crate::format::journal::JournalRoot;
-use crate::format::superblock::SUPERBLOCK_BYTES;
+use crate::format::superblock::{SUPERBLOCK_BYTES, Superblock};
 use crate::log::contents::Want;
 
 /// `periodic` durability makes a write durable within 100 ms plus a flush, which is quick here.
@@ -77,6 +77,8 @@ pub(super) struct World {
     pub diverged: bool,
     /// No start has finished since the store was last put in format 1.
     pub is_migrating: bool,
+    /// The store cannot be opened again, so the simulation is over.
+    is_lost: bool,
     pub stamps: [Stamps; TENANTS],
     /// A delayed clearing has been asked for in this run, or was pending at its start.
     pub has_delayed: bool,
@@ -100,6 +102,7 @@ impl World {
             start_empty: false,
             diverged: false,
             is_migrating: false,
+            is_lost: false,
             stamps: std::array::from_fn(|_| vec![None]),
             has_delayed: false,
             noise: noise.into(),
@@ -113,7 +116,7 @@ impl World {
         } else {
             3 * self.oracle.scenario.keys
         };
-        while self.counts.power_cuts < cuts {
+        while self.counts.power_cuts < cuts && !self.is_lost {
             self.trouble_between_runs();
             let is_first = self.counts.power_cuts == 0 || self.is_migrating;
             let cut_short = self.random.u8(..8) == 0 || (is_first && self.random.u8(..4) != 0);
@@ -179,6 +182,10 @@ impl World {
         machine.state().fuse = None;
         let (store, cores) = match opened {
             Ok(opened) if had_power => opened,
+            Err(_) if had_power && self.has_lost_a_superblock_to_damage() => {
+                self.is_lost = true;
+                return None;
+            }
             Err(error) if had_power => {
                 self.wipe_torn_format(&error, |_, disk| first && disk.garbled_superblock);
                 return None;
@@ -221,6 +228,17 @@ impl World {
         self.audit_tenants(&mut process);
         self.audit(&mut process);
         Some(process)
+    }
+
+    /// Media damage can hit one copy while the other is damaged too, or is being written.
+    fn has_lost_a_superblock_to_damage(&self) -> bool {
+        let is_lost = |disk: &Disk| {
+            [0, JournalRoot::ANCHOR.0 as usize].into_iter().all(|offset| {
+                let mut copy = [0; SUPERBLOCK_BYTES];
+                disk.read(offset, &mut copy).is_err() || Superblock::decode(&copy).is_none()
+            })
+        };
+        self.oracle.harmed && self.oracle.machine.state().disks.iter().any(is_lost)
     }
 
     /// Blanks a disk whose first superblock was torn by a power cut, which can look like foreign
