@@ -1,5 +1,6 @@
 //! A target that dies and comes back, or gives errors for a while.
 
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use windrow_bench::{Dataset, Generator, Until, Workload};
@@ -11,7 +12,8 @@ const KEYS: usize = 2000;
 const FAILED: &str = "SERVER_ERROR storage device failed";
 
 /// Sets and gets keys of its own until told to stop. Returns the version that each must have.
-fn keep_busy(client: &mut Client, prefix: u64, stop: &AtomicBool) -> Vec<Option<u64>> {
+fn keep_busy(server: SocketAddr, prefix: u64, stop: &AtomicBool) -> Vec<Option<u64>> {
+    let mut client = Client::connect(server);
     let (mut random, mut versions) = (fastrand::Rng::with_seed(prefix), vec![None; KEYS]);
     while !stop.load(Ordering::Relaxed) {
         let (key, version) = (random.usize(..KEYS), random.u64(..));
@@ -19,9 +21,13 @@ fn keep_busy(client: &mut Client, prefix: u64, stop: &AtomicBool) -> Vec<Option<
         if let Some(value) = client.get(&name) {
             assert!(Some(value) == versions[key].map(|last| noise(last, 2000)), "{name} is wrong");
         }
-        match client.store(&format!("set {name} 0 0"), &noise(version, 2000)).as_str() {
-            "STORED" => versions[key] = Some(version),
-            reply => assert_eq!(reply, FAILED),
+        let line = format!("set {name} 0 0 2000\r\n");
+        client.send([line.as_bytes(), &noise(version, 2000), b"\r\n"].concat());
+        match client.line_unless_closed().as_deref() {
+            Some("STORED") => versions[key] = Some(version),
+            Some(reply) => assert_eq!(reply, FAILED),
+            // The change was made, and its reply was waiting for the drive.
+            None => (versions[key], client) = (Some(version), Client::connect(server)),
         }
     }
     versions
@@ -34,10 +40,9 @@ fn a_target_that_is_killed_under_load_comes_back_with_every_acknowledged_value()
     let server = setup.start(&flags);
     let (mut watcher, stop) = (server.client(), &AtomicBool::new(false));
     let versions = std::thread::scope(|scope| {
-        let clients = [0, 1, 2, 3].map(|prefix| {
-            let mut client = server.client();
-            scope.spawn(move || keep_busy(&mut client, prefix, stop))
-        });
+        let address = server.address();
+        let clients =
+            [0, 1, 2, 3].map(|prefix| scope.spawn(move || keep_busy(address, prefix, stop)));
         for _ in 0..5 {
             let stored = watcher.stat("total_items");
             eventually("the load runs", || watcher.stat("total_items") > stored + 8000);

@@ -39,10 +39,13 @@ impl Client {
 
     /// Without its line end.
     pub fn line(&mut self) -> String {
+        self.line_unless_closed().expect("the connection was closed")
+    }
+
+    pub fn line_unless_closed(&mut self) -> Option<String> {
         let mut line = Vec::new();
         self.0.read_until(b'\n', &mut line).unwrap();
-        let line = line.strip_suffix(b"\r\n").expect("the connection was closed");
-        String::from_utf8_lossy(line).into_owned()
+        Some(String::from_utf8_lossy(line.strip_suffix(b"\r\n")?).into_owned())
     }
 
     pub fn bytes(&mut self, len: usize) -> Vec<u8> {
