@@ -349,12 +349,17 @@ impl World {
             1..4 => worker.expiry_in(random.i64(1..6)),
             _ => Expiry::NEVER,
         };
-        // A delayed clearing that is refused may or may not hold, which the model cannot follow.
-        let may_lapse = matches!(scenario.trouble, Trouble::Stalls | Trouble::Media);
+        // A delayed clearing that may or may not hold is more than the model can follow.
+        let may_be_refused = match scenario.trouble {
+            Trouble::Failures | Trouble::Outages => true,
+            Trouble::Stalls | Trouble::Media => {
+                self.oracle.machine.state().disks.iter().any(|disk| disk.shared)
+            }
+            Trouble::Absences => scenario.tenants,
+            _ => false,
+        };
         let delays = scenario.durability != Durability::Shutdown
-            && !matches!(scenario.trouble, Trouble::Failures | Trouble::Outages)
-            && !(scenario.tenants && scenario.trouble == Trouble::Absences)
-            && !(may_lapse && self.oracle.machine.state().disks.iter().any(|disk| disk.shared))
+            && !may_be_refused
             && self.oracle.delays_clearing(key);
         let intent = match random.u16(..1000) {
             roll @ 0..12 if scenario.tenants || (light && roll < 2) => {
