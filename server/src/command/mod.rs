@@ -17,7 +17,7 @@ use windrow_engine::nonblocking::{
 };
 
 use crate::access::Session;
-use crate::instance::Instance;
+use crate::instance::{Instance, Refresh};
 use crate::metrics::{Counters, Latency};
 use crate::net::buffers::{BufferPool, Input, Need, Output};
 use crate::process::logging;
@@ -173,6 +173,7 @@ pub struct Transfer {
     join: Option<join::Join>,
     outgoing: Option<get::Outgoing>,
     dumping: Option<Box<dump::Dumping>>,
+    refresh: Option<Refresh>,
 }
 
 impl Transfer {
@@ -261,13 +262,16 @@ impl Call<'_, '_> {
             }
             Command::Noop => Reply::Noop,
             Command::Quit => Reply::Goodbye,
-            Command::Shutdown if self.cx.instance.limits.may_shut_down => {
+            Command::Shutdown { .. } if !self.cx.instance.limits.may_shut_down => {
+                Reply::Fault(Fault::ShutdownForbidden)
+            }
+            Command::Shutdown { has_valid_mode: false } => Reply::Fault(Fault::BadShutdownMode),
+            Command::Shutdown { .. } => {
                 tracing::info!("stopping, at a client's `shutdown`");
                 self.cx.instance.cores.stop();
                 return Err(Halt::Quit.into());
             }
-            Command::Shutdown => Reply::Fault(Fault::ShutdownForbidden),
-            Command::Malformed(fault) => Reply::Fault(fault),
+            Command::Malformed(fault) | Command::Unframed(fault) => Reply::Fault(fault),
         }))
     }
 

@@ -7,12 +7,15 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use rustls::ServerConfig;
 
 use super::tls_session::{HEADER_BYTES, Session};
 use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit};
 use crate::access::Digest;
-use crate::net::tls_config::Tls;
+use crate::net::tls_config::failure;
 
 /// A client that sends more before its handshake is over is dropped.
 const HANDSHAKE_BYTES_MAX: usize = 20 << 10;
@@ -66,8 +69,8 @@ impl<N: Net> WithTls<N> {
     }
 
     /// Like [`Net::add`], for a client that speaks TLS.
-    pub fn add_secure(&mut self, socket: OwnedFd, tls: &Tls) -> io::Result<usize> {
-        let session = Session::new(tls.for_clients())?;
+    pub fn add_secure(&mut self, socket: OwnedFd, config: Arc<ServerConfig>) -> io::Result<usize> {
+        let session = Session::new(config)?;
         let id = self.plain.add(socket)?;
         self.streams.resize_with(self.streams.len().max(id + 1), || None);
         self.streams[id] = Some(Box::new(Stream {
@@ -96,7 +99,7 @@ impl<N: Net> WithTls<N> {
         let Some(stream) = &mut self.streams[id] else { return };
         let taken = stream.take_input(self.limit.get(), |event| report(id, event));
         if let Err(cause) = taken.and_then(|()| stream.send(id, &mut self.plain)) {
-            tracing::debug!("a TLS connection has failed: {cause}");
+            failure::report(&cause);
             return report(id, Event::Broken);
         }
         stream.receive(id, &mut self.plain);
