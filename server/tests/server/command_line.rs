@@ -47,7 +47,7 @@ fn stray_words_are_ignored_but_a_subcommand_never_starts_a_server() {
     ] {
         let mut server = Server::spawn(setup.command(&format!("{start} -p -1 --device store:16M")));
         assert!(server.await_log("no flags").ends_with(words), "{start}");
-        assert_eq!(server.client().stat("limit_maxbytes"), 80 << 20);
+        assert_eq!(server.client().stat("memory_limit_bytes"), 80 << 20);
     }
     for (words, advice) in [
         ("chekc -p -1", "for `windrow check`"),

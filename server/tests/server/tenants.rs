@@ -283,7 +283,7 @@ fn the_only_connection_can_log_in_again() {
 #[test]
 fn a_thousand_tenants_last_through_a_kill_and_a_change_of_drives() {
     let setup = Setup::new();
-    let (server, admin) = setup.start_with_tenants("--device old:128M");
+    let (server, admin) = setup.start_with_tenants("--device old:128M --durability always");
     let logins: Vec<_> =
         (0..1024).map(|number| admin.create(&format!("tenant-{number}"), "64K")).collect();
     assert_eq!(
