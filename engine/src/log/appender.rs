@@ -29,6 +29,9 @@ const SMALL_RECORD_BYTES_MAX: usize = 8 << 10;
 /// A commit copies less than the first of these to the journal, and closes the batch for more than
 /// the second, so that bulk traffic is written once. In between, the padding decides.
 const JOURNALED_BYTES: [usize; 2] = [8 << 10, 64 << 10];
+/// If padding full batches to the drive's unit would waste more than this fraction of a segment, the
+/// next segment's are padded to blocks. Such batches are long, so the drive loses little by that.
+const SEGMENT_BYTES_PER_PADDING_BYTE: usize = 16;
 
 /// The log has no room until the writer or reclaim has made some.
 #[derive(Debug)]
@@ -65,8 +68,12 @@ struct Open {
 }
 
 impl Open {
+    fn layout(&self) -> Layout {
+        self.codec.identity.layout
+    }
+
     fn summary_blocks(&self) -> usize {
-        (self.records - self.entries.len()) / self.codec.identity.layout.entries_per_block()
+        (self.records - self.entries.len()) / self.layout().entries_per_block()
     }
 }
 
@@ -92,7 +99,10 @@ pub(crate) struct Log {
     writes: Arc<WriteQueue>,
     partition: u16,
     stream: Stream,
+    /// The layout that the drive prefers.
     layout: Layout,
+    /// What that layout wastes on the full batches of the newest segment.
+    padding_bytes: usize,
     members: BTreeMap<Sequence, LogSegment>,
     next: Sequence,
     open: Option<Open>,
@@ -116,6 +126,7 @@ impl Log {
             partition,
             stream,
             layout,
+            padding_bytes: 0,
             members: BTreeMap::new(),
             next: Sequence::default(),
             open: None,
@@ -147,7 +158,7 @@ impl Log {
             return Err(Busy);
         }
         if let Some(open) = &self.open {
-            let layout = self.layout;
+            let layout = open.layout();
             let (used, capacity) =
                 open.batch.as_ref().map_or((0, 0), |batch| (batch.used_bytes, batch.buffer.len()));
             let joins = used + bytes <= capacity;
@@ -161,6 +172,7 @@ impl Log {
                 if joins {
                     return Ok(());
                 }
+                self.padding_bytes += self.layout.padded(used) - used;
                 self.close_batch();
             }
         }
@@ -194,7 +206,11 @@ impl Log {
     }
 
     fn open_segment(&mut self, purpose: Purpose) -> Result<(), Busy> {
-        let Self { partition, stream, layout, next: sequence, .. } = *self;
+        let Self { partition, stream, mut layout, next: sequence, .. } = *self;
+        let segment_bytes = self.allocator.geometry().segment_bytes as usize;
+        if self.padding_bytes > segment_bytes / SEGMENT_BYTES_PER_PADDING_BYTE {
+            layout = Layout::new(layout.has_serials, BLOCK_BYTES);
+        }
         let previous_end = self.closed.offset;
         let identity = |generation, opened_at| Identity {
             partition,
@@ -208,7 +224,7 @@ impl Log {
         let (id, identity) = self.allocator.allocate(purpose, identity).ok_or(Busy)?;
         let opened_at = identity.opened_at;
         self.members.insert(sequence, LogSegment { id, previous_end, opened_at, layout, end: 0 });
-        self.next = sequence.next();
+        (self.next, self.padding_bytes) = (sequence.next(), 0);
         let codec = self.allocator.codec(id, identity);
         self.open = Some(Open { codec, end: 0, records: 0, entries: Vec::new(), batch: None });
         Ok(())
@@ -219,7 +235,7 @@ impl Log {
         let Some(open) = &mut self.open else { return };
         let Some(Batch { mut buffer, used_bytes, .. }) = open.batch.take() else { return };
         let (address, identity) = (open.codec.start.plus(open.end), open.codec.identity);
-        buffer.truncate(self.layout.padded(used_bytes));
+        buffer.truncate(identity.layout.padded(used_bytes));
         buffer[used_bytes..].fill(0);
         let role = Role::Batch { bytes: used_bytes as u32, origin: Origin::Log };
         BlockHeader { identity, flushed: self.flushed, role }.encode(
@@ -239,7 +255,7 @@ impl Log {
     pub(super) fn commit_batch(&mut self, round: &mut RoundBuffer) {
         let Some(Open { codec, end, batch: Some(batch), .. }) = &mut self.open else { return };
         let (from, used) = (batch.journaled_bytes, batch.used_bytes);
-        let (fresh, padding) = (used - from, self.layout.padded(used) - used);
+        let (fresh, padding) = (used - from, codec.identity.layout.padded(used) - used);
         if fresh > JOURNALED_BYTES[1] || (fresh >= JOURNALED_BYTES[0] && padding <= fresh / 8) {
             return self.close_batch();
         }
@@ -278,8 +294,9 @@ impl Log {
     /// counted from the end of the segment. One entry must stay for the seal.
     fn write_summary_run(&mut self) -> Result<(), Busy> {
         let open = self.open.as_ref().expect("only an open segment has entries");
-        let run_blocks = SUMMARY_RUN_BYTES.max(self.layout.unit_bytes()) / BLOCK_BYTES;
-        let is_full = |blocks: usize| open.entries.len() > blocks * self.layout.entries_per_block();
+        let run_blocks = SUMMARY_RUN_BYTES.max(open.layout().unit_bytes()) / BLOCK_BYTES;
+        let is_full =
+            |blocks: usize| open.entries.len() > blocks * open.layout().entries_per_block();
         let blocks = run_blocks - usize::from(open.records == open.entries.len());
         if is_full(blocks) { self.write_summary(blocks) } else { Ok(()) }
     }
@@ -287,7 +304,7 @@ impl Log {
     fn write_summary(&mut self, blocks: usize) -> Result<(), Busy> {
         let open = self.open.as_mut().expect("only an open segment has entries");
         let mut buffer = self.writes.pool().take(blocks * BLOCK_BYTES).ok_or(Busy)?;
-        let (first, count) = (open.summary_blocks(), blocks * self.layout.entries_per_block());
+        let (first, count) = (open.summary_blocks(), blocks * open.layout().entries_per_block());
         let address =
             open.codec.encode_blocks(first, &open.entries[..count], self.flushed, &mut buffer);
         open.entries.drain(..count);
@@ -300,7 +317,7 @@ impl Log {
         self.close_batch();
         let Some(open) = &self.open else { return Ok(()) };
         let mut buffer = self.writes.pool().take(BLOCK_BYTES).ok_or(Busy)?;
-        if let blocks @ 1.. = self.layout.full_blocks(open.entries.len()) {
+        if let blocks @ 1.. = open.layout().full_blocks(open.entries.len()) {
             self.write_summary(blocks)?;
         }
         let Open { codec, records, entries, .. } = self.open.take().expect("checked above");

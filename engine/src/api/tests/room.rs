@@ -2,6 +2,7 @@
 
 use super::{HOUR, Machine, Running, TODAY};
 use crate::base::clock::Expiry;
+use crate::base::device_spec::DeviceSpec;
 use crate::base::ids::KeySpace;
 use crate::format::manifest::CHUNK_BYTES;
 use crate::ops::barrier::Barrier;
@@ -139,4 +140,30 @@ fn a_crash_keeps_a_key_that_changed_many_times_before_a_flush() {
     let mut store = machine.boot(TODAY);
     assert!(store.seconds_left("k") > Some(3 * HOUR));
     store.stop();
+}
+
+#[test]
+fn values_that_would_leave_much_of_a_write_unit_empty_still_fill_their_segments() {
+    for value_bytes in [54_000, 65_536] {
+        let (machine, value) = (Machine::new(), vec![7; value_bytes]);
+        let boot = || {
+            machine.boot_with(TODAY, |config| {
+                let path = machine.folder.path().join("large");
+                config.devices = vec![DeviceSpec::path(path, Some(4 << 30))];
+                (config.partitions, config.unit_bytes) = (Some(1), Some(64 << 10));
+            })
+        };
+        let (mut store, count) = (boot(), (36 << 20) / value_bytes);
+        let free_segments = store.worker.store().stats().free_segments;
+        for number in 0..count {
+            store.store(&format!("k{number}"), &value, Expiry::NEVER).unwrap();
+        }
+        // Padded to whole units, these nine segments' worth would take eleven or more.
+        assert_eq!(free_segments - store.worker.store().stats().free_segments, 10);
+        store.flush();
+        drop(store);
+        let store = boot();
+        assert_eq!(store.worker.store().stats().items, count as u64);
+        store.stop();
+    }
 }
