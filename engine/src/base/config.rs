@@ -70,8 +70,10 @@ pub struct Config {
     /// When the store last served. A tool writes this time into superblocks, so that running the
     /// tool does not reset the downtime that `discard_after` measures.
     pub(crate) served_until_ms: Option<u64>,
-    /// By drive: its weight in the division of the index's memory, in place of its size.
-    pub(crate) index_weights: Option<Vec<u64>>,
+    /// By drive, while a resize moves keys.
+    pub(crate) resizing: Option<Vec<ShareCounts>>,
+    /// A resize that may not evict is refused if the store has more index entries than this.
+    pub(crate) resized_entries_max: usize,
     /// Leaves the index fewer bits of each tag, so that collisions are common.
     pub(crate) tag_mask: u32,
     /// Has reclaim compact segments in no order, so that a test meets the rare ones.
@@ -82,6 +84,20 @@ pub struct Config {
     pub(crate) partitions: Option<u32>,
     /// Overrides the unit of writing, so that a small test can have a large one.
     pub(crate) unit_bytes: Option<usize>,
+}
+
+/// How many shares of the keys a drive holds before a resize, and after it. A drive either gives
+/// shares or takes them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ShareCounts {
+    pub before: usize,
+    pub after: usize,
+}
+
+impl ShareCounts {
+    pub fn gives(self) -> bool {
+        self.after < self.before
+    }
 }
 
 impl Config {
@@ -108,7 +124,8 @@ impl Config {
             tenants: false,
             is_tool: false,
             served_until_ms: None,
-            index_weights: None,
+            resizing: None,
+            resized_entries_max: usize::MAX,
             tag_mask: u32::MAX,
             shuffles_victims: false,
             index_buckets_max: usize::MAX,

@@ -39,6 +39,8 @@ pub(crate) struct JournalRoot {
     pub segments: Vec<SegmentId>,
     /// The journal is durable at least this far. The generation is 0 until the first start.
     pub flushed: JournalPosition,
+    /// The second in which the drive left format 1, or 0 if it never had that format.
+    pub migrated_at: u32,
 }
 
 impl JournalRoot {
@@ -47,7 +49,7 @@ impl JournalRoot {
     pub const ANCHOR: Address = Address(8 << 20);
 
     pub fn new(anchor: SegmentId) -> Self {
-        Self { anchor, segments: Vec::new(), flushed: JournalPosition::default() }
+        Self { anchor, segments: Vec::new(), flushed: JournalPosition::default(), migrated_at: 0 }
     }
 
     /// How many segments the journal should have: a 256th of a small drive, and on a large one

@@ -52,6 +52,7 @@ struct RawJournal {
     offset: U32,
     /// Those that are not in use are zero.
     segments: [U32; JournalRoot::SEGMENTS_MAX],
+    migrated_at: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -157,10 +158,11 @@ impl Superblock {
         out.fill(0);
         let (front, back) = out.split_at_mut(size_of::<Raw>());
         let root = match &self.root {
-            Root::Journal(JournalRoot { anchor, segments, flushed }) => {
+            Root::Journal(JournalRoot { anchor, segments, flushed, migrated_at }) => {
                 let mut raw = RawJournal::new_zeroed();
                 (raw.generation, raw.offset) = (flushed.generation.0.into(), flushed.offset.into());
                 raw.segments.iter_mut().zip(segments).for_each(|(raw, id)| raw.set(id.0));
+                raw.migrated_at.set(*migrated_at);
                 raw.write_to_prefix(back).expect("it fits the block");
                 anchor.0.into()
             }
@@ -297,6 +299,7 @@ fn decode_journal(anchor: u64, bytes: &[u8], geometry: &Geometry) -> Option<Jour
         anchor: SegmentId(anchor.try_into().ok()?),
         segments: segments.collect(),
         flushed: JournalPosition { generation, offset },
+        migrated_at: raw.migrated_at.get(),
     };
     let is_sound = root.segments.len().is_multiple_of(2)
         && root.taken().all(|id| (1..geometry.segments()).contains(&(id.0 as usize)));

@@ -102,6 +102,11 @@ impl Index {
         Ok(index)
     }
 
+    /// How many entries an index that is made with `buckets_max` holds when it is full.
+    pub fn entries_max(buckets_max: usize) -> usize {
+        Shape::within(buckets_max).buckets * BUCKET_SLOTS * FULL_PERCENT / 100
+    }
+
     pub fn len(&self) -> usize {
         self.len.load(Ordering::Relaxed)
     }

@@ -93,11 +93,13 @@ impl<'a> Rebuild<'a> {
         self.index.remove_if(|slot, pointer| doomed(pointer, self.note(slot)));
     }
 
-    /// Makes the index as small as its entries allow, if many of the records were dead.
-    pub fn finish(self) {
+    /// Makes the index as small as its entries allow, if many of the records were dead. With
+    /// `is_tight`, it does so however little that saves.
+    pub fn finish(self, is_tight: bool) {
         let (index, notes) = (self.index, &self.notes);
         let fitting = index.shape_for(index.len());
-        if fitting.buckets >= index.shape().buckets / 8 * 7 {
+        let slack = if is_tight { 0 } else { index.shape().buckets / 8 };
+        if fitting.buckets + slack >= index.shape().buckets {
             return;
         }
         // Each entry's place and word go to the front of the notes, never over one still unread.
@@ -153,7 +155,7 @@ mod tests {
             )));
             assert!((10_000..20_000).all(|number| rebuild.remove(key(number).0, |_| true)
                 == Some((key(number).1, (number, TenantId::NONE, 0)))));
-            rebuild.finish();
+            rebuild.finish(false);
             assert!(footprint.bytes() < 10_000 * 12);
             for (number, (hash, pointer)) in (0..20_000).map(|number| (number, key(number))) {
                 assert_eq!(index.find(hash, pointer.address).is_some(), number < 10_000);

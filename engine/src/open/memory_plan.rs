@@ -1,12 +1,13 @@
 //! The memory plan: divides the memory limit. Every part gets its maximum here, once, before it is
 //! used.
 
-use crate::base::config::Config;
+use crate::base::config::{Config, ShareCounts};
 use crate::base::error::{Error, Result};
 use crate::device::io::PoolSizes;
 use crate::device::{Access, BUFFER_BYTES_MAX, OpenOptions};
 use crate::format::Geometry;
-use crate::index::{BUCKET_BYTES, Ghosts, Rebuild};
+use crate::format::membership::SHARES;
+use crate::index::{BUCKET_BYTES, Ghosts, Index, Rebuild};
 use crate::state::partition::{Partition, Touches};
 
 const MIB: usize = 1 << 20;
@@ -108,21 +109,24 @@ impl MemoryPlan {
             )));
         }
 
-        // A drive's share of the index is its share of the flash. The memory left over must hold
-        // the side notes for rebuilding the largest partition.
+        // A drive's share of the index is its share of the flash. In a resize the shares add up to
+        // more than the whole, because one index is freed as the other fills.
         let flash: f64 = drives.iter().map(|drive| drive.size_bytes as f64).sum();
+        let counts = |number: usize| config.resizing.as_ref().map(|all| all[number]);
         let share = |(number, drive): (usize, &Geometry)| {
-            let part =
-                |weights: &Vec<u64>| weights[number] as f64 / weights.iter().sum::<u64>() as f64;
-            config.index_weights.as_ref().map_or(drive.size_bytes as f64 / flash, part)
+            let most = |counts: ShareCounts| counts.before.max(counts.after) as f64 / SHARES as f64;
+            counts(number).map_or(drive.size_bytes as f64 / flash, most)
                 / f64::from(drive.partitions)
         };
-        let notes = drives.iter().enumerate().map(share).fold(0.0, f64::max)
+        // The memory left over must hold the side notes for rebuilding the largest partition.
+        let has_keys = |&(number, _): &_| counts(number).is_none_or(|counts| counts.before > 0);
+        let notes = drives.iter().enumerate().filter(has_keys).map(share).fold(0.0, f64::max)
             * Rebuild::size_factor(has_tenants);
         let rest = memory - fixed;
-        // Only a cache has ghosts, and it has none until recovery is over.
-        let ghosts =
-            if config.evict && !has_tenants { 1.0 / Ghosts::INDEX_BYTES_EACH as f64 } else { 0.0 };
+        // Only a cache has ghosts, and it has none until recovery is over. A tool keeps them in the
+        // memory that a server needs for connections.
+        let has_ghosts = config.evict && !has_tenants && !config.is_tool;
+        let ghosts = if has_ghosts { 1.0 / Ghosts::INDEX_BYTES_EACH as f64 } else { 0.0 };
         let serving = (rest - (rest / 9).max(SPARE_BYTES_MIN)) as f64 / (1.0 + ghosts);
         let index = (rest as f64 / (1.0 + notes)).min(serving);
         let buckets_of = |(number, drive): (usize, &Geometry)| {
@@ -134,7 +138,7 @@ impl MemoryPlan {
         let index_buckets: Vec<_> = drives.iter().enumerate().map(buckets_of).collect();
         let used =
             drives.iter().zip(&index_buckets).map(|(drive, n)| drive.partitions as usize * n);
-        let recovery_bytes = rest - used.sum::<usize>() * BUCKET_BYTES;
+        let recovery_bytes = rest.saturating_sub(used.sum::<usize>() * BUCKET_BYTES);
 
         let useful = (flash * HOT_BYTES_PER_DEVICE_BYTE) as u64;
         let hot_bytes_max = config.hot_cache_bytes.unwrap_or(u64::MAX).min(useful) as usize;
@@ -153,5 +157,13 @@ impl MemoryPlan {
             hot_bytes_max,
             spare_bytes,
         })
+    }
+
+    /// How many entries the indexes of these drives can hold between them.
+    pub fn index_entries_max(&self, drives: &[Geometry]) -> usize {
+        let entries = |(drive, &buckets): (&Geometry, _)| {
+            drive.partitions as usize * Index::entries_max(buckets)
+        };
+        drives.iter().zip(&self.index_buckets).map(entries).sum()
     }
 }

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::model::{Content, Version};
 use super::process::Process;
+use super::tenants::DELAYING;
 use super::world::World;
 use crate::base::clock::Expiry;
 use crate::base::hash::KeyHash;
@@ -49,7 +50,9 @@ impl World {
             let (hash, image) = (hashes[key], &mut images[self.oracle.disk_of[key]]);
             match self.random.u8(..100) {
                 0 if self.oracle.scenario.tenants && image.free.len() > 16 => {
-                    images.iter_mut().for_each(|image| image.clear(tenant, &mut next_id));
+                    images
+                        .iter_mut()
+                        .for_each(|image| image.clear(tenant, Expiry::PAST, &mut next_id));
                     self.oracle.model.clear(self.oracle.neighbours(key), 0);
                 }
                 0..10 => {
@@ -68,6 +71,13 @@ impl World {
                     self.oracle.note_change(key, Some(version));
                 }
             }
+        }
+        let has_room = images.iter().all(|image| image.free.len() > 16);
+        if self.oracle.scenario.tenants && has_room && self.random.bool() {
+            let at = Expiry(self.oracle.model.seconds + self.random.u32(2..30));
+            let tenant = self.oracle.id_of(DELAYING);
+            images.iter_mut().for_each(|image| image.clear(tenant, at, &mut next_id));
+            (self.oracle.model.clear_at, self.has_delayed) = (at, true);
         }
         self.oracle.model.make_all_durable(keys, u64::MAX);
         let crashed = self.random.bool();
@@ -147,13 +157,13 @@ impl Image {
         self.append(partition, &record, next_id);
     }
 
-    /// Appends to each log the watermark that ends all of a tenant's records.
-    fn clear(&mut self, tenant: TenantId, next_id: &mut u64) {
+    /// Appends to each log the watermark that ends all of a tenant's records at `at`.
+    fn clear(&mut self, tenant: TenantId, at: Expiry, next_id: &mut u64) {
         for partition in 0..self.logs.len() {
             let hash = KeyHash { place: self.logs[partition].head.pack(), tag: 1 };
             let key = hash.to_bytes();
             let mut record = Record::new(hash, Kind::Version1Tombstone, &key, &[], None);
-            (record.header.tenant, record.header.expiry) = (tenant, Expiry::PAST);
+            (record.header.tenant, record.header.expiry) = (tenant, at);
             self.append(partition, &record, next_id);
         }
     }

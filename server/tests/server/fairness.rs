@@ -8,7 +8,9 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use serde_json::json;
 use windrow_bench::{Crowd, Dataset, Generator, Link, Round, Served, Workload};
 
-use crate::support::{Client, Setup, TLS, eventually, make_certificates, noise, output_of, python};
+use crate::support::{
+    CODE_MIB, Client, Setup, TLS, eventually, make_certificates, noise, output_of, python,
+};
 
 const NETS: [&str; 2] = ["--net uring -t 1", "--net epoll -t 2"];
 
@@ -62,8 +64,8 @@ fn crowds_and_slow_clients_are_all_served_within_the_default_memory() {
 #[test]
 fn without_a_loan_a_crowd_is_served_beside_stalled_clients_and_none_is_closed() {
     for net in ["uring", "epoll"] {
-        let setup = Setup::new();
-        let server = setup.start(&format!("--device store:256M -m 17 -t 1 --net {net}"));
+        let (setup, mib) = (Setup::new(), CODE_MIB + 11);
+        let server = setup.start(&format!("--device store:256M -m {mib} -t 1 --net {net}"));
         fill_index(server.address());
         let stalling = Crowd::new(200, 100_000, Round::Set);
         stalling.store(server.address()).unwrap();
@@ -71,7 +73,7 @@ fn without_a_loan_a_crowd_is_served_beside_stalled_clients_and_none_is_closed() 
         let crowd = Crowd { first_key: 200, ..Crowd::new(100, 100_000, Round::SetAndGet) };
         check(&crowd, crowd.run(server.address(), Duration::ZERO));
         assert_eq!(server.client().stat("stalled_kicks"), 0);
-        server.check_peak_memory(17);
+        server.check_peak_memory(mib);
     }
 }
 

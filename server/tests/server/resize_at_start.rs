@@ -8,7 +8,7 @@ use serde_json::Value;
 use windrow_bench::{Dataset, Generator, Until, Workload};
 use windrow_testkit::LoopDevice;
 
-use crate::support::{Server, Setup, Tmpfs, in_private_mounts, noise};
+use crate::support::{CODE_MIB, Server, Setup, Tmpfs, in_private_mounts, noise};
 
 const NEW_FILE: &str = "a.windrow-resize";
 
@@ -115,19 +115,44 @@ fn full_drives_shrink_together_while_another_joins() {
     assert!(store.hits(&server, 0..60_000) > 25_000);
 }
 
-#[test]
-fn a_cache_with_a_full_index_takes_another_drive() {
-    let (setup, mut load) =
-        (Setup::new(), Generator::new(Dataset::new(400_000, 16, 16).unwrap(), 1));
-    let server = setup.start("-m 18 --device a:64M");
-    load.run(server.address(), &Workload::fill(0..400_000)).unwrap();
-    let before = server.client().stat("curr_items");
+/// Flags for one core, and this much memory besides the code's.
+fn tight(mode: &str, mib: u64, devices: &str) -> String {
+    format!("{mode} -t 1 -m {} {devices}", CODE_MIB + mib)
+}
+
+/// A stopped store whose index is nine tenths full, and the number of its keys.
+fn with_full_index(mode: &str) -> (Setup, Generator, u32) {
+    let setup = Setup::new();
+    let server = setup.start(&tight(mode, 14, "--device a:128M"));
+    let keys = server.client().stat("index_capacity") as u32 / 10 * 9;
+    let mut load = Generator::new(Dataset::new(keys, 16, 16).unwrap(), 1);
+    load.run(server.address(), &Workload::fill(0..keys)).unwrap();
     server.stop();
-    let server = setup.start("-m 22 -t 1 --device a --device b:64M");
-    let report = load.run(server.address(), &Workload::read_back(0..400_000)).unwrap();
-    report.check().unwrap();
-    assert!(report.hits > before / 3, "{} of {before} are left", report.hits);
-    server.check_peak_memory(22);
+    (setup, load, keys)
+}
+
+#[test]
+fn a_full_index_loses_no_key_when_most_of_them_move() {
+    for mode in ["", "-M"] {
+        let (setup, mut load, keys) = with_full_index(mode);
+        // The 6 MiB more are for the second drive's buffers.
+        let server = setup.start(&tight(mode, 20, "--device a --device b:256M"));
+        let report = load.run(server.address(), &Workload::read_back(0..keys)).unwrap();
+        report.check().unwrap();
+        assert_eq!(report.hits, u64::from(keys), "{mode}");
+        server.check_peak_memory(CODE_MIB + 20);
+    }
+}
+
+#[test]
+fn a_drive_that_would_leave_no_room_for_the_keys_is_refused_before_they_move() {
+    let (setup, _, keys) = with_full_index("-M");
+    // The resize has one core, so it has room for them all.
+    let flags = format!("-M -t 2 -m {} --device a --device b:128M", CODE_MIB + 21);
+    let log = setup.refusal(&flags);
+    assert!(log.contains("too little memory for the keys"), "{log}");
+    let server = setup.start(&tight("-M", 14, "--device a"));
+    assert_eq!(server.client().stat("curr_items"), u64::from(keys));
 }
 
 #[test]

@@ -41,6 +41,7 @@ impl<'a> Indexer<'a> {
         partition: &'a Partition,
         shares: &'a HeldShares,
         touches: &'a Touches,
+        watermarks: Watermarks,
         records: usize,
     ) -> Result<Self> {
         partition.index().clear();
@@ -52,7 +53,7 @@ impl<'a> Indexer<'a> {
             shares,
             touches,
             rebuild: rebuild.doing(|| "allocate memory for recovery".to_owned())?,
-            watermarks: Watermarks::default(),
+            watermarks,
             live_data: LiveData::default(),
             overdue: VecDeque::new(),
             now: cx.seconds(),
@@ -80,7 +81,7 @@ impl<'a> Indexer<'a> {
             return true;
         }
         // If the store has no tenants, a record's tenant has been deleted.
-        if self.watermarks.note(entry, self.now)
+        if self.watermarks.note(entry)
             || (entry.tenant != TenantId::NONE && self.cx.store().tenants().is_none())
             || self.shares[entry.hash.share()].is_none_or(|since| generation < since)
         {
@@ -168,7 +169,7 @@ impl<'a> Indexer<'a> {
                 false
             });
         }
-        self.rebuild.finish();
+        self.rebuild.finish(self.cx.store().config().resizing.is_some());
         (self.live_data, has_untenanted)
     }
 

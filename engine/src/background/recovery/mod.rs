@@ -62,6 +62,7 @@ struct Job {
     /// The first generation of the last run.
     run: Generation,
     shares: Arc<HeldShares>,
+    migrated_at: u32,
 }
 
 struct Work {
@@ -156,6 +157,7 @@ impl Recovery {
         if work.drives_left == 0 {
             cx.store().mark_ready();
         }
+        cx.store().cores().wake_waiters();
         Some(started)
     }
 
@@ -211,10 +213,15 @@ async fn recover_partitions(
     let (drive, Stored { file: SuperblockFile { superblock, .. }, recorded }) =
         (cx.drive(), stored);
     let abandoned = || recovery.has_failed(cx.store()) || cx.core().is_stopping();
+    unless(abandoned, await_turn(recovery, cx)).await?;
     let found = unless(abandoned, survey::survey(cx, recovery, recorded)).await?;
-    if let Root::Version1(root) = &superblock.root {
-        version_1::record(root, &found, drive.geometry().segments(), recorded);
-    }
+    recorded.migrated_at = match &superblock.root {
+        Root::Journal(root) => root.migrated_at,
+        Root::Version1(root) => {
+            version_1::record(root, &found, drive.geometry().segments(), recorded);
+            cx.seconds()
+        }
+    };
 
     // In a store with tenants, a pending store-wide clearing dates from before it had any. It is
     // applied now, so that it cannot delete their items later.
@@ -238,7 +245,8 @@ async fn recover_partitions(
     let logs = recorded.partitions.iter().flat_map(|partition| &partition.logs);
     let listed: usize = logs.map(|log| log.ends.len()).sum();
     recovery.advance(drive.geometry().segments().saturating_sub(listed) * REPLAY_STEPS);
-    let (membership, run) = (&superblock.membership, recorded.run);
+    let (membership, run, migrated_at) =
+        (&superblock.membership, recorded.run, recorded.migrated_at);
     let since =
         |share| (membership.holder(share) == drive.salt()).then(|| membership.shares[share].since);
     let shares = Arc::new(std::array::from_fn(since));
@@ -249,6 +257,7 @@ async fn recover_partitions(
         recorded,
         run,
         shares: Arc::clone(&shares),
+        migrated_at,
     };
     let jobs = found.into_iter().zip(recorded.partitions.drain(..)).enumerate().map(job);
     recovery.work.lock().jobs.extend(jobs);
@@ -262,6 +271,16 @@ async fn recover_partitions(
     let mut replayed = replayed.await?;
     replayed.sort_by_key(|&(partition, _)| partition);
     Some(replayed.into_iter().map(|(_, logs)| logs).collect())
+}
+
+/// In a resize, the drives that give keys are recovered last. The others' indexes have room for
+/// those keys, so they take the most memory to rebuild.
+async fn await_turn(recovery: &Recovery, cx: &DriveContext) {
+    let resizing = cx.store().config().resizing.as_ref();
+    if let Some(all) = resizing.filter(|all| all[cx.number()].gives()) {
+        let givers = all.iter().filter(|counts| counts.gives()).count();
+        cx.wait_until(|| (recovery.work.lock().drives_left <= givers).then_some(())).await;
+    }
 }
 
 fn refuse_damage(cx: &DriveContext) -> Result<()> {

@@ -6,6 +6,7 @@ use super::dry_run::RecoveredLogs;
 use super::indexing::Indexer;
 use super::replay::{Halt, Replay};
 use super::tail::{self, End};
+use super::version_1::Watermarks;
 use super::{Job, Recovery, refuse_damage};
 use crate::base::error::{Error, Result};
 use crate::format::{Position, Stream};
@@ -19,7 +20,7 @@ pub(super) async fn recover(
     recovery: &Recovery,
     job: Job,
 ) -> Result<RecoveredLogs> {
-    let Job { partition: number, found, mut recorded, run, shares, .. } = job;
+    let Job { partition: number, found, mut recorded, run, shares, migrated_at, .. } = job;
     let (drive, allocator) = (cx.drive(), cx.drive().allocator());
     let partition = &drive.partitions()[number];
     let mut chain = Chain::new(&recorded, found, run);
@@ -48,7 +49,8 @@ pub(super) async fn recover(
             records += found.records as usize;
         }
         chain.dropped.iter().for_each(|link| allocator.forget(link.found.id));
-        let mut indexer = Indexer::new(cx, partition, &shares, &recorded.touches, records)?;
+        let (touches, watermarks) = (&recorded.touches, Watermarks::new(migrated_at));
+        let mut indexer = Indexer::new(cx, partition, &shares, touches, watermarks, records)?;
         match (Replay { cx, recovery, chain: &chain, indexer: &mut indexer }).run().await {
             Ok(()) => break indexer,
             Err(Halt::Failure(error)) => return Err(error),

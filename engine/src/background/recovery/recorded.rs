@@ -18,6 +18,8 @@ pub(crate) struct Recorded {
     pub(super) journal: Option<Journal>,
     /// Rounds that were durable are lost.
     pub is_damaged: bool,
+    /// As in [`JournalRoot`](crate::format::journal::JournalRoot), once the survey is over.
+    pub migrated_at: u32,
     pub floors: BTreeMap<TenantId, TenantFloor>,
     /// The first generation of the last run.
     pub(super) run: Generation,

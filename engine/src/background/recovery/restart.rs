@@ -45,6 +45,7 @@ impl Restart {
             let root = JournalRoot { segments, ..JournalRoot::new(journal.root.anchor) };
             journal = journal.moved_to(root);
         }
+        journal.root.migrated_at = recorded.migrated_at;
         free.retain(|&id| journal.root.taken().all(|own| own != id));
         allocator.release(&free, false);
         let touches_bytes = journal.half_bytes() / 4 / drive.partitions().len();

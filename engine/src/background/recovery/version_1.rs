@@ -65,8 +65,9 @@ pub(super) fn recovered_root(drive: &Drive) -> Root {
 }
 
 /// The watermarks that the replay of one partition has met.
-#[derive(Default)]
 pub(super) struct Watermarks {
+    /// A clearing that was not due at this time is the tenant's account's to carry out or replace.
+    migrated_at: u32,
     floors: BTreeMap<TenantId, Position>,
     /// The clearings that are still to come.
     pending: BTreeMap<TenantId, Expiry>,
@@ -74,16 +75,20 @@ pub(super) struct Watermarks {
 }
 
 impl Watermarks {
+    pub fn new(migrated_at: u32) -> Self {
+        Self { migrated_at, floors: BTreeMap::new(), pending: BTreeMap::new(), has_news: false }
+    }
+
     /// Returns whether the entry is a watermark.
     #[inline]
-    pub fn note(&mut self, entry: &Entry, now: u32) -> bool {
+    pub fn note(&mut self, entry: &Entry) -> bool {
         let Some(Watermark { floor, from, is_clearing }) = Watermark::of(entry) else {
             return false;
         };
         if is_clearing {
             self.pending.remove(&entry.tenant);
         }
-        if from.has_passed(now) {
+        if from.has_passed(self.migrated_at) {
             let known = self.floors.entry(entry.tenant).or_default();
             (*known, self.has_news) = (floor.max(*known), true);
         } else {

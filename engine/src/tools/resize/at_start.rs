@@ -48,6 +48,8 @@ struct Step {
     devices: Vec<DeviceSpec>,
     /// The number of a device to replace, and the size of its new file unless that exists.
     replaced: Option<(usize, Replacement, Option<u64>)>,
+    /// How many index entries the server will have room for.
+    entries_max: usize,
 }
 
 impl Step {
@@ -59,6 +61,7 @@ impl Step {
             // Under `Shutdown`, a crash would empty the store.
             durability: Durability::Always,
             tenants: false,
+            resized_entries_max: self.entries_max,
             ..config.for_tool()
         };
         match self.replaced {
@@ -98,7 +101,8 @@ fn next_step(config: &Config, discovery: &mut Discovery<'_>) -> Result<Option<St
             Some(file) => {
                 tracing::info!("finishing the resize of {}, which was cut short", drive.spec);
                 devices.truncate(drives.len());
-                return Ok(Some(Step { devices, replaced: Some((number, file, None)) }));
+                let replaced = Some((number, file, None));
+                return Ok(Some(Step { devices, replaced, entries_max: usize::MAX }));
             }
             None => {}
         }
@@ -154,10 +158,11 @@ fn next_step(config: &Config, discovery: &mut Discovery<'_>) -> Result<Option<St
         });
     }
     // A store that could not start afterwards is left as it is.
-    MemoryPlan::new(config, &geometries, 0, config.tenants)?;
+    let entries_max =
+        MemoryPlan::new(config, &geometries, 0, config.tenants)?.index_entries_max(&geometries);
     let replaced = replaced.filter(|_| !has_other_drives && present.has_majority());
     report(&present, &geometries);
-    Ok(Some(Step { devices, replaced }))
+    Ok(Some(Step { devices, replaced, entries_max }))
 }
 
 /// Whether the drives that are named may become the store's members, without giving up a key that

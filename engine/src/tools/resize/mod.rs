@@ -11,7 +11,7 @@ mod replacement;
 pub use at_start::resize_and_open;
 
 use crate::api::store::Store;
-use crate::base::config::Config;
+use crate::base::config::{Config, ShareCounts};
 use crate::base::device_spec::DeviceSpec;
 use crate::base::error::{Error, Result};
 use crate::device::Access;
@@ -100,15 +100,13 @@ impl Resize {
         let mut new = Membership { epoch: old.epoch + 1, promised: old.epoch + 1, ..old.clone() };
         new.regroup(&staying, Generation(quorum.ids.take(0)));
 
-        // A drive's index must hold the keys that it has and those that it gets, whatever its size.
-        let weight = |drive: &StoreDevice| {
-            let holds = |&share: &usize| {
-                [old.holder(share), new.holder(share)].contains(&drive.file.superblock.salt)
-            };
-            (0..SHARES).filter(holds).count().max(1) as u64
+        let counts = |drive: &StoreDevice| {
+            let salt = drive.file.superblock.salt;
+            let held = |by: &Membership| (0..SHARES).filter(|&n| by.holder(n) == salt).count();
+            ShareCounts { before: held(&old), after: held(&new) }
         };
-        let index_weights = Some(quorum.drives.iter().map(weight).collect());
-        let moving = Config { served_until_ms, index_weights, ..all.clone() };
+        let resizing = Some(quorum.drives.iter().map(counts).collect());
+        let moving = Config { served_until_ms, resizing, ..all.clone() };
         let (_, mut workers) = Store::with_quorum(&moving, quorum, host)?;
         mover::move_keys(workers.remove(0).start(), &old, &new, host, progress)?;
         commit(discovery.members, &old, &new, host)

@@ -1,6 +1,7 @@
 //! Copies the live records of the shares that change drives.
 //!
-//! A cache whose drive has no room for all that it gets leaves the oldest behind.
+//! A cache whose drive has no room for all that it gets leaves the oldest behind. Each partition's
+//! index is freed once its keys have been copied, so the move needs no more memory than serving does.
 
 use std::cell::Cell;
 
@@ -24,6 +25,7 @@ use crate::ops::lookup::{Lookup, Target};
 use crate::state::context::DriveContext;
 use crate::state::live_data::Charge;
 use crate::state::partition::{Pin, Use};
+use crate::state::store::StoreState;
 
 /// A cache's drive is filled up to this share of its log, which is about where eviction starts.
 const FILL_PERCENT_MAX: u64 = 85;
@@ -50,23 +52,44 @@ pub(super) fn move_keys(
         (0..SHARES)
             .any(|share| old.holder(share) == cx.drive().salt() && mover.targets[share].is_some())
     };
-    let sources: Vec<_> = contexts.iter().filter(gives).collect();
+    // Reclaim must leave these alone for good, as each loses its index once it has been copied.
+    let mut partitions = Vec::new();
+    for source in contexts.iter().filter(gives) {
+        for (number, partition) in source.drive().partitions().iter().enumerate() {
+            assert!(partition.lock().try_claim(), "reclaim starts only after recovery");
+            partitions.push((source, number));
+        }
+    }
+    // In the order of the keys' hashes, the targets' indexes fill one after the other.
+    partitions.sort_by_key(|&(source, number)| (number << 16) / source.drive().partitions().len());
     let work = async {
         until(|| contexts[0].store().is_ready().then_some(())).await;
+        check_entries(contexts[0].store())?;
         for target in contexts.iter().filter(|cx| cx.store().config().evict) {
             mover.left_behind[target.number()].set(excess(target, &contexts, old, new));
         }
-        let partitions: usize = sources.iter().map(|cx| cx.drive().partitions().len()).sum();
-        for source in &sources {
-            for partition in 0..source.drive().partitions().len() {
-                mover.partition(source, partition, 1.0 / partitions as f64).await?;
-            }
+        for &(source, number) in &partitions {
+            mover.partition(source, number, 1.0 / partitions.len() as f64).await?;
         }
         Ok(())
     };
     let moved = worker.block_on(host, work, || progress(mover.done.get()));
     worker.close_on(host)?;
     moved.unwrap_or(Ok(()))
+}
+
+/// Refuses to move keys that may not be evicted, if the server could not index them afterwards.
+fn check_entries(store: &StoreState) -> Result<()> {
+    let partitions = store.drives().iter().flat_map(|drive| drive.partitions());
+    let entries: usize = partitions.map(|partition| partition.index().len()).sum();
+    if store.config().evict || entries <= store.config().resized_entries_max {
+        return Ok(());
+    }
+    Err(Error::Invalid(
+        "these drives would leave the index too little memory for the keys, so raise the memory \
+         limit; the store keeps its old drives"
+            .to_owned(),
+    ))
 }
 
 /// The part of the data coming to `target` that it has no room for, from 0 to 1.
@@ -102,8 +125,6 @@ impl Mover<'_> {
     /// `weight` is the partition's part of all the work.
     async fn partition(&self, source: &DriveContext, number: usize, weight: f64) -> Result<()> {
         let partition = &source.drive().partitions()[number];
-        // Claiming the partition keeps reclaim from moving records while they are copied.
-        source.wait_until(|| partition.lock().try_claim().then_some(())).await;
         let members = source.wait_until(|| {
             let mut guard = partition.lock();
             Stream::BOTH
@@ -127,7 +148,7 @@ impl Mover<'_> {
             self.done.set(self.done.get() + step);
         }
         self.done.set(self.done.get() + step);
-        partition.lock().release_claim();
+        partition.index().clear();
         Ok(())
     }
 

@@ -23,7 +23,7 @@ pub use image::Image;
 pub use memcached::Memcached;
 pub use model::Model;
 pub use routers::{Php, Router, Twemproxy};
-pub use server::{Server, Setup, WINDROW, status_field};
+pub use server::{CODE_MIB, Server, Setup, WINDROW, status_field};
 use windrow_testkit::{skip, tool};
 
 /// The flags of each pair of storage and network paths that the tests cover. Without the hot

@@ -11,6 +11,9 @@ use tempfile::TempDir;
 
 use super::{Admin, Client, PATIENCE, TENANTS, TOKEN};
 
+/// The part of `-m` that the server keeps for its code. A test of a tight limit adds to this.
+pub const CODE_MIB: u64 = if cfg!(feature = "spdk") { 9 } else { 6 };
+
 pub const WINDROW: &str = env!("CARGO_BIN_EXE_windrow");
 
 /// A folder for stores. It is on the build's file system, as the temporary one may be RAM.
@@ -163,8 +166,14 @@ impl Server {
 
     /// Checks the memory promise for a server that was started with `-m limit_mib`.
     pub fn check_peak_memory(&self, limit_mib: u64) {
-        // A build for tests has this much more of its code in RAM than a release.
-        let code_bytes = if cfg!(debug_assertions) { 2 << 20 } else { 0 };
+        // A build for tests has more code than `-m` allows for a release. How much of it is in RAM
+        // depends on the page cache.
+        let release_bytes = CODE_MIB << 20;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let file_kib: u64 =
+            status_field(&status, "RssFile").trim_end_matches(" kB").parse().unwrap();
+        let code_bytes =
+            if cfg!(debug_assertions) { (file_kib << 10).saturating_sub(release_bytes) } else { 0 };
         let peak_bytes = windrow_bench::peak_memory_bytes(self.pid()).unwrap() - code_bytes;
         assert!(peak_bytes <= (limit_mib << 20) * 11 / 10, "{} MiB were used", peak_bytes >> 20);
     }
@@ -190,5 +199,5 @@ impl Drop for Server {
 
 /// A field of a process's or a thread's `status` in `/proc`.
 pub fn status_field<'a>(status: &'a str, name: &str) -> &'a str {
-    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t")).unwrap()
+    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t")).unwrap().trim()
 }
