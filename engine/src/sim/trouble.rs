@@ -102,7 +102,11 @@ impl World {
             Trouble::None | Trouble::Migrations if self.random.u8(..50) == 0 => {
                 self.check_finds_nothing()
             }
-            _ => self.start_empty |= self.random.u8(..100) == 0,
+            // Format 1 keeps a tenant's delayed clearing in the logs that such a start drops.
+            _ => {
+                self.start_empty |=
+                    self.random.u8(..100) == 0 && !(self.is_migrating && self.has_delayed)
+            }
         }
         if self.start_empty || self.diverged {
             self.forfeit.fill(true);

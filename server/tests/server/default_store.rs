@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{Server, Setup, Tmpfs, in_private_mounts, noise};
+use crate::support::{CODE_MIB, Server, Setup, Tmpfs, in_private_mounts, noise};
 
 #[test]
 fn with_no_device_it_keeps_a_file_for_its_port_and_names_it() {
@@ -40,12 +40,12 @@ fn the_default_store_is_in_the_state_folder_that_the_environment_names() {
 
 #[test]
 fn the_defaults_fit_a_small_memory_limit() {
-    let setup = Setup::new();
-    let server = setup.start("-m 16 -t 4 -e file");
+    let (setup, mib) = (Setup::new(), CODE_MIB + 10);
+    let server = setup.start(&format!("-m {mib} -t 4 -e file"));
     server.client().set("k", b"value");
     assert_eq!(
         ["threads", "extstore_limit_maxbytes"].map(|name| server.client().stat(name)),
-        [1, 64 << 20]
+        [1, (4 * mib) << 20]
     );
 }
 

@@ -2,7 +2,7 @@
 
 use windrow_bench::{Dataset, Generator, Until, Workload};
 
-use crate::support::{Client, PATHS, Server, Setup};
+use crate::support::{CODE_MIB, Client, PATHS, Server, Setup};
 
 fn generator(keys: u32, value_bytes: usize) -> Generator {
     Generator::new(Dataset::new(keys, 16, value_bytes).unwrap(), 1)
@@ -124,8 +124,8 @@ fn items_that_are_read_get_another_lap() {
 
 #[test]
 fn a_full_index_evicts_the_oldest_within_the_memory_limit() {
-    let setup = Setup::new();
-    let server = setup.start("--device store:256M -m 20 -t 1");
+    let (setup, mib) = (Setup::new(), CODE_MIB + 14);
+    let server = setup.start(&format!("--device store:256M -m {mib} -t 1"));
     let capacity = server.client().stat("index_capacity") as u32;
     let mut load = generator(2 * capacity, 16);
     load.run(server.address(), &Workload::fill(0..capacity / 10 * 9)).unwrap();
@@ -134,5 +134,5 @@ fn a_full_index_evicts_the_oldest_within_the_memory_limit() {
     let newest = Workload::read_back(capacity / 4 * 5..2 * capacity);
     load.run(server.address(), &newest).unwrap().check_all_hit().unwrap();
     assert_eq!(load.run(server.address(), &Workload::read_back(0..capacity / 2)).unwrap().hits, 0);
-    server.check_peak_memory(20);
+    server.check_peak_memory(mib);
 }

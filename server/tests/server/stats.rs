@@ -1,14 +1,9 @@
 //! What monitors and `memcached-tool` ask for.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::process::Command;
 
-use windrow_testkit::skip;
-
-use crate::support::{Client, Server};
-
-const TOOL: &str = "/usr/share/memcached/scripts/memcached-tool";
+use crate::support::{Client, Server, memcached_tool};
 
 /// The numbers that Prometheus's exporter and Datadog read, by group.
 const MONITORED: [(&str, &str); 4] = [
@@ -159,15 +154,13 @@ fn connections_are_listed_while_they_are_open() {
 
 #[test]
 fn memcached_tool_works() {
-    if !Path::new(TOOL).exists() {
-        return skip("memcached-tool is not installed");
-    }
+    let Some(tool) = memcached_tool() else { return };
     let server = Server::fresh("-c 77");
     let requests = "set a%b/é 5 0 3|one|set later 0 2000000000 3|two|";
     assert_eq!(server.client().converse(requests), "STORED|STORED|");
     let run = |mode: &str| {
         let output =
-            Command::new(TOOL).arg(server.address().to_string()).arg(mode).output().unwrap();
+            Command::new(tool).arg(server.address().to_string()).arg(mode).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let text = String::from_utf8(output.stdout).unwrap();
         text.lines()

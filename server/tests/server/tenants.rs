@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Client, Login, Setup, TOKEN, noise, packet};
+use crate::support::{CODE_MIB, Client, Login, Setup, TOKEN, noise, packet};
+
+/// A memory limit that leaves the index little room.
+const TIGHT_MIB: u64 = CODE_MIB + 26;
 
 /// Stores keys in a pipeline. A key's value is its number, over and over.
 fn fill(client: &mut Client, keys: std::ops::Range<usize>, value_bytes: usize) {
@@ -68,7 +71,8 @@ fn a_tenant_that_writes_without_end_evicts_only_its_own_items() {
 #[test]
 fn tiny_items_cannot_take_the_index_from_a_neighbour() {
     let setup = Setup::new();
-    let (server, admin) = setup.start_with_tenants("--device store:512M -m 32 -t 1");
+    let (server, admin) =
+        setup.start_with_tenants(&format!("--device store:512M -m {TIGHT_MIB} -t 1"));
     let (quiet, noisy) = (admin.create("quiet", "100M"), admin.create("noisy", "280M"));
     let (_, page) = admin.request("GET /metrics", None, "");
     let capacity = page.lines().find_map(|line| line.strip_prefix("windrow_index_capacity_items "));
@@ -78,9 +82,9 @@ fn tiny_items_cannot_take_the_index_from_a_neighbour() {
     assert_eq!(count(&mut quiet.connect(&server), 0..5000, 8), 5000);
     // A change to the tenants commits everything before it.
     admin.call("PATCH /v1/tenants/quiet", json!({ "max_connections": 9 }));
-    server.check_peak_memory(32);
+    server.check_peak_memory(TIGHT_MIB);
     server.kill();
-    let (server, _) = setup.start_with_tenants("--device store:512M -m 32 -t 1");
+    let (server, _) = setup.start_with_tenants(&format!("--device store:512M -m {TIGHT_MIB} -t 1"));
     assert_eq!(count(&mut quiet.connect(&server), 0..5000, 8), 5000);
     assert_eq!(count(&mut noisy.connect(&server), keys - 1000..keys, 8), 1000);
 }
@@ -88,7 +92,8 @@ fn tiny_items_cannot_take_the_index_from_a_neighbour() {
 #[test]
 fn values_that_compress_to_nothing_cannot_take_the_index_either() {
     let setup = Setup::new();
-    let (server, admin) = setup.start_with_tenants("--device store:512M -m 32 -t 1 --compress");
+    let (server, admin) =
+        setup.start_with_tenants(&format!("--device store:512M -m {TIGHT_MIB} -t 1 --compress"));
     let mut client = admin.create("zeros", "8M").connect(&server);
     (0..20).for_each(|key| client.set(&format!("k{key}"), &[0; 1_000_000]));
     assert!((4..=8).contains(&client.stat("curr_items")));

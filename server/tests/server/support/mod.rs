@@ -65,6 +65,15 @@ pub fn installed(name: &str) -> Option<Command> {
     })
 }
 
+/// The path of memcached's own script, or none if the test is skipped for want of it.
+pub fn memcached_tool() -> Option<&'static str> {
+    let path = "/usr/share/memcached/scripts/memcached-tool";
+    Some(path).filter(|path| std::path::Path::new(path).exists()).or_else(|| {
+        skip("memcached-tool is not installed");
+        None
+    })
+}
+
 /// Has memaslap verify every value that it gets from 128 connections.
 pub fn memaslap_verifies(server: &Server, flags: &str) {
     let Some(mut memaslap) = installed("memcaslap") else { return };

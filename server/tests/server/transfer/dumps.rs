@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use super::items::{self, COUNT};
 use super::{check, fails, scripted, succeeds, windrow};
-use crate::support::{Memcached, Server, Setup, installed};
+use crate::support::{Memcached, Server, Setup, installed, memcached_tool};
 
 /// The format's first version: `plain`, `a b`, `expired` and `empty`.
 const FIXTURE: &[u8] = include_bytes!("../../fixtures/dump-1");
@@ -124,10 +124,11 @@ fn a_dump_of_memcached_tool_is_loaded() {
     let (Some(memcached), Some(mut perl)) = (Memcached::with(""), installed("perl")) else {
         return;
     };
+    let Some(script) = memcached_tool() else { return };
     let (mut client, target) = (memcached.client(), Server::fresh(""));
     let requests = "ms a%20/\x10é 4 F9|x|y|ms brief 0 T100||";
     assert_eq!(client.converse(requests), "HD|HD|");
-    let tool = perl.arg("/usr/share/memcached/scripts/memcached-tool");
+    let tool = perl.arg(script);
     let dump = check(tool.args([&memcached.address().to_string(), "dump"]), b"", 0, "Dumping");
     let dump = [b"Dumping memcache contents\n", &dump[..], b"add old 0 1700000000 0\r\n\r\n"];
     load(&target, &dump.concat(), 0, " 2 copied, 0 already there, 1 expired");
