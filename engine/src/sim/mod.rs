@@ -118,7 +118,11 @@ type Suits = fn(&Scenario) -> bool;
 const CAUGHT_BY: [(Failpoint, &str, Suits); 15] = [
     (Failpoint::DroppedFlush, LOST, |_| true),
     (Failpoint::SegmentFreedEarly, REFUSED_AS_DAMAGED, |one| !one.evict),
-    (Failpoint::EvictedBeforeRetired, RESURRECTED, |one| one.evict && one.load == Load::Heavy),
+    (Failpoint::EvictedBeforeRetired, RESURRECTED, |one| {
+        one.index_buckets.is_some()
+            && one.load == Load::Heavy
+            && one.durability == Durability::Consistent
+    }),
     (Failpoint::TombstoneDroppedEarly, RESURRECTED, |_| true),
     (Failpoint::NoteNotAwaited, RESURRECTED, |one| one.durability == Durability::Consistent),
     (Failpoint::OriginalForgotten, RESURRECTED, |one| {
