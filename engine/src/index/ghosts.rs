@@ -1,4 +1,4 @@
-//! Ghosts: S3-FIFO's memory of the keys that were lately evicted unread. An item that comes back
+//! Ghosts: S3-FIFO's memory of the keys that were lately evicted. An item that comes back
 //! after a client has missed it has proven its worth.
 //!
 //! A ghost is one byte, in the one place that its hash gives it, until another takes that place.

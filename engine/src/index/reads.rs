@@ -23,11 +23,6 @@ impl Reads {
         if self == Self::None { Self::Once } else { Self::Often }
     }
 
-    /// After it has saved the item from eviction.
-    pub fn lowered(self) -> Self {
-        if self == Self::Often { Self::Once } else { Self::None }
-    }
-
     /// For the key's next value.
     pub fn inherited(self) -> Self {
         self.min(Self::Inherited)

@@ -217,9 +217,8 @@ impl<'a> Victim<'a> {
         };
         let attempt = |guard: &mut PartitionGuard<'_>| {
             let Some(old) = guard.entry_in(&self.liveness.codec, entry) else { return Ok(()) };
-            // An item that is no longer read is evicted after a few more passes.
-            let reads = old.pointer.reads;
-            let reads = if self.plan.keep == Keep::All { reads } else { reads.lowered() };
+            // An item that eviction has spared must be read again to be spared the next time.
+            let reads = if self.plan.keep == Keep::All { old.pointer.reads } else { Reads::None };
             guard.copy(record, old, reads).map(|()| counters.copies.add(1))
         };
         match self.append(attempt).await {
@@ -306,9 +305,7 @@ impl<'a> Victim<'a> {
         {
             if self.plan.for_index { &counters.index_evictions } else { &counters.evictions }
                 .add(1);
-            if self.liveness.codec.identity.stream == Stream::New {
-                index.ghosts().add(entry.hash, index.len());
-            }
+            index.ghosts().add(entry.hash, index.len());
         }
     }
 
