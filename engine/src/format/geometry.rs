@@ -20,11 +20,14 @@ impl Geometry {
     /// Sets of partitions are kept as the bits of a word.
     pub const PARTITIONS_MAX: usize = 64;
 
-    /// At least 512 segments where the size allows, and one partition for every 64 segments at
-    /// most, so that the open segments are a small share of the device. Segments reach 1 MiB early,
-    /// because the room that is left at their ends is wasted.
+    /// Segments are many, and there is one partition for every 64 of them at most, so that the free
+    /// and open ones are a small share of the device. But they grow early, because the room that is
+    /// left at their ends is wasted: the smallest hold only three values of 64 KiB.
     pub fn for_size(size_bytes: u64) -> Option<Self> {
-        let target = (size_bytes / 1024).max((size_bytes / 512).min(1 << 20));
+        let steps = [(128, 512 << 10), (512, 1 << 20), (1024, SEGMENT_BYTES_MAX)];
+        let target = steps
+            .into_iter()
+            .fold(0, |bytes, (count, most)| (size_bytes / count).min(most).max(bytes));
         let segment_bytes = 1 << target.clamp(SEGMENT_BYTES_MIN, SEGMENT_BYTES_MAX).ilog2();
         let partitions = match size_bytes >> 30 {
             0..128 => (size_bytes / u64::from(segment_bytes) / 64).min(16) as u32,

@@ -64,6 +64,22 @@ fn at_78_percent_lock_cycles_touches_and_rewrites_evict_nothing() {
 }
 
 #[test]
+fn values_that_fit_segments_badly_still_fill_a_small_device_to_80_percent() {
+    for value_bytes in [52_500, 58_000, 65_536, 196_000] {
+        let server = Server::fresh("");
+        let (mut load, mut client) = (generator(2000, value_bytes), server.client());
+        let mut keys = 0;
+        while client.stat("bytes") * 100 / (64 << 20) < 79 {
+            assert_eq!(client.stat("evictions"), 0, "{keys} values of {value_bytes} bytes");
+            load.run(server.address(), &Workload::fill(keys..keys + 3)).unwrap();
+            keys += 3;
+        }
+        load.run(server.address(), &Workload::uniform(0..keys, 1.0, Until::Sets(200))).unwrap();
+        load.run(server.address(), &Workload::read_back(0..keys)).unwrap().check_all_hit().unwrap();
+    }
+}
+
+#[test]
 fn the_tombstones_of_many_small_items_cause_no_eviction() {
     const KEYS: u32 = 550_000;
     let setup = Setup::new();
