@@ -10,7 +10,6 @@ use crate::base::error::Result;
 use crate::base::stats::{Latencies, Stats};
 use crate::device::Health;
 use crate::device::host::{Host, System};
-use crate::format::Stream;
 use crate::format::record::VALUE_BYTES_MAX;
 use crate::open::assemble::Assembled;
 use crate::open::assemble::assemble;
@@ -132,7 +131,7 @@ impl Store {
         sizes.counts().collect()
     }
 
-    /// The store's figures as they are now.
+    /// The store's figures as they are now. This takes no lock.
     pub fn stats(&self) -> Stats {
         let state = &self.state;
         let mut stats = Stats {
@@ -183,10 +182,8 @@ fn add_drive(drive: &Drive, now: u32, stats: &mut Stats) {
     for partition in drive.partitions() {
         stats.index_capacity += partition.index().capacity() as u64;
         if !drive.has_failed() {
-            let guard = partition.lock();
-            let live = guard.live_data().live(now);
-            let oldest = Stream::BOTH.into_iter().filter_map(|stream| guard.log(stream).oldest());
-            let age = oldest.map(|oldest| now.saturating_sub(oldest.opened_at)).max().unwrap_or(0);
+            let (live, oldest) = (partition.gauges().live(), partition.gauges().oldest_opened_at());
+            let age = oldest.map_or(0, |opened_at| now.saturating_sub(opened_at));
             stats.oldest_seconds = stats.oldest_seconds.max(age.into());
             stats.items += live.items;
             stats.live_bytes += live.bytes;

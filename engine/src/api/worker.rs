@@ -36,12 +36,14 @@ pub struct UnstartedWorker {
     // Declared first, so that the queues are dropped before the devices.
     queues: Vec<Scheduler>,
     store: Store,
+    /// Starting and stopping move this, so that blocking calls write to no shared reference count.
+    state: Arc<StoreState>,
     number: usize,
 }
 
 impl UnstartedWorker {
     pub(crate) fn new(store: Store, number: usize, queues: Vec<Scheduler>) -> Self {
-        Self { queues, store, number }
+        Self { queues, state: Arc::clone(store.state()), store, number }
     }
 
     /// What wakes this worker from [`Worker::sleep`].
@@ -58,7 +60,7 @@ impl UnstartedWorker {
 
     /// Like [`Self::start`], but the worker does no background work, not even a writer's.
     pub(crate) fn start_without_tasks(self) -> Worker {
-        let core = Rc::new(CoreContext::new(Arc::clone(self.store.state()), self.number));
+        let core = Rc::new(CoreContext::new(self.state, self.number));
         let context = |(drive, queue)| DriveContext::new(Rc::clone(&core), drive, Io::new(queue));
         let drives = self.queues.into_iter().enumerate().map(context).collect();
         Worker {
@@ -95,16 +97,21 @@ pub struct Worker {
 impl Worker {
     /// Does the worker's I/O and background work. Returns whether there was any.
     pub fn poll(&mut self, now: Now, events: &mut Events) -> bool {
-        events.retry = self.core.begin_turn(now);
-        if events.retry {
-            events.tokens.extend(self.renewing.take());
-        }
-        let mut worked = self.core.take_work() || events.retry;
+        self.core.begin_turn(now);
+        let mut worked = self.core.take_work();
         for cx in &self.drives {
             worked |= cx.poll(&mut events.tokens);
         }
         self.tasks.poll();
-        worked
+        // A round of group commit takes several requests in a row, and none should wait a turn.
+        for cx in self.drives.iter().filter(|cx| cx.io().has_urgent_write()) {
+            worked |= cx.poll(&mut events.tokens);
+        }
+        events.retry = self.core.take_retry();
+        if events.retry {
+            events.tokens.extend(self.renewing.take());
+        }
+        worked || events.retry
     }
 
     /// Whether recovery is over. Keys may not be looked up or changed before.
@@ -140,7 +147,7 @@ impl Worker {
     ///
     /// # Panics
     /// If the key is longer than [`KEY_BYTES_MAX`].
-    #[inline]
+    #[inline(always)]
     pub fn lookup(&self, space: KeySpace, key: &[u8], want: Want, token: u64) -> Lookup {
         assert!(key.len() <= KEY_BYTES_MAX, "a key is at most {KEY_BYTES_MAX} bytes");
         Lookup::of_key(&self.core, space, key, want, token)
@@ -148,6 +155,7 @@ impl Worker {
 
     /// Starts the read that a new lookup will need, so that it overlaps others. This is optional. A
     /// `bulk` read has a lower priority than other reads.
+    #[inline]
     pub fn start(&self, lookup: &mut Lookup, bulk: bool) {
         if bulk {
             lookup.lower_priority();
@@ -158,6 +166,7 @@ impl Worker {
 
     /// Brings a lookup of `key` up to date. True means that [`Lookup::item`] is the answer as of
     /// now. False means that it waits for the device.
+    #[inline]
     pub fn resolve(&self, lookup: &mut Lookup, key: &[u8]) -> bool {
         self.core.cache_prefetches().issue();
         let cx = self.drive_of(lookup.hash);
@@ -281,6 +290,7 @@ impl Worker {
     }
 
     /// How long is left until `expiry`, or none if that is never.
+    #[inline]
     pub fn seconds_left(&self, expiry: Expiry) -> Option<u32> {
         (expiry != Expiry::NEVER).then(|| expiry.0.saturating_sub(self.state().clock().seconds()))
     }
@@ -319,11 +329,12 @@ impl Worker {
 
     /// Undoes [`UnstartedWorker::start_without_tasks`]. No request may be left in its queues.
     pub(crate) fn into_unstarted(self) -> UnstartedWorker {
-        let (store, number) = (self.store.clone(), self.core.number());
-        let queues: Vec<_> = self.drives.iter().map(|cx| cx.io().clone()).collect();
-        drop(self);
-        let queues = queues.into_iter().map(|io| io.into_scheduler().expect("no request is left"));
-        UnstartedWorker::new(store, number, queues.collect())
+        let Self { tasks, drives, core, store, .. } = self;
+        drop(tasks);
+        let queue = |cx: DriveContext| cx.into_io().into_scheduler().expect("no request is left");
+        let (queues, number) = (drives.into_iter().map(queue).collect(), core.number());
+        let state = Rc::into_inner(core).expect("its drives are gone").into_store();
+        UnstartedWorker { queues, store, state, number }
     }
 
     /// Runs the worker until `task` ends, and calls `each_turn` meanwhile. Returns none if recovery

@@ -1,7 +1,8 @@
-//! The work that no request asks for: recovery, writing and flushing, reclaim, and discards.
+//! The work that no request asks for: recovery, writing and flushing, reclaim, discards, and
+//! releasing RAM.
 //!
 //! Each is an `async` function that a core polls on every turn of its loop. Every core can recover
-//! and reclaim. One core for each drive is its writer, which also discards.
+//! and reclaim. One core for each drive is its writer, which also discards and releases.
 
 pub mod catalog_file;
 mod discard;
@@ -9,6 +10,7 @@ mod flusher;
 mod lease;
 mod reclaim;
 pub mod recovery;
+mod release;
 mod writer;
 
 use std::cell::Cell;
@@ -74,6 +76,7 @@ impl Tasks {
                     writer::run(&cx, &shared.recovery, shared.catalog_files[cx.number()]).await;
                 }));
                 tasks.optional.push(Box::pin(discard::run(drive.clone())));
+                tasks.optional.push(Box::pin(release::run(drive.clone())));
             }
         }
         tasks

@@ -2,9 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering, fence};
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 const AWAKE: u8 = 0;
@@ -16,18 +17,23 @@ const RUNG: u8 = 2;
 #[derive(Debug)]
 pub struct Doorbell {
     event: OwnedFd,
-    state: AtomicU8,
+    state: CachePadded<AtomicU8>,
 }
 
 impl Doorbell {
     pub(crate) fn new() -> io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { event, state: AtomicU8::new(AWAKE) })
+        Ok(Self { event, state: AtomicU8::new(AWAKE).into() })
     }
 
     /// Wakes the core, or makes it skip its next sleep.
     pub fn ring(&self) {
-        if self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP {
+        // A busy core's bell stays rung, and is then only read. This fence pairs with the one after
+        // a sleep, so that the core sees the work if it has reset the bell meanwhile.
+        fence(Ordering::SeqCst);
+        if self.state.load(Ordering::Relaxed) != RUNG
+            && self.state.swap(RUNG, Ordering::AcqRel) == ASLEEP
+        {
             // The only failure is a full counter, which is readable already.
             let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
         }
@@ -41,6 +47,7 @@ impl Doorbell {
             let _ = rustix::io::read(&self.event, &mut [0; 8]);
         }
         self.state.swap(AWAKE, Ordering::AcqRel);
+        fence(Ordering::SeqCst);
     }
 
     /// Whether the bell has rung since the last call.

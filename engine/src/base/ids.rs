@@ -8,6 +8,8 @@ use crate::base::limits::DRIVES_MAX;
 
 /// The id range is split into regions of 2^42 ids, which is more than one run can use.
 const REGION_BITS: u32 = 42;
+/// Only damage could ask for more.
+const ID_MAX: u64 = 1 << 62;
 
 /// The number that a record carries to name its tenant. A deleted tenant's id is reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,7 +44,7 @@ impl Ids {
     /// first present drive, selects a fresh region. Two runs with the same `side` share a drive, so
     /// the later run sees the earlier run's ceiling.
     pub fn resume(ceiling: u64, side: Option<usize>) -> Self {
-        let ceiling = ceiling.clamp(1, 1 << 62);
+        let ceiling = ceiling.clamp(1, ID_MAX);
         let next = side.map_or(ceiling, |side| {
             let region =
                 ((ceiling >> REGION_BITS) + 1).next_multiple_of(DRIVES_MAX as u64) + side as u64;
@@ -52,7 +54,13 @@ impl Ids {
         Self(AtomicU64::new(next).into())
     }
 
+    /// Whoever takes an id sees what was done before each earlier call.
     pub fn take(&self, count: u64) -> u64 {
-        self.0.fetch_add(count, Ordering::Relaxed)
+        self.0.fetch_add(count, Ordering::AcqRel)
+    }
+
+    /// Gives out no id below `first` from now on.
+    pub fn skip_to(&self, first: u64) {
+        self.0.fetch_max(first.min(ID_MAX), Ordering::AcqRel);
     }
 }

@@ -3,7 +3,6 @@
 
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -145,6 +144,14 @@ impl<T: Atom> Array<T> {
         let _ = self.advise(items.start * size_of::<T>()..size_of_val(&self[..items.end]), advice);
     }
 
+    /// Gives the items their pages now, which is quicker than a fault for each. Kernels before 5.14
+    /// refuse.
+    pub fn populate(&self, items: Range<usize>) {
+        let start = items.start * size_of::<T>();
+        let bytes = start - start % rustix::param::page_size()..size_of_val(&self[..items.end]);
+        let _ = self.advise(bytes, Advice::LinuxPopulateWrite);
+    }
+
     /// Sets items to zero. Giving their pages back is much quicker than writing to them.
     pub fn release(&self, items: Range<usize>) {
         let (size, page) = (size_of::<T>(), rustix::param::page_size());
@@ -171,51 +178,10 @@ impl<T: Atom> Array<T> {
 impl<T: Atom> std::ops::Deref for Array<T> {
     type Target = [T];
 
+    #[inline]
     fn deref(&self) -> &[T] {
         // SAFETY: the memory is aligned, holds `len` items, and zero is a valid one.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.len) }
-    }
-}
-
-/// Prefetches the cache line of `word`.
-#[inline]
-pub(crate) fn prefetch(word: *const AtomicU64) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch of any address has no effect on the program's state, and every x86-64
-    // has SSE.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(word.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = word;
-}
-
-/// Prefetches that are collected and then issued back to back. A prefetch that misses the TLB
-/// stalls the processor, but page-table walks that start together overlap.
-pub(crate) struct Prefetches {
-    words: [Cell<*const AtomicU64>; 48],
-    len: Cell<usize>,
-}
-
-impl Default for Prefetches {
-    fn default() -> Self {
-        Self { words: [const { Cell::new(ptr::null()) }; _], len: Cell::new(0) }
-    }
-}
-
-impl Prefetches {
-    #[inline]
-    pub fn add(&self, word: &AtomicU64) {
-        if self.len.get() == self.words.len() {
-            self.issue();
-        }
-        self.words[self.len.replace(self.len.get() + 1)].set(word);
-    }
-
-    #[inline]
-    pub fn issue(&self) {
-        self.words[..self.len.take()].iter().for_each(|word| prefetch(word.get()));
     }
 }
 

@@ -11,12 +11,12 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
 
 use super::OfferedOn;
 use super::entry::TableEntry;
 use super::item::{self, RecordView};
-use crate::base::memory::{Prefetches, prefetch};
+use crate::base::prefetch::{LINE_BYTES, Prefetches, prefetch};
+use crate::base::shared::{AtomicU64, fence};
 use crate::device::io::Fetched;
 use crate::format::RecordId;
 use crate::log::contents::{Contents, Want};
@@ -29,8 +29,14 @@ const TABLE_DIVISOR: usize = 16;
 const SMALL_DIVISOR: usize = 10;
 /// How many items one insertion may reinsert in the main queue, which bounds its time.
 const MOVES_MAX: usize = 32;
-/// How many cache lines of an item to prefetch. The hardware prefetcher fetches the rest.
-const PREFETCH_LINES: usize = 3;
+/// Items are prefetched this many cache lines at a time, and no further than the second. The
+/// hardware prefetcher fetches the rest.
+const PREFETCH_LINES: usize = 4;
+const PREFETCH_BYTES_MAX: usize = 1280;
+/// A key's new copy takes the old one's place if that leaves at most this fraction of it unused.
+const SLACK_DIVISOR: usize = 4;
+/// A queue takes its RAM in steps of this fraction of the cell.
+const STEP_DIVISOR: usize = 64;
 
 /// A queue of items in a ring of words. None straddles the ring's end.
 struct Ring {
@@ -42,11 +48,13 @@ struct Ring {
     pass: u32,
     /// How many of its words have ever been written.
     used: usize,
+    /// That, in whole steps.
+    resident: usize,
 }
 
 impl Ring {
     fn new(bounds: Range<usize>) -> Self {
-        Self { header: bounds.start, bounds, old: 0..0, pass: 0, used: 0 }
+        Self { header: bounds.start, bounds, old: 0..0, pass: 0, used: 0, resident: 0 }
     }
 
     fn free_words(&self) -> usize {
@@ -74,24 +82,52 @@ pub(super) struct Queues {
     small: Ring,
     main: Ring,
     moves_left: usize,
+    /// Rises whenever an item is written or moved.
+    stamp: u32,
 }
 
 impl Queues {
     pub fn new(cell_words: usize) -> Self {
         let table = cell_words / TABLE_DIVISOR;
         let small = table + (cell_words - table) / SMALL_DIVISOR;
-        Self { small: Ring::new(table..small), main: Ring::new(small..cell_words), moves_left: 0 }
+        Self {
+            small: Ring::new(table..small),
+            main: Ring::new(small..cell_words),
+            moves_left: 0,
+            stamp: 0,
+        }
     }
 
     pub fn is_full(&self) -> bool {
         self.small.used > self.small.bounds.len() / 2
     }
 
-    pub fn used_words(&self) -> usize {
-        match self.small.used + self.main.used {
+    pub fn resident_words(&self) -> usize {
+        match self.small.resident + self.main.resident {
             0 => 0,
             items => items + self.small.bounds.start,
         }
+    }
+
+    /// Counts the steps that the queues have entered since the last call, and returns their words.
+    /// It passes each to `populate`, but not a queue's first, as all cells take that at once.
+    #[inline]
+    pub fn grow(&mut self, mut populate: impl FnMut(Range<usize>)) -> usize {
+        let (before, step) = (self.resident_words(), self.main.bounds.end / STEP_DIVISOR);
+        for ring in [&mut self.small, &mut self.main] {
+            if ring.used > ring.resident {
+                let end = ring.used.next_multiple_of(step).min(ring.bounds.len());
+                if std::mem::replace(&mut ring.resident, end) > 0 {
+                    populate(ring.bounds.start + ring.used..ring.bounds.start + end);
+                }
+            }
+        }
+        self.resident_words() - before
+    }
+
+    fn next_stamp(&mut self) -> u32 {
+        self.stamp = self.stamp.wrapping_add(1);
+        self.stamp
     }
 }
 
@@ -99,13 +135,25 @@ impl Queues {
 pub(super) struct Cell<'a>(pub &'a [AtomicU64]);
 
 impl<'a> Cell<'a> {
-    pub fn expect(self, fingerprint: u32, record_id: RecordId, prefetches: &Prefetches) -> bool {
+    #[inline]
+    pub fn expect(
+        self,
+        fingerprint: u32,
+        record_id: RecordId,
+        bytes: usize,
+        prefetches: &Prefetches,
+    ) -> bool {
         let Some((_, slot)) = self.find(fingerprint, record_id) else { return false };
-        let lines = self.0[slot.offset()..].iter().step_by(LINE_WORDS).take(PREFETCH_LINES);
-        lines.for_each(|word| prefetches.add(word));
+        let (start, mut done) = (self.0.as_ptr().wrapping_add(slot.offset()), 0);
+        while done == 0 || done < bytes.min(PREFETCH_BYTES_MAX) {
+            let line = |number| start.wrapping_byte_add(done + number * LINE_BYTES);
+            prefetches.add::<_, PREFETCH_LINES>(std::array::from_fn(line));
+            done += PREFETCH_LINES * LINE_BYTES;
+        }
         true
     }
 
+    #[inline(always)]
     pub fn read(
         self,
         fingerprint: u32,
@@ -114,7 +162,6 @@ impl<'a> Cell<'a> {
         hold: impl FnOnce(usize) -> Fetched,
     ) -> Option<Contents> {
         let (word, slot) = self.find(fingerprint, record_id)?;
-
         let contents = item::read(&self.0[slot.offset()..], record_id, want, hold)?;
         fence(Acquire);
         let now = TableEntry(word.load(Relaxed));
@@ -148,6 +195,17 @@ impl<'a> Cell<'a> {
                 _ => before.hits() > 0,
             };
         vacate(word, TableEntry::EMPTY);
+        // A copy that is replaced keeps some credit, so that a key which is read now and then
+        // survives a run of writes.
+        let hits = if proven { before.hits().saturating_sub(1) } else { 0 };
+        if before.has_key_of(fresh) && before.offset() != 0 {
+            let (owner, room) = item::outline(&self.0[before.offset()..]);
+            if owner == fingerprint && (room - room / SLACK_DIVISOR..=room).contains(&words) {
+                new.write(fingerprint, &self.0[before.offset()..][..room]);
+                let placed = fresh.placed(before.offset(), queues.next_stamp(), before.hits());
+                return word.store(placed.0, Release);
+            }
+        }
         queues.moves_left = MOVES_MAX;
         // Until the main queue is full, nothing is gained by keeping items out of it.
         let is_filling =
@@ -160,17 +218,14 @@ impl<'a> Cell<'a> {
         };
         let offset = ring.take(words);
         new.write(fingerprint, &self.0[offset..][..words]);
-        // A copy that is replaced keeps some credit, so that a key which is read now and then
-        // survives a run of writes.
-        let hits = if proven { before.hits().saturating_sub(1) } else { 0 };
-        word.store(fresh.placed(offset, ring.pass, hits).0, Release);
+        word.store(fresh.placed(offset, queues.next_stamp(), hits).0, Release);
     }
 
     /// Forgets every item.
     pub fn empty(self, queues: &mut Queues) {
         self.0[..queues.small.bounds.start].iter().for_each(|word| vacate(word, TableEntry::EMPTY));
         for ring in [&mut queues.small, &mut queues.main] {
-            *ring = Ring { pass: ring.pass.wrapping_add(1), ..Ring::new(ring.bounds.clone()) };
+            *ring = Ring::new(ring.bounds.clone());
         }
     }
 
@@ -180,7 +235,7 @@ impl<'a> Cell<'a> {
             queues.small.old.start += len;
             let Some((word, slot)) = owner else { continue };
             if slot.hits() > 0 && self.make_room_in_main(queues, len) {
-                self.move_to(&mut queues.main, word, slot, len, 0);
+                self.move_to_main(queues, word, slot, len, 0);
             } else {
                 vacate(word, slot.placed(0, queues.small.pass, 0));
             }
@@ -188,18 +243,18 @@ impl<'a> Cell<'a> {
     }
 
     /// Returns false if it used up its reinsertions without making enough room.
-    fn make_room_in_main(self, Queues { main, moves_left, .. }: &mut Queues, words: usize) -> bool {
-        while let Some(from) = main.in_the_way_of(words) {
+    fn make_room_in_main(self, queues: &mut Queues, words: usize) -> bool {
+        while let Some(from) = queues.main.in_the_way_of(words) {
             let (len, owner) = self.owner_of(from);
             let stays = owner.filter(|(_, slot)| slot.hits() > 0);
-            if stays.is_some() && *moves_left == 0 {
+            if stays.is_some() && queues.moves_left == 0 {
                 return false;
             }
-            main.old.start += len;
+            queues.main.old.start += len;
             match (stays, owner) {
                 (Some((word, slot)), _) => {
-                    *moves_left -= 1;
-                    self.move_to(main, word, slot, len, slot.hits() - 1);
+                    queues.moves_left -= 1;
+                    self.move_to_main(queues, word, slot, len, slot.hits() - 1);
                 }
                 (None, Some((word, _))) => vacate(word, TableEntry::EMPTY),
                 (None, None) => {}
@@ -209,17 +264,24 @@ impl<'a> Cell<'a> {
     }
 
     /// Within a ring the head is never past the item, so a copy from the front overlaps safely.
-    fn move_to(self, ring: &mut Ring, word: &AtomicU64, slot: TableEntry, len: usize, hits: u8) {
-        let (from, to) = (slot.offset(), ring.take(len));
+    fn move_to_main(
+        self,
+        queues: &mut Queues,
+        word: &AtomicU64,
+        slot: TableEntry,
+        len: usize,
+        hits: u8,
+    ) {
+        let (from, to) = (slot.offset(), queues.main.take(len));
         if from != to {
             vacate(word, TableEntry::EMPTY);
             let pairs = self.0[to..][..len].iter().zip(&self.0[from..]);
             pairs.for_each(|(to, from)| to.store(from.load(Relaxed), Relaxed));
         }
-        word.store(slot.placed(to, ring.pass, hits).0, Release);
+        word.store(slot.placed(to, queues.next_stamp(), hits).0, Release);
     }
 
-    /// The length of the item at `offset`, and its slot if it still has one.
+    /// The room of the item at `offset`, and its slot if it still has one.
     fn owner_of(self, offset: usize) -> (usize, Option<(&'a AtomicU64, TableEntry)>) {
         let (fingerprint, len) = item::outline(&self.0[offset..]);
         self.0.get(offset + len).inspect(|&next| prefetch(next));
@@ -234,27 +296,30 @@ impl<'a> Cell<'a> {
         pass: u32,
     ) -> (&'a AtomicU64, TableEntry) {
         let worth = |slot: TableEntry| match slot {
-            _ if slot.has_key_of(fresh) => (0, 0),
             TableEntry::EMPTY => (1, 0),
             _ if slot.offset() == 0 => (2, !slot.passes_before(pass)),
             _ => (3, slot.hits().into()),
         };
-        self.slots(fingerprint).min_by_key(|&(_, slot)| worth(slot)).expect("a bucket has slots")
+        let least = || self.slots(fingerprint).min_by_key(|&(_, slot)| worth(slot));
+        let own = self.slots(fingerprint).find(|(_, slot)| slot.has_key_of(fresh));
+        own.or_else(least).expect("a bucket has slots")
     }
 
+    #[inline(always)]
     fn find(self, fingerprint: u32, record_id: RecordId) -> Option<(&'a AtomicU64, TableEntry)> {
         let wanted = TableEntry::new(fingerprint, record_id);
         self.slots(fingerprint).find(|(_, slot)| slot.has_record_of(wanted))
     }
 
+    #[inline(always)]
     fn slots(self, fingerprint: u32) -> impl Iterator<Item = (&'a AtomicU64, TableEntry)> {
         self.bucket(fingerprint).iter().map(|word| (word, TableEntry(word.load(Acquire))))
     }
 
-    pub fn bucket(self, fingerprint: u32) -> &'a [AtomicU64] {
-        let buckets = self.0.len() / TABLE_DIVISOR / LINE_WORDS;
-        &self.0[((u64::from(fingerprint) * buckets as u64) >> 32) as usize * LINE_WORDS..]
-            [..LINE_WORDS]
+    #[inline(always)]
+    pub fn bucket(self, fingerprint: u32) -> &'a [AtomicU64; LINE_WORDS] {
+        let (lines, _) = self.0.as_chunks();
+        &lines[((u64::from(fingerprint) * (lines.len() / TABLE_DIVISOR) as u64) >> 32) as usize]
     }
 }
 

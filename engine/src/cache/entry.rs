@@ -1,22 +1,21 @@
 //! An entry of a cell's table, in one word.
 //!
 //! ```text
-//! │ pass: 20 bits │ tag of the record id: 10 │ tag of the key: 14 │ offset: 18 │ hits: 2 │
+//! │ stamp: 20 bits │ tag of the record id: 10 │ tag of the key: 14 │ offset: 18 │ hits: 2 │
 //! ```
 //!
 //! No item is at offset 0. Such a slot is empty, or a ghost: the trace of an item that left the
-//! small queue unread.
+//! small queue unread. A ghost's stamp is the queue's pass in which it left.
 
-use crate::base::hash::mix;
 use crate::format::RecordId;
 
 const HITS_MAX: u64 = 3;
 const OFFSET_SHIFT: u32 = 2;
 const KEY_SHIFT: u32 = 20;
 const RECORD_SHIFT: u32 = 34;
-const PASS_SHIFT: u32 = 44;
+const STAMP_SHIFT: u32 = 44;
 const KEY_MASK: u64 = (1 << RECORD_SHIFT) - (1 << KEY_SHIFT);
-const RECORD_MASK: u64 = (1 << PASS_SHIFT) - (1 << RECORD_SHIFT);
+const RECORD_MASK: u64 = (1 << STAMP_SHIFT) - (1 << RECORD_SHIFT);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct TableEntry(pub u64);
@@ -26,17 +25,18 @@ impl TableEntry {
 
     /// An entry for an item that has no offset yet.
     pub fn new(fingerprint: u32, record_id: RecordId) -> Self {
+        let bits = record_id.address.0 ^ record_id.generation.0.rotate_left(48);
         let record_tag =
-            mix(record_id.address.0 ^ record_id.generation.0.rotate_left(48)) & RECORD_MASK;
+            bits.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - STAMP_SHIFT) & RECORD_MASK;
         Self(u64::from(fingerprint) << KEY_SHIFT & KEY_MASK | record_tag)
     }
 
-    /// The entry for an item at `offset`. The pass number distinguishes it from earlier entries
-    /// with the same offset.
-    pub fn placed(self, offset: usize, pass: u32, hits: u8) -> Self {
+    /// The entry for an item at `offset`. The stamp distinguishes it from earlier entries with the
+    /// same offset.
+    pub fn placed(self, offset: usize, stamp: u32, hits: u8) -> Self {
         let tags = self.0 & (KEY_MASK | RECORD_MASK);
         Self(
-            u64::from(pass) << PASS_SHIFT
+            u64::from(stamp) << STAMP_SHIFT
                 | tags
                 | (offset as u64) << OFFSET_SHIFT
                 | u64::from(hits),
@@ -56,8 +56,8 @@ impl TableEntry {
     }
 
     pub fn passes_before(self, pass: u32) -> u64 {
-        (u64::from(pass) << PASS_SHIFT).wrapping_sub(self.0 >> PASS_SHIFT << PASS_SHIFT)
-            >> PASS_SHIFT
+        (u64::from(pass) << STAMP_SHIFT).wrapping_sub(self.0 >> STAMP_SHIFT << STAMP_SHIFT)
+            >> STAMP_SHIFT
     }
 
     pub fn has_key_of(self, other: Self) -> bool {

@@ -1,16 +1,18 @@
 //! A record as the cache holds it, in whole words.
 //!
 //! ```text
-//! │ fingerprint, length, tenant │ checksum, shape │ address │ generation │ CAS │ flags, expiry │ key… │ value… │
+//! │ fingerprint, length, tenant │ room, shape │ address │ generation │ CAS │ flags, expiry │ key… │ value… │
 //! ```
 //!
-//! A tenant's item has its serial number in one more word, after the value.
+//! A tenant's item has its serial number in one more word, after the value. Its room is the number of
+//! words up to the next item, which is more than it needs if it has replaced a longer one.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::words::{WORD_BYTES, load, store};
 use crate::base::clock::Expiry;
 use crate::base::ids::TenantId;
+use crate::base::shared::AtomicU64;
 use crate::device::io::Fetched;
 use crate::format::RecordId;
 use crate::format::record::RecordHeader;
@@ -18,7 +20,6 @@ use crate::log::contents::{Contents, Want};
 
 const HEADER_WORDS: usize = 6;
 const TENANT_SHIFT: u32 = 17;
-const WORD_BYTES: usize = size_of::<u64>();
 
 /// A sound record, whose value is as it was before any compression.
 pub(crate) struct RecordView<'a> {
@@ -33,13 +34,14 @@ impl RecordView<'_> {
         words(self.header.shape(), self.value.len())
     }
 
+    /// `out` is all of its room.
     pub(super) fn write(&self, fingerprint: u32, out: &[AtomicU64]) {
         let fields = [
             join(
                 fingerprint,
                 self.value.len() as u32 | u32::from(self.header.tenant.0) << TENANT_SHIFT,
             ),
-            join(self.header.value_crc, self.header.shape()),
+            join(out.len() as u32, self.header.shape()),
             self.record_id.address.0,
             self.record_id.generation.0,
             self.header.cas,
@@ -55,14 +57,14 @@ impl RecordView<'_> {
     }
 }
 
-/// The fingerprint and the length of the item that starts `words`.
+/// The fingerprint and the room of the item that starts `item`.
 pub(super) fn outline(item: &[AtomicU64]) -> (u32, usize) {
-    let ((fingerprint, value_bytes), (_, shape)) = (split(&item[0]), split(&item[1]));
-    (fingerprint, words(shape, (value_bytes % (1 << TENANT_SHIFT)) as usize))
+    (split(&item[0]).0, split(&item[1]).0 as usize)
 }
 
 /// Copies an item out, if it is the record at `record_id`. A writer may be overwriting these words,
 /// so the caller must check that the item's slot is unchanged before it trusts the result.
+#[inline(always)]
 pub(super) fn read(
     item: &[AtomicU64],
     record_id: RecordId,
@@ -75,7 +77,7 @@ pub(super) fn read(
     {
         return None;
     }
-    let ((value_crc, shape), (flags, expiry)) = (split(&fields[1]), split(&fields[5]));
+    let ((_, shape), (flags, expiry)) = (split(&fields[1]), split(&fields[5]));
     let (cas, (_, length)) = (fields[4].load(Relaxed), split(&fields[0]));
     let (tenant, value_bytes) =
         (TenantId((length >> TENANT_SHIFT) as u16), length % (1 << TENANT_SHIFT));
@@ -89,7 +91,6 @@ pub(super) fn read(
         cas,
         flags,
         expiry: Expiry(expiry),
-        value_crc,
         ..RecordHeader::of_shape(shape)
     };
     let key_bytes = usize::from(header.key_bytes);
@@ -98,9 +99,7 @@ pub(super) fn read(
         start..start + if want.includes_value_of(&header) { value_bytes as usize } else { 0 };
     let body = body.get(..value.end.div_ceil(WORD_BYTES))?;
     let mut bytes = hold(body.len() * WORD_BYTES);
-    for (out, word) in bytes.as_chunks_mut().0.iter_mut().zip(body) {
-        *out = word.load(Relaxed).to_ne_bytes();
-    }
+    load(body, bytes.as_chunks_mut().0);
     Some(Contents { header, bytes, key: 0..key_bytes, value: Some(value) })
 }
 
@@ -108,16 +107,6 @@ fn words(shape: u32, value_bytes: usize) -> usize {
     let key_words = usize::from(RecordHeader::of_shape(shape).key_bytes).div_ceil(WORD_BYTES);
     let serial_words = usize::from(RecordHeader::has_serial(shape));
     HEADER_WORDS + key_words + value_bytes.div_ceil(WORD_BYTES) + serial_words
-}
-
-fn store(bytes: &[u8], out: &[AtomicU64]) {
-    let (whole, rest) = bytes.as_chunks();
-    out.iter().zip(whole).for_each(|(word, bits)| word.store(u64::from_ne_bytes(*bits), Relaxed));
-    if !rest.is_empty() {
-        let mut last = [0; WORD_BYTES];
-        last[..rest.len()].copy_from_slice(rest);
-        out[whole.len()].store(u64::from_ne_bytes(last), Relaxed);
-    }
 }
 
 fn join(low: u32, high: u32) -> u64 {

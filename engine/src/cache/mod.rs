@@ -12,16 +12,20 @@
 mod cell;
 mod entry;
 mod item;
+mod words;
 
 use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 
 use cell::{Cell, Queues};
+use crossbeam_utils::CachePadded;
 pub(crate) use item::RecordView;
 use parking_lot::Mutex;
 
 use crate::base::hash::{KeyHash, mix};
-use crate::base::memory::{Array, Pages, Prefetches};
+use crate::base::memory::Pages;
+use crate::base::prefetch::Prefetches;
+use crate::base::shared::{Array, AtomicU64, AtomicUsize};
 use crate::device::io::Fetched;
 use crate::format::RecordId;
 use crate::log::contents::{Contents, Want};
@@ -35,15 +39,24 @@ const CELL_BYTES_MAX: usize = 2 << 20;
 pub(crate) enum OfferedOn {
     Read,
     Write,
+    /// A write of a new key, amid many and no reads. It is not worth another item's place.
+    Load,
+}
+
+/// Where a key's copy would be, for as long as the number of cells stays the same.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Place {
+    cell: u32,
+    fingerprint: u32,
 }
 
 pub(crate) struct HotCache {
     words: Array<AtomicU64>,
     cell_words: usize,
-    queues: Box<[Mutex<Queues>]>,
-
+    queues: Box<[CachePadded<Mutex<Queues>>]>,
     /// How many cells are in use.
     live: AtomicUsize,
+    resident_words: CachePadded<AtomicUsize>,
     /// The RAM that the cache and the index may take together.
     shared_bytes: usize,
 }
@@ -57,17 +70,16 @@ impl HotCache {
             // stall for its zeroing.
             words: Array::zeroed(cells * cell_words, Pages::Small)?,
             cell_words,
-            queues: (0..cells).map(|_| Mutex::new(Queues::new(cell_words))).collect(),
-
+            queues: (0..cells).map(|_| Mutex::new(Queues::new(cell_words)).into()).collect(),
             live: AtomicUsize::new(0),
+            resident_words: CachePadded::default(),
             shared_bytes,
         })
     }
 
     /// The RAM that the cache takes now.
     pub fn resident_bytes(&self) -> usize {
-        self.queues.iter().map(|queues| queues.lock().used_words()).sum::<usize>()
-            * size_of::<u64>()
+        self.resident_words.load(Ordering::Relaxed) * size_of::<u64>()
     }
 
     /// The RAM that is left for the cache once the index and any loans have `taken_bytes`.
@@ -86,74 +98,88 @@ impl HotCache {
             let queues = &mut self.queues[number].lock();
             let words = number * self.cell_words..(number + 1) * self.cell_words;
             self.words.allow_huge_pages(words.clone(), false);
-            if queues.used_words() > 0 {
+            if let words @ 1.. = queues.resident_words() {
+                self.resident_words.fetch_sub(words, Ordering::Relaxed);
                 self.cell(number).empty(queues);
             }
             self.words.release(words);
         }
     }
 
-    /// A word of the cache line that a search for `hash` starts with.
-    pub fn line_of(&self, hash: KeyHash) -> Option<&AtomicU64> {
-        self.place_of(hash).map(|(number, fingerprint)| &self.cell(number).bucket(fingerprint)[0])
-    }
-
-    /// Whether [`Self::read`] is likely to succeed. If so, the copy is added to `prefetches`.
-    pub fn prefetch_if_present(
-        &self,
-        hash: KeyHash,
-        record_id: RecordId,
-        prefetches: &Prefetches,
-    ) -> bool {
-        self.place_of(hash).is_some_and(|(number, fingerprint)| {
-            self.cell(number).expect(fingerprint, record_id, prefetches)
-        })
-    }
-
-    /// The record at `record_id`, whose entry in the index is under `hash`. `hold` allocates a
-    /// buffer of the given size for the copy.
-    pub fn read(
-        &self,
-        hash: KeyHash,
-        record_id: RecordId,
-        want: Want,
-        hold: impl FnOnce(usize) -> Fetched,
-    ) -> Option<Contents> {
-        let (number, fingerprint) = self.place_of(hash)?;
-        self.cell(number).read(fingerprint, record_id, want, hold)
-    }
-
-    /// Takes a copy of a sound record, unless that would mean waiting.
-    pub fn offer(&self, hash: KeyHash, record: &RecordView<'_>, occasion: OfferedOn) {
-        let Some((number, fingerprint)) = self.place_of(hash) else { return };
-        let Some(queues) = &mut self.queues[number].try_lock() else { return };
-        // Under the lock, so that a cell which has been given back stays untouched.
-        if number < self.live.load(Ordering::Relaxed) {
-            let was_full = queues.is_full();
-            self.cell(number).insert(queues, fingerprint, record, occasion);
-            // Cells fill evenly, so when one is full huge pages waste nothing.
-            if number == 0 && queues.is_full() && !was_full {
-                self.words
-                    .allow_huge_pages(0..self.live.load(Ordering::Relaxed) * self.cell_words, true);
-            }
-        }
-    }
-
-    /// A key's cell, and its fingerprint there. A key whose cell is out of use is rehashed among
+    /// A key's place, if the cache has any cells. A key whose cell is out of use is rehashed among
     /// the cells before that one, so giving up a cell moves no other cell's keys.
-    fn place_of(&self, hash: KeyHash) -> Option<(usize, u32)> {
+    #[inline]
+    pub fn place_of(&self, hash: KeyHash) -> Option<Place> {
         let live = Some(self.live.load(Ordering::Relaxed)).filter(|&live| live > 0)?;
-        let (mut bits, mut number) = (mix(hash.place), self.queues.len());
+        let (mut bits, mut cell) = (mix(hash.place), self.queues.len());
         let fingerprint = bits as u32;
         loop {
-            number = (((bits >> 32) * number as u64) >> 32) as usize;
-            if number < live {
-                return Some((number, fingerprint));
+            cell = (((bits >> 32) * cell as u64) >> 32) as usize;
+            if cell < live {
+                return Some(Place { cell: cell as u32, fingerprint });
             }
             bits = mix(bits);
         }
     }
 
+    /// A word of the cache line that a search starts with.
+    #[inline]
+    pub fn line_of(&self, place: Place) -> *const AtomicU64 {
+        self.cell(place.cell as usize).bucket(place.fingerprint).as_ptr()
+    }
+
+    /// Whether [`Self::read`] is likely to succeed. If so, about the first `bytes` of the copy are
+    /// prefetched.
+    #[inline]
+    pub fn prefetch_if_present(
+        &self,
+        place: Place,
+        record_id: RecordId,
+        bytes: usize,
+        prefetches: &Prefetches,
+    ) -> bool {
+        self.cell(place.cell as usize).expect(place.fingerprint, record_id, bytes, prefetches)
+    }
+
+    /// The record at `record_id`. `hold` allocates a buffer of the given size for the copy.
+    #[inline(always)]
+    pub fn read(
+        &self,
+        place: Place,
+        record_id: RecordId,
+        want: Want,
+        hold: impl FnOnce(usize) -> Fetched,
+    ) -> Option<Contents> {
+        self.cell(place.cell as usize).read(place.fingerprint, record_id, want, hold)
+    }
+
+    /// Takes a copy of a sound record, whose entry in the index is under `hash`, unless that would
+    /// mean waiting.
+    pub fn offer(&self, hash: KeyHash, record: &RecordView<'_>, occasion: OfferedOn) {
+        let Some(Place { cell, fingerprint }) = self.place_of(hash) else { return };
+        let number = cell as usize;
+        let Some(queues) = &mut self.queues[number].try_lock() else { return };
+        let was_full = queues.is_full();
+        // Under the lock, so that a cell which has been given back stays untouched.
+        if number >= self.live.load(Ordering::Relaxed) || (was_full && occasion == OfferedOn::Load)
+        {
+            return;
+        }
+        self.cell(number).insert(queues, fingerprint, record, occasion);
+        let start = number * self.cell_words;
+        let grown =
+            queues.grow(|words| self.words.populate(start + words.start..start + words.end));
+        if grown > 0 {
+            self.resident_words.fetch_add(grown, Ordering::Relaxed);
+        }
+        // Cells fill evenly, so when one is full huge pages waste nothing.
+        if number == 0 && queues.is_full() && !was_full {
+            let words = self.live.load(Ordering::Relaxed) * self.cell_words;
+            self.words.allow_huge_pages(0..words, true);
+        }
+    }
+
+    #[inline]
     fn cell(&self, number: usize) -> Cell<'_> {
         Cell(&self.words[number * self.cell_words..][..self.cell_words])
     }

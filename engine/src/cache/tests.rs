@@ -5,6 +5,8 @@ use crate::format::record::{Kind, RecordHeader};
 use crate::format::{Address, Generation};
 
 const MIB: usize = 1 << 20;
+/// From this key on, values are small, and a key's versions have the same size.
+const SMALL: u64 = 1 << 30;
 
 fn cache(bytes: usize) -> HotCache {
     let cache = HotCache::new(bytes, bytes).unwrap();
@@ -27,7 +29,8 @@ impl Version {
 
     fn value(self) -> Vec<u8> {
         let bits = mix(self.0 ^ self.1 << 32);
-        vec![bits as u8; (bits >> 32) as usize % 2000]
+        let usual_bytes = self.0 as usize % 2 * 16 + 16;
+        vec![bits as u8; if self.0 >= SMALL { usual_bytes } else { (bits >> 32) as usize % 2000 }]
     }
 
     fn offer(self, cache: &HotCache, occasion: OfferedOn) {
@@ -43,9 +46,8 @@ impl Version {
     /// Whether it is a hit, which must be exact.
     fn read(self, cache: &HotCache) -> bool {
         let hold = |bytes| Fetched::Copied(vec![0; bytes].into());
-        let Some(copy) = cache.read(self.hash(), self.record_id(), Want::Hit, hold) else {
-            return false;
-        };
+        let read = |place| cache.read(place, self.record_id(), Want::Hit, hold);
+        let Some(copy) = cache.place_of(self.hash()).and_then(read) else { return false };
         assert_eq!((copy.header.cas, copy.key()), (self.1, &self.0.to_le_bytes()[..5]));
         assert_eq!(copy.value(), Some(&self.value()[..]));
         true
@@ -83,6 +85,27 @@ fn a_scan_or_a_load_leaves_the_hot_items_where_they_are() {
 }
 
 #[test]
+fn overwrites_take_no_more_room() {
+    let cache = cache(4 * MIB);
+    let write = |version| {
+        (SMALL..SMALL + 2000).for_each(|key| Version(key, version).offer(&cache, OfferedOn::Write));
+        cache.resident_bytes()
+    };
+    let first_bytes = write(1);
+    assert!((2..20).all(|version| write(version) == first_bytes));
+    assert!((SMALL..SMALL + 2000).all(|key| Version(key, 19).read(&cache)));
+}
+
+#[test]
+fn a_load_fills_the_cache_and_then_leaves_it_alone() {
+    let cache = cache(2 * MIB);
+    (0..4000).for_each(|key| Version(key, 1).offer(&cache, OfferedOn::Load));
+    let held =
+        |keys: std::ops::Range<u64>| keys.filter(|&key| Version(key, 1).read(&cache)).count();
+    assert_eq!((held(0..1500), held(2000..4000)), (1500, 0));
+}
+
+#[test]
 fn it_beats_an_exact_lru_of_its_size_on_skewed_reads() {
     let (cache, mut random) = (cache(2 * MIB), fastrand::Rng::with_seed(1));
     let mut lru = std::collections::VecDeque::new();
@@ -117,7 +140,9 @@ fn it_gives_way_to_the_index_and_keeps_the_rest() {
 #[test]
 fn a_reader_never_gets_part_of_an_item_that_is_being_overwritten() {
     let (cache, stop) = (cache(32 << 10), AtomicBool::new(false));
-    let draw = |random: &mut fastrand::Rng| Version(random.u64(..30), random.u64(..2));
+    let draw = |random: &mut fastrand::Rng| {
+        Version(random.u64(..30) + u64::from(random.bool()) * SMALL, random.u64(..2))
+    };
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let mut random = fastrand::Rng::with_seed(1);
@@ -134,4 +159,31 @@ fn a_reader_never_gets_part_of_an_item_that_is_being_overwritten() {
         stop.store(true, Ordering::Relaxed);
         assert!(hits.unwrap() > 1000);
     });
+}
+
+/// Reads one small item while `change` runs, in every order with up to two switches.
+#[cfg(feature = "loom")]
+fn check_model(change: fn(&HotCache)) {
+    let mut model = loom::model::Builder::new();
+    (model.preemption_bound, model.max_branches) = (Some(2), 100_000);
+    model.check(move || {
+        let cache = std::sync::Arc::new(cache(CELL_BYTES_MIN));
+        Version(SMALL, 1).offer(&cache, OfferedOn::Write);
+        let shared = std::sync::Arc::clone(&cache);
+        let reader = loom::thread::spawn(move || Version(SMALL, 1).read(&shared));
+        change(&cache);
+        reader.join().unwrap();
+    });
+}
+
+#[test]
+#[cfg(feature = "loom")]
+fn loom_a_reader_never_gets_part_of_an_overwrite() {
+    check_model(|cache| Version(SMALL, 2).offer(cache, OfferedOn::Write));
+}
+
+#[test]
+#[cfg(feature = "loom")]
+fn loom_a_reader_never_gets_part_of_a_cell_that_is_given_back() {
+    check_model(|cache| cache.fit(CELL_BYTES_MIN));
 }

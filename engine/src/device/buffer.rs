@@ -8,6 +8,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
+use crossbeam_utils::CachePadded;
+
 use crate::base::memory::{Array, Pages};
 
 pub(crate) const PAGE_BYTES: usize = 4096;
@@ -44,17 +46,19 @@ impl Region {
 }
 
 /// Hands out runs of pages from a region, to any thread.
+#[repr(align(128))]
 pub(crate) struct Pool {
     region: Region,
-    /// A set bit is a free page.
-    free: Box<[AtomicU64]>,
+    /// A set bit is a free page. No two cores' pools may share a cache line.
+    free: Box<[CachePadded<AtomicU64>]>,
 }
 
 impl Pool {
     /// The region's size must be a multiple of [`BUFFER_BYTES_MAX`].
     pub fn new(region: Region) -> Arc<Self> {
         assert!(region.bytes.is_multiple_of(BUFFER_BYTES_MAX));
-        let free = (0..region.bytes / BUFFER_BYTES_MAX).map(|_| AtomicU64::new(u64::MAX)).collect();
+        let free =
+            (0..region.bytes / BUFFER_BYTES_MAX).map(|_| AtomicU64::new(u64::MAX).into()).collect();
         Arc::new(Self { region, free })
     }
 

@@ -23,6 +23,9 @@ pub(crate) struct Pointer {
 }
 
 impl Pointer {
+    /// By how much [`Self::size_bytes_max`] is too large, on average.
+    pub const EXCESS_BYTES_MEAN: usize = SECTOR_BYTES as usize / 2;
+
     pub fn new(address: Address, size_bytes: usize, reads: Reads) -> Self {
         let sectors = (address.0 % SECTOR_BYTES + size_bytes as u64).div_ceil(SECTOR_BYTES);
         Self { address, sectors: sectors.try_into().expect("a record is under 128 KiB"), reads }

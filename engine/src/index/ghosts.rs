@@ -6,11 +6,11 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use super::Footprint;
 use crate::base::hash::{KeyHash, mix};
-use crate::base::memory::{Array, Pages};
+use crate::base::memory::Pages;
+use crate::base::shared::{Array, AtomicU8, AtomicUsize};
 
 const WAS_MISSED: u8 = 0x80;
 

@@ -4,6 +4,7 @@
 //! its tag, so entries can move without their keys. The table grows in place as keys arrive. Any
 //! core may search at any time; changes are made under the partition's lock.
 
+mod clear;
 mod entry;
 mod ghosts;
 mod probe;
@@ -11,12 +12,15 @@ mod reads;
 mod rebuild;
 mod room;
 mod shape;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 
 use arrayvec::ArrayVec;
+use clear::Stale;
 use crossbeam_utils::CachePadded;
 use entry::Packing;
 pub(crate) use entry::Pointer;
@@ -27,7 +31,9 @@ pub(crate) use rebuild::{Aside, Rebuild};
 use shape::Shape;
 
 use crate::base::hash::KeyHash;
-use crate::base::memory::{Array, Pages, Prefetches};
+use crate::base::memory::Pages;
+use crate::base::prefetch::Prefetches;
+use crate::base::shared::{Array, AtomicU8, AtomicU64, AtomicUsize, fence};
 use crate::format::Address;
 
 const BUCKET_SLOTS: usize = 8;
@@ -72,15 +78,12 @@ pub(crate) struct Index {
     probe: Probe,
     footprint: Footprint,
     ghosts: Ghosts,
-    version: CachePadded<Version>,
-    len: CachePadded<AtomicUsize>,
-}
-
-struct Version {
-    /// Rises after an entry is copied to another bucket and before its old slot is reused. A
-    /// search that saw no rise missed nothing.
-    moves: AtomicU64,
     shape: AtomicUsize,
+    /// Rises after an entry is copied to another bucket and before its old slot is reused. A
+    /// search that saw no rise missed nothing. One that finds its entry does not look here.
+    moves: CachePadded<AtomicU64>,
+    len: CachePadded<AtomicUsize>,
+    stale: Stale,
 }
 
 impl Index {
@@ -95,8 +98,10 @@ impl Index {
             probe: Probe::detect(),
             footprint: footprint.clone(),
             ghosts: Ghosts::new(full.buckets * BUCKET_BYTES / Ghosts::INDEX_BYTES_EACH, footprint)?,
-            version: CachePadded::new(Version { moves: AtomicU64::new(0), shape }),
+            shape,
+            moves: CachePadded::default(),
             len: CachePadded::default(),
+            stale: Stale::default(),
         };
         footprint.0.fetch_add(index.resident_bytes(full.smallest()), Ordering::Relaxed);
         Ok(index)
@@ -135,47 +140,93 @@ impl Index {
 
     pub fn prefetch(&self, hashes: impl Iterator<Item = KeyHash>) {
         let prefetches = Prefetches::default();
-        hashes.flat_map(|hash| self.lines_of(hash)).for_each(|word| prefetches.add(word));
+        hashes.for_each(|hash| prefetches.add(self.lines_of(hash)));
         prefetches.issue();
     }
 
     /// A word of each cache line that a search would read.
     #[inline]
-    pub fn lines_of(&self, hash: KeyHash) -> [&AtomicU64; 2] {
-        self.buckets_of(hash).map(|bucket| &self.words[bucket * BUCKET_SLOTS])
+    pub fn lines_of(&self, hash: KeyHash) -> [*const AtomicU64; 2] {
+        let ([first, second], start) = (self.buckets_of(hash), self.words.as_ptr());
+        [start.wrapping_add(first * BUCKET_SLOTS), start.wrapping_add(second * BUCKET_SLOTS)]
+    }
+
+    pub fn candidates(&self, hash: KeyHash) -> Candidates {
+        loop {
+            let (moves, mut found) = (self.moves.load(Ordering::Acquire), Candidates::new());
+            self.glance(hash, |slot, pointer| {
+                found.push((slot, pointer));
+                None::<()>
+            });
+            if self.is_unmoved_since(moves) {
+                return found;
+            }
+        }
+    }
+
+    /// What `pick` makes of the first candidate that it accepts. It may be shown one more than once.
+    #[inline(always)]
+    pub fn search<T>(
+        &self,
+        hash: KeyHash,
+        mut pick: impl FnMut(Slot, Pointer) -> Option<T>,
+    ) -> Option<T> {
+        let mut moves = None;
+        loop {
+            let found = self.glance(hash, &mut pick);
+            if found.is_some() || moves.is_some_and(|moves| self.is_unmoved_since(moves)) {
+                return found;
+            }
+            moves = Some(self.moves.load(Ordering::Acquire));
+        }
+    }
+
+    /// Like [`Self::search`], but it may overlook an entry that another core is moving.
+    #[inline(always)]
+    pub fn glance<T>(
+        &self,
+        hash: KeyHash,
+        mut pick: impl FnMut(Slot, Pointer) -> Option<T>,
+    ) -> Option<T> {
+        let ((mask, wanted), buckets) = (self.packing.pattern(hash), self.buckets_of(hash));
+        let mut matches = self.matches(buckets, mask, wanted);
+        if buckets[0] == buckets[1] {
+            matches >>= BUCKET_SLOTS;
+        }
+        while matches != 0 {
+            let bit = matches.trailing_zeros();
+            let bucket = if bit < BUCKET_SLOTS as u32 { buckets[0] } else { buckets[1] };
+            let slot = Slot::at(bucket, bit % BUCKET_SLOTS as u32);
+            if let Some(found) = self.tagged(slot, hash).and_then(|pointer| pick(slot, pointer)) {
+                return Some(found);
+            }
+            matches &= matches - 1;
+        }
+        None
+    }
+
+    /// What a slot from an earlier search holds now, if that has the tag of `hash`.
+    #[inline]
+    pub fn revisit(&self, slot: Slot, hash: KeyHash) -> Option<Pointer> {
+        (slot.0 < self.shape().buckets * BUCKET_SLOTS).then(|| self.tagged(slot, hash))?
     }
 
     #[inline]
-    pub fn candidates(&self, hash: KeyHash) -> Candidates {
+    fn tagged(&self, slot: Slot, hash: KeyHash) -> Option<Pointer> {
         let (mask, wanted) = self.packing.pattern(hash);
-        let mut found = Candidates::new();
-        loop {
-            let moves = self.version.moves.load(Ordering::Acquire);
-            let buckets = self.buckets_of(hash);
-            let mut matches = self.matches(buckets, mask, wanted);
-            if buckets[0] == buckets[1] {
-                matches >>= BUCKET_SLOTS;
-            }
-            while matches != 0 {
-                let bit = matches.trailing_zeros();
-                let slot =
-                    Slot::at(buckets[bit as usize / BUCKET_SLOTS], bit % BUCKET_SLOTS as u32);
-                let word = self.words[slot.0].load(Ordering::Acquire);
-                if word & mask == wanted && word != 0 {
-                    found.push((slot, self.packing.unpack(word)));
-                }
-                matches &= matches - 1;
-            }
-            if self.version.moves.load(Ordering::Acquire) == moves {
-                return found;
-            }
-            found.clear();
-        }
+        let word = self.words[slot.0].load(Ordering::Acquire);
+        (word & mask == wanted && word != 0).then(|| self.packing.unpack(word))
+    }
+
+    #[inline]
+    fn is_unmoved_since(&self, moves: u64) -> bool {
+        fence(Ordering::Acquire);
+        self.moves.load(Ordering::Relaxed) == moves
     }
 
     /// The entry of the record at `address`.
     pub fn find(&self, hash: KeyHash, address: Address) -> Option<(Slot, Pointer)> {
-        self.candidates(hash).iter().find(|(_, pointer)| pointer.address == address).copied()
+        self.search(hash, |slot, pointer| (pointer.address == address).then_some((slot, pointer)))
     }
 
     /// Counts a read, without the lock. A count that races with a change is lost, which is
@@ -217,24 +268,20 @@ impl Index {
         }
     }
 
-    /// Removes every entry, and gives the RAM back.
-    pub fn clear(&self) {
-        if self.len.swap(0, Ordering::Relaxed) != 0 || self.shape().buckets > self.full.columns {
-            self.words.release(0..self.words.len());
-            self.rows.release(0..self.rows.len());
-            self.reshape(self.full.smallest());
-        }
-    }
-
+    #[inline]
     fn shape(&self) -> Shape {
-        Shape::unpack(self.full.columns, self.version.shape.load(Ordering::Acquire))
+        Shape::unpack(self.full.columns, self.shape.load(Ordering::Acquire))
     }
 
     fn reshape(&self, new: Shape) {
         let growth = self.resident_bytes(new).wrapping_sub(self.resident_bytes(self.shape()));
         self.footprint.0.fetch_add(growth, Ordering::Relaxed);
-        self.version.shape.store(new.pack(), Ordering::Release);
-        self.version.moves.fetch_add(1, Ordering::Release);
+        self.shape.store(new.pack(), Ordering::Release);
+        self.count_move();
+    }
+
+    fn count_move(&self) {
+        self.moves.store(self.moves.load(Ordering::Relaxed) + 1, Ordering::Release);
     }
 
     #[inline(always)]
@@ -252,93 +299,7 @@ impl Index {
     #[inline(always)]
     fn buckets_of(&self, hash: KeyHash) -> [usize; 2] {
         let shape = self.shape();
-        shape.homes(hash, self.packing).map(|home| shape.bucket(home))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::AtomicBool;
-
-    use super::*;
-    use crate::base::hash::mix;
-
-    fn key(number: u64) -> (KeyHash, Pointer) {
-        let hash = KeyHash { place: mix(number), tag: mix(!number) as u32 };
-        (hash, Pointer::new(Address((number + 1) * 8), 100, Reads::None))
-    }
-
-    fn insert(index: &Index, number: u64) -> bool {
-        let (hash, pointer) = key(number);
-        index.vacancy(hash).inspect(|&slot| index.set(slot, hash, pointer)).is_some()
-    }
-
-    fn find(index: &Index, number: u64) -> Option<Slot> {
-        let (hash, pointer) = key(number);
-        index.find(hash, pointer.address).map(|(slot, _)| slot)
-    }
-
-    #[test]
-    fn it_fills_to_its_limit_and_loses_nothing_on_any_size_of_device() {
-        for device_bytes in [16 << 20, 4 << 40, 64 << 40] {
-            let index = Index::new(10_007, device_bytes, &Footprint::default()).unwrap();
-            let stored = (0..).take_while(|&number| insert(&index, number)).count();
-            assert_eq!(stored, 9984 * BUCKET_SLOTS * FULL_PERCENT / 100);
-            assert!((0..stored as u64).all(|number| find(&index, number).is_some()));
-        }
-    }
-
-    #[test]
-    fn it_takes_memory_as_keys_arrive_and_gives_it_back_when_cleared() {
-        let footprint = Footprint::default();
-        let index = Index::new(30_000, 1 << 40, &footprint).unwrap();
-        let least = footprint.bytes();
-        assert!(least * 100 < index.bytes_max());
-        for _ in 0..2 {
-            for number in 0..index.capacity() {
-                assert!(insert(&index, number as u64));
-                assert!(
-                    footprint.bytes() <= (least + 13 * number).min(index.bytes_max() + (64 << 10))
-                );
-            }
-            assert_eq!(footprint.bytes(), index.bytes_max());
-            index.clear();
-            assert_eq!((footprint.bytes(), find(&index, 0)), (least, None));
-        }
-    }
-
-    #[test]
-    fn a_search_never_misses_an_entry_while_the_table_grows() {
-        for _ in 0..20 {
-            let index = Index::new(4096, 1 << 40, &Footprint::default()).unwrap();
-            assert!((0..8).all(|number| insert(&index, number)));
-            std::thread::scope(|scope| {
-                let filler = scope.spawn(|| (8..30_000).all(|number| insert(&index, number)));
-                while !filler.is_finished() {
-                    assert!((0..8).all(|number| find(&index, number).is_some()));
-                }
-                assert!(filler.join().unwrap());
-            });
-        }
-    }
-
-    #[test]
-    fn a_search_never_misses_an_entry_that_is_being_moved() {
-        let index = Index::new(16, 1 << 40, &Footprint::default()).unwrap();
-        assert!((0..110).all(|number| insert(&index, number)));
-        let stop = AtomicBool::new(false);
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                for number in 1000..400_000 {
-                    insert(&index, number);
-                    find(&index, number - 10).inspect(|&slot| index.remove(slot));
-                }
-                stop.store(true, Ordering::Relaxed);
-            });
-            while !stop.load(Ordering::Relaxed) {
-                assert!((0..110).all(|number| find(&index, number).is_some()));
-            }
-        });
-        assert!(index.version.moves.load(Ordering::Relaxed) > 10_000);
+        let [first, second] = shape.homes(hash, self.packing);
+        [shape.bucket(first), shape.bucket(second)]
     }
 }

@@ -5,12 +5,13 @@
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use super::{BUCKET_SLOTS, Index, Pointer, Slot};
 use crate::base::hash::KeyHash;
 use crate::base::ids::TenantId;
-use crate::base::memory::{Array, Pages, Prefetches};
+use crate::base::memory::Pages;
+use crate::base::prefetch::Prefetches;
+use crate::base::shared::{Array, AtomicU16, AtomicU64};
 
 /// A word of the caller's data, the entry's tenant, and a word that is kept only for tenants.
 pub(crate) type Aside = (u64, TenantId, u64);
@@ -34,6 +35,7 @@ impl<'a> Rebuild<'a> {
 
     /// The index must be empty. It is sized for `records` at once, which is quicker than growing.
     pub fn new(index: &'a Index, records: usize, has_tenants: bool) -> io::Result<Self> {
+        while index.release_some() {}
         index.reshape(index.shape_for(records));
         Ok(Self {
             index,
@@ -49,9 +51,12 @@ impl<'a> Rebuild<'a> {
         let prefetches = Prefetches::default();
         for bucket in hashes.flat_map(|hash| self.index.buckets_of(hash)) {
             let first = bucket * BUCKET_SLOTS;
-            prefetches.add(&self.index.words[first]);
-            prefetches.add(&self.notes[2 * first]);
-            prefetches.add(&self.notes[2 * first + BUCKET_SLOTS]);
+            let notes = &self.notes[2 * first..];
+            prefetches.add::<AtomicU64, _>([
+                &self.index.words[first],
+                &notes[0],
+                &notes[BUCKET_SLOTS],
+            ]);
         }
         prefetches.issue();
     }
@@ -62,9 +67,9 @@ impl<'a> Rebuild<'a> {
         hash: KeyHash,
         is_meant: impl Fn(Pointer) -> bool,
     ) -> Option<(Pointer, Aside)> {
-        let mut candidates = self.index.candidates(hash).into_iter();
-        let (slot, pointer) = candidates.find(|&(slot, pointer)| {
-            self.notes[2 * slot.0].load(Relaxed) == hash.place && is_meant(pointer)
+        let (slot, pointer) = self.index.glance(hash, |slot, pointer| {
+            let is_own = self.notes[2 * slot.0].load(Relaxed) == hash.place;
+            (is_own && is_meant(pointer)).then_some((slot, pointer))
         })?;
         self.index.remove(slot);
         Some((pointer, self.note(slot)))
@@ -108,6 +113,7 @@ impl<'a> Rebuild<'a> {
         let words = entries.flat_map(|(slot, word)| [notes[2 * slot.0].load(Relaxed), word]);
         let end = words.zip(notes.iter()).map(|(word, note)| note.store(word, Relaxed)).count();
         index.clear();
+        while index.release_some() {}
         index.reshape(fitting);
         for [place, word] in notes[..end].as_chunks().0 {
             let word = word.load(Relaxed);

@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 use super::shape::{Home, Shape};
 use super::{BUCKET_SLOTS, Index, Slot};
 use crate::base::hash::KeyHash;
-use crate::base::memory::prefetch;
+use crate::base::prefetch::prefetch;
 
 /// How many buckets a search for room may queue. It is ample up to 99% full.
 const SEARCH_BUCKETS_MAX: usize = 256;
@@ -96,7 +96,7 @@ impl Index {
         while let Some(Move { step: left, from, row }) = next {
             self.words[hole.0].store(self.words[from.0].load(Relaxed), Release);
             self.set_row(shape, hole, row);
-            self.version.moves.fetch_add(1, Release);
+            self.count_move();
             moved(from, hole);
             (next, hole, step) = (steps[left].1, from, left);
         }
@@ -106,13 +106,14 @@ impl Index {
     }
 
     /// Splits the next few buckets. Returns false if the table has its full size.
-    fn grow(&self, moved: &mut impl FnMut(Slot, Slot)) -> bool {
+    pub(super) fn grow(&self, moved: &mut impl FnMut(Slot, Slot)) -> bool {
         let old = self.shape();
         if old.buckets == self.full.buckets {
             return false;
         }
         let new = old.grown((old.buckets / 16).clamp(1, SPLITS_MAX));
         let mut left = ArrayVec::<Slot, { SPLITS_MAX * BUCKET_SLOTS }>::new();
+        self.scrub(old.buckets..new.buckets);
         for half in old.buckets..new.buckets {
             let entries = self.slots(half - old.round()).filter(|&(_, word)| word != 0);
             let rows = entries.map(|(slot, word)| (slot, word, self.rows[slot.0].load(Relaxed)));

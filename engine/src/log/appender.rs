@@ -15,6 +15,7 @@ use std::sync::Arc;
 use super::Record;
 use super::allocator::{Purpose, SegmentAllocator};
 use super::write_queue::{Write, WriteQueue};
+use crate::base::prefetch::{LINE_BYTES, prefetch};
 use crate::device::Buffer;
 use crate::format::block::{BlockHeader, HEADER_BYTES, Identity, Layout, Origin, Role};
 use crate::format::journal::{Item, RoundBuffer};
@@ -32,6 +33,7 @@ const JOURNALED_BYTES: [usize; 2] = [8 << 10, 64 << 10];
 /// If padding full batches to the drive's unit would waste more than this fraction of a segment, the
 /// next segment's are padded to blocks. Such batches are long, so the drive loses little by that.
 const SEGMENT_BYTES_PER_PADDING_BYTE: usize = 16;
+const PREFETCH_BYTES_MAX: usize = 1280;
 
 /// The log has no room until the writer or reclaim has made some.
 #[derive(Debug)]
@@ -104,6 +106,7 @@ pub(crate) struct Log {
     /// What that layout wastes on the full batches of the newest segment.
     padding_bytes: usize,
     members: BTreeMap<Sequence, LogSegment>,
+    have_members_changed: bool,
     next: Sequence,
     open: Option<Open>,
     unwritten: VecDeque<Unwritten>,
@@ -128,6 +131,7 @@ impl Log {
             layout,
             padding_bytes: 0,
             members: BTreeMap::new(),
+            have_members_changed: false,
             next: Sequence::default(),
             open: None,
             unwritten: VecDeque::new(),
@@ -139,6 +143,7 @@ impl Log {
     /// Continues the log from the sealed segments that recovery kept.
     pub(super) fn resume(&mut self, members: BTreeMap<Sequence, LogSegment>, next: Sequence) {
         members.values().for_each(|member| self.allocator.segment(member.id).set_reclaimable(true));
+        self.have_members_changed = true;
         let last = Sequence(next.0 - 1);
         let offset = members.get(&last).map_or(0, |member| member.end);
         (self.members, self.next, self.closed) =
@@ -199,6 +204,11 @@ impl Log {
         let binding = self.allocator.salt().at(open.codec.identity.generation, address);
         record.header.encode(record.key, record.value, binding, out);
         batch.used_bytes += size_bytes;
+        // A buffer was last read by the device, so the next record would wait for its cache lines.
+        let ahead = batch.buffer[batch.used_bytes..]
+            .iter()
+            .take(size_bytes.min(PREFETCH_BYTES_MAX) + LINE_BYTES);
+        ahead.step_by(LINE_BYTES).for_each(|byte| prefetch(byte));
         let entry = Entry::new(record.hash, &record.header, record.chunks, offset as u32);
         open.entries.push(entry);
         open.records += 1;
@@ -224,7 +234,7 @@ impl Log {
         let (id, identity) = self.allocator.allocate(purpose, identity).ok_or(Busy)?;
         let opened_at = identity.opened_at;
         self.members.insert(sequence, LogSegment { id, previous_end, opened_at, layout, end: 0 });
-        (self.next, self.padding_bytes) = (sequence.next(), 0);
+        (self.next, self.padding_bytes, self.have_members_changed) = (sequence.next(), 0, true);
         let codec = self.allocator.codec(id, identity);
         self.open = Some(Open { codec, end: 0, records: 0, entries: Vec::new(), batch: None });
         Ok(())
@@ -395,6 +405,11 @@ impl Log {
         self.members.values().next().copied()
     }
 
+    /// Whether a segment has joined or left since the last call.
+    pub fn take_change_of_members(&mut self) -> bool {
+        std::mem::take(&mut self.have_members_changed)
+    }
+
     /// How many segments it has.
     pub fn len(&self) -> usize {
         self.members.len()
@@ -437,6 +452,7 @@ impl Log {
     /// Takes a sealed segment out of the log.
     pub(super) fn remove(&mut self, sequence: Sequence) {
         let member = self.members.remove(&sequence).expect("it is in the log");
+        self.have_members_changed = true;
         self.allocator.segment(member.id).set_reclaimable(false);
     }
 

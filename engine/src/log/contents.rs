@@ -51,10 +51,12 @@ impl Contents {
         Some(contents)
     }
 
+    #[inline]
     pub fn key(&self) -> &[u8] {
         &self.bytes[self.key.clone()]
     }
 
+    #[inline]
     pub fn value(&self) -> Option<&[u8]> {
         Some(&self.bytes[self.value.clone()?])
     }

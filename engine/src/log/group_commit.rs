@@ -73,13 +73,13 @@ impl GroupCommit {
 
     /// Returns the round after which everything now in these partitions is durable.
     pub fn ask_for_flush(&self, partitions: u64) -> u64 {
-        self.urgent.fetch_or(partitions, SeqCst);
+        include(&self.urgent, partitions);
         self.ask()
     }
 
     /// Returns the round after which the notes now in this partition are durable.
     pub fn ask_for_notes(&self, partition: usize) -> u64 {
-        self.noted.fetch_or(1 << partition, SeqCst);
+        include(&self.noted, 1 << partition);
         self.ask()
     }
 
@@ -99,8 +99,10 @@ impl GroupCommit {
     /// running saw the request, or the next one will; and the next one finishes after both.
     fn ask(&self) -> u64 {
         let number = self.started.load(SeqCst) + 1;
-        self.wanted.fetch_max(number, SeqCst);
-        self.wake_writer();
+        if self.wanted.load(SeqCst) < number {
+            self.wanted.fetch_max(number, SeqCst);
+            self.wake_writer();
+        }
         number
     }
 
@@ -133,7 +135,19 @@ impl GroupCommit {
         self.finished.store(round.number, SeqCst);
     }
 
+    /// The number of the last round that has finished.
+    pub fn finished(&self) -> u64 {
+        self.finished.load(SeqCst)
+    }
+
     pub fn has_finished(&self, number: u64) -> bool {
-        self.finished.load(SeqCst) >= number
+        self.finished() >= number
+    }
+}
+
+/// Most requests repeat an earlier one, and need not take the cache line from other cores.
+fn include(set: &AtomicU64, partitions: u64) {
+    if set.load(SeqCst) & partitions != partitions {
+        set.fetch_or(partitions, SeqCst);
     }
 }

@@ -3,6 +3,7 @@
 //! A drive's superblock records a ceiling, and the next start gives out ids from there on. So an id
 //! may be used on a drive only while it is under the ceiling that is durable there.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -52,5 +53,38 @@ impl IdLease {
 
     pub fn note_durable(&self, ceiling: u64) {
         self.durable_ceiling.store(ceiling, Ordering::Release);
+    }
+}
+
+/// Consecutive ids that one partition has taken ahead, so that sets seldom touch the shared counter.
+/// A block is a small part of what the partition has lately used, so few ids go to waste.
+#[derive(Default)]
+pub(crate) struct IdBlock {
+    ids: Range<u64>,
+    lately_taken: u64,
+}
+
+impl IdBlock {
+    const IDS_MAX: u64 = 64;
+    const TAKEN_PER_ID: u64 = 16;
+
+    /// An id above all that the partition has had, or none until the superblock is written again.
+    #[inline]
+    pub fn take(&mut self, lease: &IdLease) -> Option<u64> {
+        if self.ids.is_empty() {
+            let count = (self.lately_taken / Self::TAKEN_PER_ID).clamp(1, Self::IDS_MAX);
+            self.ids = lease.take(count).map(|first| first..first + count)?;
+        }
+        self.lately_taken += 1;
+        self.ids.next()
+    }
+
+    /// Makes the next id higher than any that another partition has.
+    pub fn discard(&mut self) {
+        *self = Self::default();
+    }
+
+    pub fn begin_second(&mut self) {
+        self.lately_taken /= 2;
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use crate::base::clock::Expiry;
 use crate::format::block::Identity;
-use crate::format::{Generation, Sequence, Stream};
+use crate::format::{Address, Generation, RecordId, Sequence, Stream};
 
 /// A number of bytes that only the holder of the partition's lock changes.
 #[derive(Default)]
@@ -42,6 +42,8 @@ pub(crate) struct Segment {
     opened_at: AtomicU32,
     /// No indexed item in it expires before this.
     first_expiry: AtomicU32,
+    /// A bit for each 64th of its records, by address: whether one of them has been touched.
+    touched: AtomicU64,
     /// The items that the index points at.
     pub item_bytes: Tally,
     /// An estimate of the chunks and tombstones that are still needed. A sweep corrects it.
@@ -64,6 +66,7 @@ impl Segment {
         for tally in [&self.item_bytes, &self.other_bytes, &self.unproven_bytes] {
             tally.set(0);
         }
+        self.touched.store(0, Release);
         self.partition.store(identity.partition as u8, Relaxed);
         self.stream.store(identity.stream as u8, Relaxed);
         self.set_written(written_bytes);
@@ -98,6 +101,17 @@ impl Segment {
         self.written_bytes.store(bytes, Release);
     }
 
+    pub fn note_touch(&self, address: Address) {
+        self.touched.fetch_or(touch_bit(address), Release);
+    }
+
+    /// False only if a record of this segment is sure to have the expiry that it was written with.
+    #[inline]
+    pub fn may_be_touched(&self, record: RecordId) -> bool {
+        self.touched.load(Acquire) & touch_bit(record.address) != 0
+            || self.generation() != record.generation
+    }
+
     pub fn is_reclaimable(&self) -> bool {
         self.is_reclaimable.load(Acquire)
     }
@@ -123,4 +137,9 @@ impl Segment {
     pub fn take_first_expiry(&self) -> Expiry {
         Expiry(self.first_expiry.swap(Expiry::NEVER.0, Relaxed))
     }
+}
+
+#[inline]
+fn touch_bit(address: Address) -> u64 {
+    1 << (address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58)
 }

@@ -29,7 +29,7 @@ use crate::log::write_budget::WriteBudget;
 use crate::state::cores::Cores;
 use crate::state::drive::{Allowance, Drive, StoreWide};
 use crate::state::store::{Routing, StoreState};
-use crate::state::tenant::{Catalog, SavedTenants, Tenants};
+use crate::state::tenant::{Capacity, Catalog, SavedTenants, Tenants};
 
 /// A store that has yet to recover.
 pub(crate) struct Assembled {
@@ -65,15 +65,16 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
     let indexes = new_indexes(&geometries, &plan, &footprint)?;
     let flash_bytes = geometries.iter().map(|drive| drive.size_bytes).sum();
     let clock = Arc::new(resume_clock(&superblocks, host.now()));
+    let ids = Arc::new(ids);
     let tenants = has_tenants.then(|| {
-        let capacity = indexes.iter().map(|index| index.capacity() as u64).sum();
-        let saved =
-            SavedTenants { catalog, floors: newest_floors(&journals), next_serial: ids.take(0) };
-        let tenants = Tenants::new(saved, flash_bytes, capacity, !config.is_tool);
+        let index_entries = indexes.iter().map(|index| index.capacity() as u64).sum();
+        let capacity = Capacity { flash_bytes, index_entries, partitions: indexes.len() as u64 };
+        let saved = SavedTenants { catalog, floors: newest_floors(&journals) };
+        let tenants = Tenants::new(saved, capacity, Arc::clone(&ids), !config.is_tool);
         tenants.advance(clock.seconds());
         Arc::new(tenants)
     });
-    let store_wide = StoreWide { ids: Arc::new(ids), clock, tenants };
+    let store_wide = StoreWide { ids, clock, tenants };
     let cores = Cores::new(config.cores).doing(|| "make an event descriptor".to_owned())?;
 
     let (mut drives, mut indexes) = (Vec::new(), indexes.into_iter());

@@ -12,7 +12,7 @@ use crate::state::partition::{Partition, Touches};
 
 const MIB: usize = 1 << 20;
 /// A segment's entry in the free list or a log, and its state in the segment allocator.
-const BYTES_PER_SEGMENT: usize = 112;
+const BYTES_PER_SEGMENT: usize = 120;
 /// A partition's part of a round of the journal, while that is put together.
 const ROUND_BYTES_PER_PARTITION: usize = 32 << 10;
 /// Touches may take this fraction of the memory.

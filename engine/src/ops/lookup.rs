@@ -11,7 +11,7 @@ use std::ops::Range;
 use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::base::hash::KeyHash;
 use crate::base::ids::KeySpace;
-use crate::cache::{OfferedOn, RecordView};
+use crate::cache::{OfferedOn, Place, RecordView};
 use crate::device::io::{Class, Fetched, Ticket, Tolerance};
 use crate::device::is_media_error;
 use crate::format::RecordId;
@@ -24,7 +24,7 @@ use crate::ops::item::{Item, Value};
 use crate::ops::large::Large;
 use crate::state::context::{CoreContext, DriveContext};
 use crate::state::live_data::Charge;
-use crate::state::partition::{OldEntry, Partition, Removal};
+use crate::state::partition::{OldEntry, Partition, Removal, Touches};
 
 /// Which record a lookup is after.
 #[derive(Clone, Copy)]
@@ -63,6 +63,7 @@ impl Found {
         Charge::of(&Entry::new(hash, &self.header, self.chunks, 0), self.record_id.generation)
     }
 
+    #[inline]
     pub fn value(&self) -> &[u8] {
         match (&self.chunks, &self.bytes) {
             (Some(chunks), _) => chunks.encoded(),
@@ -85,6 +86,21 @@ pub(crate) enum Verdict {
     },
 }
 
+/// An entry of the index that has the key's tag.
+#[derive(Clone, Copy)]
+struct Candidate {
+    slot: Slot,
+    pointer: Pointer,
+    record_id: RecordId,
+}
+
+impl Candidate {
+    #[inline(always)]
+    fn at(partition: &Partition, slot: Slot, pointer: Pointer) -> Self {
+        Self { slot, pointer, record_id: partition.allocator().record_at(pointer.address) }
+    }
+}
+
 enum Progress {
     Nothing,
     Reading { record_id: RecordId, ticket: Ticket },
@@ -95,9 +111,14 @@ enum Progress {
 pub struct Lookup {
     /// The hash of the item's key, even if the target is a chunk.
     pub(crate) hash: KeyHash,
+    /// The hash under which the index and the hot cache keep the target.
+    index_hash: KeyHash,
     target: Target,
     want: Want,
     class: Class,
+    /// Where the last search found its candidate. It is usually still there.
+    slot: Option<Slot>,
+    cache_place: Option<Place>,
     progress: Progress,
     pub(crate) ruled_out: Vec<(RecordId, Verdict)>,
     /// The drive was out of service when the lookup was last resolved.
@@ -144,9 +165,13 @@ impl Lookup {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn new(hash: KeyHash, target: Target, want: Want, class: Class) -> Self {
         Self {
             hash,
+            index_hash: if let Target::Chunk { id } = target { hash.of_chunk(id) } else { hash },
+            slot: None,
+            cache_place: None,
             target,
             want,
             class,
@@ -158,7 +183,7 @@ impl Lookup {
 
     /// The lookup of a client's key. The cache lines that it will search are prefetched, together
     /// with those of other lookups, when the first of them is started.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of_key(
         core: &CoreContext,
         space: KeySpace,
@@ -168,10 +193,17 @@ impl Lookup {
     ) -> Self {
         let store = core.store();
         let hash = store.hasher().hash(space.id, key);
-        let buckets = store.drives()[store.drive_of(hash)].partition(hash).index().lines_of(hash);
-        let lines = buckets.into_iter().chain(store.hot_cache().line_of(hash));
-        lines.for_each(|word| core.bucket_prefetches().add(word));
-        Self::new(hash, Target::Key { space }, want, Class::Client { token })
+        let [first, second] =
+            store.drives()[store.drive_of(hash)].partition(hash).index().lines_of(hash);
+        let cache_place = store.hot_cache().place_of(hash);
+        let cached = cache_place.map_or(first, |place| store.hot_cache().line_of(place));
+        core.bucket_prefetches().add([first, second, cached]);
+        if want == Want::Hit {
+            core.note_read();
+        }
+        let mut lookup = Self::new(hash, Target::Key { space }, want, Class::Client { token });
+        lookup.cache_place = cache_place;
+        lookup
     }
 
     /// Gives the lookup's reads bulk priority, below that of ordinary client reads.
@@ -183,17 +215,22 @@ impl Lookup {
 
     /// Starts fetching the record early: a read from the device, or a prefetch from the hot cache.
     pub(crate) fn start(&mut self, cx: &DriveContext) {
-        let (drive, hash) = (cx.drive(), self.index_hash());
+        let (partition, cache) = (cx.drive().partition(self.hash), cx.store().hot_cache());
+        let candidate = |slot, pointer| Some(Candidate::at(partition, slot, pointer));
         // The record id is taken before `is_written` is checked, so that the answer cannot be about
         // an earlier generation of the segment.
-        if let Some((_, pointer, record_id)) = self.next_candidate(cx, drive.partition(hash))
-            && !cx.store().hot_cache().prefetch_if_present(
-                hash,
-                record_id,
-                cx.core().cache_prefetches(),
-            )
-            && drive.allocator().is_written(pointer.address)
-        {
+        let Some(Candidate { slot, pointer, record_id }) =
+            partition.index().glance(self.index_hash, candidate)
+        else {
+            return;
+        };
+        self.slot = Some(slot);
+        // A set reads only the header, but its own copy will take the same place.
+        let likely_bytes = pointer.size_bytes_max().saturating_sub(Pointer::EXCESS_BYTES_MEAN);
+        let is_cached = self.cache_place(cx).is_some_and(|place| {
+            cache.prefetch_if_present(place, record_id, likely_bytes, cx.core().cache_prefetches())
+        });
+        if !is_cached && partition.allocator().is_written(pointer.address) {
             self.read(cx, record_id, pointer);
         }
     }
@@ -210,37 +247,23 @@ impl Lookup {
         self.drive_is_down =
             !drive.is_serving() && (self.class != Class::Background || drive.has_failed());
         loop {
-            let Some((slot, pointer, record_id)) = self.next_candidate(cx, partition) else {
+            let Some(candidate) = self.next_candidate(partition) else {
                 self.progress = Progress::Nothing;
                 if self.want == Want::Hit {
                     partition.index().ghosts().note_miss(self.hash);
                 }
                 return true;
             };
-            let entry = (slot, pointer.reads);
-            match &self.progress {
-                Progress::Found(found) if found.record_id == record_id => {}
-                Progress::Reading { record_id: reading, ticket } if *reading == record_id => {
-                    let Some(result) = ticket.fetched() else { return false };
-                    match result {
-                        Ok(bytes) => self.examine_stored(cx, record_id, entry, bytes, key),
-                        Err(cause) => self.note_error(cx, record_id, &cause),
-                    }
-                }
-                _ => {
-                    let hold = |bytes| cx.io().hold(bytes);
-                    if let Some(copy) =
-                        cx.store().hot_cache().read(self.index_hash(), record_id, self.want, hold)
-                    {
-                        cx.counters().hot_cache_hits.add((self.want == Want::Hit).into());
-                        self.examine(cx, record_id, entry, copy, key);
-                    } else if let Some(bytes) = self.copy_unwritten(cx, record_id, pointer) {
-                        self.examine_stored(cx, record_id, entry, bytes, key);
-                    } else {
-                        self.read(cx, record_id, pointer);
-                        return false;
-                    }
-                }
+            let (record_id, hold) = (candidate.record_id, |bytes| cx.io().hold(bytes));
+            let cache = cx.store().hot_cache();
+            if self.record_id() != Some(record_id)
+                && let Some(place) = self.cache_place(cx)
+                && let Some(copy) = cache.read(place, record_id, self.want, hold)
+            {
+                cx.counters().hot_cache_hits.add((self.want == Want::Hit).into());
+                self.examine(cx, partition, candidate, copy, key);
+            } else if !self.fetch(cx, candidate, key) {
+                return false;
             }
             if self.is_current(cx, partition) {
                 return true;
@@ -248,17 +271,48 @@ impl Lookup {
         }
     }
 
+    /// Examines a candidate that is not in the hot cache. False means that it waits for a read.
+    #[inline(never)]
+    fn fetch(&mut self, cx: &DriveContext, candidate: Candidate, key: &[u8]) -> bool {
+        let Candidate { pointer, record_id, .. } = candidate;
+        let fetched = match &self.progress {
+            Progress::Found(found) if found.record_id == record_id => return true,
+            Progress::Reading { record_id: reading, ticket } if *reading == record_id => {
+                ticket.fetched()
+            }
+            _ => self.copy_unwritten(cx, record_id, pointer).map(Ok).or_else(|| {
+                self.read(cx, record_id, pointer);
+                None
+            }),
+        };
+        match fetched {
+            None => return false,
+            Some(Ok(bytes)) => self.examine_stored(cx, candidate, bytes, key),
+            Some(Err(cause)) => self.note_error(cx, record_id, &cause),
+        }
+        true
+    }
+
     /// Whether a record has been found that is the answer as of now. The entry of one that has
     /// expired or been buried by its tenant is removed, which spares later misses a read.
-    #[inline]
+    #[inline(always)]
     fn is_current(&mut self, cx: &DriveContext, partition: &Partition) -> bool {
+        let Progress::Found(Found { header, .. }) = &self.progress else { return false };
+        let is_plain = header.kind == Kind::Value
+            && header.size_bytes() < Touches::RECORD_BYTES_MIN
+            && !header.expiry.has_passed(cx.seconds())
+            && cx.store().tenants().is_none();
+        is_plain || header.kind == Kind::Chunk || self.is_item_current(cx, partition)
+    }
+
+    #[inline(never)]
+    fn is_item_current(&mut self, cx: &DriveContext, partition: &Partition) -> bool {
         let Progress::Found(found) = &mut self.progress else { return false };
-        if found.header.kind == Kind::Chunk {
-            return true;
-        }
         let charge = found.charge(self.hash);
         let removal_of = |charge| Removal::of(cx.drive(), charge, cx.seconds());
-        if removal_of(charge).is_some() || partition.may_be_touched(charge.size_bytes) {
+        if removal_of(charge).is_some()
+            || partition.may_be_touched(found.record_id, charge.size_bytes)
+        {
             let mut guard = partition.lock();
             let Some(old) = guard.entry_of(self.hash, found.record_id, charge) else {
                 return false;
@@ -291,7 +345,7 @@ impl Lookup {
         let drive = cx.drive();
         let partition = drive.partition(self.hash);
         let mut guard = partition.lock();
-        if let [(slot, pointer)] = partition.index().candidates(self.index_hash())[..] {
+        if let [(slot, pointer)] = partition.index().candidates(self.index_hash)[..] {
             let record_id = drive.allocator().record_at(pointer.address);
             let old = OldEntry { slot, pointer, charge: Charge::NONE };
             if self.verdict_on(record_id) == Some(Verdict::Damaged) {
@@ -303,6 +357,7 @@ impl Lookup {
         }
     }
 
+    #[inline]
     pub(crate) fn found(&self) -> Option<&Found> {
         if let Progress::Found(found) = &self.progress { Some(found) } else { None }
     }
@@ -323,29 +378,47 @@ impl Lookup {
         self.want
     }
 
+    #[inline]
     pub(crate) fn verdict_on(&self, record_id: RecordId) -> Option<Verdict> {
         self.ruled_out.iter().find(|(other, _)| *other == record_id).map(|&(_, verdict)| verdict)
     }
 
     /// The entry that the lookup is reading or has found, or else the first that it has not ruled
     /// out.
-    fn next_candidate(
-        &self,
-        cx: &DriveContext,
-        partition: &Partition,
-    ) -> Option<(Slot, Pointer, RecordId)> {
-        let mut first = None;
-        for &(slot, pointer) in &partition.index().candidates(self.index_hash()) {
-            let record_id = cx.drive().allocator().record_at(pointer.address);
-            if self.record_id() == Some(record_id)
-                || (first.is_none() && self.verdict_on(record_id).is_none())
-            {
-                first = Some((slot, pointer, record_id));
-            }
+    #[inline(always)]
+    fn next_candidate(&mut self, partition: &Partition) -> Option<Candidate> {
+        if self.drive_is_down {
+            return None;
         }
-        first.filter(|_| !self.drive_is_down)
+        if let Some(slot) = self.slot
+            && let Some(pointer) = partition.index().revisit(slot, self.index_hash)
+            && let candidate = Candidate::at(partition, slot, pointer)
+            && self.record_id().map_or(self.ruled_out.is_empty(), |id| id == candidate.record_id)
+        {
+            return Some(candidate);
+        }
+        let candidate = self.search(partition);
+        self.slot = candidate.map(|candidate| candidate.slot);
+        candidate
     }
 
+    #[inline(never)]
+    fn search(&self, partition: &Partition) -> Option<Candidate> {
+        let among = |is_wanted: &dyn Fn(RecordId) -> bool| {
+            partition.index().search(self.index_hash, |slot, pointer| {
+                Some(Candidate::at(partition, slot, pointer)).filter(|one| is_wanted(one.record_id))
+            })
+        };
+        let own = self.record_id().and_then(|own| among(&|record_id| record_id == own));
+        own.or_else(|| among(&|record_id| self.verdict_on(record_id).is_none()))
+    }
+
+    #[inline(always)]
+    fn cache_place(&self, cx: &DriveContext) -> Option<Place> {
+        self.cache_place.or_else(|| cx.store().hot_cache().place_of(self.index_hash))
+    }
+
+    #[inline]
     fn record_id(&self) -> Option<RecordId> {
         match &self.progress {
             Progress::Nothing => None,
@@ -353,10 +426,6 @@ impl Lookup {
                 Some(*record_id)
             }
         }
-    }
-
-    fn index_hash(&self) -> KeyHash {
-        if let Target::Chunk { id } = self.target { self.hash.of_chunk(id) } else { self.hash }
     }
 
     fn bytes_wanted(&self, pointer: Pointer) -> usize {
@@ -404,6 +473,7 @@ impl Lookup {
         self.rule_out(cx, record_id, verdict);
     }
 
+    #[cold]
     fn rule_out(&mut self, cx: &DriveContext, record_id: RecordId, verdict: Verdict) {
         cx.counters().damaged.add((verdict == Verdict::Damaged).into());
         self.progress = Progress::Nothing;
@@ -414,11 +484,11 @@ impl Lookup {
     fn examine_stored(
         &mut self,
         cx: &DriveContext,
-        record_id: RecordId,
-        entry: (Slot, Reads),
+        candidate: Candidate,
         bytes: Fetched,
         key: &[u8],
     ) {
+        let record_id = candidate.record_id;
         let binding = cx.drive().salt().at(record_id.generation, record_id.address);
         let Some(contents) = Contents::decode(cx.io(), binding, bytes, self.want) else {
             return self.rule_out(cx, record_id, Verdict::Damaged);
@@ -426,21 +496,22 @@ impl Lookup {
         if let Some(value) = contents.value().filter(|_| self.want != Want::Header) {
             let original =
                 RecordView { record_id, header: &contents.header, key: contents.key(), value };
-            cx.store().hot_cache().offer(self.index_hash(), &original, OfferedOn::Read);
+            cx.store().hot_cache().offer(self.index_hash, &original, OfferedOn::Read);
         }
-        self.examine(cx, record_id, entry, contents, key);
+        self.examine(cx, cx.drive().partition(self.hash), candidate, contents, key);
     }
 
-    /// Decides whether the record at `record_id` is the one that is sought.
+    /// Decides whether a candidate's record is the one that is sought.
+    #[inline(always)]
     fn examine(
         &mut self,
         cx: &DriveContext,
-        record_id: RecordId,
-        (slot, reads): (Slot, Reads),
+        partition: &Partition,
+        Candidate { slot, pointer: Pointer { reads, .. }, record_id }: Candidate,
         contents: Contents,
         key: &[u8],
     ) {
-        let (drive, header) = (cx.drive(), contents.header);
+        let header = contents.header;
         let is_target = match (self.target, header.kind) {
             (Target::Key { space }, Kind::Value | Kind::Large) => {
                 (header.tenant, contents.key()) == (space.id, key)
@@ -458,7 +529,6 @@ impl Lookup {
             return self.rule_out(cx, record_id, Verdict::AnotherKey);
         }
 
-        let partition = drive.partition(self.hash);
         let value = contents.value();
         let chunks = value.filter(|_| header.kind == Kind::Large).and_then(Chunks::decode);
         let mut is_intact = value.is_some() && (header.kind != Kind::Large || chunks.is_some());
@@ -474,7 +544,7 @@ impl Lookup {
         let value = contents.value.map_or(0..0, |value| value.start as u32..value.end as u32);
         let age_seconds = cx
             .seconds()
-            .saturating_sub(drive.allocator().segment_at(record_id.address).opened_at());
+            .saturating_sub(partition.allocator().segment_at(record_id.address).opened_at());
         self.progress = Progress::Found(Found {
             record_id,
             header,

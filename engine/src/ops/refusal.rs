@@ -44,7 +44,7 @@ pub(crate) fn no_room(cx: &DriveContext, guard: &mut PartitionGuard<'_>) -> Refu
         && guard.pressure().has_refused_key()
         && !guard.is_claimed()
         && !guard.is_worth_sweeping(cx.seconds())
-        && !guard.has_dead_chunks(cx.seconds());
+        && !guard.has_dead_chunks();
     if index_is_full {
         guard.pressure().set_refused_key(false);
         return Refusal::Full;

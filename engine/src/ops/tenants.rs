@@ -9,6 +9,8 @@ use crate::base::limits::TENANTS_MAX;
 use crate::format::catalog::{self, Entry};
 use crate::ops::barrier::Barrier;
 use crate::ops::refusal::Refusal;
+use crate::state::drive::Drive;
+use crate::state::partition::Partition;
 use crate::state::store::StoreState;
 use crate::state::tenant::{Catalog, Tenants, Usage};
 
@@ -74,6 +76,8 @@ impl<'a> TenantAdmin<'a> {
 
     /// What a tenant holds now.
     pub fn usage(self, space: KeySpace) -> Usage {
+        let partitions = self.store.drives().iter().flat_map(Drive::partitions);
+        partitions.for_each(Partition::try_apply_charges);
         let account =
             self.tenants.lock_account(space.id).filter(|_| self.tenants.is_current(space));
         account.map(|account| account.usage()).unwrap_or_default()

@@ -11,7 +11,7 @@ use super::store::StoreState;
 
 use crate::base::clock::Now;
 use crate::base::doorbell::Doorbell;
-use crate::base::memory::Prefetches;
+use crate::base::prefetch::Prefetches;
 use crate::base::stats::Counters;
 use crate::base::task::until;
 use crate::device::io::Io;
@@ -19,6 +19,8 @@ use crate::format::compression::Compressor;
 
 /// Devices are checked at least this often, and a delayed clearing is due on the second.
 const SLEEP_US_MAX: u64 = 500_000;
+/// This many new keys without a read are a bulk load.
+const LOAD_STORES_MIN: u32 = 4096;
 
 /// What a core keeps to itself: the time of the current turn of its loop, and whether it may sleep
 /// afterwards.
@@ -36,6 +38,8 @@ pub(crate) struct CoreContext {
     /// Recovery was over when this turn began, so the clock is current.
     is_ready: Cell<bool>,
     is_stopping: Cell<bool>,
+    /// How many new keys the core has stored since a client last read one.
+    unread_stores: Cell<u32>,
     compressor: RefCell<Compressor>,
     bucket_prefetches: Prefetches,
     cache_prefetches: Prefetches,
@@ -53,6 +57,7 @@ impl CoreContext {
             must_recheck: Cell::new(false),
             is_ready: Cell::new(false),
             is_stopping: Cell::new(false),
+            unread_stores: Cell::new(0),
             compressor: RefCell::default(),
             bucket_prefetches: Prefetches::default(),
             cache_prefetches: Prefetches::default(),
@@ -68,6 +73,10 @@ impl CoreContext {
         &self.store
     }
 
+    pub fn into_store(self) -> Arc<StoreState> {
+        self.store
+    }
+
     pub fn doorbell(&self) -> &Arc<Doorbell> {
         self.store.cores().doorbell(self.number)
     }
@@ -76,20 +85,28 @@ impl CoreContext {
         self.now.get()
     }
 
-    /// Starts a turn of the loop. Returns whether what the core has been waiting for is worth trying
-    /// again.
-    pub fn begin_turn(&self, now: Now) -> bool {
+    /// Starts a turn of the loop.
+    pub fn begin_turn(&self, now: Now) {
         self.now.set(now);
         self.wake_at_us.set(now.monotonic_us + SLEEP_US_MAX);
         self.is_ready.set(self.store.is_ready());
         if self.is_ready() {
             self.store.advance(now);
         }
+    }
+
+    /// Whether what the core has been waiting for is worth trying again. Call it after the turn's
+    /// tasks have run, as they are what it waits for.
+    pub fn take_retry(&self) -> bool {
         let was_woken = self.is_waiting.get() && !self.store.cores().is_waiting(self.number);
         if was_woken {
             self.is_waiting.set(false);
         }
-        self.must_recheck.take() || was_woken
+        let is_worthwhile = self.must_recheck.take() || was_woken;
+        if is_worthwhile {
+            self.stay_awake();
+        }
+        is_worthwhile
     }
 
     pub fn is_ready(&self) -> bool {
@@ -128,6 +145,15 @@ impl CoreContext {
 
     pub fn is_stopping(&self) -> bool {
         self.is_stopping.get()
+    }
+
+    pub fn note_read(&self) {
+        self.unread_stores.set(0);
+    }
+
+    /// Notes that a new key is stored. Returns whether that is part of a bulk load.
+    pub fn note_new_key(&self) -> bool {
+        self.unread_stores.replace(self.unread_stores.get().saturating_add(1)) >= LOAD_STORES_MIN
     }
 
     /// None unless new values are to be compressed.
@@ -184,6 +210,10 @@ impl DriveContext {
 
     pub fn io(&self) -> &Io {
         &self.io
+    }
+
+    pub fn into_io(self) -> Io {
+        self.io
     }
 
     pub fn counters(&self) -> &Counters {

@@ -7,6 +7,7 @@ use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
 use super::fullness::Fullness;
+use super::live_data::Totals;
 use super::partition::Partition;
 use super::service::Service;
 use super::tenant::Tenants;
@@ -187,10 +188,14 @@ impl Drive {
         (geometry.segments() - kept) as u64 * u64::from(geometry.segment_bytes)
     }
 
-    /// The space that the live data takes in segments. This takes no lock, so it may be a little
-    /// out of date.
+    /// The space that the live data takes in segments, with the uploads in progress.
     pub fn packed_bytes(&self) -> u64 {
-        self.partitions.iter().map(Partition::packed_bytes).sum()
+        let (mut live, mut uploading_bytes) = (Totals::default(), 0);
+        for gauges in self.partitions.iter().map(Partition::gauges) {
+            live += gauges.live();
+            uploading_bytes += gauges.uploading_bytes();
+        }
+        live.packed_bytes(self.geometry().segment_bytes) + uploading_bytes
     }
 
     /// Whether a drive that may not evict has room for `growth_bytes` more of live data.
@@ -233,8 +238,8 @@ impl Drive {
 
     /// Carries out a delayed clearing if `now` is its time.
     pub fn clear_if_due(&self, now: u32) {
-        let _one_at_a_time = self.clearing.lock();
-        if self.clear_at().has_passed(now) {
+        let is_due = || self.clear_at().has_passed(now);
+        if let Some(_one_at_a_time) = is_due().then(|| self.clearing.lock()).filter(|_| is_due()) {
             self.clear_locked(self.clear_at(), now);
         }
     }

@@ -8,6 +8,8 @@ const WORTHWHILE_PERCENT: u64 = 1;
 pub(crate) struct IndexPressure {
     /// A new key has found no room since reclaim last ran.
     has_refused_key: bool,
+    /// Reclaim has been told that the index is crowded.
+    has_requested: bool,
     /// The second in which expired items were last swept from the index.
     swept_at: u32,
     /// How many segments have been compacted in search of dead chunks since one was last found.
@@ -23,6 +25,16 @@ impl IndexPressure {
 
     pub fn set_refused_key(&mut self, has_refused_key: bool) {
         self.has_refused_key = has_refused_key;
+    }
+
+    /// Whether reclaim is yet to be told that the index is crowded. It is told once a second, and
+    /// once after each job, not for each new key.
+    pub fn should_request(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_requested, true)
+    }
+
+    pub fn forget_request(&mut self) {
+        self.has_requested = false;
     }
 
     pub fn was_swept_at(&self, now: u32) -> bool {

@@ -24,7 +24,7 @@ pub(crate) struct Totals {
     /// or low if the chunks are compressed.
     pub chunks: u64,
     /// The sum of each record's size squared, in units of 64 bytes.
-    squares: u64,
+    pub squares: u64,
 }
 
 impl Totals {
@@ -112,12 +112,34 @@ struct Step {
     last_expiry: u32,
 }
 
-impl Step {
-    fn expired(&self, now: u64) -> Totals {
-        if u64::from(self.last_expiry) <= now { self.totals } else { Totals::default() }
+/// The steps that have not ended, although their items have begun to expire.
+#[derive(Default)]
+struct Expiring {
+    wholly: Totals,
+    partly: Totals,
+}
+
+impl Expiring {
+    /// The sum that `step` is part of at `now`, if any.
+    #[inline]
+    fn of(&mut self, step: &Step, now: u64) -> Option<&mut Totals> {
+        let is_whole = u64::from(step.last_expiry) <= now;
+        let sum = if is_whole { &mut self.wholly } else { &mut self.partly };
+        (u64::from(step.first_expiry) <= now).then_some(sum)
+    }
+
+    #[inline]
+    fn add(&mut self, step: &Step, now: u64) {
+        self.of(step, now).into_iter().for_each(|sum| *sum += step.totals);
+    }
+
+    #[inline]
+    fn remove(&mut self, step: &Step, now: u64) {
+        self.of(step, now).into_iter().for_each(|sum| *sum -= step.totals);
     }
 }
 
+/// The counts are as of the last [`Self::advance`].
 #[derive(Default)]
 pub(crate) struct LiveData {
     /// Everything in the index.
@@ -126,8 +148,7 @@ pub(crate) struct LiveData {
     /// The indexed items whose expiry step has ended.
     lapsed: Totals,
     lapsed_through: u64,
-    /// The steps that have not ended, but all of whose items had expired by `lapsed_through`.
-    overdue: Totals,
+    expiring: Expiring,
     /// The steps that have not ended, by end time. There are at most 64 for each of 27 widths.
     steps: BTreeMap<u64, Step>,
 }
@@ -163,11 +184,11 @@ impl LiveData {
                 let (expiry, totals) = (charge.expiry.0, Totals::default());
                 let new = Step { totals, first_expiry: expiry, last_expiry: expiry };
                 let step = self.steps.entry(end).or_insert(new);
-                self.overdue -= step.expired(self.lapsed_through);
+                self.expiring.remove(step, self.lapsed_through);
                 step.totals += charge.totals();
                 step.first_expiry = step.first_expiry.min(expiry);
                 step.last_expiry = step.last_expiry.max(expiry);
-                self.overdue += step.expired(self.lapsed_through);
+                self.expiring.add(step, self.lapsed_through);
             }
         }
     }
@@ -180,9 +201,9 @@ impl LiveData {
         }
         match self.steps.get_mut(&charge.step(since)) {
             Some(step) => {
-                self.overdue -= step.expired(self.lapsed_through);
+                self.expiring.remove(step, self.lapsed_through);
                 step.totals -= charge.totals();
-                self.overdue += step.expired(self.lapsed_through);
+                self.expiring.add(step, self.lapsed_through);
             }
             None => self.lapsed -= charge.totals(),
         }
@@ -198,38 +219,33 @@ impl LiveData {
         while let Some(step) = self.steps.first_entry().filter(|step| *step.key() <= now.into()) {
             self.lapsed += step.remove().totals;
         }
-        self.overdue = Totals::default();
-        self.steps.values().for_each(|step| self.overdue += step.expired(self.lapsed_through));
+        self.expiring = Expiring::default();
+        self.steps.values().for_each(|step| self.expiring.add(step, self.lapsed_through));
     }
 
     /// What is in the index and certain to have expired.
-    pub fn expired(&self, now: u32) -> Totals {
+    #[inline]
+    pub fn expired(&self) -> Totals {
         let mut expired = self.lapsed;
-        self.steps.values().for_each(|step| expired += step.expired(now.into()));
+        expired += self.expiring.wholly;
         expired
     }
 
     /// What counts as live, although some of it has expired.
-    pub fn due(&self, now: u32) -> Totals {
-        let mut due = Totals::default();
-        let is_due = |step: &&Step| (step.first_expiry..step.last_expiry).contains(&now);
-        self.steps.values().filter(is_due).for_each(|step| due += step.totals);
-        due
+    pub fn due(&self) -> Totals {
+        self.expiring.partly
     }
 
-    /// What is live as of the last [`Self::advance`], or a little more. Unlike [`Self::live`], this
-    /// takes constant time.
-    pub fn live_upper_bound(&self) -> Totals {
+    #[inline]
+    pub fn live(&self) -> Totals {
         let mut live = self.indexed;
-        live -= self.lapsed;
-        live -= self.overdue;
+        live -= self.expired();
         live
     }
 
-    pub fn live(&self, now: u32) -> Totals {
-        let mut live = self.indexed;
-        live -= self.expired(now);
-        live
+    /// Forgets every item, but not the time.
+    pub fn clear(&mut self) {
+        *self = Self { lapsed_through: self.lapsed_through, ..Self::default() };
     }
 }
 
@@ -243,6 +259,7 @@ mod tests {
         let mut live_data = LiveData::default();
         let mut held: Vec<(Charge, u32)> = Vec::new();
         for now in 1_000_000..1_005_000 {
+            live_data.advance(now);
             let expiry = if random.bool() { now - 5 + random.u32(..2000) } else { 0 };
             held.push((Charge { size_bytes: 40, expiry: Expiry(expiry), ..Charge::NONE }, now));
             live_data.add(held[held.len() - 1].0, now);
@@ -250,19 +267,15 @@ mod tests {
                 let (charge, since) = held.swap_remove(random.usize(..held.len()));
                 live_data.remove(charge, since);
             }
-            if random.bool() {
-                live_data.advance(now);
-                assert_eq!(live_data.live_upper_bound(), live_data.live(now));
-            }
             let live_at =
                 |time| held.iter().filter(|(one, _)| !one.expiry.has_passed(time)).count();
-            let counted = live_data.live(now).items as usize;
+            let counted = live_data.live().items as usize;
             assert!((live_at(now)..=live_at(now - 2000 / 32)).contains(&counted));
-            assert!(counted - live_data.due(now).items as usize <= live_at(now));
+            assert!(counted - live_data.due().items as usize <= live_at(now));
         }
         for (charge, since) in held {
             live_data.remove(charge, since);
         }
-        assert_eq!((live_data.indexed, live_data.expired(u32::MAX)), Default::default());
+        assert_eq!((live_data.indexed, live_data.expired(), live_data.due()), Default::default());
     }
 }

@@ -1,7 +1,9 @@
 //! The state of a store that all its cores share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
 
 use super::cores::Cores;
 use super::drive::{Drive, StoreWide};
@@ -35,6 +37,9 @@ pub(crate) struct StoreState {
     index_footprint: Footprint,
     cores: Cores,
     is_ready: AtomicBool,
+    /// The second by which the counts of live data judge expiry. It changes only under `counting`.
+    counted_at: AtomicU32,
+    counting: Mutex<()>,
 }
 
 impl StoreState {
@@ -59,6 +64,8 @@ impl StoreState {
             index_footprint,
             cores,
             is_ready,
+            counted_at: AtomicU32::new(0),
+            counting: Mutex::default(),
         }
     }
 
@@ -75,6 +82,7 @@ impl StoreState {
     }
 
     /// The number of the drive that holds a key.
+    #[inline]
     pub fn drive_of(&self, hash: KeyHash) -> usize {
         self.routing.holders[hash.share()].into()
     }
@@ -121,9 +129,24 @@ impl StoreState {
     pub fn advance(&self, now: Now) {
         self.clock.advance(now, |second| {
             self.drives.iter().for_each(|drive| drive.clear_if_due(second));
-            self.tenants.iter().for_each(|tenants| tenants.advance(second));
+            self.tenants.iter().for_each(|tenants| tenants.clear_if_due(second));
         });
+        // One core does this, and the others go on serving.
+        if !self.is_counted()
+            && let Some(_alone) = self.counting.try_lock()
+        {
+            let second = self.clock.seconds();
+            let partitions = self.drives.iter().flat_map(Drive::partitions);
+            partitions.for_each(|partition| partition.lock().begin_second(second));
+            self.tenants.iter().for_each(|tenants| tenants.advance(second));
+            self.counted_at.store(second, Ordering::Release);
+        }
         self.fit_hot_cache();
+    }
+
+    /// Whether the counts of live data have caught up with the clock.
+    pub fn is_counted(&self) -> bool {
+        self.counted_at.load(Ordering::Acquire) >= self.clock.seconds()
     }
 
     /// Changes a loan of `held_bytes` to as much of `wanted_bytes` as there is. Only half of what the

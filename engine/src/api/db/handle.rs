@@ -146,7 +146,7 @@ impl Handle {
     /// Runs `work` on a free worker, and waits for one if there is none.
     pub(super) fn call<T>(&self, work: impl FnOnce(&mut Call) -> Result<T>) -> Result<T> {
         let (before, from_usual) = self.workers.split_at(self.usual);
-        let free = from_usual.iter().chain(before).find_map(SharedWorker::try_lock);
+        let free = from_usual.iter().chain(before).find_map(|worker| worker.try_lock());
         let mut worker = free.unwrap_or_else(|| self.workers[self.usual].lock());
         let mut call = Call::begin(worker.take().ok_or(Error::Closed)?);
         // A caller's closure may panic, and the worker must still be put back.

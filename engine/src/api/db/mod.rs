@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
+use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
 pub use handle::{Handle, Swap};
@@ -31,7 +32,7 @@ use crate::base::config::Config;
 use crate::base::error::{Doing, Error, Result};
 
 /// A worker that callers take turns on. It is empty once the store is closed.
-type SharedWorker = Mutex<Option<UnstartedWorker>>;
+type SharedWorker = CachePadded<Mutex<Option<UnstartedWorker>>>;
 
 /// An open store, and the threads that write, flush and reclaim for it.
 ///
@@ -61,7 +62,7 @@ impl Db {
         let own = config.devices.len();
         let all = Config { cores: config.cores.saturating_add(own), ..config.clone() };
         let (store, mut writers) = Store::open(&all)?;
-        let shared = |worker| Mutex::new(Some(worker));
+        let shared = |worker| Mutex::new(Some(worker)).into();
         let workers = writers.split_off(own).into_iter().map(shared).collect();
         let mut db = Self {
             store,

@@ -1,6 +1,7 @@
 //! A real store on clocks that move only when a test says so.
 
 mod clock;
+mod cores;
 mod room;
 
 use std::cell::Cell;

@@ -59,7 +59,9 @@ impl<'a> Liveness<'a> {
     pub fn drop_if_dead(&self, entry: &Entry) -> bool {
         let removal_of = |charge: Charge| Removal::of(self.cx.drive(), charge, self.cx.seconds());
         let charge = Charge::of(entry, self.codec.identity.generation);
-        if removal_of(charge).is_none() && !self.partition.may_be_touched(charge.size_bytes) {
+        let record = self.codec.record_id(entry);
+        if removal_of(charge).is_none() && !self.partition.may_be_touched(record, charge.size_bytes)
+        {
             return false;
         }
         let mut guard = self.partition.lock();

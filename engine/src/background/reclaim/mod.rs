@@ -39,7 +39,17 @@ async fn work(cx: &DriveContext, policy: &Mutex<Policy>, is_reading: &Cell<bool>
     loop {
         until(|| (!is_reading.get() && drive.allocator().take_reclaim_request()).then_some(()))
             .await;
-        let Some(job) = policy.lock().claim(cx.store(), drive, cx.seconds()) else {
+        // The core does not wait for another that is deciding or counting, and never loops here
+        // without serving its clients.
+        let Some(mut deciding) = policy.try_lock().filter(|_| cx.store().is_counted()) else {
+            drive.allocator().want_reclaim();
+            cx.pause().await;
+            continue;
+        };
+        let job = deciding.claim(cx.store(), drive, cx.seconds());
+        drop(deciding);
+        let Some(job) = job else {
+            cx.pause().await;
             continue;
         };
         is_reading.set(true);

@@ -224,6 +224,7 @@ impl Policy {
 
     /// A long run of items that have all been read frees nothing. So that writers do not wait for
     /// its end, other segments are evicted from meanwhile, and at worst without keeping anything.
+    /// Those of new items go first, as the items that were just copied have had no time to be read.
     fn heed_debt(&self, drive: &Drive, plan: Plan, is_eligible: impl Fn(usize) -> bool) -> Plan {
         let debt_segments = self.debt_bytes / u64::from(drive.geometry().segment_bytes);
         if debt_segments < DEBT_SEGMENTS_MAX {
@@ -232,7 +233,7 @@ impl Policy {
         let others =
             candidates(drive, self.decisions, 1.0).filter(|one| is_eligible(one.partition));
         let (partition, segment) = others
-            .min_by_key(|one| self.draw(one.id))
+            .min_by_key(|one| (!drive.allocator().is_unproven(one.id), self.draw(one.id)))
             .map_or((plan.partition, plan.segment), |one| (one.partition, one.id));
         let keep = if debt_segments >= 2 * DEBT_SEGMENTS_MAX { Keep::None } else { Keep::Read };
         Plan { partition, segment, keep, ..plan }

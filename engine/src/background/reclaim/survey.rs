@@ -6,7 +6,7 @@ use crate::base::hash::mix;
 use crate::format::{Generation, SegmentId, Stream};
 use crate::state::drive::Drive;
 use crate::state::live_data::Totals;
-use crate::state::partition::PartitionGuard;
+use crate::state::partition::{Gauges, PartitionGuard};
 use crate::state::store::StoreState;
 
 /// S3-FIFO evicts from the new log while that has this share of the segments.
@@ -24,16 +24,10 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    fn add(
-        &mut self,
-        drive: &Drive,
-        guard: &PartitionGuard<'_>,
-        is_eligible: impl Fn(SegmentId) -> bool,
-    ) {
+    fn add(&mut self, drive: &Drive, gauges: &Gauges, is_eligible: impl Fn(SegmentId) -> bool) {
         for stream in Stream::BOTH {
-            self.lengths[stream as usize] += guard.log(stream).len();
-            let own =
-                guard.log(stream).oldest().map(|oldest| oldest.id).filter(|&id| is_eligible(id));
+            self.lengths[stream as usize] += gauges.segments(stream);
+            let own = gauges.oldest(stream).filter(|&id| is_eligible(id));
             let own = own.map(|id| (drive.allocator().segment(id).generation(), id));
             let oldest = &mut self.oldest[stream as usize];
             *oldest = own.into_iter().chain(*oldest).min_by_key(|&(generation, _)| generation);
@@ -45,7 +39,7 @@ impl Queues {
         let ([new, main], all) = (self.oldest, self.lengths[0] + self.lengths[1]);
         let age = |(generation, _): (Generation, _)| u128::from(drive.ids().peek() - generation.0);
         let is_stale = new.zip(main).is_some_and(|(new, main)| {
-            let lap = age(new) * all as u128 / self.lengths[0] as u128;
+            let lap = age(new) * all as u128 / self.lengths[0].max(1) as u128;
             let is_unproven = drive.allocator().is_unproven(main.1);
             age(main) > if is_unproven { age(new) } else { lap * u128::from(MAIN_LAPS_MAX) }
         });
@@ -80,27 +74,29 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    /// `stuck` are the partitions to leave alone.
+    /// `stuck` are the partitions to leave alone. Only those that may have an urgent job are locked.
     pub fn new(store: &StoreState, drive: &Drive, stuck: u64, now: u32) -> Self {
         let (mut survey, mut fullest) = (Self { now, ..Self::default() }, 0);
         for (number, partition) in drive.partitions().iter().enumerate() {
-            let mut guard = partition.lock();
-            survey.live += guard.live_data().live(now);
-            survey.expired_bytes += guard.live_data().expired(now).bytes;
-            survey.due_bytes += guard.live_data().due(now).bytes;
-            let is_idle = !guard.is_claimed() && stuck >> number & 1 == 0;
+            let (gauges, index) = (partition.gauges(), partition.index());
+            survey.live += gauges.live();
+            survey.expired_bytes += gauges.expired_bytes();
+            survey.due_bytes += gauges.due_bytes();
+            let is_idle = !gauges.is_claimed() && stuck >> number & 1 == 0;
             survey.busy |= u64::from(!is_idle) << number;
-            survey.is_in_flux |= guard.is_claimed() || guard.logs().is_clearing();
+            survey.is_in_flux |= gauges.is_claimed() || gauges.is_clearing();
             let is_eligible = |id| is_idle && drive.allocator().segment(id).is_reclaimable();
-            survey.queues.add(drive, &guard, is_eligible);
-            let index = partition.index();
+            survey.queues.add(drive, gauges, is_eligible);
+            if !is_idle || !(gauges.is_urgent() || index.len() > index.capacity().max(fullest)) {
+                continue;
+            }
+            let mut guard = partition.lock();
             let fill =
                 if guard.pressure().has_refused_key() { usize::MAX - 1 } else { index.len() };
-            if let Some(segment) = guard.logs().overdue().filter(|_| is_idle) {
+            if let Some(segment) = guard.logs().overdue() {
                 let plan = Plan { partition: number, segment, keep: Keep::All, for_index: false };
                 (fullest, survey.urgent) = (usize::MAX, Some(Job::Reclaim(plan)));
-            } else if is_idle
-                && fill > index.capacity().max(fullest)
+            } else if fill > index.capacity().max(fullest)
                 && let Some(job) = relieve_index(store, drive, number, &mut guard, now)
             {
                 (fullest, survey.urgent) = (fill, Some(job));
@@ -119,14 +115,14 @@ fn relieve_index(
     now: u32,
 ) -> Option<Job> {
     let mut queues = Queues::default();
-    queues.add(drive, guard, |_| true);
+    queues.add(drive, drive.partitions()[partition].gauges(), |_| true);
     let (keep, segment) = match store.tenants() {
         // Quotas cannot fill the index, so removing dead entries is enough and no live item need be
         // evicted.
         Some(_) if !guard.pressure().was_swept_at(now) => return Some(Job::SweepIndex(partition)),
         Some(_) if store.config().evict => (Keep::All, queues.oldest_of_all()),
         None if guard.is_worth_sweeping(now) => return Some(Job::SweepIndex(partition)),
-        None if guard.has_dead_chunks(now) => (Keep::All, queues.oldest_of_all()),
+        None if guard.has_dead_chunks() => (Keep::All, queues.oldest_of_all()),
         None if store.config().evict => (Keep::Read, queues.next_to_evict(drive)),
         _ => return None,
     };

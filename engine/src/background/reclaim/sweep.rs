@@ -90,8 +90,8 @@ impl Sweep {
         (self.next, self.is_running, self.has_just_stepped) = (next, false, next.is_some());
         if next.is_none() {
             self.trusted_until = now + 1 + TRUST_FACTOR * now.saturating_sub(self.began_at + 1);
-            let expired = drive.partitions().iter().map(|one| one.lock().live_data().expired(now));
-            self.expired_bytes = expired.map(|totals| totals.bytes).sum();
+            self.expired_bytes =
+                drive.partitions().iter().map(|one| one.gauges().expired_bytes()).sum();
         }
     }
 }

@@ -326,7 +326,7 @@ impl<'a> Victim<'a> {
             "damage in partition {} of {} cannot be tied to a key, so its {} items are lost",
             self.plan.partition,
             drive.name(),
-            guard.live_data().live(self.cx.seconds()).items
+            guard.live_data().live().items
         );
         guard.clear();
         drive.group_commit().ask_for_flush(1 << self.plan.partition);

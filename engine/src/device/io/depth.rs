@@ -34,6 +34,10 @@ impl Default for Depth {
 }
 
 impl Depth {
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
     /// Whether another read may start.
     pub fn admits(&mut self, in_flight: usize) -> bool {
         self.window.was_reached |= in_flight >= self.limit;

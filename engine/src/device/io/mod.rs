@@ -2,6 +2,7 @@
 
 pub mod deadline;
 mod depth;
+mod fetched;
 mod retry;
 mod scheduler;
 #[cfg(test)]
@@ -9,12 +10,13 @@ mod tests;
 
 use std::cell::RefCell;
 use std::io;
-use std::ops::{Deref, DerefMut};
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
+pub(crate) use fetched::Fetched;
+use fetched::SmallBuffer;
 pub(crate) use retry::Tolerance;
 use scheduler::{Extent, Stage};
 pub(crate) use scheduler::{PoolSizes, Scheduler};
@@ -105,7 +107,12 @@ impl Io {
     }
 
     /// Memory for bytes that do not come from the device, in the clients' pool if it has room.
+    #[inline]
     pub fn hold(&self, bytes: usize) -> Fetched {
+        SmallBuffer::take(bytes).map_or_else(|| self.hold_more(bytes), Fetched::Small)
+    }
+
+    fn hold_more(&self, bytes: usize) -> Fetched {
         let pool = &self.0.borrow().pools[Class::Client { token: 0 }.pool()];
         match (1..=BUFFER_BYTES_MAX).contains(&bytes).then(|| pool.take(bytes)).flatten() {
             Some(buffer) => Fetched::Pooled { buffer, skip: 0 },
@@ -116,6 +123,11 @@ impl Io {
     /// Starts what can start, and collects what has finished. Returns whether anything did.
     pub fn poll(&self, now_us: u64, counters: &Counters, tokens: &mut Vec<u64>) -> bool {
         self.0.borrow_mut().poll(now_us, counters, tokens)
+    }
+
+    /// Whether [`Self::perform`] has been called since the last poll.
+    pub fn has_urgent_write(&self) -> bool {
+        self.0.borrow().has_urgent_write
     }
 
     /// Whether the core may sleep until its doorbell rings.
@@ -238,31 +250,5 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.io.0.borrow_mut().abandon(self.id);
-    }
-}
-
-/// Bytes of the log, from the address that was asked for on.
-pub(crate) enum Fetched {
-    Pooled { buffer: Buffer, skip: u16 },
-    Copied(Box<[u8]>),
-}
-
-impl Deref for Fetched {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Pooled { buffer, skip } => &buffer[usize::from(*skip)..],
-            Self::Copied(bytes) => bytes,
-        }
-    }
-}
-
-impl DerefMut for Fetched {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Pooled { buffer, skip } => &mut buffer[usize::from(*skip)..],
-            Self::Copied(bytes) => bytes,
-        }
     }
 }

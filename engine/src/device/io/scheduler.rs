@@ -2,7 +2,7 @@
 //!
 //! | line | goes |
 //! |---|---|
-//! | writes, flushes, discards | up to a few MiB at a time, and much less while clients read |
+//! | writes, flushes, discards | up to a few MiB at a time, and less the more clients read |
 //! | clients' reads | up to the tuned depth |
 //! | bulk reads | within that depth, and take one place in four while both wait |
 //! | the store's own reads | a few at a time while clients read |
@@ -30,6 +30,7 @@ use crate::format::Generation;
 /// Clients cannot fill the queue.
 const QUEUE_DEPTH: usize = DEPTH_MAX + 32;
 const WRITE_BYTES_MAX: usize = 4 << 20;
+/// The limit falls to this as clients' reads fill their depth.
 const WRITE_BYTES_BESIDE_CLIENTS_MAX: usize = 512 << 10;
 const BACKGROUND_BESIDE_CLIENTS_MAX: usize = 2;
 const BULK_EVERY: usize = 4;
@@ -105,6 +106,7 @@ pub(crate) struct Scheduler {
     pub(super) requests: Slab<Pending>,
     /// Whether a request may be able to start that could not at the last poll.
     pub(super) changed: bool,
+    pub(super) has_urgent_write: bool,
     /// Each pending here has a ticket or had one, so what bounds the tickets bounds these.
     waiting: [VecDeque<usize>; 4],
     /// By [`Class::pool`].
@@ -146,6 +148,7 @@ impl Scheduler {
             sector_bytes: device.info().sector_bytes.into(),
             requests: Slab::new(),
             changed: false,
+            has_urgent_write: false,
             waiting: Default::default(),
             reads_in_flight: [0; 2],
             write_bytes_in_flight: 0,
@@ -167,7 +170,7 @@ impl Scheduler {
         let bytes = if let Operation::Write { buffer, .. } = &operation { buffer.len() } else { 0 };
         let extent = Extent { bytes: bytes as u32, ..Extent::default() };
         let id = self.insert(Stage::Ready(operation), Class::Background, extent);
-
+        self.has_urgent_write |= urgent;
         match urgent {
             true => self.waiting[Priority::Write as usize].push_front(id),
             false => self.waiting[Priority::Write as usize].push_back(id),
@@ -220,6 +223,7 @@ impl Scheduler {
     }
 
     pub(super) fn poll(&mut self, now_us: u64, counters: &Counters, tokens: &mut Vec<u64>) -> bool {
+        self.has_urgent_write = false;
         self.resume_retries(now_us);
         if self.failure.is_none() && std::mem::take(&mut self.changed) {
             self.dispatch(now_us);
@@ -294,8 +298,10 @@ impl Scheduler {
     fn dispatch(&mut self, now_us: u64) {
         let waits = |this: &Self, line: Priority| !this.waiting[line as usize].is_empty();
         let (background, clients) = (Class::Background.pool(), Class::Client { token: 0 }.pool());
-        let alone = self.reads_in_flight[clients] == 0 && !waits(self, Priority::Client);
-        let write_bytes_max = if alone { WRITE_BYTES_MAX } else { WRITE_BYTES_BESIDE_CLIENTS_MAX };
+        let reads = self.reads_in_flight[clients] + self.waiting[Priority::Client as usize].len();
+        let (alone, depth) = (reads == 0, self.depth.limit());
+        let write_bytes_max = WRITE_BYTES_MAX
+            - (WRITE_BYTES_MAX - WRITE_BYTES_BESIDE_CLIENTS_MAX) * reads.min(depth) / depth;
         while self.write_bytes_in_flight < write_bytes_max
             && now_us < self.writes_until_us
             && self.send_first(Priority::Write, now_us)

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 
 use super::*;
 use crate::device::io::scheduler::PoolSizes;
-use crate::device::{Completion, Device, DeviceInfo, Queue, QueueSetup, Region, Request};
+use crate::device::{Completion, Device, DeviceInfo, Pool, Queue, QueueSetup, Region, Request};
 
 /// A device that finishes a request only when the test says so.
 #[derive(Clone, Default)]
@@ -104,6 +104,22 @@ impl Rig {
             self.now_us = self.io.wake_at_us();
         }
     }
+}
+
+#[test]
+fn writes_give_way_only_as_far_as_clients_read() {
+    let writes_beside = |reads| {
+        let (mut rig, pool) =
+            (Rig::new(Tolerance::Lenient), Pool::new(Region::anonymous(8 << 20).unwrap()));
+        let write =
+            |buffer| rig.io.submit(Operation::Write { offset: 0, buffer: Arc::new(buffer) });
+        let _writes: Vec<_> = std::iter::from_fn(|| pool.take(256 << 10)).map(write).collect();
+        let _reads = rig.reads(0..reads, Class::Client { token: 1 });
+        rig.poll();
+        let sent = &rig.device.0.lock().0;
+        sent.iter().filter(|request| matches!(request.operation, Operation::Write { .. })).count()
+    };
+    assert_eq!([0, 1, 56, 400].map(writes_beside), [16, 16, 9, 2]);
 }
 
 #[test]

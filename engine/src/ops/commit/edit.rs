@@ -15,6 +15,7 @@ use crate::ops::refusal::{Refusal, check_index_room, check_room, no_room, reques
 use crate::state::context::DriveContext;
 use crate::state::live_data::Charge;
 use crate::state::partition::{OldEntry, Partition, PartitionGuard, Removal};
+use crate::state::tenant::{Origin, Tenants};
 
 /// Why a record is written.
 #[derive(Clone, Copy)]
@@ -61,8 +62,26 @@ impl<'a> Edit<'a> {
         Ok(edit)
     }
 
-    pub fn take_id(&self) -> Result<u64, Refusal> {
-        self.cx.drive().ids().take(1).ok_or_else(|| request_room(self.cx, Purpose::Reclaim))
+    /// The partition's lock makes a key's CAS values rise.
+    pub fn take_id(&mut self) -> Result<u64, Refusal> {
+        let id = self.guard.ids().take(self.cx.drive().ids());
+        id.ok_or_else(|| request_room(self.cx, Purpose::Reclaim))
+    }
+
+    /// An id that makes a tenant's item one of its newest. The tenant is checked afterwards, so a
+    /// clearing or a deletion either refuses the change or hides its item.
+    fn take_serial(&mut self, tenants: &Tenants, charge: Charge) -> Result<u64, Refusal> {
+        if !tenants.is_light(charge) {
+            self.guard.ids().discard();
+        }
+        loop {
+            let serial = self.take_id()?;
+            if tenants.accepts_serial(charge.tenant, serial) {
+                self.check_tenant()?;
+                return tenants.could_hold(charge).then_some(serial).ok_or(Refusal::Full);
+            }
+            self.guard.ids().discard();
+        }
     }
 
     /// Appends the key's new record, and gives it a CAS if it `needs_cas`.
@@ -78,27 +97,26 @@ impl<'a> Edit<'a> {
             return Err(Refusal::Full);
         }
         check_index_room(cx, &mut self.guard, (old.is_none() && upload.is_none()).into())?;
-        // The locks make a key's CAS values rise, and a tenant's serial numbers. The account's also
-        // keeps the tenant's floor from moving, and the tenant from being deleted.
-        let mut account = self.partition.lock_account(record.header.tenant);
-        if needs_cas || account.is_some() {
-            let id = self.take_id()?;
-            record.header.cas = if needs_cas { id } else { record.header.cas };
-            record.header.serial = if account.is_some() { id } else { 0 };
-        }
-        let charge =
-            || Charge::of(&Entry::new(hash, &record.header, record.chunks, 0), Generation(0));
+        let charge_of = |record: &Record<'_>| {
+            Charge::of(&Entry::new(hash, &record.header, record.chunks, 0), Generation(0))
+        };
+        let id = match cx.store().tenants() {
+            Some(tenants) => {
+                // Any serial number gives the record its size.
+                record.header.serial = 1;
+                record.header.serial = self.take_serial(tenants, charge_of(record))?;
+                record.header.serial
+            }
+            None if needs_cas => self.take_id()?,
+            None => 0,
+        };
+        record.header.cas = if needs_cas { id } else { record.header.cas };
         if !cx.store().config().evict {
             let packed =
                 |charge: Charge| charge.totals().packed_bytes(cx.drive().geometry().segment_bytes);
             let granted =
                 old.map_or(0, |old| packed(old.charge)) + upload.map_or(0, Upload::growth_bytes);
-            check_room(cx, packed(charge()).saturating_sub(granted))?;
-        }
-        if let Some(account) = &mut account {
-            self.check_tenant()?;
-            account.could_hold(charge()).then_some(()).ok_or(Refusal::Full)?;
-            account.note_write(charge(), matches!(reason, Reason::Renewal));
+            check_room(cx, packed(charge_of(record)).saturating_sub(granted))?;
         }
 
         let reads = match old {
@@ -109,7 +127,8 @@ impl<'a> Edit<'a> {
             None if self.partition.index().ghosts().take(hash) => Reads::Inherited,
             None => Reads::None,
         };
-        let put = self.guard.put(record, old, reads, account);
+        let origin = if let Reason::Renewal = reason { Origin::Renewal } else { Origin::Client };
+        let put = self.guard.put(record, old, reads, origin);
         let address = put.map_err(|Busy| no_room(cx, &mut self.guard))?;
         match reason {
             Reason::Store(_) => self.discount_chunks(upload.map_or(0, Upload::commit)),
@@ -193,6 +212,10 @@ impl<'a> Edit<'a> {
             let old = self.guard.entry_of(lookup.hash, found.record_id, found.charge(lookup.hash));
             let untouched = old.filter(|old| old.charge.expiry == found.header.expiry);
             return untouched.map(Some).ok_or(Refusal::Conflict);
+        }
+        // Under the lock no entry moves.
+        if self.partition.index().glance(lookup.hash, |_, _| Some(())).is_none() {
+            return Ok(None);
         }
         let candidates = self.partition.index().candidates(lookup.hash);
         let verdict =

@@ -140,7 +140,8 @@ pub(crate) fn commit(
     let mut edit = Edit::begin(cx, lookup)?;
     let written = edit.write(&mut record, new.cas.is_none(), reason)?;
     edit.finish(new.invalidates || has_expired, barrier);
-    offer(cx, written, &record, value);
+    let is_load = lookup.found().is_none() && cx.core().note_new_key();
+    offer(cx, written, &record, value, if is_load { OfferedOn::Load } else { OfferedOn::Write });
     if let Some(body) = body {
         let value_bytes = match body {
             Body::Bytes(value) => value.len() as u64,
@@ -167,7 +168,7 @@ pub(crate) fn renew(cx: &DriveContext, lookup: &Lookup, key: &[u8]) -> bool {
             record_for(lookup, key, item.attributes(), None, compressor.as_deref_mut());
         let write = |mut edit: Edit<'_>| edit.write(&mut record, false, Reason::Renewal);
         match Edit::begin(cx, lookup).and_then(write) {
-            Ok(written) => offer(cx, written, &record, value),
+            Ok(written) => offer(cx, written, &record, value, OfferedOn::Write),
             Err(refusal) => return refusal != Refusal::Busy,
         }
     }
@@ -181,9 +182,15 @@ fn delete(cx: &DriveContext, lookup: &Lookup, barrier: &mut Barrier) -> Result<(
     Ok(())
 }
 
-fn offer(cx: &DriveContext, record_id: RecordId, record: &Record<'_>, value: &[u8]) {
+fn offer(
+    cx: &DriveContext,
+    record_id: RecordId,
+    record: &Record<'_>,
+    value: &[u8],
+    occasion: OfferedOn,
+) {
     let original = RecordView { record_id, header: &record.header, key: record.key, value };
-    cx.store().hot_cache().offer(record.hash, &original, OfferedOn::Write);
+    cx.store().hot_cache().offer(record.hash, &original, occasion);
 }
 
 /// The record for `body`, or else for the value that the lookup found, without any new CAS yet.

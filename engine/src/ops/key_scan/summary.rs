@@ -67,7 +67,7 @@ impl SegmentCursor {
             entry.kind.is_item()
                 && entry.offset >= listed_bytes
                 && (!entry.expiry().has_passed(now)
-                    || at.partition.may_be_touched(entry.size_bytes))
+                    || at.partition.may_be_touched(at.codec.record_id(entry), entry.size_bytes))
                 && entry.tenant == space.id
                 && !at.partition.hides(space.id, entry.serial(at.codec.identity.generation))
         });

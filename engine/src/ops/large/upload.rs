@@ -16,6 +16,7 @@ use crate::ops::refusal::{Refusal, check_index_room, check_room, no_room, reques
 use crate::state::context::DriveContext;
 use crate::state::live_data::Charge;
 use crate::state::partition::{Pin, Removal, Use};
+use crate::state::tenant::Origin;
 
 /// The item whose place an upload is meant to take.
 #[derive(Clone, Copy)]
@@ -147,7 +148,9 @@ impl Upload {
             (record.header.tenant, record.header.cas) =
                 (self.space.id, self.large.chunks.id(self.written));
             let mut guard = drive.partition(hash).lock();
-            guard.put(&record, None, Reads::None, None).map_err(|Busy| no_room(cx, &mut guard))?;
+            guard
+                .put(&record, None, Reads::None, Origin::Client)
+                .map_err(|Busy| no_room(cx, &mut guard))?;
             // A tenant is charged for its chunks' index entries, and their number is derived from
             // the size. So with tenants the size must stay uncompressed.
             if cx.store().tenants().is_none() {

@@ -38,6 +38,8 @@ pub(super) struct ChangingKeys {
     /// The slots that are not settled.
     open: Vec<u16>,
     unjournaled: Vec<KeyHash>,
+    /// The latest round of any slot.
+    last_round: u64,
     /// The journal has notes that are not settled.
     has_notes: bool,
     /// The tombstones of the keys that recovery dropped for their notes. Those notes stay until
@@ -50,7 +52,14 @@ impl ChangingKeys {
 
     pub fn new(owed: Vec<Note>) -> Self {
         let slots = Box::new([Slot::default(); SLOTS]);
-        Self { slots, open: Vec::new(), unjournaled: Vec::new(), has_notes: false, owed }
+        Self {
+            slots,
+            open: Vec::new(),
+            unjournaled: Vec::new(),
+            last_round: 0,
+            has_notes: false,
+            owed,
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -60,6 +69,10 @@ impl ChangingKeys {
     /// Notes a change, and returns the round that its reply must wait for. `is_exposed` says that
     /// a crash could otherwise bring an older record back. `ask` asks for a round.
     pub fn change(&mut self, hash: KeyHash, is_exposed: bool, ask: impl FnOnce() -> u64) -> u64 {
+        // A load of new keys need not miss the cache for a slot.
+        if !is_exposed && self.open.is_empty() {
+            return self.last_round;
+        }
         let number = mix(hash.place) as usize % SLOTS;
         let slot = &mut self.slots[number];
         if slot.state != State::Settled && slot.hash == hash.to_bytes() {
@@ -69,7 +82,8 @@ impl ChangingKeys {
                 self.open.push(number as u16);
             }
             self.unjournaled.push(hash);
-            *slot = Slot { hash: hash.to_bytes(), state: State::Noted, round: ask() };
+            self.last_round = ask();
+            *slot = Slot { hash: hash.to_bytes(), state: State::Noted, round: self.last_round };
         }
         slot.round
     }

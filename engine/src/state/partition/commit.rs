@@ -55,6 +55,9 @@ impl PartitionGuard<'_> {
 
     /// Adds the partition's items to a round. Returns none if that commits only its notes.
     pub fn capture(&mut self, round: &mut RoundBuffer, scope: Scope) -> Option<Captured> {
+        if scope > Scope::Notes {
+            self.apply_charges();
+        }
         let state = &mut *self.state;
         let logs = (scope > Scope::Notes).then(|| state.logs.capture(round, scope));
         state.touches.capture(round, scope);

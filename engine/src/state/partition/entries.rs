@@ -1,7 +1,5 @@
 //! Changes a partition's index entries, together with their records and their accounting.
 
-use std::sync::atomic::Ordering;
-
 use super::{Partition, PartitionGuard, Touches};
 use crate::base::clock::Expiry;
 use crate::base::hash::KeyHash;
@@ -12,7 +10,7 @@ use crate::index::{Pointer, Reads, Slot};
 use crate::log::{Busy, Record};
 use crate::state::drive::Drive;
 use crate::state::live_data::Charge;
-use crate::state::tenant::AccountGuard;
+use crate::state::tenant::{Adjustment, Origin};
 
 /// An entry of the index that is about to be replaced or removed.
 #[derive(Clone, Copy)]
@@ -59,13 +57,13 @@ impl PartitionGuard<'_> {
     }
 
     /// Appends a client's item or chunk, and points the index at it in place of `old`, with `reads`
-    /// as its count of reads. `account` is that of the item's tenant.
+    /// as its count of reads.
     pub fn put(
         &mut self,
         record: &Record<'_>,
         old: Option<OldEntry>,
         reads: Reads,
-        mut account: Option<AccountGuard<'_>>,
+        origin: Origin,
     ) -> Result<Address, Busy> {
         let Partition { index, allocator, .. } = self.partition;
         let hash = match record.header.kind {
@@ -82,12 +80,11 @@ impl PartitionGuard<'_> {
         old.inspect(|old| self.forget_touch(old));
         // The index entry is set before any quota eviction, so that no reader sees the key without
         // a value.
-        if let Some(account) = &mut account {
-            old.inspect(|old| account.remove(old.charge));
-            account.make_room_for(charge, record.chunks.map_or(0, |chunks| chunks.value_bytes()));
-            account.add(charge);
-        }
-        if old.is_none() && index.is_crowded() {
+        self.adjust_account(|| {
+            let uploaded_bytes = record.chunks.map_or(0, |chunks| chunks.value_bytes());
+            Adjustment::Put { old: old.map(|old| old.charge), new: charge, uploaded_bytes, origin }
+        });
+        if old.is_none() && index.is_crowded() && self.state.pressure.should_request() {
             allocator.want_reclaim();
         }
         Ok(address)
@@ -116,7 +113,7 @@ impl PartitionGuard<'_> {
         }
         // An item from format 1 grows by its serial number.
         if charge.size_bytes != old.charge.size_bytes {
-            self.recharge(old.charge, charge);
+            self.adjust_account(|| Adjustment::Amend { old: old.charge, new: charge });
         }
         Ok(())
     }
@@ -143,12 +140,11 @@ impl PartitionGuard<'_> {
         {
             return false;
         }
-        self.partition.has_touches.store(true, Ordering::Release);
+        allocator.segment_at(record.address).note_touch(record.address);
         state.touches.set(record, expiry);
         state.live_data.leave(allocator, old.pointer, old.charge);
         state.live_data.enter(allocator, old.pointer, charge);
-        self.recharge(old.charge, charge);
-        self.publish();
+        self.adjust_account(|| Adjustment::Amend { old: old.charge, new: charge });
         true
     }
 
@@ -177,14 +173,11 @@ impl PartitionGuard<'_> {
         let (partition, state) = (self.partition, &mut *self.state);
         partition.index.remove(slot);
         state.live_data.leave(&partition.allocator, pointer, charge);
-        if let Some(mut account) = partition.lock_account(charge.tenant) {
-            account.remove(charge);
-        }
         if removal == Removal::Expired {
             partition.allocator.note_expired(pointer.address, charge.own_bytes(pointer));
             state.removals += 1;
         }
-        self.publish();
+        self.adjust_account(|| Adjustment::Remove(charge));
     }
 
     /// Stops counting chunks as live in their segments. Their entries stay, because only a read
@@ -219,7 +212,6 @@ impl PartitionGuard<'_> {
             }
             is_inside
         });
-        self.publish();
         count
     }
 
@@ -244,14 +236,13 @@ impl PartitionGuard<'_> {
         self.state.live_data.enter(allocator, pointer, charge);
         old.inspect(|old| self.state.live_data.leave(allocator, old.pointer, old.charge));
         index.set(slot, entry.index_hash(), pointer);
-        self.publish();
         charge
     }
 
-    fn recharge(&self, old: Charge, new: Charge) {
-        if let Some(mut account) = self.partition.lock_account(old.tenant) {
-            account.remove(old);
-            account.add(new);
+    #[inline]
+    fn adjust_account(&mut self, adjustment: impl FnOnce() -> Adjustment) {
+        if let Some(tenants) = &self.partition.tenants {
+            self.state.charges.push(tenants, adjustment());
         }
     }
 

@@ -6,17 +6,18 @@
 mod changing;
 mod commit;
 mod entries;
+mod gauges;
 mod pins;
 mod touches;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use changing::ChangingKeys;
 pub(crate) use commit::Captured;
 use crossbeam_utils::CachePadded;
 pub(crate) use entries::{OldEntry, Removal};
+pub(crate) use gauges::Gauges;
 use parking_lot::{Mutex, MutexGuard};
 use pins::Pins;
 pub(crate) use pins::{Pin, Use};
@@ -24,16 +25,17 @@ pub(crate) use touches::Touches;
 
 use super::index_pressure::IndexPressure;
 use super::live_data::LiveData;
-use super::tenant::{AccountGuard, Tenants};
+use super::tenant::{AccountGuard, DeferredCharges, Tenants};
 use crate::base::clock::Expiry;
 use crate::base::hash::KeyHash;
 use crate::base::ids::TenantId;
 use crate::format::manifest::Chunks;
 use crate::format::note::Note;
 use crate::format::summary::{Codec, Entry};
-use crate::format::{SegmentId, Sequence, Stream};
+use crate::format::{RecordId, SegmentId, Sequence, Stream};
 use crate::index::Index;
 use crate::log::allocator::SegmentAllocator;
+use crate::log::id_lease::IdBlock;
 use crate::log::{Log, LogSegment, Logs};
 
 pub(crate) struct Partition {
@@ -41,14 +43,14 @@ pub(crate) struct Partition {
     allocator: Arc<SegmentAllocator>,
     tenants: Option<Arc<Tenants>>,
     state: CachePadded<Mutex<PartitionState>>,
-    /// Copies of parts of the state, which can be read without the lock.
-    packed_bytes: CachePadded<AtomicU64>,
-    has_touches: AtomicBool,
+    gauges: CachePadded<Gauges>,
 }
 
 struct PartitionState {
     logs: Logs,
     live_data: LiveData,
+    ids: IdBlock,
+    charges: DeferredCharges,
     touches: Touches,
     touches_max: usize,
     changing: ChangingKeys,
@@ -87,6 +89,8 @@ impl Partition {
         let state = Mutex::new(PartitionState {
             logs,
             live_data: LiveData::default(),
+            ids: IdBlock::default(),
+            charges: DeferredCharges::default(),
             touches: Touches::default(),
             touches_max,
             changing: ChangingKeys::new(Vec::new()),
@@ -96,8 +100,7 @@ impl Partition {
             pins: Pins::default(),
             is_claimed: false,
         });
-        let (packed_bytes, has_touches) = Default::default();
-        Self { index, allocator, tenants, state: state.into(), packed_bytes, has_touches }
+        Self { index, allocator, tenants, state: state.into(), gauges: CachePadded::default() }
     }
 
     /// The index, for searches. Only recovery, which runs alone, changes it without the guard.
@@ -105,6 +108,24 @@ impl Partition {
         &self.index
     }
 
+    pub fn allocator(&self) -> &SegmentAllocator {
+        &self.allocator
+    }
+
+    pub fn gauges(&self) -> &Gauges {
+        &self.gauges
+    }
+
+    /// Brings the tenants' accounts up to date, unless that would mean waiting.
+    pub fn try_apply_charges(&self) {
+        if let Some(state) =
+            self.gauges.has_deferred_charges().then(|| self.state.try_lock()).flatten()
+        {
+            PartitionGuard { partition: self, state }.apply_charges();
+        }
+    }
+
+    #[inline]
     pub fn lock(&self) -> PartitionGuard<'_> {
         PartitionGuard { partition: self, state: self.state.lock() }
     }
@@ -115,22 +136,21 @@ impl Partition {
         self.tenants.as_ref()?.lock_account(id)
     }
 
-    /// The space that the live data takes in segments, as of the last change. That includes a few
-    /// items that have expired since, and the uploads in progress.
-    pub fn packed_bytes(&self) -> u64 {
-        self.packed_bytes.load(Ordering::Relaxed)
-    }
-
     /// Whether an item of this size, with any chunks, may have an expiry other than its record's.
     #[inline]
-    pub fn may_be_touched(&self, size_bytes: u32) -> bool {
-        size_bytes as usize >= Touches::RECORD_BYTES_MIN && self.has_touches.load(Ordering::Acquire)
+    pub fn may_be_touched(&self, record: RecordId, size_bytes: u32) -> bool {
+        size_bytes as usize >= Touches::RECORD_BYTES_MIN
+            && self.allocator.segment_at(record.address).may_be_touched(record)
     }
 
     /// The expiry of an item in a segment's summary, after any touch.
     pub fn expiry_of(&self, codec: &Codec, entry: &Entry) -> Expiry {
-        let touch = || self.lock().state.touches.get(codec.record_id(entry));
-        self.may_be_touched(entry.size_bytes).then(touch).flatten().unwrap_or(entry.expiry())
+        let record = codec.record_id(entry);
+        let touch = || self.lock().state.touches.get(record);
+        self.may_be_touched(record, entry.size_bytes)
+            .then(touch)
+            .flatten()
+            .unwrap_or(entry.expiry())
     }
 
     /// Whether a tenant has evicted or cleared its item with this serial number.
@@ -141,7 +161,7 @@ impl Partition {
 
     /// Whether every chunk of a large value seems to be in the index.
     pub fn has_chunks(&self, hash: KeyHash, chunks: &Chunks) -> bool {
-        chunks.ids().all(|id| !self.index.candidates(hash.of_chunk(id)).is_empty())
+        chunks.ids().all(|id| self.index.search(hash.of_chunk(id), |_, _| Some(())).is_some())
     }
 }
 
@@ -149,6 +169,12 @@ impl Partition {
 pub(crate) struct PartitionGuard<'a> {
     partition: &'a Partition,
     state: MutexGuard<'a, PartitionState>,
+}
+
+impl Drop for PartitionGuard<'_> {
+    fn drop(&mut self) {
+        self.partition.gauges.set(&mut self.state);
+    }
 }
 
 impl PartitionGuard<'_> {
@@ -173,8 +199,9 @@ impl PartitionGuard<'_> {
         let Recovered { logs, floor, overdue, live_data, touches, owed } = recovered;
         let state = &mut *self.state;
         state.logs.resume(logs, floor, overdue);
+        touches.addresses().for_each(|at| self.partition.allocator.segment_at(at).note_touch(at));
         (state.live_data, state.touches, state.changing.owed) = (live_data, touches, owed);
-        self.expire(now);
+        self.begin_second(now);
     }
 
     /// Remembers no more touches than take `bytes` of a checkpoint.
@@ -183,19 +210,34 @@ impl PartitionGuard<'_> {
     }
 
     /// Stops counting items that have expired by `now` as live.
-    pub fn expire(&mut self, now: u32) {
+    pub fn begin_second(&mut self, now: u32) {
         self.state.live_data.advance(now);
-        self.partition.has_touches.store(self.state.touches.len() > 0, Ordering::Release);
-        self.publish();
+        self.state.ids.begin_second();
+        self.state.pressure.forget_request();
+        self.apply_charges();
+    }
+
+    pub fn ids(&mut self) -> &mut IdBlock {
+        &mut self.state.ids
+    }
+
+    /// Brings the tenants' accounts up to date with the partition.
+    pub fn apply_charges(&mut self) {
+        self.partition.tenants.iter().for_each(|tenants| self.state.charges.apply(tenants));
+    }
+
+    /// Gives back some of the RAM of an index that was cleared.
+    pub fn release_some_index(&mut self) {
+        self.partition.index.release_some();
     }
 
     /// Forgets every key. That is durable after the next round that commits the partition.
     pub fn clear(&mut self) {
         let state = &mut *self.state;
         self.partition.index.clear();
-        (state.live_data, state.touches) = Default::default();
+        state.live_data.clear();
+        state.touches = Touches::default();
         state.logs.clear();
-        self.publish();
     }
 
     pub fn pins(&self) -> &Pins {
@@ -204,15 +246,11 @@ impl PartitionGuard<'_> {
 
     /// Returns the number by which to unpin it.
     pub fn pin(&mut self, pin: Pin) -> usize {
-        let number = self.state.pins.add(pin);
-        self.publish();
-        number
+        self.state.pins.add(pin)
     }
 
     pub fn unpin(&mut self, number: usize) -> Use {
-        let usage = self.state.pins.remove(number);
-        self.publish();
-        usage
+        self.state.pins.remove(number)
     }
 
     /// Claims the partition, so that only the caller moves its records. Returns false if it is
@@ -228,6 +266,7 @@ impl PartitionGuard<'_> {
     pub fn release_claim(&mut self) {
         self.state.is_claimed = false;
         self.state.pressure.set_refused_key(false);
+        self.state.pressure.forget_request();
     }
 
     pub fn pressure(&mut self) -> &mut IndexPressure {
@@ -241,25 +280,18 @@ impl PartitionGuard<'_> {
 
     /// Whether enough has expired that reading the summaries would make room in the index.
     pub fn is_worth_sweeping(&self, now: u32) -> bool {
-        let expired_items = self.state.live_data.expired(now).items;
+        let expired_items = self.state.live_data.expired().items;
         self.state.pressure.is_worth_sweeping(expired_items, self.partition.index.capacity(), now)
     }
 
     /// Whether compacting would make room in the index. The chunks of a value that is gone keep
     /// their entries until reclaim reaches them, and recovery would index them again after a sweep.
-    pub fn has_dead_chunks(&mut self, now: u32) -> bool {
+    pub fn has_dead_chunks(&mut self) -> bool {
         let (index, state) = (&self.partition.index, &mut *self.state);
-        let (live, expired) = (state.live_data.live(now), state.live_data.expired(now));
+        let (live, expired) = (state.live_data.live(), state.live_data.expired());
         let needed = live.items + live.chunks + expired.items + state.pins.uploading_chunks();
         let excess = (index.len() as u64).saturating_sub(needed);
         let segments = Stream::BOTH.map(|stream| state.logs.log(stream).len());
         state.pressure.has_dead_chunks(excess, index.capacity(), segments.iter().sum())
-    }
-
-    fn publish(&self) {
-        let segment_bytes = self.partition.allocator.geometry().segment_bytes;
-        let live_bytes = self.state.live_data.live_upper_bound().packed_bytes(segment_bytes);
-        let packed_bytes = live_bytes + self.state.pins.growth_bytes();
-        self.partition.packed_bytes.store(packed_bytes, Ordering::Relaxed);
     }
 }

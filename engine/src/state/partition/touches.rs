@@ -53,13 +53,19 @@ impl Touches {
         }
     }
 
+    pub(super) fn addresses(&self) -> impl Iterator<Item = Address> {
+        self.expiries.keys().copied()
+    }
+
     pub fn retain(&mut self, keep: impl Fn(RecordId) -> bool) {
         self.expiries
             .retain(|&address, touch| keep(RecordId { address, generation: touch.generation }));
     }
 
     pub(super) fn forget(&mut self, addresses: Range<Address>) {
-        while let Some((&address, _)) = self.expiries.range(addresses.clone()).next() {
+        while !self.expiries.is_empty()
+            && let Some((&address, _)) = self.expiries.range(addresses.clone()).next()
+        {
             self.expiries.remove(&address);
         }
     }
@@ -67,7 +73,7 @@ impl Touches {
     pub(super) fn capture(&mut self, round: &mut RoundBuffer, scope: Scope) {
         if scope == Scope::Checkpoint {
             self.added_since_checkpoint = 0;
-            self.unjournaled = self.expiries.keys().copied().collect();
+            self.unjournaled = self.addresses().collect();
         }
         for address in std::mem::take(&mut self.unjournaled) {
             let Some(touch) = self.expiries.get_mut(&address) else { continue };

@@ -3,10 +3,11 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Tenants;
 use super::age_groups::{AgeGroups, Load, Member};
+use super::{Origin, Tenants};
 use crate::base::clock::Expiry;
 use crate::format::journal::TenantFloor;
 use crate::state::live_data::Charge;
@@ -40,20 +41,28 @@ pub(super) struct Account {
     floor: AtomicU64,
     /// Its items with lower serial numbers are renewed when they are read.
     renew_below: AtomicU64,
+    /// A new item with a lower serial number would not count as one of its newest. It is `u64::MAX`
+    /// during a clearing.
+    newest_from: AtomicU64,
+    clear_at: AtomicU32,
+    quota_bytes: AtomicU64,
     /// A bit for each drive whose journal may not know of the floor or the delayed clearing.
     pub(super) unjournaled_drives: AtomicU32,
+    /// Apart from what every request reads.
+    busy: CachePadded<Busy>,
+}
+
+struct Busy {
     state: Mutex<AccountState>,
+    items: AtomicU64,
+    bytes: AtomicU64,
 }
 
 #[derive(Default)]
 struct AccountState {
     groups: AgeGroups,
-    /// None of the tenant's records has this serial number, or a higher one.
-    next_serial: u64,
-    clear_at: u32,
     /// Counts the changes of `clear_at`.
     version: u64,
-    quota_bytes: u64,
     /// The renewals that the tenant's writes have not yet made up for.
     renewed_bytes: u64,
     /// The total size of the tenant's uploads in progress.
@@ -64,21 +73,17 @@ struct AccountState {
 impl Account {
     pub(super) const MEMORY_BYTES: usize = size_of::<Self>() + AgeGroups::MEMORY_BYTES_MAX;
 
-    pub(super) fn new(
-        TenantFloor { serial, version, clear_at }: TenantFloor,
-        next_serial: u64,
-    ) -> Self {
+    pub(super) fn new(TenantFloor { serial, version, clear_at }: TenantFloor) -> Self {
+        let state = Mutex::new(AccountState { version, ..AccountState::default() });
         Self {
             incarnation: AtomicU32::new(1),
             floor: AtomicU64::new(serial),
             renew_below: AtomicU64::new(0),
             unjournaled_drives: AtomicU32::new(0),
-            state: Mutex::new(AccountState {
-                next_serial,
-                clear_at,
-                version,
-                ..AccountState::default()
-            }),
+            newest_from: AtomicU64::new(0),
+            clear_at: AtomicU32::new(clear_at),
+            quota_bytes: AtomicU64::new(0),
+            busy: Busy { state, items: AtomicU64::new(0), bytes: AtomicU64::new(0) }.into(),
         }
     }
 
@@ -88,6 +93,24 @@ impl Account {
 
     pub(super) fn renew_below(&self) -> u64 {
         self.renew_below.load(Relaxed)
+    }
+
+    /// The least serial number for a new item.
+    pub(super) fn serial_min(&self) -> u64 {
+        self.newest_from.load(Acquire).max(self.floor())
+    }
+
+    pub(super) fn clear_at(&self) -> Expiry {
+        Expiry(self.clear_at.load(Acquire))
+    }
+
+    pub(super) fn quota_bytes(&self) -> u64 {
+        self.quota_bytes.load(Relaxed)
+    }
+
+    /// Its items, and their bytes.
+    pub(super) fn total(&self) -> (u64, u64) {
+        (self.busy.items.load(Relaxed), self.busy.bytes.load(Relaxed))
     }
 
     pub(super) fn incarnation(&self) -> u32 {
@@ -102,43 +125,53 @@ pub(crate) struct AccountGuard<'a> {
     state: MutexGuard<'a, AccountState>,
 }
 
+impl Drop for AccountGuard<'_> {
+    fn drop(&mut self) {
+        let (account, groups) = (self.account, &self.state.groups);
+        account.busy.items.store(groups.total.items, Relaxed);
+        account.busy.bytes.store(groups.total.bytes, Relaxed);
+        let newest_from = groups.newest_from(account.quota_bytes());
+        for (gauge, serial) in
+            [(&account.newest_from, newest_from), (&account.renew_below, self.renew_below())]
+        {
+            if gauge.load(Relaxed) != serial {
+                gauge.store(serial, Release);
+            }
+        }
+    }
+}
+
 impl<'a> AccountGuard<'a> {
     pub(super) fn new(tenants: &'a Tenants, account: &'a Account) -> Self {
-        Self { tenants, account, state: account.state.lock() }
+        Self { tenants, account, state: account.busy.state.lock() }
     }
 
     pub fn usage(&self) -> Usage {
-        let AccountState { groups, quota_bytes, evictions, .. } = &*self.state;
+        let AccountState { groups, evictions, .. } = &*self.state;
         let Load { items, bytes, weight } = groups.total;
         Usage {
             items,
             bytes,
             charged_bytes: weight,
-            quota_bytes: *quota_bytes,
+            quota_bytes: self.account.quota_bytes(),
             evictions: *evictions,
         }
     }
 
-    /// Whether the quota could hold this item, if it held nothing else.
-    pub fn could_hold(&self, charge: Charge) -> bool {
-        self.tenants.weight_of(charge) <= self.state.quota_bytes
-    }
-
     pub(super) fn tenant_floor(&self) -> TenantFloor {
-        let AccountState { version, clear_at, .. } = *self.state;
-        TenantFloor { serial: self.account.floor(), version, clear_at }
+        let (serial, clear_at) = (self.account.floor(), self.account.clear_at().0);
+        TenantFloor { serial, version: self.state.version, clear_at }
     }
 
     /// Evicts the oldest items until a new one fits. `uploaded_bytes` of it came as an upload.
-    pub fn make_room_for(&mut self, charge: Charge, uploaded_bytes: u64) {
+    pub(super) fn make_room_for(&mut self, charge: Charge, uploaded_bytes: u64) {
         if self.tenants.enforces {
             self.make_room(self.tenants.weight_of(charge), uploaded_bytes);
         }
     }
 
-    pub fn add(&mut self, charge: Charge) {
-        self.state.next_serial = self.state.next_serial.max(charge.serial + 1);
-        self.add_within(charge, self.state.quota_bytes);
+    pub(super) fn add(&mut self, charge: Charge) {
+        self.add_within(charge, self.account.quota_bytes());
     }
 
     /// Adds an item that recovery has found.
@@ -153,36 +186,32 @@ impl<'a> AccountGuard<'a> {
         }
     }
 
-    pub fn remove(&mut self, charge: Charge) {
+    pub(super) fn remove(&mut self, charge: Charge) {
         let member = self.member_of(charge);
         self.state.groups.remove(member);
     }
 
-    /// Notes that an item is about to be written: by a client, or else as a renewal.
-    pub fn note_write(&mut self, charge: Charge, is_renewal: bool) {
+    pub(super) fn note_write(&mut self, charge: Charge, origin: Origin) {
         let (weight, state) = (self.tenants.weight_of(charge), &mut *self.state);
-        state.renewed_bytes = match is_renewal {
-            true => state.renewed_bytes + weight,
-            false => state.renewed_bytes.saturating_sub(RENEWALS_PER_WRITE * weight),
+        state.renewed_bytes = match origin {
+            Origin::Renewal => state.renewed_bytes + weight,
+            Origin::Client => state.renewed_bytes.saturating_sub(RENEWALS_PER_WRITE * weight),
         };
-        self.plan_renewals();
     }
 
     /// A tenant that uses under half of its quota is far from evicting anything.
-    fn plan_renewals(&self) {
-        let AccountState { groups, quota_bytes, renewed_bytes, .. } = &*self.state;
-        let below = match renewed_bytes < quota_bytes && groups.total.weight > quota_bytes / 2 {
+    fn renew_below(&self) -> u64 {
+        let (AccountState { groups, renewed_bytes, .. }, quota_bytes) =
+            (&*self.state, self.account.quota_bytes());
+        match *renewed_bytes < quota_bytes && groups.total.weight > quota_bytes / 2 {
             true => groups.start_of_newest(quota_bytes / 100 * RENEWAL_PERCENT),
             false => 0,
-        };
-        if self.account.renew_below() != below {
-            self.account.renew_below.store(below, Relaxed);
         }
     }
 
     /// Reserves quota for an upload. Returns false if other uploads leave too little of the quota.
     pub fn begin_upload(&mut self, bytes: u64) -> bool {
-        let fits = self.state.uploading_bytes + bytes <= self.state.quota_bytes;
+        let fits = self.state.uploading_bytes + bytes <= self.account.quota_bytes();
         if fits {
             self.state.uploading_bytes += bytes;
             self.tenants.uploading_bytes.fetch_add(bytes, Relaxed);
@@ -203,7 +232,7 @@ impl<'a> AccountGuard<'a> {
     }
 
     pub(super) fn set_quota(&mut self, quota_bytes: u64) {
-        self.state.quota_bytes = quota_bytes;
+        self.account.quota_bytes.store(quota_bytes, Relaxed);
         self.make_room(0, 0);
     }
 
@@ -211,11 +240,11 @@ impl<'a> AccountGuard<'a> {
         let state = &*self.state;
         let others_bytes = state.uploading_bytes.saturating_sub(uploaded_bytes);
         let set_aside_bytes = if self.tenants.uploads_need_room() { others_bytes } else { 0 };
-        let room_bytes = state.quota_bytes.saturating_sub(set_aside_bytes + bytes);
+        let room_bytes = self.account.quota_bytes().saturating_sub(set_aside_bytes + bytes);
         while self.state.groups.total.weight > room_bytes {
             let Some(dropped) = self.drop_oldest() else { break };
             // A deleted tenant's items do not count as evictions.
-            if self.state.quota_bytes > 0 {
+            if self.account.quota_bytes() > 0 {
                 self.state.evictions += dropped.items;
                 self.tenants.count_evictions(dropped.items);
             }
@@ -241,26 +270,30 @@ impl<'a> AccountGuard<'a> {
     }
 
     pub fn set_clear_at(&mut self, at: Expiry) {
-        (self.state.clear_at, self.state.version) = (at.0, self.state.version + 1);
+        self.account.clear_at.store(at.0, Release);
+        self.state.version += 1;
         self.tenants.mark_unjournaled(self.account);
     }
 
     /// Stops counting what has expired by `now`, and carries out a delayed clearing if it is due.
     pub(super) fn advance(&mut self, now: u32) {
-        if Expiry(self.state.clear_at).has_passed(now) {
+        if self.account.clear_at().has_passed(now) {
+            // A change that gets an id above the floor must also see the floor, or it could carry a
+            // cleared value over. It sees this first, and waits for the lock.
+            self.account.newest_from.store(u64::MAX, Relaxed);
             // At once, so that no reader sees some of the items gone and others not.
-            self.raise_floor(self.state.next_serial);
+            self.raise_floor(self.tenants.ids.take(0));
             while self.drop_oldest().is_some() {}
             self.set_clear_at(Expiry::NEVER);
         }
         self.state.groups.expire(now);
-        self.plan_renewals();
     }
 
     /// Deletes the tenant's items, and invalidates its [`KeySpace`](crate::base::ids::KeySpace).
     pub fn close(&mut self) {
         self.account.incarnation.fetch_add(1, Relaxed);
         self.clear(Expiry::PAST, Expiry::PAST.0);
-        (self.state.quota_bytes, self.state.evictions) = (0, 0);
+        self.account.quota_bytes.store(0, Relaxed);
+        self.state.evictions = 0;
     }
 }

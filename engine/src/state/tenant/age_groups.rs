@@ -92,7 +92,11 @@ impl AgeGroups {
             newest.last = newest.last.max(serial);
         }
         if self.groups.containing(serial).is_none() {
-            self.groups.insert(Interval::at(serial, AgeGroup { load, ..AgeGroup::default() }));
+            // Partitions give out serial numbers side by side, so lower ones may yet come.
+            let newest = self.groups.iter().next_back().filter(|_| quota_bytes > 0);
+            let first = newest.map_or(serial, |newest| serial.min(newest.last + 1));
+            let bin = AgeGroup { load, ..AgeGroup::default() };
+            self.groups.insert(Interval { first, last: serial, bin });
         } else {
             self.group_of(serial).load.merge(load);
         }
@@ -136,6 +140,14 @@ impl AgeGroups {
         let oldest = self.groups.pop_first_if(|_| true)?;
         self.total.subtract(oldest.bin.load);
         Some((oldest.last + 1, oldest.bin.load))
+    }
+
+    /// The serial number from which a new item joins the group that is being filled.
+    pub fn newest_from(&self, quota_bytes: u64) -> u64 {
+        match self.groups.iter().next_back() {
+            Some(newest) if newest.bin.load.weight < quota_bytes / GROUPS_PER_QUOTA => newest.first,
+            newest => newest.map_or(0, |newest| newest.last + 1),
+        }
     }
 
     /// The serial number from which the newest groups hold `weight`, or 0 if all of them hold less.

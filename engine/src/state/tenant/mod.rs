@@ -9,18 +9,21 @@
 mod account;
 mod age_groups;
 mod catalog;
+mod deferred;
 mod intervals;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use account::Account;
 pub(crate) use account::AccountGuard;
 pub use account::Usage;
 pub(crate) use catalog::Catalog;
+pub(crate) use deferred::{Adjustment, DeferredCharges, Origin};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::base::ids::{KeySpace, TenantId};
+use crate::base::ids::{Ids, KeySpace, TenantId};
 use crate::base::limits::TENANTS_MAX;
 use crate::format::journal::TenantFloor;
 use crate::state::live_data::Charge;
@@ -29,8 +32,13 @@ use crate::state::live_data::Charge;
 pub(crate) struct SavedTenants {
     pub catalog: Catalog,
     pub floors: BTreeMap<TenantId, TenantFloor>,
-    /// No stored item has this serial number, or a higher one.
-    pub next_serial: u64,
+}
+
+/// What a store's tenants share.
+pub(crate) struct Capacity {
+    pub flash_bytes: u64,
+    pub index_entries: u64,
+    pub partitions: u64,
 }
 
 /// Quotas may add up to this share of the devices. Reclaim needs the rest to be dead records.
@@ -39,6 +47,8 @@ const QUOTA_PERCENT_MAX: u64 = 75;
 const INDEX_PERCENT_MAX: u64 = 80;
 /// Uploads in progress may take this share of all quotas before they evict anything.
 const UPLOADS_PERCENT_MAX: u64 = 10;
+/// The charges that partitions have deferred add up to this fraction of a quota at most.
+const QUOTA_BYTES_PER_DEFERRED_BYTE: u64 = 64;
 
 pub(crate) struct Tenants {
     /// By id, from 1.
@@ -48,6 +58,9 @@ pub(crate) struct Tenants {
     quotas_bytes_max: u64,
     /// A smaller item counts as this much, so that a quota also bounds a tenant's part of the index.
     item_bytes_min: u64,
+    /// An item is light if its tenant's quota could hold this many like it.
+    light_items_min: u64,
+    ids: Arc<Ids>,
     /// Whether quotas evict. This is false for an offline tool, which must not evict the records
     /// that it moves.
     enforces: bool,
@@ -63,15 +76,20 @@ impl Tenants {
     /// The most RAM that all accounts take.
     pub const MEMORY_BYTES: usize = TENANTS_MAX * Account::MEMORY_BYTES;
 
-    pub fn new(saved: SavedTenants, flash_bytes: u64, index_capacity: u64, enforces: bool) -> Self {
-        let SavedTenants { catalog, floors, next_serial } = saved;
-        let account = |id| Account::new(floors.get(&id).copied().unwrap_or_default(), next_serial);
+    pub fn new(saved: SavedTenants, capacity: Capacity, ids: Arc<Ids>, enforces: bool) -> Self {
+        let SavedTenants { catalog, floors } = saved;
+        let Capacity { flash_bytes, index_entries, partitions } = capacity;
+        floors.values().for_each(|floor| ids.skip_to(floor.serial));
+        let account = |id| Account::new(floors.get(&id).copied().unwrap_or_default());
+        let deferred_max = partitions * DeferredCharges::COUNT_MAX as u64;
         let quotas_bytes_max = flash_bytes * QUOTA_PERCENT_MAX / 100;
         let tenants = Self {
             accounts: (1..=TENANTS_MAX as u16).map(TenantId).map(account).collect(),
             catalog: Mutex::new(catalog),
             quotas_bytes_max,
-            item_bytes_min: (quotas_bytes_max * 100).div_ceil(index_capacity * INDEX_PERCENT_MAX),
+            item_bytes_min: (quotas_bytes_max * 100).div_ceil(index_entries * INDEX_PERCENT_MAX),
+            light_items_min: deferred_max * QUOTA_BYTES_PER_DEFERRED_BYTE,
+            ids,
             enforces,
             evictions: AtomicU64::new(0),
             uploading_bytes: AtomicU64::new(0),
@@ -95,6 +113,33 @@ impl Tenants {
     #[inline]
     pub fn hides(&self, id: TenantId, serial: u64) -> bool {
         self.account(id).is_some_and(|account| serial < account.floor())
+    }
+
+    /// Whether the quota could hold this item, if it held nothing else.
+    pub fn could_hold(&self, charge: Charge) -> bool {
+        self.holds(charge, 1)
+    }
+
+    /// Whether the item may be [charged later](DeferredCharges), and have a serial number that was
+    /// taken ahead.
+    pub fn is_light(&self, charge: Charge) -> bool {
+        self.holds(charge, self.light_items_min)
+    }
+
+    fn holds(&self, charge: Charge, count: u64) -> bool {
+        let quota_bytes = self.account(charge.tenant).map_or(0, Account::quota_bytes);
+        self.weight_of(charge) * count <= quota_bytes
+    }
+
+    /// Whether an id that has just been taken will do as a new item's serial number. If not, this
+    /// has waited for any clearing, and an id that is fresh from the counter will do.
+    pub fn accepts_serial(&self, id: TenantId, serial: u64) -> bool {
+        let Some(account) = self.account(id) else { return true };
+        let least = account.serial_min();
+        if least == u64::MAX {
+            drop(AccountGuard::new(self, account));
+        }
+        serial >= least
     }
 
     /// Whether a read should renew the tenant's item with this serial number.
@@ -182,10 +227,16 @@ impl Tenants {
         self.accounts.iter().for_each(|account| AccountGuard::new(self, account).advance(now));
     }
 
+    /// Like [`Self::advance`], but only for the accounts that have a clearing due.
+    pub fn clear_if_due(&self, now: u32) {
+        let due = self.accounts.iter().filter(|account| account.clear_at().has_passed(now));
+        due.for_each(|account| AccountGuard::new(self, account).advance(now));
+    }
+
     /// The items of all tenants, and their bytes.
     pub fn total(&self) -> (u64, u64) {
-        let usages = self.ids().filter_map(|id| Some(self.lock_account(id)?.usage()));
-        usages.fold((0, 0), |(items, bytes), usage| (items + usage.items, bytes + usage.bytes))
+        let totals = self.accounts.iter().map(Account::total);
+        totals.fold((0, 0), |all, (items, bytes)| (all.0 + items, all.1 + bytes))
     }
 
     pub fn ids(&self) -> impl Iterator<Item = TenantId> + use<> {

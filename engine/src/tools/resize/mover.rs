@@ -26,6 +26,7 @@ use crate::state::context::DriveContext;
 use crate::state::live_data::Charge;
 use crate::state::partition::{Pin, Use};
 use crate::state::store::StoreState;
+use crate::state::tenant::Origin;
 
 /// A cache's drive is filled up to this share of its log, which is about where eviction starts.
 const FILL_PERCENT_MAX: u64 = 85;
@@ -139,7 +140,7 @@ impl Mover<'_> {
         });
         let mut ids = members.await;
         ids.sort_by_key(|&id| source.drive().allocator().segment(id).generation());
-        let live_bytes = partition.lock().live_data().live(source.seconds()).bytes;
+        let live_bytes = partition.gauges().live().bytes;
         let mut walk = Walk { passed_bytes: 0, live_bytes };
         let step = weight / (ids.len() + 1) as f64;
         for id in ids {
@@ -262,16 +263,7 @@ async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
             // A delayed clearing that came due after the record was read has deleted it, so it is
             // not copied.
             if guard.logs().clearings() > 0
-                || guard
-                    .put(
-                        record,
-                        None,
-                        Reads::None,
-                        partition
-                            .lock_account(record.header.tenant)
-                            .filter(|_| record.header.kind.is_item()),
-                    )
-                    .is_ok()
+                || guard.put(record, None, Reads::None, Origin::Client).is_ok()
             {
                 Some(Ok(()))
             } else if may_fill_up && guard.pressure().has_refused_key() {
