@@ -30,6 +30,11 @@ impl Session {
         self.tenant().map_or(windrow_engine::nonblocking::KeySpace::DEFAULT, |tenant| tenant.space)
     }
 
+    /// Whether a plain `get` is allowed, which it is with any login.
+    pub fn may_read(&self) -> bool {
+        !matches!(self, Self::Anonymous)
+    }
+
     pub fn is_revoked(&self) -> bool {
         matches!(self, Self::Tenant(login) if login.is_revoked())
     }

@@ -9,7 +9,7 @@ use windrow_engine::nonblocking::{
 
 use super::item::{LEASED, STALE};
 use super::{Call, FRAMING_BYTES, Halt, Step, Stop};
-use crate::protocol::{Dialect, Exptime, Lease, Metadata, Reply, Retrieval, Span};
+use crate::protocol::{Command, Dialect, Exptime, Lease, Metadata, Reply, Retrieval, Span};
 
 /// A large value up to this size is read whole before any of it is sent, if memory allows, so
 /// that a lost chunk is a miss. A longer one streams, and a lost chunk closes the connection.
@@ -22,6 +22,37 @@ pub(super) struct Outgoing {
 }
 
 impl Call<'_, '_> {
+    /// Answers a read that changes nothing, unless its value is large or its reply must wait for
+    /// memory. Returns whether it has. Most requests end here.
+    #[inline(always)]
+    pub(super) fn get_at_once(&mut self, step: &mut Step) -> Result<bool, Halt> {
+        let (request, Some(lookup)) = (&step.request, &mut step.lookup) else { return Ok(false) };
+        let Command::Get { key, how } = &request.command else { return Ok(false) };
+        if !how.is_plain() || self.transfer.is_some() {
+            return Ok(false);
+        }
+        if !self.cx.worker.resolve(lookup, key.of(self.input.bytes())) {
+            return Err(Halt::Read);
+        }
+        let item = lookup.item();
+        let value = match item {
+            Some(Item { value: Value::Bytes(value), .. }) => value,
+            None if matches!(request.dialect, Dialect::Text { .. }) => &[],
+            _ => return Ok(false),
+        };
+        if !self.grants(self.output.filling.len() + value.len() + FRAMING_BYTES) {
+            return Ok(false);
+        }
+        self.count_read(how, item.is_some());
+        if let Some(item) = item {
+            let metadata =
+                self.metadata(Some(&item), &item.attributes(), item.cas, value.len() as u64);
+            self.output.reserve(value.len() + FRAMING_BYTES, self.cx.buffers);
+            request.write_hit(&mut self.output.filling, self.input.bytes(), *key, metadata, value);
+        }
+        Ok(true)
+    }
+
     /// Writes a hit straight to the output. Any other reply is returned.
     pub(super) fn get(
         &mut self,
@@ -33,6 +64,12 @@ impl Call<'_, '_> {
         if self.transfer.is_some() {
             self.stream_value(step, how)?;
         }
+        self.count_read(&how, hit);
+        Ok((!hit).then_some(Reply::Miss))
+    }
+
+    #[inline(always)]
+    fn count_read(&self, how: &Retrieval, hit: bool) {
         let counters = self.cx.counters;
         let (asked, hits, misses) = match how.touch {
             None => (&counters.cmd_get, &counters.get_hits, &counters.get_misses),
@@ -40,7 +77,6 @@ impl Call<'_, '_> {
         };
         asked.add(1);
         if hit { hits } else { misses }.add(1);
-        Ok((!hit).then_some(Reply::Miss))
     }
 
     pub(super) fn describe(&mut self, step: &mut Step) -> Result<Reply, Stop> {
@@ -52,7 +88,7 @@ impl Call<'_, '_> {
 
     /// Writes a hit, or only its header if the value is large. Returns false for a miss.
     fn start_reply(&mut self, step: &mut Step, key: Span, how: Retrieval) -> Result<bool, Stop> {
-        let lost = step.lost;
+        let lost = step.lost.as_deref().copied();
         let is_lost =
             |item: &Item<'_>| matches!(item.value, Value::Large(large) if Some(large) == lost);
         let unless_cas = how.unless_cas.filter(|_| self.cx.instance.limits.cas);
@@ -101,19 +137,12 @@ impl Call<'_, '_> {
         if withheld {
             self.output.withhold();
         }
-        let out = &mut self.output.filling;
-        request.write_reply(
-            out,
-            self.input.bytes(),
-            Reply::Hit { metadata, value_follows: value.is_some() },
-        );
+        let (out, bytes) = (&mut self.output.filling, self.input.bytes());
         match value {
-            None => {}
-            Some(Value::Bytes(value)) => {
-                out.extend_from_slice(value);
-                out.extend_from_slice(request.value_end());
-            }
+            None => request.write_reply(out, bytes, Reply::Hit { metadata, value_follows: false }),
+            Some(Value::Bytes(value)) => request.write_hit(out, bytes, key, metadata, value),
             Some(Value::Large(large)) => {
+                request.write_reply(out, bytes, Reply::Hit { metadata, value_follows: true });
                 let reader = LargeReader::new(large, self.token);
                 self.transfer.get_or_insert_default().outgoing = Some(Outgoing { reader, large });
                 step.lookup = None;
@@ -222,7 +251,7 @@ impl Call<'_, '_> {
                     if !self.output.retract() {
                         return Err(Halt::Broken.into());
                     }
-                    step.lost = Some(*large);
+                    step.lost = Some(Box::new(*large));
                     *self.transfer = None;
                     // A value that may be readable later must not be replaced by an empty one.
                     let is_at_risk = lost == Lost::ForNow && how.vivify.is_some();

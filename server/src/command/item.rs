@@ -34,6 +34,7 @@ impl Call<'_, '_> {
 
     /// The metadata to report for an item. `before` is the item that the command found, and `now`
     /// and `cas` are what it left.
+    #[inline(always)]
     pub(super) fn metadata(
         &self,
         before: Option<&Item<'_>>,

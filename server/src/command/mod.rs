@@ -33,7 +33,6 @@ const UNADMITTED_BYTES_MAX: usize = 2 << 10;
 const REPORT_BYTES: usize = 6 << 10;
 /// Room for a reply without its value. Only the longest meta replies need more.
 const FRAMING_BYTES: usize = 320;
-const END_BYTES: usize = "END\r\n".len();
 
 /// What a core lends to its connections.
 pub struct Context<'a> {
@@ -109,28 +108,43 @@ pub struct Step {
     /// The memory that it is known to need.
     needed_bytes: usize,
     /// A large value that could not be read to its end.
-    lost: Option<Large>,
+    lost: Option<Box<Large>>,
+}
+
+/// The connection that a step belongs to, and the time.
+pub struct Origin<'a> {
+    pub worker: &'a Worker,
+    pub space: KeySpace,
+    pub token: u64,
+    pub now_us: u64,
 }
 
 impl Step {
-    #[inline]
-    pub fn new(request: Request, request_bytes: usize, ends_list: bool) -> Self {
+    /// Begins the request's lookup, if it has one. `bytes` start with the request.
+    #[inline(always)]
+    pub fn new(
+        request: Request,
+        request_bytes: usize,
+        ends_list: bool,
+        bytes: &mut [u8],
+        origin: &Origin<'_>,
+    ) -> Self {
+        request.decode_key(bytes);
+        let lookup = match target(&request.command) {
+            Some((key, want)) => {
+                Some(origin.worker.lookup(origin.space, key.of(bytes), want, origin.token))
+            }
+            None => None,
+        };
+        let parsed_at_us = origin.now_us;
         Self {
             request,
             request_bytes,
-            parsed_at_us: 0,
+            parsed_at_us,
             ends_list,
-            lookup: None,
+            lookup,
             needed_bytes: 0,
             lost: None,
-        }
-    }
-
-    /// Begins the request's lookup, if it has one. `bytes` start with the request.
-    pub fn look_up(&mut self, bytes: &mut [u8], worker: &Worker, space: KeySpace, token: u64) {
-        self.request.decode_key(bytes);
-        if let Some((key, want)) = target(&self.request.command) {
-            self.lookup = Some(worker.lookup(space, key.of(bytes), want, token));
         }
     }
 
@@ -139,6 +153,7 @@ impl Step {
     }
 
     /// Starts the read that it will need.
+    #[inline]
     pub fn start(&mut self, worker: &Worker, bulk: bool) {
         if let Some(lookup) = &mut self.lookup {
             worker.start(lookup, bulk);
@@ -147,6 +162,7 @@ impl Step {
 }
 
 /// A command's key, and how much of the item its lookup must read.
+#[inline(always)]
 fn target(command: &Command) -> Option<(Span, Want)> {
     let want = match command {
         Command::Get { how, .. } if !how.uncounted => Want::Hit,
@@ -202,8 +218,21 @@ pub struct Call<'a, 'b> {
 }
 
 impl Call<'_, '_> {
+    #[inline(always)]
     pub fn run(&mut self, step: &mut Step) -> Result<(), Halt> {
         self.await_output()?;
+        if !self.get_at_once(step)? {
+            self.run_in_full(step)?;
+        }
+        if step.ends_list {
+            self.output.reserve(text::LIST_END.len(), self.cx.buffers);
+            self.output.filling.extend_from_slice(text::LIST_END);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn run_in_full(&mut self, step: &mut Step) -> Result<(), Halt> {
         if step.lookup.is_none() && step.needed_bytes > 0 {
             self.await_memory(step, step.needed_bytes)?;
         }
@@ -218,10 +247,6 @@ impl Call<'_, '_> {
         if let Some(reply) = reply {
             self.output.reserve(FRAMING_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), reply);
-        }
-        if step.ends_list {
-            self.output.reserve(END_BYTES, self.cx.buffers);
-            step.request.write_reply(&mut self.output.filling, self.input.bytes(), Reply::End);
         }
         if step.request.command.is_last() { Err(Halt::Quit) } else { Ok(()) }
     }
@@ -275,6 +300,7 @@ impl Call<'_, '_> {
         }))
     }
 
+    #[inline]
     fn await_output(&self) -> Result<(), Halt> {
         let budget = &self.cx.buffers.budget;
         let most = match budget.is_tight() {
@@ -287,6 +313,7 @@ impl Call<'_, '_> {
     }
 
     /// Whether the connection is admitted to `bytes` of memory. If not, it has joined the queue.
+    #[inline]
     fn grants(&mut self, bytes: usize) -> bool {
         bytes <= UNADMITTED_BYTES_MAX
             || self.cx.buffers.grants(
@@ -306,6 +333,7 @@ impl Call<'_, '_> {
 
     /// Halts the step unless `bytes` of memory may be taken. A halted step drops its lookup,
     /// because other connections need that read buffer meanwhile.
+    #[inline]
     fn await_memory(&mut self, step: &mut Step, bytes: usize) -> Result<(), Halt> {
         if self.grants(bytes) {
             step.needed_bytes = 0;

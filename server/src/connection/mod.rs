@@ -23,6 +23,7 @@ use rate_limit::RateLimit;
 pub use spare::SparePipelines;
 use state::{Phase, Reception, Transport};
 use timings::Timings;
+use windrow_engine::nonblocking::Worker;
 
 use crate::access::Session;
 use crate::command::{self, Context, Halt, Step, Transfer};
@@ -298,9 +299,8 @@ impl Connection {
                 return Halt::Time;
             }
             self.parse_ahead(id, cx.instance, cx.worker, cx.buffers, cx.now_us);
-            let first = self.steps.len() - std::mem::take(&mut self.unstarted);
-            for (step, place) in self.steps.range_mut(first..).zip(first..) {
-                step.start(cx.worker, place >= PRIORITY_STEPS);
+            if self.unstarted > 0 {
+                self.start_steps(cx.worker);
             }
             let Some(step) = self.steps.front_mut() else {
                 let is_held_back =
@@ -341,6 +341,13 @@ impl Connection {
         }
         cx.counters.conn_yields.add(1);
         Halt::Yield
+    }
+
+    fn start_steps(&mut self, worker: &Worker) {
+        let first = self.steps.len() - std::mem::take(&mut self.unstarted);
+        for (step, place) in self.steps.range_mut(first..).zip(first..) {
+            step.start(worker, place >= PRIORITY_STEPS);
+        }
     }
 
     fn begin_session(&mut self, session: Session, now_us: u64) {

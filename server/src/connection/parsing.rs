@@ -4,7 +4,7 @@ use windrow_engine::nonblocking::Worker;
 
 use super::state::Phase;
 use super::{Connection, STEPS_MAX};
-use crate::command::Step;
+use crate::command::{Origin, Step};
 use crate::instance::Instance;
 use crate::net::buffers::BufferPool;
 use crate::protocol::{Command, Dialect, Parsed, Protocol, Request, Retrieval, Span, text};
@@ -37,20 +37,6 @@ impl Parsing {
             *self = Self::Requests;
         }
     }
-
-    /// The next key of a multiget as a step. Only the last one uses up the `line`.
-    fn next_key(&mut self, line: &[u8]) -> Option<Step> {
-        let Self::Multiget(keys) = self else { return None };
-        let command = Command::Get { key: keys.next, how: keys.how };
-        let request = Request { command, dialect: keys.dialect };
-        if let Some(next) = text::next_word(line, &mut keys.rest) {
-            keys.next = next;
-            return Some(Step::new(request, 0, false));
-        }
-        let request_bytes = keys.request_bytes;
-        *self = Self::Requests;
-        Some(Step::new(request, request_bytes, true))
-    }
 }
 
 /// A multiget whose keys have not all been started.
@@ -65,6 +51,7 @@ pub(super) struct Keys {
 impl Connection {
     /// Parses requests and hashes their keys. Doing this for many connections before any is served
     /// lets their cache misses overlap.
+    #[inline]
     pub fn parse_ahead(
         &mut self,
         id: usize,
@@ -73,91 +60,108 @@ impl Connection {
         buffers: &BufferPool,
         now_us: u64,
     ) {
-        let steps_max = if buffers.budget.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
-        let first = self.steps.len();
-        if first + BATCH_STEPS > steps_max || self.phase != Phase::Serving {
+        if self.input.bytes().len() == self.parsed_bytes {
             return;
         }
-        let mut at = self.parsed_bytes;
-        while self.steps.len() < steps_max
-            && !self.parsing.is_fenced()
-            && self.rate_limit.may_parse(now_us)
-            && self.add_step(instance).is_some()
-        {
-            self.rate_limit.count_operations(&self.session, 1, now_us);
-        }
-        for step in self.steps.range_mut(first..) {
-            step.look_up(
-                &mut self.input.bytes_mut()[at..],
-                worker,
-                self.session.key_space(),
-                id as u64,
+        let steps_max = if buffers.budget.is_tight() { STEPS_MAX_TIGHT } else { STEPS_MAX };
+        if self.steps.len() + BATCH_STEPS <= steps_max && self.phase == Phase::Serving {
+            let space = self.session.key_space();
+            self.add_steps(
+                instance,
+                steps_max,
+                &Origin { worker, space, token: id as u64, now_us },
             );
-            step.parsed_at_us = now_us;
-            at += step.request_bytes;
         }
-        self.unstarted += self.steps.len() - first;
     }
 
-    /// Adds the next step, if the input holds one.
-    fn add_step(&mut self, instance: &Instance) -> Option<()> {
-        let limits = &instance.limits;
+    fn add_steps(&mut self, instance: &Instance, steps_max: usize, origin: &Origin<'_>) {
+        while self.steps.len() < steps_max && self.rate_limit.may_parse(origin.now_us) {
+            let added = match self.parsing {
+                Parsing::Fenced => None,
+                Parsing::Multiget(_) => self.add_key(origin),
+                Parsing::Requests => {
+                    self.add_lone_get(origin).or_else(|| self.add_request(instance, origin))
+                }
+            };
+            let Some(request_bytes) = added else { break };
+            self.parsed_bytes += request_bytes;
+            self.unstarted += 1;
+            self.rate_limit.count_operations(&self.session, 1, origin.now_us);
+        }
+    }
+
+    /// Like the next two, this adds a step if the input holds one, and returns the bytes it uses up.
+    #[inline(always)]
+    fn add_lone_get(&mut self, origin: &Origin<'_>) -> Option<usize> {
+        // A long line that arrives in pieces is not searched twice.
+        let is_due = self.protocol == Some(Protocol::Text)
+            && self.skip_bytes == 0
+            && self.awaited_bytes == 0;
+        let bytes = &mut self.input.bytes_mut()[self.parsed_bytes..];
+        let (key, len) =
+            (is_due && self.session.may_read()).then(|| text::parse_lone_get(bytes))??;
+        let command = Command::Get { key, how: Retrieval::default() };
+        let request = Request { command, dialect: Dialect::PLAIN };
+        self.steps.push_back(Step::new(request, len, true, bytes, origin));
+        Some(len)
+    }
+
+    /// Only a multiget's last key uses up its line.
+    #[inline(always)]
+    fn add_key(&mut self, origin: &Origin<'_>) -> Option<usize> {
+        let Parsing::Multiget(keys) = &mut self.parsing else { return None };
+        let line = &mut self.input.bytes_mut()[self.parsed_bytes..];
+        let (key, next) = (keys.next, text::next_word(line, &mut keys.rest));
+        let request =
+            Request { command: Command::Get { key, how: keys.how }, dialect: keys.dialect };
+        let len = if next.is_none() { keys.request_bytes } else { 0 };
+        self.steps.push_back(Step::new(request, len, next.is_none(), line, origin));
+        match next {
+            Some(next) => keys.next = next,
+            None => self.parsing = Parsing::Requests,
+        }
+        Some(len)
+    }
+
+    #[inline(never)]
+    fn add_request(&mut self, instance: &Instance, origin: &Origin<'_>) -> Option<usize> {
         if self.skip_bytes > 0 {
             let len = self.skip_bytes.min(self.input.bytes().len() - self.parsed_bytes);
             self.input.cut(self.parsed_bytes, len);
             self.skip_bytes -= len;
         }
-        let bytes = &self.input.bytes()[self.parsed_bytes..];
-        if matches!(self.parsing, Parsing::Requests) {
-            if bytes.len() < self.awaited_bytes.max(1) {
+        let bytes = &mut self.input.bytes_mut()[self.parsed_bytes..];
+        if bytes.len() < self.awaited_bytes.max(1) {
+            return None;
+        }
+        let protocol = self.protocol.get_or_insert_with(|| Protocol::detect(bytes[0]));
+        let (mut request, len) = match protocol.parse(bytes, instance.limits.item_bytes) {
+            Parsed::Request { request, len, skip } => {
+                self.skip_bytes = skip;
+                (request, len)
+            }
+            Parsed::Unrecoverable => {
+                let dialect = Dialect::Text { noreply: true, with_cas: false };
+                (Request { command: Command::Quit, dialect }, 0)
+            }
+            Parsed::Partial { len } => {
+                self.awaited_bytes = len;
                 return None;
             }
-
-            let protocol = self.protocol.get_or_insert_with(|| Protocol::detect(bytes[0]));
-            let (mut request, len) = match protocol.parse(bytes, limits.item_bytes) {
-                Parsed::Request { request, len, skip } => {
-                    self.skip_bytes = skip;
-                    (request, len)
-                }
-                Parsed::Unrecoverable => (
-                    Request {
-                        command: Command::Quit,
-                        dialect: Dialect::Text { noreply: true, with_cas: false },
-                    },
-                    0,
-                ),
-                Parsed::Partial { len } => {
-                    self.awaited_bytes = len;
-                    return None;
-                }
-            };
-            self.awaited_bytes = 0;
-            self.skip_bytes += self.session.authorize(&mut request, &instance.access);
-            if request.command.is_fence() {
-                self.parsing = Parsing::Fenced;
-            }
-            let first = match request.command {
-                Command::GetMany { keys: mut rest, how } => {
-                    text::next_word(bytes, &mut rest).map(|next| (next, rest, how))
-                }
-                _ => None,
-            };
-            let Some((next, rest, how)) = first else {
-                self.steps.push_back(Step::new(request, len, false));
-                self.parsed_bytes += len;
-                return Some(());
-            };
-            self.parsing = Parsing::Multiget(Keys {
-                next,
-                rest,
-                dialect: request.dialect,
-                how,
-                request_bytes: len,
-            });
+        };
+        self.awaited_bytes = 0;
+        self.skip_bytes += self.session.authorize(&mut request, &instance.access);
+        if request.command.is_fence() {
+            self.parsing = Parsing::Fenced;
         }
-        let step = self.parsing.next_key(bytes)?;
-        self.parsed_bytes += step.request_bytes;
-        self.steps.push_back(step);
-        Some(())
+        if let Command::GetMany { keys: mut rest, how } = request.command
+            && let Some(next) = text::next_word(bytes, &mut rest)
+        {
+            let dialect = request.dialect;
+            self.parsing = Parsing::Multiget(Keys { next, rest, dialect, how, request_bytes: len });
+            return self.add_key(origin);
+        }
+        self.steps.push_back(Step::new(request, len, false, bytes, origin));
+        Some(len)
     }
 }

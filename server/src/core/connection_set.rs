@@ -1,9 +1,11 @@
 //! A set of connection ids, such as those that are runnable or that wait for the engine.
 
+use std::collections::VecDeque;
+
 /// Keeps the order of insertion, and holds each id at most once.
 #[derive(Default)]
 pub(super) struct ConnectionSet {
-    ids: Vec<usize>,
+    ids: VecDeque<usize>,
     listed: Vec<bool>,
 }
 
@@ -13,12 +15,17 @@ impl ConnectionSet {
             self.listed.resize(id + 1, false);
         }
         if !std::mem::replace(&mut self.listed[id], true) {
-            self.ids.push(id);
+            self.ids.push_back(id);
         }
     }
 
-    pub fn ids(&self) -> &[usize] {
-        &self.ids
+    /// Takes the one that was added first.
+    pub fn pop(&mut self) -> Option<usize> {
+        self.ids.pop_front().inspect(|&id| self.listed[id] = false)
+    }
+
+    pub fn len(&self) -> usize {
+        self.ids.len()
     }
 
     pub fn is_empty(&self) -> bool {

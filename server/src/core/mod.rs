@@ -5,6 +5,7 @@ mod connection_set;
 mod loan;
 mod stalls;
 mod timeouts;
+mod turn_timer;
 
 use std::cell::Cell;
 use std::io;
@@ -14,10 +15,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use arrayvec::ArrayVec;
 use connection_set::ConnectionSet;
 use core_affinity::CoreId;
 use loan::Loan;
 use stalls::Stalls;
+use turn_timer::TurnTimer;
 use windrow_engine::nonblocking::{Events, Now, Worker};
 
 use crate::command::Context;
@@ -35,6 +38,8 @@ use crate::net::{
 const SPIN_US: u64 = 50;
 /// This many connections are parsed before any of them is served.
 const GROUP_CONNECTIONS: usize = 8;
+/// After serving for this long, the core looks at its sockets and devices again.
+const SERVE_US: u64 = 100;
 /// How often stalled connections are looked for, while memory is short.
 const STALL_PERIOD_US: u64 = 1_000_000;
 /// How often idle connections are looked for, if they have a timeout.
@@ -96,9 +101,6 @@ struct Core<'a, N> {
     loan: Loan,
     stalls: Stalls,
     runnable: ConnectionSet,
-    /// An empty set that is swapped with `runnable` during a turn, so that serving allocates
-    /// nothing.
-    serving: ConnectionSet,
     await_engine: ConnectionSet,
     await_time: ConnectionSet,
     throttle_check_at_us: u64,
@@ -142,7 +144,6 @@ impl<'a, N: Net> Core<'a, N> {
             loan: Loan::default(),
             stalls: Stalls::default(),
             runnable: ConnectionSet::default(),
-            serving: ConnectionSet::default(),
             await_engine: ConnectionSet::default(),
             now_us: 0,
             stall_check_at_us: 0,
@@ -154,10 +155,15 @@ impl<'a, N: Net> Core<'a, N> {
     fn run(mut self, worker: &mut Worker) {
         let mut events = Events::default();
         let mut worked_at_us = 0;
-        let mut drain_until_us = None;
+        let (mut drain_until_us, mut timer) = (None, TurnTimer::default());
         loop {
             let now = Now::read();
             self.now_us = now.monotonic_us();
+            if let Some(turn_us) =
+                worker.is_ready().then(|| timer.begin_turn(self.now_us)).flatten()
+            {
+                self.handle.note_turn_length(turn_us);
+            }
             let mut worked = worker.poll(now, &mut events);
             events.tokens.drain(..).for_each(|id| self.runnable.add(id as usize));
             if events.retry {
@@ -249,24 +255,29 @@ impl<'a, N: Net> Core<'a, N> {
         self.readiness.poll(|id| self.runnable.add(id));
     }
 
-    /// Gives each runnable connection a turn. Returns whether there were any. Until recovery is
-    /// over none is served, so its requests wait in its socket.
+    /// Gives the runnable connections a turn each, in order, for a limited time. Returns whether there
+    /// were any. Until recovery is over none is served, so its requests wait in its socket.
     fn serve(&mut self, worker: &Worker) -> bool {
         if self.runnable.is_empty() || !worker.is_ready() {
             return false;
         }
-        let mut serving = std::mem::replace(&mut self.runnable, std::mem::take(&mut self.serving));
-        for group in serving.ids().chunks(GROUP_CONNECTIONS) {
-            for &id in group {
+        let (mut left, until_us) = (self.runnable.len(), Now::read().monotonic_us() + SERVE_US);
+        loop {
+            let ids = std::iter::from_fn(|| self.runnable.pop());
+            let group: ArrayVec<_, GROUP_CONNECTIONS> =
+                ids.take(left.min(GROUP_CONNECTIONS)).collect();
+            for &id in &group {
                 if let Some(connection) = &mut self.connections[id] {
                     connection.borrow_pipeline(&mut self.spare_pipelines);
                     connection.parse_ahead(id, self.instance, worker, &self.buffers, self.now_us);
                 }
             }
             group.iter().for_each(|&id| self.serve_one(id, worker));
+            left -= group.len();
+            if left == 0 || Now::read().monotonic_us() >= until_us {
+                break;
+            }
         }
-        serving.drain().for_each(drop);
-        self.serving = serving;
         true
     }
 

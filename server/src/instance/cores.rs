@@ -32,6 +32,7 @@ pub struct CoreHandle {
     connections: AtomicUsize,
     buffer_bytes: AtomicUsize,
     turns: Counter,
+    longest_turn_us: AtomicU64,
     pub doorbell: Arc<Doorbell>,
     pub counters: Counters,
     pub latency: Latency,
@@ -45,6 +46,7 @@ impl CoreHandle {
             connections: AtomicUsize::new(0),
             buffer_bytes: AtomicUsize::new(0),
             turns: Counter::default(),
+            longest_turn_us: AtomicU64::new(0),
             doorbell,
             counters: Counters::default(),
             latency: Latency::default(),
@@ -71,6 +73,12 @@ impl CoreHandle {
     pub fn finish_turn(&self, buffer_bytes: usize) {
         self.buffer_bytes.store(buffer_bytes, Relaxed);
         self.turns.add(1);
+    }
+
+    pub fn note_turn_length(&self, turn_us: u64) {
+        if turn_us > self.longest_turn_us.load(Relaxed) {
+            self.longest_turn_us.store(turn_us, Relaxed);
+        }
     }
 
     /// The memory of the core's connection buffers, as of its last turn.
@@ -103,6 +111,15 @@ impl Cores {
 
     pub fn count(&self) -> usize {
         self.handles.len()
+    }
+
+    /// The most CPU time that one turn of any core's loop has taken.
+    pub fn longest_turn_us(&self) -> u64 {
+        self.handles.iter().map(|core| core.longest_turn_us.load(Relaxed)).max().unwrap_or(0)
+    }
+
+    pub fn forget_longest_turn(&self) {
+        self.handles.iter().for_each(|core| core.longest_turn_us.store(0, Relaxed));
     }
 
     pub fn handle(&self, number: usize) -> &CoreHandle {

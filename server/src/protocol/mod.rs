@@ -48,6 +48,7 @@ impl Protocol {
 
 impl Request {
     /// Decodes a base64 key in place. `bytes` start with the request.
+    #[inline]
     pub fn decode_key(&self, bytes: &mut [u8]) {
         if let (Dialect::Meta { encoded_key: Some(encoded), .. }, Some(key)) =
             (self.dialect, self.command.key())
@@ -76,6 +77,28 @@ impl Request {
         }
     }
 
+    /// Writes a hit with its value.
+    #[inline(always)]
+    pub fn write_hit(
+        &self,
+        out: &mut Vec<u8>,
+        bytes: &[u8],
+        key: Span,
+        metadata: Metadata,
+        value: &[u8],
+    ) {
+        match self.dialect {
+            Dialect::Text { with_cas, .. } => {
+                text::write_value_line(out, key.of(bytes), with_cas, &metadata)
+            }
+            _ => self.write_reply(out, bytes, Reply::Hit { metadata, value_follows: true }),
+        }
+        out.extend_from_slice(value);
+        if !self.value_end().is_empty() {
+            out.extend_from_slice(text::LINE_END);
+        }
+    }
+
     pub fn write_stat(&self, out: &mut Vec<u8>, name: &str, value: &dyn Display) {
         match self.dialect {
             Dialect::Binary { opcode, opaque } => {
@@ -86,6 +109,7 @@ impl Request {
     }
 
     /// What follows a value, in a request or a reply.
+    #[inline]
     pub fn value_end(&self) -> &'static [u8] {
         if matches!(self.dialect, Dialect::Binary { .. }) { &[] } else { text::LINE_END }
     }

@@ -12,6 +12,7 @@ pub struct Span {
 }
 
 impl Span {
+    #[inline]
     pub fn of(self, request: &[u8]) -> &[u8] {
         &request[self.start as usize..][..self.len as usize]
     }
@@ -43,6 +44,15 @@ pub struct Retrieval {
     pub recache: Option<Exptime>,
     /// `recache` is compared with the new expiry that `touch` gives, and not with the old one.
     pub recache_after_touch: bool,
+}
+
+impl Retrieval {
+    /// Whether it only reads, and always wants the value.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        let changes = self.touch.is_some() || self.vivify.is_some() || self.leases;
+        !changes && !self.sees_lease && !self.without_value && self.unless_cas.is_none()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -260,6 +270,11 @@ pub enum Dialect {
         opcode: u8,
         opaque: u32,
     },
+}
+
+impl Dialect {
+    /// That of a classic command with no options.
+    pub const PLAIN: Self = Self::Text { noreply: false, with_cas: false };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,9 +15,9 @@ const CONNECTIONS: usize = 6;
 const KEYS: usize = 40;
 /// Key `k` changes a third as often for each step of `k % CHANGE_RATES`.
 const CHANGE_RATES: usize = 10;
-/// The smallest device that has eight partitions.
+/// The smallest device that has four partitions.
 const DEVICE: &str = "store:128M";
-const PARTITIONS_MIN: u64 = 8;
+const PARTITIONS_MIN: u64 = 4;
 const OPERATIONS_MIN: usize = 2000;
 const OPERATIONS_MAX: usize = 50_000;
 /// These fill 70% of the device: enough to keep reclaim copying, and too little for it to evict.

@@ -148,7 +148,7 @@ fn a_full_index_loses_no_key_when_most_of_them_move() {
 fn a_drive_that_would_leave_no_room_for_the_keys_is_refused_before_they_move() {
     let (setup, _, keys) = with_full_index("-M");
     // The resize has one core, so it has room for them all.
-    let flags = format!("-M -t 2 -m {} --device a --device b:128M", CODE_MIB + 21);
+    let flags = format!("-M -t 2 -m {} --device a --device b:128M", CODE_MIB + 19);
     let log = setup.refusal(&flags);
     assert!(log.contains("too little memory for the keys"), "{log}");
     let server = setup.start(&tight("-M", 14, "--device a"));

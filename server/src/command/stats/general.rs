@@ -57,6 +57,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("index_bytes", store.index_bytes),
         ("hot_cache_bytes", store.hot_cache_bytes),
         ("log_bytes", store.log_bytes),
+        ("longest_turn_us", instance.cores.longest_turn_us()),
         ("devices", store.devices),
         ("devices_missing", store.missing_devices),
         ("devices_failed", store.failed_devices),

@@ -34,6 +34,7 @@ pub(super) fn report(
         b"conns" => connections(instance, &mut stat),
         b"reset" => {
             instance.baseline.reset(&instance.totals(&instance.store.stats()));
+            instance.cores.forget_longest_turn();
             return Reply::Reset;
         }
         _ => return Reply::Fault(Fault::UnknownStats),

@@ -41,7 +41,14 @@ impl Output {
     }
 
     /// Makes room for `more` bytes of replies.
+    #[inline]
     pub fn reserve(&mut self, more: usize, buffers: &mut BufferPool) {
+        if self.filling.capacity() - self.filling.len() < more {
+            self.enlarge(more, buffers);
+        }
+    }
+
+    fn enlarge(&mut self, more: usize, buffers: &mut BufferPool) {
         let is_new = self.filling.capacity() == 0 && !buffers.budget.is_tight();
         let likely = if is_new { self.usual_bytes.min(USUAL_BYTES_MAX) } else { 0 };
         buffers.reserve(&mut self.filling, more.max(likely));

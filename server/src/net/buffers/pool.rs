@@ -20,7 +20,7 @@ impl BufferPool {
     /// Asks the budget for a buffer that takes `bytes`, for a connection that keeps `other_bytes` too.
     #[inline]
     pub fn grants(&mut self, id: usize, need: Need, bytes: usize, other_bytes: usize) -> bool {
-        let class_bytes = CLASS_BYTES.into_iter().find(|&size| size >= bytes);
+        let class_bytes = CLASS_BYTES.iter().copied().find(|&size| size >= bytes);
         self.budget.grants(id, need, class_bytes.unwrap_or(bytes) + other_bytes)
     }
 

@@ -20,6 +20,17 @@ const LINE_BYTES_MAX: usize = 16 << 10;
 /// The shortest line, with its line end.
 const LINE_BYTES_MIN: usize = "mn\r\n".len();
 
+/// The key and the length of a `get` of one key that starts `input`, if it is spelled in the usual
+/// way. This is a short cut for the commonest request, which [`parse`] reads alike.
+#[inline]
+pub fn parse_lone_get(input: &[u8]) -> Option<(Span, usize)> {
+    let rest = input.strip_prefix(b"get ")?;
+    let end = memchr::memchr2(b' ', b'\n', rest)?;
+    let len = end.checked_sub(1).filter(|len| (1..=KEY_BYTES_MAX).contains(len))?;
+    let key = Span { start: "get ".len() as u32, len: len as u32 };
+    (rest[len..=end] == *b"\r\n").then_some((key, "get \r\n".len() + len))
+}
+
 /// Reads the request that starts `input`. `item_bytes_max` is `-I`.
 pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
     let end = memchr::memchr(b'\n', input);
@@ -35,12 +46,10 @@ pub fn parse(input: &[u8], item_bytes_max: u64) -> Parsed {
     text = text.strip_suffix(b"\r").unwrap_or(text);
 
     let len = end + 1;
-    let name = &text[..memchr::memchr(b' ', text).unwrap_or(text.len())];
+    let name = &text[..text.iter().position(|&byte| byte == b' ').unwrap_or(text.len())];
     let rest = Span { start: name.len() as u32, len: (text.len() - name.len()) as u32 };
     let (command, dialect) = match *name {
-        _ if len < LINE_BYTES_MIN => {
-            (Err(Fault::BadFormat), Dialect::Text { noreply: false, with_cas: false })
-        }
+        _ if len < LINE_BYTES_MIN => (Err(Fault::BadFormat), Dialect::PLAIN),
         [b'm', letter @ (b'g' | b's' | b'd' | b'a' | b'n' | b'e')] => {
             meta::parse(input, letter, rest, len, item_bytes_max)
         }
@@ -277,5 +286,23 @@ mod tests {
                 Parsed::Unrecoverable => panic!("gave up on {input:?}"),
             }
         }
+    }
+
+    #[test]
+    fn the_short_cut_for_a_get_agrees_with_the_parser() {
+        let (mut random, mut taken) = (fastrand::Rng::with_seed(1), 0);
+        let pieces: [&[u8]; 8] = [b"k", &[b'k'; 249], b" ", b"\r", b"\n", b"\r\n", b"\r\n", b"\0"];
+        for _ in 0..20_000 {
+            let mut input = b"get ".to_vec();
+            (0..random.usize(..6)).for_each(|_| input.extend(pieces[random.usize(..pieces.len())]));
+            let Some((keys, len)) = parse_lone_get(&input) else { continue };
+            let keys = Span { start: keys.start - 1, len: keys.len + 1 };
+            let command = Command::GetMany { keys, how: Retrieval::default() };
+            let request = Request { command, dialect: Dialect::PLAIN };
+            assert_eq!(parse(&input, 1 << 20), Parsed::Request { request, len, skip: 0 });
+            assert!(!keys.of(&input)[1..].contains(&b' '));
+            taken += 1;
+        }
+        assert!(taken > 1000);
     }
 }

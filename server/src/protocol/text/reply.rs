@@ -3,23 +3,16 @@
 use std::fmt::Display;
 use std::io::Write;
 
-use crate::protocol::{Command, Fault, MEMCACHED_VERSION, Reply};
+use crate::protocol::{Command, Fault, MEMCACHED_VERSION, Metadata, Reply};
 
 pub const LINE_END: &[u8] = b"\r\n";
+pub const LIST_END: &[u8] = b"END\r\n";
 
 pub fn write_reply(out: &mut Vec<u8>, command: &Command, key: &[u8], with_cas: bool, reply: Reply) {
     let mut put = |text: &str| out.extend_from_slice(text.as_bytes());
     match reply {
         Reply::Hit { metadata, value_follows: true } => {
-            put("VALUE ");
-            out.extend_from_slice(key);
-            for number in [metadata.flags.into(), metadata.value_bytes]
-                .into_iter()
-                .chain(with_cas.then_some(metadata.cas))
-            {
-                out.push(b' ');
-                push_number(out, number);
-            }
+            return write_value_line(out, key, with_cas, &metadata);
         }
         Reply::Hit { .. } => put("TOUCHED"),
         Reply::Miss if matches!(command, Command::Get { how, .. } if how.without_value) => {
@@ -33,7 +26,7 @@ pub fn write_reply(out: &mut Vec<u8>, command: &Command, key: &[u8], with_cas: b
         Reply::Deleted => put("DELETED"),
         Reply::Number { number, .. } => push_number(out, number),
         Reply::Ok => put("OK"),
-        Reply::End => put("END"),
+        Reply::End => return out.extend_from_slice(LIST_END),
         Reply::Reset => put("RESET"),
         Reply::Noop => put("MN"),
         Reply::Version => ["VERSION ", MEMCACHED_VERSION].into_iter().for_each(put),
@@ -47,6 +40,21 @@ pub fn write_reply(out: &mut Vec<u8>, command: &Command, key: &[u8], with_cas: b
     out.extend_from_slice(LINE_END);
 }
 
+#[inline(always)]
+pub fn write_value_line(out: &mut Vec<u8>, key: &[u8], with_cas: bool, metadata: &Metadata) {
+    out.extend_from_slice(b"VALUE ");
+    out.extend_from_slice(key);
+    out.push(b' ');
+    push_number(out, metadata.flags.into());
+    out.push(b' ');
+    push_number(out, metadata.value_bytes);
+    if with_cas {
+        out.push(b' ');
+        push_number(out, metadata.cas);
+    }
+    out.extend_from_slice(LINE_END);
+}
+
 pub fn write_stat(out: &mut Vec<u8>, name: &str, value: &dyn Display) {
     write!(out, "STAT {name} {value}\r\n").expect("a vector takes every write");
 }
@@ -56,8 +64,12 @@ pub fn write_nodes(out: &mut Vec<u8>, list: &str) {
         .expect("a vector takes every write");
 }
 
+#[inline]
 pub fn push_number(out: &mut Vec<u8>, number: u64) {
-    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+    match number {
+        ..10 => out.push(b'0' + number as u8),
+        _ => out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
+    }
 }
 
 fn describe(fault: Fault) -> [&'static str; 2] {
