@@ -113,14 +113,19 @@ fn look_aside_misses_each_key_once() {
 }
 
 #[test]
-fn redis_takes_sets_and_nothing_else() {
+fn redis_takes_plain_sets_and_gets_and_nothing_else() {
     let arguments = ["--bind", "127.0.0.1", "--save", "", "--port"];
     let Some(peer) = Peer::start("redis-server", &arguments) else { return };
     let load = peer.load("--workload durable --protocol resp --order sequential --requests 500");
     assert_eq!(load["sets"], 500);
     assert_eq!(peer.control().command("DBSIZE").unwrap(), ":200");
     assert_eq!(peer.control().command("STRLEN 0000000000000199").unwrap(), ":1024");
-    assert!(peer.try_load("--protocol resp").unwrap_err().contains("only for sets"));
+    assert_eq!(peer.load("--workload flash-1k --protocol resp --requests 300")["hits"], 300);
+    assert!(
+        peer.try_load("--workload twitter-14 --protocol resp")
+            .unwrap_err()
+            .contains("only for gets")
+    );
 }
 
 #[test]

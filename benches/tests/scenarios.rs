@@ -93,6 +93,26 @@ fn no_get_misses_in_ram() {
 }
 
 #[test]
+fn the_mixes_are_compared_with_memcached_and_those_of_sets_with_fio() {
+    let scenarios = compare(&["memcached", "fio"], "twitter-52,twitter-14,twitter-12,twitter-37");
+    for (scenario, sides) in scenarios.iter().zip([2, 2, 3, 3]) {
+        assert_eq!(
+            (list(&scenario["sides"]).len(), list(&scenario["figures"]).len()),
+            (sides, sides)
+        );
+        assert!(medians(scenario, "miss_share")[0] <= Some(0.0), "{scenario}");
+    }
+}
+
+#[test]
+fn gets_are_checked_in_the_protocol_of_redis_too() {
+    for scenario in compare(&["memcached", "redis-server"], "ram-small --valkey redis-server") {
+        assert_eq!(medians(&scenario, "miss_share"), [Some(0.0); 3]);
+        assert_eq!(scenario["figures"][2]["unit"], "× Valkey");
+    }
+}
+
+#[test]
 fn sets_are_compared_with_extstore_and_redis() {
     let scenarios = compare(&["memcached", "redis-server"], "load,durable");
     for (scenario, unit) in scenarios.iter().zip(["× extstore", "× Redis"]) {
@@ -245,8 +265,8 @@ fn the_index_is_measured_full_growing_and_at_two_sizes() {
         "{}",
         scenarios[0]
     );
-    assert!(scenarios[1]["notes"][0].as_str().unwrap().contains("grew"));
-    assert_eq!(medians(&scenarios[2], "miss_share"), [Some(0.0); 2]);
+    assert!(number(&scenarios[1]["figures"][0]["value"]) > 0.0, "{}", scenarios[1]);
+    assert_eq!(medians(&scenarios[2], "miss_share"), [Some(0.0), Some(0.0), None, None]);
 }
 
 #[test]
@@ -259,7 +279,9 @@ fn the_engine_reads_the_device_or_ram_as_asked() {
     if std::thread::available_parallelism().unwrap().get() < 2 {
         return skip("there is one core");
     }
-    assert!(read_bytes("threads") < Some(50.0));
+    for name in ["threads", "sets", "tenant-sets"] {
+        assert!(read_bytes(name) < Some(50.0), "{name}");
+    }
 }
 
 #[cfg(feature = "spdk")]

@@ -1,16 +1,14 @@
 //! `index`: what the index takes for each key, and whether its size or its growth slows requests.
 
-use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 
 use super::options::Client;
 use super::rig::{self, Rig, Slot};
-use crate::comparison::{Figure, Findings, Loaded, Section};
-use crate::control::Control;
+use crate::comparison::{Figure, Findings, Loaded, Sample, Section, Side};
+use crate::interrupt;
 use crate::load::{Dataset, Generator, Until, Workload};
 use crate::peers::Server;
 use crate::peers::windrow::{NO_HOT_CACHE, Setup, Windrow};
@@ -25,8 +23,9 @@ const MEMORY_BYTES_PER_KEY: u64 = 14;
 const ENTRY_BYTES: u64 = 8;
 /// What windrow needs however few the keys.
 const FIXED_MIB: u64 = 32;
-const PROBE_INTERVAL: Duration = Duration::from_micros(500);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+const STATS: u32 = 1000;
+/// Time for a cleared index to give its RAM back.
+const RELEASE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Options {
@@ -51,9 +50,9 @@ pub(super) struct Options {
 enum Scenario {
     /// The index's bytes for each key when it is full
     Capacity,
-    /// The longest that a request waits while the index grows to the larger count of keys
+    /// The longest turn of a core's loop, with the larger count of keys
     Growth,
-    /// Gets among the larger count of keys, against gets among the smaller
+    /// Gets and sets among the larger count of keys, against those among the smaller
     Scale,
 }
 
@@ -95,7 +94,12 @@ impl Bench<'_> {
     }
 
     fn fill(&self, server: &mut Server, keys: u32) -> Result<Generator> {
-        let dataset = Dataset::new(keys, KEY_BYTES, VALUE_BYTES)?;
+        self.fill_some(server, keys, keys)
+    }
+
+    /// Stores the first `keys` of `all`.
+    fn fill_some(&self, server: &mut Server, keys: u32, all: u32) -> Result<Generator> {
+        let dataset = Dataset::new(all, KEY_BYTES, VALUE_BYTES)?;
         let mut generator = Generator::new(dataset, self.options.client.seed);
         let progress = Progress::new(&format!("storing {keys} keys"));
         server.run(&mut generator, &self.shape(Workload::fill(0..keys)), &progress)?;
@@ -125,73 +129,70 @@ impl Bench<'_> {
     fn growth(&self, section: &mut Section) -> Result<()> {
         let keys = self.options.keys;
         section.work = format!(
-            "The longest wait of a get of an absent key, which needs no read, on a connection of \
-             its own while {keys} keys are stored. The control is the same probe while a tenth \
-             of them are overwritten, which needs no growth."
+            "The longest turn of a core's loop, by its thread's CPU time: while {keys} keys are \
+             stored, then under `stats`, and then after `flush_all`."
         );
         let mut server = self.start(Slot::First, keys.into(), memory_mib(keys), &[])?;
-        let (address, bytes_before) = (server.address(), server.stats()?.number("index_bytes")?);
-        let mut probed_fill =
-            |keys| longest_wait_ms(address, || self.fill(&mut server, keys).map(drop));
-        let (growing_ms, control_ms) = (probed_fill(keys)?, probed_fill(keys / 10)?);
-        let bytes_after = server.stats()?.number("index_bytes")?;
-        ensure!(bytes_after > bytes_before, "the index did not grow; raise --keys");
-        section.notes.push(format!("The index grew from {bytes_before} to {bytes_after} bytes."));
-        section.judge("10 ms", growing_ms <= 10.0);
-        section.figures =
-            vec![Figure::new(growing_ms, " ms"), Figure::new(control_ms, " ms in the control")];
+        let mut longest =
+            |name, work: &mut dyn FnMut(&mut Server) -> Result<()>| -> Result<Figure> {
+                server.expect("stats reset", "RESET")?;
+                work(&mut server)?;
+                Ok(Figure::new(server.stats()?.number("longest_turn_us")? as f64 / 1e3, name))
+            };
+        section.figures = vec![
+            longest(" ms while storing", &mut |server| self.fill(server, keys).map(drop))?,
+            longest(" ms under `stats`", &mut |server| {
+                (0..STATS).try_for_each(|_| server.stats().map(drop))
+            })?,
+            longest(" ms after `flush_all`", &mut |server| {
+                let full_bytes = server.stats()?.number("index_bytes")?;
+                server.configure("flush_all")?;
+                interrupt::sleep(RELEASE)?;
+                ensure!(
+                    server.stats()?.number("index_bytes")? < full_bytes,
+                    "the index kept its RAM"
+                );
+                Ok(())
+            })?,
+        ];
+        section.judge("2 ms", section.figures.iter().all(|turn| turn.value <= 2.0));
         Ok(())
     }
 
     fn scale(&self, section: &mut Section) -> Result<()> {
         let (many, few) = (self.options.keys, self.options.keys / 10);
         section.work = format!(
-            "Uniform gets of {VALUE_BYTES}-byte values among {many} keys and among {few}, with \
-             `--hot-cache 0`."
+            "Uniform gets of {VALUE_BYTES}-byte values, and then sets of new keys, among {many} keys \
+             and among {few}, with `--hot-cache 0`."
         );
+        let (plan, turn_sets) = (self.rig.plan, few.div_ceil(10));
         let load = |slot, keys: u32| {
-            let mut server = self.start(slot, keys.into(), memory_mib(keys), NO_HOT_CACHE)?;
-            let generator = self.fill(&mut server, keys)?;
+            let all = turn_sets.checked_mul(plan.rounds).and_then(|more| more.checked_add(keys));
+            let all = all.context("--keys and --rounds make over 4 billion keys")?;
+            let mut server = self.start(slot, all.into(), memory_mib(all), NO_HOT_CACHE)?;
+            let generator = self.fill_some(&mut server, keys, all)?;
             let evictions = server.stats()?.number("evictions")?;
             ensure!(evictions == 0, "{evictions} of {keys} keys were evicted");
-            let gets =
-                self.shape(Workload::uniform(0..keys, 0.0, Until::Elapsed(self.rig.plan.turn)));
-            Ok((Loaded::new(format!("{keys} keys"), server, generator, None)?, gets))
+            Ok((Loaded::new(format!("{keys} keys"), server, generator, None)?, keys))
         };
         let servers = [load(Slot::First, many)?, load(Slot::Second, few)?];
-        let [large, small] =
-            self.rig.plan.compare(servers.each_ref().map(|(server, gets)| server.side(gets)))?;
-        let rate = large.rate_over(&small, "the rate with a tenth of the keys");
-        section.judge("0.85×", rate.value >= 0.85);
-        section.figures = vec![rate, large.cpu_over(&small, "its CPU")];
-        section.show([large, small]);
+        let gets = plan.compare(servers.each_ref().map(|(server, keys)| {
+            let gets = self.shape(Workload::uniform(0..*keys, 0.0, Until::Elapsed(plan.turn)));
+            server.side(&gets).labelled("gets")
+        }))?;
+        let sets = plan.compare(servers.each_ref().map(|&(ref server, mut first)| {
+            Side::new(format!("{}, sets", server.name), move |_| {
+                let sets = self.shape(Workload::fill(first..first + turn_sets));
+                first += turn_sets;
+                server.awake(|server, generator| Sample::take(server, generator, &sets))
+            })
+        }))?;
+        section.figures = vec![
+            gets[0].rate_over(&gets[1], "the gets with a tenth of the keys"),
+            sets[0].rate_over(&sets[1], "the sets"),
+        ];
+        section.judge("0.85×", section.figures.iter().all(|rate| rate.value >= 0.85));
+        section.show(gets.into_iter().chain(sets));
         Ok(())
     }
-}
-
-/// Probes a server from another thread for as long as `work` takes.
-fn longest_wait_ms(server: SocketAddr, work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    let mut control = Control::connect(server, PROBE_TIMEOUT)?;
-    let done = AtomicBool::new(false);
-    let probe = || {
-        let mut longest = Duration::ZERO;
-        // The keys differ, so that every partition is asked.
-        for number in 0u64.. {
-            let (command, start) = (format!("get absent-{number}"), Instant::now());
-            let reply = control.command(&command)?;
-            longest = longest.max(start.elapsed());
-            ensure!(reply == "END", "the server answered `{command}` with {reply:?}");
-            if done.load(Ordering::Relaxed) {
-                break;
-            }
-            std::thread::sleep(PROBE_INTERVAL);
-        }
-        Ok(longest.as_secs_f64() * 1e3)
-    };
-    std::thread::scope(|scope| {
-        let probe = scope.spawn(probe);
-        let outcome = work();
-        done.store(true, Ordering::Relaxed);
-        outcome.and(probe.join().expect("the probe does not panic"))
-    })
 }

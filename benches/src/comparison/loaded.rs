@@ -1,17 +1,17 @@
 //! A server that takes turns, with the generator that knows what it holds.
 
 use std::cell::RefCell;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use rustix::process::Signal;
-use tempfile::NamedTempFile;
 
 use super::{Sample, Side};
 use crate::host::Usage;
 use crate::interrupt;
 use crate::load::{Dataset, Generator, Report, Until, Workload};
-use crate::peers::{Evictor, Server};
+use crate::peers::{Evictor, Server, open_all};
 use crate::progress::Progress;
 
 /// Time for a server to write out what it still holds, and to catch up with its timers.
@@ -22,8 +22,8 @@ const SETTLE: Duration = Duration::from_millis(25);
 pub(crate) struct Loaded {
     pub name: String,
     state: RefCell<(Server, Generator)>,
-    /// The server's file, if it reads that through the page cache.
-    buffered: Option<NamedTempFile>,
+    /// The server's file or folder, if it reads that through the page cache.
+    buffered: Option<PathBuf>,
 }
 
 impl Loaded {
@@ -31,7 +31,7 @@ impl Loaded {
         name: String,
         mut server: Server,
         generator: Generator,
-        buffered: Option<NamedTempFile>,
+        buffered: Option<PathBuf>,
     ) -> Result<Self> {
         server.signal(Signal::STOP)?;
         Ok(Self { name, state: RefCell::new((server, generator)), buffered })
@@ -54,7 +54,8 @@ impl Loaded {
         interrupt::sleep(SETTLE)?;
         server.signal(Signal::STOP)?;
         // The kernel would otherwise write the file back during another side's turn.
-        self.buffered.iter().try_for_each(|file| file.as_file().sync_data())?;
+        let files = self.buffered.as_deref().map(open_all).transpose()?;
+        files.iter().flatten().try_for_each(|file| file.sync_data())?;
         Ok(outcome)
     }
 
@@ -76,8 +77,7 @@ impl Loaded {
         Side::new(&self.name, move |duration| {
             let workload = Workload { until: Until::Elapsed(duration), ..workload.clone() };
             self.awake(|server, generator| {
-                let _evictor =
-                    self.buffered.as_ref().map(|file| Evictor::start(file.path())).transpose()?;
+                let _evictor = self.buffered.as_deref().map(Evictor::start).transpose()?;
                 Sample::take(server, generator, &workload)
             })
         })

@@ -58,6 +58,8 @@ pub(super) struct Exchange<'a> {
     /// Keys that were drawn ahead, and how many of them have been used.
     drawn: [u32; KEYS_AHEAD],
     used: usize,
+    /// What stands before the first key of a get.
+    get_prefix: String,
     /// What stands before and after the key on a set's first lines.
     set_prefix: String,
     set_suffix: String,
@@ -80,7 +82,12 @@ impl<'a> Exchange<'a> {
                 (format!("*3\r\n$3\r\nSET\r\n${key_bytes}\r\n"), format!("\r\n${value_bytes}"))
             }
         };
+        let get_prefix = match workload.protocol {
+            Protocol::Memcached => "get ".to_owned(),
+            Protocol::Resp => format!("*2\r\n$3\r\nGET\r\n${key_bytes}\r\n"),
+        };
         Self {
+            get_prefix,
             dataset,
             workload,
             ledger,
@@ -122,17 +129,17 @@ impl<'a> Exchange<'a> {
     /// Adds a request to a pipeline. Its latency counts from `sent_ns`.
     pub fn send(&mut self, verb: Verb, sent_ns: u64, pipeline: &mut Pipeline) {
         let (word, count): (&[u8], _) = match verb {
-            Verb::Get => (b"get", self.workload.multiget),
-            Verb::Gets => (b"gets", 1),
+            Verb::Get => (self.get_prefix.as_bytes(), self.workload.multiget),
+            Verb::Gets => (b"gets ", 1),
             _ => {
                 let key = self.next_key();
                 return self.send_change(verb, key, sent_ns, pipeline);
             }
         };
         pipeline.output.extend_from_slice(word);
-        for _ in 0..count {
+        for number in 0..count {
             let key = self.next_key();
-            pipeline.output.push(b' ');
+            pipeline.output.extend((number > 0).then_some(b' '));
             self.dataset.push_key(key, &mut pipeline.output);
             let floor = self.ledger.floor(key, || pipeline.replaces(key));
             pipeline.awaited.push_back(Awaited::Value { key, floor, then_cas: verb == Verb::Gets });
@@ -170,7 +177,7 @@ impl<'a> Exchange<'a> {
     /// the connection is then out of step.
     pub fn receive(
         &mut self,
-        reply: Reply<'_>,
+        mut reply: Reply<'_>,
         now_ns: u64,
         pipeline: &mut Pipeline,
     ) -> Result<()> {
@@ -191,6 +198,14 @@ impl<'a> Exchange<'a> {
                         _ => bail!("it confused get and gets of key {key}"),
                     }
                     return Ok(());
+                }
+                (Some(Awaited::Value { key, floor, .. }), &Reply::Bulk(value)) => {
+                    match value.map(|value| Item { key: &[], flags: 0, cas: None, value }) {
+                        Some(item) => pipeline.hit = self.judge(key, floor, &item, true),
+                        None => self.miss(key, now_ns, pipeline),
+                    }
+                    reply = Reply::End;
+                    continue;
                 }
                 (Some(Awaited::Value { key, .. }), Reply::End) => {
                     self.miss(key, now_ns, pipeline);

@@ -27,6 +27,8 @@ impl fmt::Display for Full {
 pub(super) enum Reply<'a> {
     Value(Item<'a>),
     End,
+    /// The whole answer to a get in Redis's protocol.
+    Bulk(Option<&'a [u8]>),
     Stored,
     NotStored,
     Exists,
@@ -48,6 +50,7 @@ impl fmt::Display for Reply<'_> {
         f.write_str(match self {
             Self::Value(item) => return write!(f, "a value of {}", quote(item.key)),
             Self::End => "END",
+            Self::Bulk(_) => "a bulk string",
             Self::Stored => "STORED",
             Self::NotStored => "NOT_STORED",
             Self::Exists => "EXISTS",
@@ -65,7 +68,8 @@ pub(super) fn parse(input: &[u8], protocol: Protocol) -> Result<Option<(Reply<'_
         return Ok(Some((Reply::End, END.len())));
     }
     let head = &input[..input.len().min(LINE_BYTES_MAX)];
-    let Some((item, bytes, line_bytes)) = value_line(head) else {
+    let Some((item, bytes, line_bytes)) = value_line(head).or_else(|| bulk_line(head, protocol))
+    else {
         let Some(newline) = memchr::memchr(b'\n', head) else {
             ensure!(head.len() < LINE_BYTES_MAX, "it sent a line with no end: {}", quote(head));
             return Ok(None);
@@ -75,7 +79,11 @@ pub(super) fn parse(input: &[u8], protocol: Protocol) -> Result<Option<(Reply<'_
     let (line, rest) = input.split_at(line_bytes);
     match rest.split_at_checked(bytes) {
         Some((value, [b'\r', b'\n', ..])) => {
-            Ok(Some((Reply::Value(Item { value, ..item }), line.len() + bytes + 2)))
+            let reply = match protocol {
+                Protocol::Memcached => Reply::Value(Item { value, ..item }),
+                Protocol::Resp => Reply::Bulk(Some(value)),
+            };
+            Ok(Some((reply, line.len() + bytes + 2)))
         }
         None | Some((_, [] | [b'\r'])) => Ok(None),
         Some((_, after)) => bail!("the value after {} runs on into {}", quote(line), quote(after)),
@@ -85,6 +93,7 @@ pub(super) fn parse(input: &[u8], protocol: Protocol) -> Result<Option<(Reply<'_
 fn status(line: &[u8], protocol: Protocol) -> Result<Reply<'static>> {
     Ok(match (protocol, line) {
         (Protocol::Memcached, b"STORED\r\n") | (Protocol::Resp, b"+OK\r\n") => Reply::Stored,
+        (Protocol::Resp, b"$-1\r\n") => Reply::Bulk(None),
         (_, b"NOT_STORED\r\n") => Reply::NotStored,
         (_, b"EXISTS\r\n") => Reply::Exists,
         (_, b"NOT_FOUND\r\n") => Reply::NotFound,
@@ -98,8 +107,8 @@ fn status(line: &[u8], protocol: Protocol) -> Result<Reply<'static>> {
 fn value_line(head: &[u8]) -> Option<(Item<'_>, usize, usize)> {
     let words = head.strip_prefix(b"VALUE ")?;
     let (key, mut rest) = words.split_at(memchr::memchr2(b' ', b'\n', words)?);
-    let (flags, bytes) = (take_number(&mut rest)?, take_number(&mut rest)?);
-    let cas = if rest.starts_with(b" ") { Some(take_number(&mut rest)?) } else { None };
+    let (flags, bytes) = (take_number(&mut rest, b' ')?, take_number(&mut rest, b' ')?);
+    let cas = if rest.starts_with(b" ") { Some(take_number(&mut rest, b' ')?) } else { None };
     let line_bytes = head.len() - rest.strip_prefix(b"\r\n")?.len();
     (bytes <= VALUE_BYTES_MAX as u64).then_some((
         Item { key, flags, cas, value: &[] },
@@ -108,9 +117,18 @@ fn value_line(head: &[u8]) -> Option<(Item<'_>, usize, usize)> {
     ))
 }
 
-/// Takes a space and the digits after it.
-fn take_number(rest: &mut &[u8]) -> Option<u64> {
-    *rest = rest.strip_prefix(b" ").filter(|word| word.first().is_some_and(u8::is_ascii_digit))?;
+/// The same for the line before a value in Redis's protocol, which names no key.
+fn bulk_line(head: &[u8], protocol: Protocol) -> Option<(Item<'_>, usize, usize)> {
+    let mut rest = Some(head).filter(|_| protocol == Protocol::Resp)?;
+    let bytes = take_number(&mut rest, b'$').filter(|&bytes| bytes <= VALUE_BYTES_MAX as u64)?;
+    let line_bytes = head.len() - rest.strip_prefix(b"\r\n")?.len();
+    Some((Item { key: &[], flags: 0, cas: None, value: &[] }, bytes as usize, line_bytes))
+}
+
+/// Takes `sign` and the digits after it.
+fn take_number(rest: &mut &[u8], sign: u8) -> Option<u64> {
+    *rest =
+        rest.strip_prefix(&[sign]).filter(|word| word.first().is_some_and(u8::is_ascii_digit))?;
     let mut number = 0u64;
     while let [digit @ b'0'..=b'9', after @ ..] = *rest {
         number = number.checked_mul(10)?.checked_add((digit - b'0').into())?;
@@ -154,6 +172,14 @@ mod tests {
             assert_eq!(replies, expected, "split at {split}");
             assert_eq!(consumed, stream.len());
         }
+    }
+
+    #[test]
+    fn a_bulk_string_is_a_value_or_a_miss() {
+        let parse = |input| super::parse(input, Protocol::Resp).unwrap();
+        assert_eq!(parse(b"$2\r\n\r\n\r\n+"), Some((Reply::Bulk(Some(b"\r\n")), 8)));
+        assert_eq!(parse(b"$-1\r\n"), Some((Reply::Bulk(None), 5)));
+        assert_eq!([&b"$2"[..], b"$2\r", b"$2\r\nab\r"].map(parse), [None, None, None]);
     }
 
     #[test]

@@ -74,7 +74,7 @@ pub struct Mix {
 pub enum Protocol {
     /// memcached's text protocol
     Memcached,
-    /// Redis's protocol, for sets alone
+    /// Redis's protocol, for sets and for gets of one key
     Resp,
 }
 
@@ -191,8 +191,11 @@ impl Workload {
         );
         ensure!(self.ttl_seconds <= TTL_SECONDS_MAX, "the time to live must be 30 days at most");
         ensure!(
-            self.protocol == Protocol::Memcached || (set == 1.0 && self.ttl_seconds == 0),
-            "RESP is spoken only for sets with no time to live; give --set-percent 100"
+            self.protocol == Protocol::Memcached
+                || (add + delete + gets_then_cas == 0.0
+                    && self.multiget == 1
+                    && self.ttl_seconds == 0),
+            "RESP is spoken only for gets of one key, and for sets with no time to live"
         );
         Ok(())
     }

@@ -18,6 +18,8 @@ use crate::interrupt;
 use crate::load::Dataset;
 use crate::progress::Progress;
 
+/// The size of windrow's largest write.
+pub(crate) const WRITE_BYTES: u64 = 256 << 10;
 const ENGINES: [&str; 2] = ["io_uring", "libaio"];
 
 /// Which fio to run, and how.
@@ -31,7 +33,7 @@ pub(crate) struct Fio {
     pub fio_depth: NonZeroUsize,
 }
 
-/// Direct random reads, by a thread on each core.
+/// Direct random reads or sequential writes, by a thread on each core.
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
     fio: &'a Fio,
@@ -40,7 +42,9 @@ pub(crate) struct Job<'a> {
     folder: &'a Path,
     cores: &'a [usize],
     engine: &'static str,
-    read_bytes: u64,
+    /// As fio names it: `read` or `write`.
+    direction: &'static str,
+    block_bytes: u64,
     sector_bytes: u64,
 }
 
@@ -53,12 +57,43 @@ impl Fio {
         cores: &'a [usize],
         dataset: &Dataset,
     ) -> Result<Vec<Job<'a>>> {
+        let read_bytes = |sector_bytes| spanned_bytes(dataset.stored_record_bytes(), sector_bytes);
+        self.working_jobs(place, folder, cores, "read", read_bytes)
+    }
+
+    /// Likewise, for writes of [`WRITE_BYTES`].
+    pub fn write_jobs<'a>(
+        &'a self,
+        place: &'a Place,
+        folder: &'a Path,
+        cores: &'a [usize],
+    ) -> Result<Vec<Job<'a>>> {
+        self.working_jobs(place, folder, cores, "write", |_| WRITE_BYTES)
+    }
+
+    fn working_jobs<'a>(
+        &'a self,
+        place: &'a Place,
+        folder: &'a Path,
+        cores: &'a [usize],
+        direction: &'static str,
+        block_bytes: impl FnOnce(u64) -> u64,
+    ) -> Result<Vec<Job<'a>>> {
         fill(place).with_context(|| format!("cannot fill {} for fio", place.path.display()))?;
         let sector_bytes = sector_bytes(&place.path);
-        let read_bytes = spanned_bytes(dataset.stored_record_bytes(), sector_bytes);
+        let block_bytes = block_bytes(sector_bytes);
         let (mut jobs, mut failure) = (Vec::new(), None);
         for engine in ENGINES {
-            let job = Job { fio: self, place, folder, cores, engine, read_bytes, sector_bytes };
+            let job = Job {
+                fio: self,
+                place,
+                folder,
+                cores,
+                engine,
+                direction,
+                block_bytes,
+                sector_bytes,
+            };
             // Containers often deny io_uring, and one engine is enough.
             match job.run(Duration::from_millis(10)) {
                 Ok(_) => jobs.push(job),
@@ -99,8 +134,9 @@ pub(crate) fn spanned_bytes(record_bytes: u64, sector_bytes: u64) -> u64 {
 
 impl Job<'_> {
     pub fn side(&self) -> Side<'_> {
-        let Self { engine, read_bytes, fio, .. } = self;
-        let name = format!("fio ({engine}, {read_bytes} bytes, {} deep)", fio.fio_depth);
+        let Self { engine, direction, block_bytes, fio, .. } = self;
+        let name =
+            format!("fio ({engine}, {direction}s of {block_bytes} bytes, {} deep)", fio.fio_depth);
         Side::new(name, |duration| self.run(duration))
     }
 
@@ -110,8 +146,7 @@ impl Job<'_> {
         command.args([
             "--output-format=json",
             &format!("--output={}", output.display()),
-            "--readonly",
-            "--name=reads",
+            "--name=job",
             // To fio, a bare colon separates two names.
             &format!("--filename={}", self.place.path.display().to_string().replace(':', "\\:")),
             &format!("--size={}", self.place.bytes),
@@ -119,7 +154,6 @@ impl Job<'_> {
             "--thread",
             &format!("--numjobs={}", self.cores.len()),
             "--group_reporting",
-            "--rw=randread",
             "--direct=1",
             "--norandommap",
             "--randrepeat=0",
@@ -127,23 +161,27 @@ impl Job<'_> {
             "--lat_percentiles=1",
             &format!("--runtime={}ms", duration.as_millis().max(1)),
             &format!("--ioengine={}", self.engine),
-            &format!("--bs={}", self.read_bytes),
+            &format!("--bs={}", self.block_bytes),
             &format!("--blockalign={}", self.sector_bytes),
             &format!("--iodepth={depth}"),
             &format!("--iodepth_batch_submit={}", depth.div_ceil(4)),
             "--iodepth_batch_complete_min=1",
             &format!("--iodepth_batch_complete_max={depth}"),
         ]);
+        match self.direction {
+            "read" => command.args(["--readonly", "--rw=randread"]),
+            _ => command.args(["--rw=write", "--end_fsync=1"]),
+        };
         // A child's reads are added to its parent's when it is reaped.
         let before = Usage::of(std::process::id())?;
         Process::spawn(&mut command, self.cores)?.finish(duration)?;
         let read_bytes = Usage::of(std::process::id())?.since(before).read_bytes;
         let output = fs::read_to_string(output).context("fio left no results")?;
-        parse(&output, read_bytes).context("cannot understand fio's results")
+        parse(&output, self.direction, read_bytes).context("cannot understand fio's results")
     }
 }
 
-fn parse(output: &str, read_bytes: u64) -> Result<Sample> {
+fn parse(output: &str, direction: &str, read_bytes: u64) -> Result<Sample> {
     // Notes may come before the JSON.
     let json: serde_json::Value = serde_json::from_str(&output[output.find('{').unwrap_or(0)..])?;
     let number = |path: &str| {
@@ -152,12 +190,14 @@ fn parse(output: &str, read_bytes: u64) -> Result<Sample> {
     };
     let thread_seconds = number("job_runtime")? / 1e3;
     let cpu_seconds = (number("usr_cpu")? + number("sys_cpu")?) / 100.0 * thread_seconds;
-    let cost =
-        Cost { seconds: number("read/runtime")? / 1e3, usage: Usage { cpu_seconds, read_bytes } };
+    let cost = Cost {
+        seconds: number(&format!("{direction}/runtime"))? / 1e3,
+        usage: Usage { cpu_seconds, read_bytes },
+    };
     Ok(Sample {
-        p50_us: Some(number("read/lat_ns/percentile/50.000000")? / 1e3),
-        p99_us: Some(number("read/lat_ns/percentile/99.000000")? / 1e3),
-        ..Sample::new(number("read/total_ios")? as u64, cost)
+        p50_us: Some(number(&format!("{direction}/lat_ns/percentile/50.000000"))? / 1e3),
+        p99_us: Some(number(&format!("{direction}/lat_ns/percentile/99.000000"))? / 1e3),
+        ..Sample::new(number(&format!("{direction}/total_ios"))? as u64, cost)
     })
 }
 

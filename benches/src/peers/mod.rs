@@ -3,6 +3,7 @@
 mod admin;
 pub(crate) mod extstore;
 pub(crate) mod fio;
+pub(crate) mod kvrocks;
 pub(crate) mod memcached;
 pub(crate) mod memcaslap;
 mod page_cache;
@@ -15,6 +16,6 @@ pub(crate) mod spdk_perf;
 pub(crate) mod windrow;
 
 pub(crate) use admin::Admin;
-pub(crate) use page_cache::Evictor;
+pub(crate) use page_cache::{Evictor, open_all};
 pub(crate) use place::Place;
 pub(crate) use server::Server;

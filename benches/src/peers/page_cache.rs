@@ -1,6 +1,7 @@
-//! Keeping a file out of the page cache, so that a server which reads through it reads the device.
+//! Keeping files out of the page cache, so that a server which reads through it reads the device.
 
 use std::fs::File;
+use std::io;
 use std::num::NonZeroU64;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -15,7 +16,8 @@ use rustix::fs::{Advice, fadvise};
 const INTERVAL: Duration = Duration::from_millis(1);
 const SLICES: u64 = 25;
 
-/// Drops a file's cached pages again and again, on the cores of the thread that started it.
+/// Drops the cached pages of a file, or of those in a folder, again and again. It runs on the cores
+/// of the thread that started it.
 pub(crate) struct Evictor {
     stop: Sender<()>,
     thread: Option<JoinHandle<()>>,
@@ -23,21 +25,26 @@ pub(crate) struct Evictor {
 
 impl Evictor {
     pub fn start(path: &Path) -> Result<Self> {
-        let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-        // Dirty pages cannot be dropped.
-        file.sync_data()?;
-        fadvise(&file, 0, None, Advice::DontNeed).context("cannot drop cached pages")?;
+        let mut files = Vec::new();
+        for file in open_all(path)? {
+            // Dirty pages cannot be dropped.
+            file.sync_data()?;
+            fadvise(&file, 0, None, Advice::DontNeed).context("cannot drop cached pages")?;
+            let slice_bytes = file.metadata()?.len().div_ceil(SLICES).next_multiple_of(2 << 20);
+            files.push((file, slice_bytes));
+        }
         let (stop, stopped) = mpsc::channel();
-        let slice_bytes = file.metadata()?.len().div_ceil(SLICES).next_multiple_of(2 << 20);
         let thread = std::thread::spawn(move || {
             for slice in (0..SLICES).cycle() {
                 if stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
                     break;
                 }
-                // The last slice is open, as the file may grow.
-                let length = NonZeroU64::new(slice_bytes).filter(|_| slice + 1 < SLICES);
-                // A failure shows in the device's bytes for each get, which are checked.
-                let _ = fadvise(&file, slice * slice_bytes, length, Advice::DontNeed);
+                for (file, slice_bytes) in &files {
+                    // The last slice is open, as the file may grow.
+                    let length = NonZeroU64::new(*slice_bytes).filter(|_| slice + 1 < SLICES);
+                    // A failure shows in the device's bytes for each get, which are checked.
+                    let _ = fadvise(file, slice * slice_bytes, length, Advice::DontNeed);
+                }
             }
         });
         Ok(Self { stop, thread: Some(thread) })
@@ -49,4 +56,17 @@ impl Drop for Evictor {
         let _ = self.stop.send(());
         let _ = self.thread.take().map(JoinHandle::join);
     }
+}
+
+/// A file, or the files in a folder.
+pub(crate) fn open_all(path: &Path) -> Result<Vec<File>> {
+    let open = || -> io::Result<Vec<File>> {
+        if path.is_file() {
+            return Ok(vec![File::open(path)?]);
+        }
+        let paths =
+            path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+        paths.iter().filter(|path| path.is_file()).map(File::open).collect()
+    };
+    open().with_context(|| format!("cannot open {}", path.display()))
 }

@@ -65,7 +65,11 @@ impl Server {
 
     /// Sends a command that must be answered with `OK`.
     pub fn configure(&mut self, command: &str) -> Result<()> {
-        self.control.expect(command, "OK").map_err(|error| self.explain(error))
+        self.expect(command, "OK")
+    }
+
+    pub fn expect(&mut self, command: &str, reply: &str) -> Result<()> {
+        self.control.expect(command, reply).map_err(|error| self.explain(error))
     }
 
     /// Adds what became of the server to the error of a connection that the caller made.

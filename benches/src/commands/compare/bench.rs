@@ -1,5 +1,7 @@
 //! What the scenarios share: sizes that follow from the options, and the starting of each server.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
@@ -7,7 +9,7 @@ use super::Options;
 use crate::commands::rig::{Rig, Slot};
 use crate::comparison::{Loaded, Section};
 use crate::load::{Dataset, Generator, Named, Until, Workload};
-use crate::peers::{Server, extstore, memcached, windrow};
+use crate::peers::{Server, extstore, memcached, redis, windrow};
 
 /// Below this, windrow's fixed needs leave it too little.
 const MEMORY_MIB_MIN: u64 = 64;
@@ -131,6 +133,26 @@ impl Bench<'_> {
         Loaded::new(name, server, self.generator(setup), None)
     }
 
+    /// An empty Redis or Valkey.
+    pub fn redis(
+        &self,
+        name: &str,
+        program: &Path,
+        setup: &Setup,
+        is_durable: bool,
+    ) -> Result<Loaded> {
+        let folder = self.rig.folder(setup.device_bytes)?.join(name);
+        std::fs::create_dir(&folder)?;
+        let server = redis::start(program, &folder, &self.rig.cores.server, is_durable)?;
+        Loaded::new(name.to_owned(), server, self.generator(setup), None)
+    }
+
+    /// An empty Valkey, if one was given.
+    pub fn valkey(&self, setup: &Setup, is_durable: bool) -> Result<Option<Loaded>> {
+        let start = |program| self.redis("Valkey", program, setup, is_durable);
+        self.options.valkey.as_deref().map(start).transpose()
+    }
+
     pub fn start_extstore(
         &self,
         setup: &Setup,
@@ -155,7 +177,7 @@ impl Bench<'_> {
             let stats = server.stats()?;
             let version = stats.text("version").unwrap_or("?");
             let name = format!("extstore {version} (ext_threads={io_threads})");
-            let extstore = Loaded::new(name, server, self.generator(setup), Some(file))?;
+            let extstore = Loaded::new(name, server, self.generator(setup), Some(file.keep()?.1))?;
             extstore.awake(extstore::fill)?;
             Ok(extstore)
         };

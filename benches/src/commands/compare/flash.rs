@@ -1,11 +1,13 @@
-//! Uniform gets from the device: windrow, extstore and fio.
+//! Uniform gets from the device: windrow, extstore, Kvrocks and fio.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::bench::{Bench, Setup, dataset};
 use crate::commands::rig::Slot;
-use crate::comparison::{Section, Series};
-use crate::load::{Named, Workload};
+use crate::comparison::{Loaded, Section, Series};
+use crate::load::{Named, Protocol, Workload};
+use crate::peers::kvrocks;
+use crate::progress::Progress;
 
 pub(super) fn run(
     bench: &Bench<'_>,
@@ -30,18 +32,58 @@ pub(super) fn run(
         (own.rate_over(&extstore, "extstore"), own.rate_over(&fio, "fio"));
     if named == Named::Flash1k && depth > 1 {
         section.judge(
-            "2.5× extstore, and 0.8× fio",
-            over_extstore.value >= 2.5 && over_fio.value >= 0.8,
+            "3.5× extstore, and 0.9× fio",
+            over_extstore.value >= 3.5 && over_fio.value >= 0.9,
         );
     } else {
-        section
-            .judge("2× extstore, or 0.9× fio", over_extstore.value >= 2.0 || over_fio.value >= 0.9);
+        section.judge("2.5× extstore", over_extstore.value >= 2.5);
     }
     section.figures = vec![over_extstore, over_fio];
 
     expect_reads(bench, &setup, [&own, &extstore], section);
     section.expect_reads(&fio, setup.dataset.value_bytes() as u64);
     section.show([own, extstore, fio]);
+    Ok(())
+}
+
+/// Both servers have the same RAM, and cache what they can in it.
+pub(super) fn kvrocks(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
+    let (options, rig) = (bench.options, bench.rig);
+    let program = options.kvrocks.as_ref().context("give --kvrocks PATH")?;
+    let setup = bench.on_flash(dataset(Named::Flash1k, options.data_size)?);
+    let gets = bench.adjust(bench.workload(Named::Flash1k, &setup));
+    section.work = format!("Uniform gets of {}, and then 1 deep.", setup.describe(&gets));
+    let in_resp = |workload: &Workload| Workload { protocol: Protocol::Resp, ..workload.clone() };
+
+    let windrow = bench.windrow(Slot::First, &setup, &[])?;
+    windrow.prepare("loading", &bench.fill(&setup))?;
+    let candidate = |&workers: &u32| {
+        let folder = rig.folder(2 * setup.device_bytes)?.join(format!("kvrocks-{workers}"));
+        let (server, tables) =
+            kvrocks::start(program, &folder, &rig.cores.server, setup.memory_mib, workers)?;
+        let name = format!("Kvrocks (workers={workers})");
+        let peer = Loaded::new(name, server, bench.generator(&setup), Some(tables))?;
+        peer.awake(|server, generator| {
+            server.run(
+                generator,
+                &in_resp(&bench.fill(&setup)),
+                &Progress::new("loading Kvrocks"),
+            )?;
+            kvrocks::compact(server)
+        })?;
+        Ok(peer)
+    };
+    let candidates = options.ext_threads.iter().map(candidate).collect::<Result<_>>()?;
+    let peer = rig.plan.fastest(candidates, |peer| peer.side(&in_resp(&gets)), section)?;
+    for (depth, name) in [(gets.depth, "Kvrocks"), (1, "Kvrocks, not pipelined")] {
+        let (gets, label) = (Workload { depth, ..gets.clone() }, format!("{depth} deep"));
+        let sides = [windrow.side(&gets), peer.side(&in_resp(&gets))];
+        let [own, peer] = rig.plan.compare(sides.map(|side| side.labelled(&label)))?;
+        section.figures.push(own.rate_over(&peer, name));
+        section.expect_reads(&peer, setup.dataset.value_bytes() as u64);
+        section.show([own, peer]);
+    }
+    section.judge("3× Kvrocks", section.figures.iter().all(|rate| rate.value >= 3.0));
     Ok(())
 }
 

@@ -1,10 +1,11 @@
-//! `compare`: windrow against memcached, extstore, Redis and fio, on the same cores and disk.
+//! `compare`: windrow against its peers, on the same cores and disk.
 
 mod bench;
 mod curves;
 mod flash;
 mod hit_ratio;
 mod idle;
+mod mixes;
 mod neighbour;
 mod overwrite;
 mod ram;
@@ -13,12 +14,12 @@ mod writes;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::value_parser;
+use clap::{ValueEnum, value_parser};
 
 use super::options::{Client, size};
 use super::rig;
 use crate::comparison::Findings;
-use crate::load::Named::{Flash1k, Flash8k};
+use crate::load::Named::{Flash1k, Flash8k, Twitter12, Twitter14, Twitter37, Twitter52};
 use crate::peers::fio::Fio;
 use crate::peers::windrow::Windrow;
 use bench::Bench;
@@ -38,7 +39,7 @@ pub(super) struct Options {
     /// Each server's -m [default: what the scenario's peer needs]
     #[arg(long, value_name = "MIB")]
     memory: Option<u64>,
-    /// Counts of extstore's I/O threads to try. The fastest is compared
+    /// Counts of extstore's I/O threads, and of Kvrocks's workers, to try. The fastest is compared
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "2,8,32")]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     ext_threads: Vec<u32>,
@@ -51,6 +52,12 @@ pub(super) struct Options {
     /// The Redis to run
     #[arg(long, value_name = "PATH", default_value = "redis-server")]
     redis: PathBuf,
+    /// A Valkey to run as well, in the scenarios ram, ram-small and durable
+    #[arg(long, value_name = "PATH")]
+    valkey: Option<PathBuf>,
+    /// The Kvrocks to run. Without it, its scenario is left out
+    #[arg(long, value_name = "PATH")]
+    kvrocks: Option<PathBuf>,
     #[command(flatten)]
     fio: Fio,
     #[command(flatten)]
@@ -75,6 +82,8 @@ enum Scenario {
     /// The same without pipelining
     #[value(name = "flash-8k-plain")]
     Flash8kPlain,
+    /// Gets of 1 KiB from more data than RAM holds, against Kvrocks
+    Kvrocks,
     /// memcaslap with 128 clients against memcached in RAM, with the hot cache and without
     Memaslap,
     /// Pipelined gets of 1 KiB that hit RAM, against memcached
@@ -83,6 +92,18 @@ enum Scenario {
     RamSmall,
     /// Gets of 16 such values each, which is memcached's best case
     RamMultiget,
+    /// Small items, with some add, gets and cas, against memcached
+    #[value(name = "twitter-52")]
+    Twitter52,
+    /// A mix with 22% deletes, against memcached
+    #[value(name = "twitter-14")]
+    Twitter14,
+    /// A mix with 80% sets, against memcached and fio
+    #[value(name = "twitter-12")]
+    Twitter12,
+    /// Values of 20 KB with 37% sets, against memcached and fio
+    #[value(name = "twitter-37")]
+    Twitter37,
     /// Storing many items of 1 KiB, against extstore
     Load,
     /// Sets that wait for the disk, against Redis with appendfsync always
@@ -106,29 +127,41 @@ enum Scenario {
 }
 
 pub(super) fn run(options: &Options) -> Result<Findings> {
-    options.rig.run(&options.only, |scenario, rig, section| {
-        let bench = &Bench { options, rig };
-        match scenario {
-            Scenario::Flash1k => flash::run(bench, Flash1k, 16, section),
-            Scenario::Flash1kPlain => flash::run(bench, Flash1k, 1, section),
-            Scenario::Flash8k => flash::run(bench, Flash8k, 16, section),
-            Scenario::Flash8kPlain => flash::run(bench, Flash8k, 1, section),
-            Scenario::Memaslap => ram::memaslap(bench, section),
-            Scenario::Ram => ram::gets(bench, Shape { value_bytes: 1024, ..PIPELINED }, section),
-            Scenario::RamSmall => ram::gets(bench, PIPELINED, section),
-            Scenario::RamMultiget => {
-                ram::gets(bench, Shape { depth: 1, multiget: 16, ..PIPELINED }, section)
+    let can_run = |one: &Scenario| !matches!(one, Scenario::Kvrocks) || options.kvrocks.is_some();
+    let all: Vec<_> = Scenario::value_variants().iter().copied().filter(can_run).collect();
+    options.rig.run(
+        if options.only.is_empty() { &all } else { &options.only },
+        |scenario, rig, section| {
+            let bench = &Bench { options, rig };
+            match scenario {
+                Scenario::Flash1k => flash::run(bench, Flash1k, 16, section),
+                Scenario::Flash1kPlain => flash::run(bench, Flash1k, 1, section),
+                Scenario::Flash8k => flash::run(bench, Flash8k, 16, section),
+                Scenario::Flash8kPlain => flash::run(bench, Flash8k, 1, section),
+                Scenario::Kvrocks => flash::kvrocks(bench, section),
+                Scenario::Memaslap => ram::memaslap(bench, section),
+                Scenario::Ram => {
+                    ram::gets(bench, Shape { value_bytes: 1024, ..PIPELINED }, section)
+                }
+                Scenario::RamSmall => ram::gets(bench, PIPELINED, section),
+                Scenario::RamMultiget => {
+                    ram::gets(bench, Shape { depth: 1, multiget: 16, ..PIPELINED }, section)
+                }
+                Scenario::Twitter52 => mixes::run(bench, Twitter52, section),
+                Scenario::Twitter14 => mixes::run(bench, Twitter14, section),
+                Scenario::Twitter12 => mixes::run(bench, Twitter12, section),
+                Scenario::Twitter37 => mixes::run(bench, Twitter37, section),
+                Scenario::Load => writes::load(bench, section),
+                Scenario::Durable => writes::durable(bench, section),
+                Scenario::Overwrite => overwrite::run(bench, section),
+                Scenario::HitRatio => hit_ratio::run(bench, section),
+                Scenario::Neighbour => neighbour::run(bench, section),
+                Scenario::Net => ram::net(bench, PIPELINED, section),
+                Scenario::NetPlain => ram::net(bench, PLAIN, section),
+                Scenario::Idle => idle::run(bench, section),
+                Scenario::CurveFlash => curves::flash(bench, section),
+                Scenario::CurveRam => curves::ram(bench, section),
             }
-            Scenario::Load => writes::load(bench, section),
-            Scenario::Durable => writes::durable(bench, section),
-            Scenario::Overwrite => overwrite::run(bench, section),
-            Scenario::HitRatio => hit_ratio::run(bench, section),
-            Scenario::Neighbour => neighbour::run(bench, section),
-            Scenario::Net => ram::net(bench, PIPELINED, section),
-            Scenario::NetPlain => ram::net(bench, PLAIN, section),
-            Scenario::Idle => idle::run(bench, section),
-            Scenario::CurveFlash => curves::flash(bench, section),
-            Scenario::CurveRam => curves::ram(bench, section),
-        }
-    })
+        },
+    )
 }

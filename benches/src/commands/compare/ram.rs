@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::bench::{Bench, Setup, dataset};
 use crate::commands::rig::Slot;
 use crate::comparison::{Loaded, Section, Series, Side};
-use crate::load::{Dataset, Named, Until, Workload};
+use crate::load::{Dataset, Named, Protocol, Until, Workload};
 use crate::peers::memcaslap;
 use crate::peers::windrow::NO_HOT_CACHE;
 
@@ -43,7 +43,7 @@ pub(super) fn warm(bench: &Bench<'_>, setup: &Setup, server: Loaded) -> Result<L
     Ok(server)
 }
 
-fn show(section: &mut Section, setup: &Setup, sides: [Series; 2]) {
+fn show(section: &mut Section, setup: &Setup, sides: Vec<Series>) {
     for Series { name, median, .. } in &sides {
         if median.read_bytes > Some(setup.dataset.value_bytes() as f64 / 20.0) {
             section.notes.push(format!("{name} read the device for some gets."));
@@ -58,13 +58,22 @@ pub(super) fn gets(bench: &Bench<'_>, shape: Shape, section: &mut Section) -> Re
         format!("Uniform gets, {} to a request, of {}.", gets.multiget, setup.describe(&gets));
     let windrow = warm(bench, &setup, bench.windrow(Slot::First, &setup, &[])?)?;
     let memcached = warm(bench, &setup, bench.memcached(&setup)?)?;
-    let [own, peer] = bench.rig.plan.compare([windrow.side(&gets), memcached.side(&gets)])?;
-    let rate = own.rate_over(&peer, "memcached");
-    if gets.multiget == 1 {
-        section.judge("2× memcached", rate.value >= 2.0);
+    let valkey = if gets.multiget == 1 { bench.valkey(&setup, false)? } else { None };
+    let mut sides = vec![windrow.side(&gets), memcached.side(&gets)];
+    if let Some(valkey) = &valkey {
+        valkey.prepare("loading", &Workload { protocol: Protocol::Resp, ..bench.fill(&setup) })?;
+        sides.push(valkey.side(&Workload { protocol: Protocol::Resp, ..gets.clone() }));
     }
-    section.figures = vec![rate, own.cpu_over(&peer, "its CPU")];
-    show(section, &setup, [own, peer]);
+    let series = bench.rig.plan.interleave(sides)?;
+    let (own, peer) = (&series[0], &series[1]);
+    let rate = own.rate_over(peer, "memcached");
+    match gets.multiget {
+        1 => section.judge("2× memcached", rate.value >= 2.0),
+        _ => section.judge("1.8× memcached", rate.value >= 1.8),
+    }
+    section.figures = vec![rate, own.cpu_over(peer, "its CPU")];
+    section.figures.extend(series.get(2).map(|valkey| own.rate_over(valkey, "Valkey")));
+    show(section, &setup, series);
     Ok(())
 }
 
@@ -76,7 +85,7 @@ pub(super) fn net(bench: &Bench<'_>, shape: Shape, section: &mut Section) -> Res
     let [uring, epoll] = bench.rig.plan.compare([uring.side(&gets), epoll.side(&gets)])?;
     section.figures =
         vec![uring.rate_over(&epoll, "epoll with io_uring"), uring.cpu_over(&epoll, "its CPU")];
-    show(section, &setup, [uring, epoll]);
+    show(section, &setup, vec![uring, epoll]);
     Ok(())
 }
 
@@ -103,10 +112,10 @@ pub(super) fn memaslap(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
 
     let (rate, cpu) = (cached.rate_over(&peer, "memcached"), cached.cpu_over(&peer, "its CPU"));
     let uncached_rate = uncached.rate_over(&peer, "with `--hot-cache 0`");
-    let tie = cached.client_was_full() && rate.value >= TIE && cpu.value < 1.0;
+    let tie = rate.value >= TIE && cpu.value <= 0.9;
     section.judge(
-        "1× memcached, or a tie on less CPU if the client is full; 0.7× with `--hot-cache 0`",
-        (rate.value >= 1.0 || tie) && uncached_rate.value >= 0.7,
+        "1.1× memcached, or a tie on 0.9× its CPU; 0.9× with `--hot-cache 0`",
+        (rate.value >= 1.1 || tie) && uncached_rate.value >= 0.9,
     );
     section.figures = vec![rate, cpu, uncached_rate];
     section.show([cached, uncached, peer]);

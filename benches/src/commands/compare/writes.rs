@@ -4,9 +4,9 @@ use anyhow::Result;
 
 use super::bench::{Bench, Setup, dataset};
 use crate::commands::rig::Slot;
-use crate::comparison::{Figure, Loaded, Plan, Sample, Section, Side};
+use crate::comparison::{Figure, Plan, Sample, Section, Side};
 use crate::load::{Dataset, Named, Protocol, Workload};
-use crate::peers::{Server, redis};
+use crate::peers::Server;
 
 /// Each turn of `load` writes all the items, however long that takes.
 const LOAD_ROUNDS_MAX: u32 = 3;
@@ -51,15 +51,19 @@ pub(super) fn durable(bench: &Bench<'_>, section: &mut Section) -> Result<()> {
     let sets = bench.adjust(bench.workload(Named::Durable, &setup));
     section.work = format!("Sets that wait for the disk, of {}.", setup.describe(&sets));
     let windrow = bench.windrow(Slot::First, &setup, &["--durability", "always"])?;
-    let redis = redis::start(&options.redis, rig.folder(setup.device_bytes)?, &rig.cores.server)?;
-    let redis = Loaded::new("Redis".to_owned(), redis, bench.generator(&setup), None)?;
-    let [own, peer] = rig.plan.compare([
-        windrow.side(&sets).labelled("`--durability always`"),
-        redis.side(&Workload { protocol: Protocol::Resp, ..sets }).labelled("`appendfsync always`"),
-    ])?;
-    let rate = own.rate_over(&peer, "Redis");
-    section.judge("1.5× Redis", rate.value >= 1.5);
-    section.figures = vec![rate];
-    section.show([own, peer]);
+    let (redis, valkey) =
+        (bench.redis("Redis", &options.redis, &setup, true)?, bench.valkey(&setup, true)?);
+    let mut sides = vec![windrow.side(&sets).labelled("`--durability always`")];
+    let sets = Workload { protocol: Protocol::Resp, ..sets };
+    let peers = std::iter::once(&redis).chain(&valkey);
+    sides.extend(peers.clone().map(|peer| peer.side(&sets).labelled("`appendfsync always`")));
+    let series = rig.plan.interleave(sides)?;
+    section.figures = series[1..]
+        .iter()
+        .zip(peers)
+        .map(|(one, peer)| series[0].rate_over(one, &peer.name))
+        .collect();
+    section.judge("1.5× Redis", section.figures[0].value >= 1.5);
+    section.show(series);
     Ok(())
 }

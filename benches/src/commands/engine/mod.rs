@@ -1,6 +1,7 @@
 //! `engine`: the embedded engine, with no network in the way.
 
 mod embedded;
+mod sets;
 #[cfg(feature = "spdk")]
 mod spdk;
 
@@ -52,6 +53,10 @@ enum Scenario {
     Device,
     /// Gets that hit RAM on two cores, against one
     Threads,
+    /// Sets on two cores, against one
+    Sets,
+    /// The same for one tenant
+    TenantSets,
     /// Batched gets through SPDK, against spdk_nvme_perf on the same NVMe/TCP target
     #[cfg(feature = "spdk")]
     Spdk,
@@ -61,6 +66,8 @@ pub(super) fn run(options: &Options) -> Result<Findings> {
     options.rig.run(&options.only, |scenario, rig, section| match scenario {
         Scenario::Device => device(options, rig, section),
         Scenario::Threads => threads(options, rig, section),
+        Scenario::Sets => sets::blocking(options, rig, section),
+        Scenario::TenantSets => sets::of_tenant(options, rig, section),
         #[cfg(feature = "spdk")]
         Scenario::Spdk => spdk::run(options, rig, section),
     })
