@@ -2,6 +2,10 @@
 //! touched, and given back whole.
 
 #![allow(unsafe_code)]
+#![cfg_attr(
+    all(test, feature = "loom"),
+    allow(dead_code, reason = "the models use their own arrays")
+)]
 
 use std::io;
 use std::marker::PhantomData;
