@@ -114,6 +114,13 @@ impl Store {
         self.state.resize_loan(held_bytes, wanted_bytes)
     }
 
+    /// Takes the huge pages that the index is about to grow into, so that no worker has to wait for
+    /// one. This is optional, and it blocks. Call it about ten times a second from another thread.
+    pub fn prefault_index(&self) {
+        let partitions = self.state.drives().iter().flat_map(Drive::partitions);
+        partitions.filter(|_| self.state.is_ready()).for_each(|one| one.index().prefault());
+    }
+
     /// The way to manage its tenants, if it was opened with [`Config::tenants`].
     pub fn tenants(&self) -> Option<TenantAdmin<'_>> {
         TenantAdmin::new(&self.state)

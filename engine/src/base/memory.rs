@@ -135,10 +135,11 @@ impl<T: Atom> Array<T> {
         self.start
     }
 
-    /// The most RAM that the array takes when only its first `len` items have been written.
-    pub fn resident_bytes(&self, len: usize) -> usize {
-        let bytes = len * size_of::<T>();
-        if self.huge.contains(&bytes) { bytes.next_multiple_of(HUGE_PAGE_BYTES) } else { bytes }
+    /// The items that share a huge page with this one, if it may be on one.
+    pub fn huge_page_of(&self, item: usize) -> Option<Range<usize>> {
+        let count = HUGE_PAGE_BYTES / size_of::<T>();
+        let start = item - item % count;
+        self.huge.contains(&(item * size_of::<T>())).then_some(start..start + count)
     }
 
     /// Allows or forbids the kernel to move these items to huge pages in the background.

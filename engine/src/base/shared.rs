@@ -48,8 +48,8 @@ mod model {
             Ok(Self((0..len).map(|_| T::default()).collect()))
         }
 
-        pub fn resident_bytes(&self, len: usize) -> usize {
-            len
+        pub fn huge_page_of(&self, _: usize) -> Option<Range<usize>> {
+            None
         }
 
         pub fn allow_huge_pages(&self, _: Range<usize>, _: bool) {}

@@ -28,7 +28,7 @@ impl Index {
             let bytes = self.resident_bytes(old) - self.resident_bytes(new);
             let before = self.stale.bytes.fetch_max(bytes, Relaxed);
             self.footprint.0.fetch_add(bytes.saturating_sub(before), Relaxed);
-            self.stale.end.fetch_max(old.buckets, Relaxed);
+            self.stale.end.fetch_max(self.resident_slots(old) / BUCKET_SLOTS, Relaxed);
             self.reshape(new);
         }
         if self.len.swap(0, Relaxed) != 0 {

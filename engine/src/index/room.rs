@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 use super::shape::{Home, Shape};
 use super::{BUCKET_SLOTS, Index, Slot};
 use crate::base::hash::KeyHash;
-use crate::base::prefetch::prefetch;
+use crate::base::prefetch::{Prefetches, prefetch};
 
 /// How many buckets a search for room may queue. It is ample up to 99% full.
 const SEARCH_BUCKETS_MAX: usize = 256;
@@ -21,6 +21,8 @@ const GROW_PERCENT: usize = 80;
 const SPLITS_MAX: usize = 64;
 /// The memory of row bytes that are no longer needed is released this many slots at a time.
 const RELEASE_SLOTS: usize = 64 << 10;
+/// A huge page may be taken when the table has come this close to it.
+const AHEAD_SLOTS: usize = 32 << 10;
 
 /// A planned move of one entry to its other bucket, with the row that the entry will have there.
 #[derive(Clone, Copy)]
@@ -57,7 +59,35 @@ impl Index {
     /// The most RAM that a table of `shape` takes.
     pub(super) fn resident_bytes(&self, shape: Shape) -> usize {
         let rows = (shape.buckets * BUCKET_SLOTS).min(self.rows.len()) - self.rows_released(shape);
-        self.words.resident_bytes(shape.buckets * BUCKET_SLOTS) + rows
+        self.resident_slots(shape) * size_of::<u64>() + rows
+    }
+
+    pub(super) fn resident_slots(&self, shape: Shape) -> usize {
+        let slots = shape.buckets * BUCKET_SLOTS;
+        self.words
+            .huge_page_of(slots + AHEAD_SLOTS)
+            .or(self.words.huge_page_of(slots))
+            .map_or(slots, |page| page.end)
+    }
+
+    /// Takes the huge page that the table is about to grow into, if there is one. Finding and zeroing
+    /// it can take milliseconds. Any thread may call this, without the lock.
+    pub fn prefault(&self) {
+        let slots = self.shape().buckets * BUCKET_SLOTS;
+        if let Some(page) =
+            self.words.huge_page_of(slots + AHEAD_SLOTS).filter(|page| page.start > slots)
+        {
+            self.words.populate(page.start..page.start + 1);
+        }
+    }
+
+    /// Prefetches the rows that an insertion would write.
+    #[inline]
+    pub fn prefetch_rows(&self, hash: KeyHash, prefetches: &Prefetches) {
+        let shape = self.shape();
+        for bucket in self.buckets_of(hash).into_iter().filter(|&at| !self.is_final(shape, at)) {
+            prefetches.add([self.rows.as_ptr().wrapping_add(bucket * BUCKET_SLOTS)]);
+        }
     }
 
     /// Empties a slot by the shortest chain of moves.

@@ -222,6 +222,9 @@ impl Lookup {
         let Some(Candidate { slot, pointer, record_id }) =
             partition.index().glance(self.index_hash, candidate)
         else {
+            if self.want != Want::Hit {
+                partition.index().prefetch_rows(self.index_hash, cx.core().cache_prefetches());
+            }
             return;
         };
         self.slot = Some(slot);

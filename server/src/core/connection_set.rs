@@ -24,6 +24,10 @@ impl ConnectionSet {
         self.ids.pop_front().inspect(|&id| self.listed[id] = false)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        self.ids.iter().copied()
+    }
+
     pub fn len(&self) -> usize {
         self.ids.len()
     }

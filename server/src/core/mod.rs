@@ -15,7 +15,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use arrayvec::ArrayVec;
 use connection_set::ConnectionSet;
 use core_affinity::CoreId;
 use loan::Loan;
@@ -39,7 +38,7 @@ const SPIN_US: u64 = 50;
 /// This many connections are parsed before any of them is served.
 const GROUP_CONNECTIONS: usize = 8;
 /// After serving for this long, the core looks at its sockets and devices again.
-const SERVE_US: u64 = 100;
+const SERVE_US: u64 = 150;
 /// How often stalled connections are looked for, while memory is short.
 const STALL_PERIOD_US: u64 = 1_000_000;
 /// How often idle connections are looked for, if they have a timeout.
@@ -261,20 +260,25 @@ impl<'a, N: Net> Core<'a, N> {
         if self.runnable.is_empty() || !worker.is_ready() {
             return false;
         }
-        let (mut left, until_us) = (self.runnable.len(), Now::read().monotonic_us() + SERVE_US);
-        loop {
-            let ids = std::iter::from_fn(|| self.runnable.pop());
-            let group: ArrayVec<_, GROUP_CONNECTIONS> =
-                ids.take(left.min(GROUP_CONNECTIONS)).collect();
-            for &id in &group {
-                if let Some(connection) = &mut self.connections[id] {
-                    connection.borrow_pipeline(&mut self.spare_pipelines);
-                    connection.parse_ahead(id, self.instance, worker, &self.buffers, self.now_us);
+        let until_us = Now::read().monotonic_us() + SERVE_US;
+        for served in 0..self.runnable.len() {
+            if served % GROUP_CONNECTIONS == 0 {
+                for id in self.runnable.iter().take(GROUP_CONNECTIONS) {
+                    if let Some(connection) = &mut self.connections[id] {
+                        connection.borrow_pipeline(&mut self.spare_pipelines);
+                        connection.parse_ahead(
+                            id,
+                            self.instance,
+                            worker,
+                            &self.buffers,
+                            self.now_us,
+                        );
+                    }
                 }
             }
-            group.iter().for_each(|&id| self.serve_one(id, worker));
-            left -= group.len();
-            if left == 0 || Now::read().monotonic_us() >= until_us {
+            let id = self.runnable.pop().expect("serving takes none away");
+            self.serve_one(id, worker);
+            if Now::read().monotonic_us() >= until_us {
                 break;
             }
         }

@@ -1,5 +1,5 @@
-//! The main thread of a running server: it accepts connections, handles signals, and reports the
-//! progress of recovery.
+//! The main thread of a running server: it accepts connections, handles signals, reports the
+//! progress of recovery, and takes the index's huge pages.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,8 @@ use crate::process::systemd::{self, Watchdog};
 
 /// How often the store's status is checked during recovery, and afterwards.
 const RECOVERING_PERIOD: Duration = Duration::from_millis(5);
-const PERIOD: Duration = Duration::from_millis(500);
+const PERIOD: Duration = Duration::from_millis(100);
+const REPORT_PERIOD: Duration = Duration::from_millis(500);
 
 /// Runs until a signal stops the server, a core fails or no drive is left.
 pub fn run(
@@ -34,7 +35,7 @@ pub fn run(
     let period = watchdog.as_ref().map_or(PERIOD, |watchdog| watchdog.period.min(PERIOD));
     let mut stall_detector = StallDetector::new(instance.cores.count());
     let mut reported = Some(Instant::now());
-    let mut owes_reload = false;
+    let (mut owes_reload, mut prefaulted) = (false, Instant::now());
     while !instance.cores.is_stopping() {
         let timeout = if reported.is_some() { RECOVERING_PERIOD } else { period };
         let timeout = Timespec::try_from(timeout).expect("it is short");
@@ -49,13 +50,17 @@ pub fn run(
         if hangup.take() || owes_reload {
             owes_reload = !instance.reloads.everything();
         }
+        if prefaulted.elapsed() >= PERIOD / 2 {
+            instance.store.prefault_index();
+            prefaulted = Instant::now();
+        }
         stall_detector.check(instance.cores.turns());
         if watchdog.as_mut().is_some_and(|watchdog| watchdog.poll(instance.cores.turns())) {
             instance.cores.wake();
         }
         match (instance.store.status(), reported) {
             (Status::Failed, _) => return,
-            (Status::Recovering { percent }, Some(at)) if at.elapsed() >= PERIOD => {
+            (Status::Recovering { percent }, Some(at)) if at.elapsed() >= REPORT_PERIOD => {
                 tracing::info!("recovering: {percent}%; requests wait until it is done");
                 systemd::starting(&format!("recovering: {percent}%"));
                 reported = Some(Instant::now());
