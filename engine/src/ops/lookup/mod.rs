@@ -4,27 +4,27 @@
 //! caller needs the answer, and then looks at the index again: the answer is that of the moment of
 //! resolving, whatever has happened to the key or the segment since the start.
 
+mod examine;
+
 use std::fmt;
 use std::io;
-use std::ops::Range;
 
-use crate::base::failpoint::{Failpoint, is_enabled};
+pub(crate) use examine::Found;
+
 use crate::base::hash::KeyHash;
 use crate::base::ids::KeySpace;
-use crate::cache::{OfferedOn, Place, RecordView};
+use crate::cache::Place;
 use crate::device::io::{Class, Fetched, Ticket, Tolerance};
 use crate::device::is_media_error;
 use crate::format::RecordId;
-use crate::format::manifest::Chunks;
-use crate::format::record::{Kind, PREFIX_BYTES_MAX, RecordHeader};
-use crate::format::summary::Entry;
-use crate::index::{Pointer, Reads, Slot};
-use crate::log::contents::{Contents, Want};
+use crate::format::record::PREFIX_BYTES_MAX;
+use crate::index::{Pointer, Slot};
+use crate::log::contents::Want;
 use crate::ops::item::{Item, Value};
 use crate::ops::large::Large;
 use crate::state::context::{CoreContext, DriveContext};
 use crate::state::live_data::Charge;
-use crate::state::partition::{OldEntry, Partition, Removal, Touches};
+use crate::state::partition::{OldEntry, Partition, Removal};
 
 /// Which record a lookup is after.
 #[derive(Clone, Copy)]
@@ -38,39 +38,6 @@ pub(crate) enum Target {
     Chunk {
         id: u64,
     },
-}
-
-/// The record that a lookup has found.
-pub(crate) struct Found {
-    pub record_id: RecordId,
-    pub header: RecordHeader,
-    pub chunks: Option<Chunks>,
-    /// Kept only if the value was wanted.
-    bytes: Option<Fetched>,
-    /// The value's range in `bytes`.
-    value: Range<u32>,
-    /// The wanted parts of the record are valid and, for a large value, all its chunks are indexed.
-    is_intact: bool,
-    /// Its tenant has evicted or cleared it.
-    hidden: bool,
-    pub reads: Reads,
-    age_seconds: u32,
-}
-
-impl Found {
-    #[inline]
-    pub fn charge(&self, hash: KeyHash) -> Charge {
-        Charge::of(&Entry::new(hash, &self.header, self.chunks, 0), self.record_id.generation)
-    }
-
-    #[inline]
-    pub fn value(&self) -> &[u8] {
-        match (&self.chunks, &self.bytes) {
-            (Some(chunks), _) => chunks.encoded(),
-            (None, Some(bytes)) => &bytes[self.value.start as usize..self.value.end as usize],
-            (None, None) => &[],
-        }
-    }
 }
 
 /// What a record with the same tag turned out to be.
@@ -140,7 +107,6 @@ impl Lookup {
             cas: found.header.cas,
             expiry: found.header.expiry,
             marks: found.header.marks,
-
             reads: found.reads.count(),
             age_seconds: found.age_seconds,
             value,
@@ -296,46 +262,6 @@ impl Lookup {
         true
     }
 
-    /// Whether a record has been found that is the answer as of now. The entry of one that has
-    /// expired or been buried by its tenant is removed, which spares later misses a read.
-    #[inline(always)]
-    fn is_current(&mut self, cx: &DriveContext, partition: &Partition) -> bool {
-        let Progress::Found(Found { header, .. }) = &self.progress else { return false };
-        let is_plain = header.kind == Kind::Value
-            && header.size_bytes() < Touches::RECORD_BYTES_MIN
-            && !header.expiry.has_passed(cx.seconds())
-            && cx.store().tenants().is_none();
-        is_plain || header.kind == Kind::Chunk || self.is_item_current(cx, partition)
-    }
-
-    #[inline(never)]
-    fn is_item_current(&mut self, cx: &DriveContext, partition: &Partition) -> bool {
-        let Progress::Found(found) = &mut self.progress else { return false };
-        let charge = found.charge(self.hash);
-        let removal_of = |charge| Removal::of(cx.drive(), charge, cx.seconds());
-        if removal_of(charge).is_some()
-            || partition.may_be_touched(found.record_id, charge.size_bytes)
-        {
-            let mut guard = partition.lock();
-            let Some(old) = guard.entry_of(self.hash, found.record_id, charge) else {
-                return false;
-            };
-            if let Some(removal) = removal_of(old.charge) {
-                guard.remove(old, removal);
-                found
-                    .chunks
-                    .inspect(|chunks| guard.discount_chunks(self.hash, chunks.ids(), removal));
-                return false;
-            }
-            found.header.expiry = old.charge.expiry;
-        }
-        if let Some(tenants) = cx.store().tenants() {
-            found.hidden = tenants.hides(charge.tenant, charge.serial)
-                || matches!(self.target, Target::Key { space } if !tenants.is_current(space));
-        }
-        true
-    }
-
     /// Forgets what was read.
     pub(crate) fn restart(&mut self) {
         self.progress = Progress::Nothing;
@@ -481,84 +407,6 @@ impl Lookup {
         cx.counters().damaged.add((verdict == Verdict::Damaged).into());
         self.progress = Progress::Nothing;
         self.ruled_out.push((record_id, verdict));
-    }
-
-    /// Checks a record from the log, and offers it to the hot cache.
-    fn examine_stored(
-        &mut self,
-        cx: &DriveContext,
-        candidate: Candidate,
-        bytes: Fetched,
-        key: &[u8],
-    ) {
-        let record_id = candidate.record_id;
-        let binding = cx.drive().salt().at(record_id.generation, record_id.address);
-        let Some(contents) = Contents::decode(cx.io(), binding, bytes, self.want) else {
-            return self.rule_out(cx, record_id, Verdict::Damaged);
-        };
-        if let Some(value) = contents.value().filter(|_| self.want != Want::Header) {
-            let original =
-                RecordView { record_id, header: &contents.header, key: contents.key(), value };
-            cx.store().hot_cache().offer(self.index_hash, &original, OfferedOn::Read);
-        }
-        self.examine(cx, cx.drive().partition(self.hash), candidate, contents, key);
-    }
-
-    /// Decides whether a candidate's record is the one that is sought.
-    #[inline(always)]
-    fn examine(
-        &mut self,
-        cx: &DriveContext,
-        partition: &Partition,
-        Candidate { slot, pointer: Pointer { reads, .. }, record_id }: Candidate,
-        contents: Contents,
-        key: &[u8],
-    ) {
-        let header = contents.header;
-        let is_target = match (self.target, header.kind) {
-            (Target::Key { space }, Kind::Value | Kind::Large) => {
-                (header.tenant, contents.key()) == (space.id, key)
-                    || is_enabled(Failpoint::KeyNotCompared)
-            }
-            (Target::Hash, Kind::Value | Kind::Large) => {
-                cx.store().hasher().hash(header.tenant, contents.key()) == self.hash
-            }
-            (Target::Chunk { id }, Kind::Chunk) => {
-                header.cas == id && contents.key() == self.hash.to_bytes()
-            }
-            _ => false,
-        };
-        if !is_target {
-            return self.rule_out(cx, record_id, Verdict::AnotherKey);
-        }
-
-        let value = contents.value();
-        let chunks = value.filter(|_| header.kind == Kind::Large).and_then(Chunks::decode);
-        let mut is_intact = value.is_some() && (header.kind != Kind::Large || chunks.is_some());
-        if !is_intact {
-            cx.counters().damaged.add(1);
-        }
-        is_intact &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
-        if self.want == Want::Hit && reads < Reads::Often {
-            partition.index().count_read(slot, record_id.address);
-        }
-        let bytes =
-            (is_intact && self.want != Want::Header && chunks.is_none()).then_some(contents.bytes);
-        let value = contents.value.map_or(0..0, |value| value.start as u32..value.end as u32);
-        let age_seconds = cx
-            .seconds()
-            .saturating_sub(partition.allocator().segment_at(record_id.address).opened_at());
-        self.progress = Progress::Found(Found {
-            record_id,
-            header,
-            chunks,
-            bytes,
-            value,
-            is_intact,
-            hidden: false,
-            reads,
-            age_seconds,
-        });
     }
 }
 

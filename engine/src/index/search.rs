@@ -1,0 +1,93 @@
+//! Searches, which take no lock.
+
+use std::sync::atomic::Ordering;
+
+use arrayvec::ArrayVec;
+
+use super::{BUCKET_SLOTS, Index, Pointer, Slot};
+use crate::base::hash::KeyHash;
+use crate::base::shared::fence;
+use crate::format::Address;
+
+/// The entries whose tag matches a key's.
+type Candidates = ArrayVec<(Slot, Pointer), { 2 * BUCKET_SLOTS }>;
+
+impl Index {
+    pub fn candidates(&self, hash: KeyHash) -> Candidates {
+        loop {
+            let (moves, mut found) = (self.moves.load(Ordering::Acquire), Candidates::new());
+            self.glance(hash, |slot, pointer| {
+                found.push((slot, pointer));
+                None::<()>
+            });
+            if self.is_unmoved_since(moves) {
+                return found;
+            }
+        }
+    }
+
+    /// What `pick` makes of the first candidate that it accepts. It may be shown one more than once.
+    #[inline(always)]
+    pub fn search<T>(
+        &self,
+        hash: KeyHash,
+        mut pick: impl FnMut(Slot, Pointer) -> Option<T>,
+    ) -> Option<T> {
+        let mut moves = None;
+        loop {
+            let found = self.glance(hash, &mut pick);
+            if found.is_some() || moves.is_some_and(|moves| self.is_unmoved_since(moves)) {
+                return found;
+            }
+            moves = Some(self.moves.load(Ordering::Acquire));
+        }
+    }
+
+    /// Like [`Self::search`], but it may overlook an entry that another core is moving.
+    #[inline(always)]
+    pub fn glance<T>(
+        &self,
+        hash: KeyHash,
+        mut pick: impl FnMut(Slot, Pointer) -> Option<T>,
+    ) -> Option<T> {
+        let ((mask, wanted), buckets) = (self.packing.pattern(hash), self.buckets_of(hash));
+        let mut matches = self.matches(buckets, mask, wanted);
+        if buckets[0] == buckets[1] {
+            matches >>= BUCKET_SLOTS;
+        }
+        while matches != 0 {
+            let bit = matches.trailing_zeros();
+            let bucket = if bit < BUCKET_SLOTS as u32 { buckets[0] } else { buckets[1] };
+            let slot = Slot::at(bucket, bit % BUCKET_SLOTS as u32);
+            if let Some(found) = self.tagged(slot, hash).and_then(|pointer| pick(slot, pointer)) {
+                return Some(found);
+            }
+            matches &= matches - 1;
+        }
+        None
+    }
+
+    /// What a slot from an earlier search holds now, if that has the tag of `hash`.
+    #[inline]
+    pub fn revisit(&self, slot: Slot, hash: KeyHash) -> Option<Pointer> {
+        (slot.0 < self.shape().buckets * BUCKET_SLOTS).then(|| self.tagged(slot, hash))?
+    }
+
+    #[inline]
+    fn tagged(&self, slot: Slot, hash: KeyHash) -> Option<Pointer> {
+        let (mask, wanted) = self.packing.pattern(hash);
+        let word = self.words[slot.0].load(Ordering::Acquire);
+        (word & mask == wanted && word != 0).then(|| self.packing.unpack(word))
+    }
+
+    #[inline]
+    fn is_unmoved_since(&self, moves: u64) -> bool {
+        fence(Ordering::Acquire);
+        self.moves.load(Ordering::Relaxed) == moves
+    }
+
+    /// The entry of the record at `address`.
+    pub fn find(&self, hash: KeyHash, address: Address) -> Option<(Slot, Pointer)> {
+        self.search(hash, |slot, pointer| (pointer.address == address).then_some((slot, pointer)))
+    }
+}
