@@ -140,3 +140,44 @@ fn no_change_carries_a_value_over_a_clearing_by_another_core() {
     });
     assert!(carried == 0 && hits > 0, "{carried} of {hits}");
 }
+
+#[test]
+fn an_item_that_another_core_saw_evicted_stays_gone() {
+    const FLOOD: u64 = 100_000;
+    let folder = tempfile::tempdir().unwrap();
+    let (store, mut workers) = open(&folder, 128 << 20, 2);
+    let (other, (sender, spaces)) = (workers.remove(1), std::sync::mpsc::channel());
+    // The odd values mean that key 0 is being made anew.
+    let (births, flooded) = (&AtomicU64::new(0), &AtomicU64::new(0));
+    let (returns, misses) = std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let (mut worker, space) = (start(other), spaces.recv().unwrap());
+            while flooded.load(SeqCst) < FLOOD {
+                if update(&mut worker, space, 0, |old| old).is_none() {
+                    births.fetch_add(1, SeqCst);
+                    update(&mut worker, space, 0, |_| Some(0));
+                    births.fetch_add(1, SeqCst);
+                }
+            }
+            worker.close().unwrap();
+        });
+        let mut worker = start(workers.remove(0));
+        let space = create(&store, &mut worker);
+        // The quota holds one item, so each evicts the other core's.
+        store.tenants().unwrap().save(space, 150, b"", &mut Barrier::default()).unwrap();
+        sender.send(space).unwrap();
+        let (mut returns, mut misses) = (0, 0);
+        for key in 1..=FLOOD {
+            update(&mut worker, space, key, |_| Some(0));
+            let born = births.load(SeqCst);
+            let [first, second] = [(); 2].map(|()| update(&mut worker, space, 0, |_| None));
+            let is_same_life = born % 2 == 0 && births.load(SeqCst) == born;
+            returns += u64::from(is_same_life && first.is_none() && second.is_some());
+            misses += u64::from(first.is_none());
+            flooded.store(key, SeqCst);
+        }
+        worker.close().unwrap();
+        (returns, misses)
+    });
+    assert!(returns == 0 && misses > 0, "{returns} of {misses}");
+}

@@ -19,6 +19,12 @@ pub(crate) async fn until<T>(mut check: impl FnMut() -> Option<T>) -> T {
     poll_fn(|_| check().map_or(Poll::Pending, Poll::Ready)).await
 }
 
+/// Waits until the task is next polled.
+pub(crate) async fn next_turn() {
+    let mut has_waited = false;
+    until(|| std::mem::replace(&mut has_waited, true).then_some(())).await;
+}
+
 /// Runs `task` to its end, unless `interrupts` returns true first. The task is not polled after
 /// that.
 pub(crate) async fn unless<T>(

@@ -44,7 +44,7 @@ pub(crate) enum OfferedOn {
 }
 
 /// Where a key's copy would be, for as long as the number of cells stays the same.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Place {
     cell: u32,
     fingerprint: u32,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering, fence};
 
 use parking_lot::Mutex;
 
@@ -147,6 +147,8 @@ impl SegmentAllocator {
 
     /// Asks the next core that polls to check whether anything must be reclaimed.
     pub fn want_reclaim(&self) {
+        // Whoever takes a request that is there already must see what led to this one too.
+        fence(Ordering::SeqCst);
         if !self.reclaim_wanted.load(Ordering::Relaxed) {
             self.reclaim_wanted.store(true, Ordering::Release);
         }
@@ -155,7 +157,7 @@ impl SegmentAllocator {
     /// Whether reclaim has been wanted since the last call.
     pub fn take_reclaim_request(&self) -> bool {
         self.reclaim_wanted.load(Ordering::Relaxed)
-            && self.reclaim_wanted.swap(false, Ordering::Acquire)
+            && self.reclaim_wanted.swap(false, Ordering::SeqCst)
     }
 
     pub fn free(&self) -> usize {

@@ -96,7 +96,8 @@ impl<'a> TenantAdmin<'a> {
         super::clear::clear(self.store, space, Expiry::PAST, barrier)
     }
 
-    /// Adds a tenant, or changes its quota and its note. A lower quota evicts at once.
+    /// Adds a tenant, or changes its quota and its note. A lower quota evicts at once, apart from
+    /// the few small items whose charges are deferred.
     ///
     /// # Panics
     /// If the tenant has been deleted, or the note is over 65,535 bytes.

@@ -13,7 +13,7 @@ use crate::base::clock::Now;
 use crate::base::doorbell::Doorbell;
 use crate::base::prefetch::Prefetches;
 use crate::base::stats::Counters;
-use crate::base::task::until;
+use crate::base::task::{next_turn, until};
 use crate::device::io::Io;
 use crate::format::compression::Compressor;
 
@@ -166,7 +166,7 @@ impl CoreContext {
         &self.bucket_prefetches
     }
 
-    /// The hot cache's items that started lookups will copy.
+    /// The hot cache's items that started lookups will copy, and the index's rows for new keys.
     pub fn cache_prefetches(&self) -> &Prefetches {
         &self.cache_prefetches
     }
@@ -289,8 +289,7 @@ impl DriveContext {
     /// Lets the core serve its clients for a turn.
     pub async fn pause(&self) {
         self.core.stay_awake();
-        let mut paused = false;
-        until(|| std::mem::replace(&mut paused, true).then_some(())).await;
+        next_turn().await;
     }
 
     pub fn fail(&self, cause: &io::Error) {

@@ -28,12 +28,8 @@ pub(super) enum Parsing {
 }
 
 impl Parsing {
-    pub fn is_fenced(&self) -> bool {
-        matches!(self, Self::Fenced)
-    }
-
     pub fn lift_fence(&mut self) {
-        if self.is_fenced() {
+        if matches!(self, Self::Fenced) {
             *self = Self::Requests;
         }
     }

@@ -20,7 +20,7 @@ pub(super) use policy::Policy;
 use policy::{Job, Plan};
 use victim::Victim;
 
-use crate::base::task::{unless, until};
+use crate::base::task::{next_turn, unless, until};
 use crate::state::context::DriveContext;
 
 /// One task reads a victim while the others wait for their flushes.
@@ -49,7 +49,7 @@ async fn work(cx: &DriveContext, policy: &Mutex<Policy>, is_reading: &Cell<bool>
         let job = deciding.claim(cx.store(), drive, cx.seconds());
         drop(deciding);
         let Some(job) = job else {
-            cx.pause().await;
+            next_turn().await;
             continue;
         };
         is_reading.set(true);

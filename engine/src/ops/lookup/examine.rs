@@ -145,8 +145,15 @@ impl Lookup {
     fn is_item_current(&mut self, cx: &DriveContext, partition: &Partition) -> bool {
         let Progress::Found(found) = &mut self.progress else { return false };
         let charge = found.charge(self.hash);
+        if let Some(tenants) = cx.store().tenants() {
+            found.hidden = tenants.hides(charge.tenant, charge.serial)
+                || matches!(self.target, Target::Key { space } if !tenants.is_current(space));
+        }
         let removal_of = |charge| Removal::of(cx.drive(), charge, cx.seconds());
-        if removal_of(charge).is_some()
+        // Another core may be replacing an item that was not yet hidden when it looked. A miss must
+        // wait for that, or the key would seem to come back by itself.
+        if found.hidden
+            || removal_of(charge).is_some()
             || partition.may_be_touched(found.record_id, charge.size_bytes)
         {
             let mut guard = partition.lock();
@@ -161,10 +168,6 @@ impl Lookup {
                 return false;
             }
             found.header.expiry = old.charge.expiry;
-        }
-        if let Some(tenants) = cx.store().tenants() {
-            found.hidden = tenants.hides(charge.tenant, charge.serial)
-                || matches!(self.target, Target::Key { space } if !tenants.is_current(space));
         }
         true
     }

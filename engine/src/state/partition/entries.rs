@@ -78,8 +78,8 @@ impl PartitionGuard<'_> {
             self.state.logs.replace(record, old.map(|old| old.pointer.address))?;
         let charge = self.point(slot, (address, &entry), reads, old);
         old.inspect(|old| self.forget_touch(old));
-        // The index entry is set before any quota eviction, so that no reader sees the key without
-        // a value.
+        // The index entry is set before this item evicts any, so that no reader sees the key without
+        // a value for that.
         self.adjust_account(|| {
             let uploaded_bytes = record.chunks.map_or(0, |chunks| chunks.value_bytes());
             Adjustment::Put { old: old.map(|old| old.charge), new: charge, uploaded_bytes, origin }

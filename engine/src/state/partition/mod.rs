@@ -173,7 +173,13 @@ pub(crate) struct PartitionGuard<'a> {
 
 impl Drop for PartitionGuard<'_> {
     fn drop(&mut self) {
-        self.partition.gauges.set(&mut self.state);
+        let Partition { gauges, allocator, .. } = self.partition;
+        let was_urgent = gauges.is_urgent();
+        gauges.set(&mut self.state);
+        // Reclaim may have answered an earlier request before it could see why.
+        if gauges.is_urgent() && !was_urgent {
+            allocator.want_reclaim();
+        }
     }
 }
 

@@ -150,6 +150,7 @@ impl Mover<'_> {
         }
         self.done.set(self.done.get() + step);
         partition.index().clear();
+        while partition.index().release_some() {}
         Ok(())
     }
 
