@@ -181,3 +181,36 @@ fn an_item_that_another_core_saw_evicted_stays_gone() {
     });
     assert!(returns == 0 && misses > 0, "{returns} of {misses}");
 }
+
+#[test]
+fn a_clearing_that_reached_only_a_drive_that_then_left_stays_undone() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let boot = |names: &[&str]| {
+        let mut config = Config::new(
+            names.iter().map(|name| DeviceSpec::path(path(name), Some(16 << 20))).collect(),
+        );
+        (config.tenants, config.cores) = (true, 1);
+        let (store, mut workers) = Store::open(&config).unwrap();
+        (store, start(workers.remove(0)))
+    };
+    let (store, mut worker) = boot(&["a", "b", "c"]);
+    let (space, mut barrier) = (create(&store, &mut worker), Barrier::default());
+    (0..100).for_each(|key| _ = update(&mut worker, space, key, |_| Some(key)));
+    worker.flush(&mut barrier);
+    reach(&mut worker, std::mem::take(&mut barrier));
+    let before = ["b", "c"].map(|name| (name, std::fs::read(path(name)).unwrap()));
+    worker.clear(space, worker.expiry_in(0), &mut barrier).unwrap();
+    reach(&mut worker, barrier);
+    drop((worker, store));
+    before.into_iter().for_each(|(name, bytes)| std::fs::write(path(name), bytes).unwrap());
+
+    let kept = [&["b", "c"][..], &["a", "b", "c"]].map(|names| {
+        let (store, mut worker) = boot(names);
+        let space = store.tenants().unwrap().list()[0].space;
+        let kept = (0..100).filter_map(|key| update(&mut worker, space, key, |_| None)).count();
+        worker.close().unwrap();
+        kept
+    });
+    assert!(kept[0] > 30 && kept[1] == kept[0], "{kept:?}");
+}

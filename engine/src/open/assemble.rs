@@ -69,7 +69,7 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
     let tenants = has_tenants.then(|| {
         let index_entries = indexes.iter().map(|index| index.capacity() as u64).sum();
         let capacity = Capacity { flash_bytes, index_entries, partitions: indexes.len() as u64 };
-        let saved = SavedTenants { catalog, floors: newest_floors(&journals) };
+        let saved = SavedTenants { catalog, floors: newest_floors(&superblocks, &journals) };
         let tenants = Tenants::new(saved, capacity, Arc::clone(&ids), !config.is_tool);
         tenants.advance(clock.seconds());
         Arc::new(tenants)
@@ -177,10 +177,17 @@ fn routing(config: &Config, superblocks: &[&Superblock], missing_drives: usize) 
     }
 }
 
-/// Each tenant's highest floor on any of the drives, with its latest delayed clearing.
-fn newest_floors(journals: &[Recorded]) -> BTreeMap<TenantId, TenantFloor> {
+/// Each tenant's highest floor on any of the drives, with its latest delayed clearing. What only a
+/// stale drive has was never acknowledged, and the store has since served without it.
+fn newest_floors(
+    superblocks: &[&Superblock],
+    journals: &[Recorded],
+) -> BTreeMap<TenantId, TenantFloor> {
+    let all_are_stale = superblocks.iter().all(|one| one.state == State::Stale);
+    let drives = superblocks.iter().zip(journals);
+    let current = drives.filter(|(one, _)| all_are_stale || one.state != State::Stale);
     let mut floors = BTreeMap::new();
-    for (&id, &floor) in journals.iter().flat_map(|journal| &journal.floors) {
+    for (&id, &floor) in current.flat_map(|(_, journal)| &journal.floors) {
         let known: &mut TenantFloor = floors.entry(id).or_default();
         let latest = std::cmp::max_by_key(*known, floor, |one| one.version);
         *known = TenantFloor { serial: known.serial.max(floor.serial), ..latest };

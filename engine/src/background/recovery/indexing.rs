@@ -1,6 +1,6 @@
 //! Adds replayed records to a partition's index, and removes those that later records end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use super::HeldShares;
 use super::version_1::Watermarks;
@@ -21,12 +21,16 @@ use crate::state::partition::{Partition, Touches};
 /// How many entries' buckets are fetched together.
 const PREFETCH_ENTRIES: usize = 16;
 
+/// The hashes of the keys that the journal says were changing.
+pub(super) type Unsettled = BTreeSet<[u8; KeyHash::BYTES]>;
+
 pub(super) struct Indexer<'a> {
     cx: &'a DriveContext,
     partition: &'a Partition,
     allocator: &'a SegmentAllocator,
     shares: &'a HeldShares,
     touches: &'a Touches,
+    unsettled: &'a Unsettled,
     rebuild: Rebuild<'a>,
     pub watermarks: Watermarks,
     pub live_data: LiveData,
@@ -40,7 +44,7 @@ impl<'a> Indexer<'a> {
         cx: &'a DriveContext,
         partition: &'a Partition,
         shares: &'a HeldShares,
-        touches: &'a Touches,
+        (touches, unsettled): (&'a Touches, &'a Unsettled),
         watermarks: Watermarks,
         records: usize,
     ) -> Result<Self> {
@@ -52,6 +56,7 @@ impl<'a> Indexer<'a> {
             allocator: cx.drive().allocator(),
             shares,
             touches,
+            unsettled,
             rebuild: rebuild.doing(|| "allocate memory for recovery".to_owned())?,
             watermarks,
             live_data: LiveData::default(),
@@ -93,7 +98,9 @@ impl<'a> Indexer<'a> {
             charge.expiry = self.touches.get(codec.record_id(entry)).unwrap_or(charge.expiry);
         }
         let pointer = Pointer::new(codec.address_of(entry), entry.read_bytes(), Reads::None);
-        if charge.expiry.has_passed(self.now) {
+        // A key that was changing needs its tombstone even if its record has expired. The clock is
+        // not yet durable, and may read earlier at the next start if this one is cut short.
+        if charge.expiry.has_passed(self.now) && !self.unsettled.contains(&hash.to_bytes()) {
             self.allocator.note_expired(pointer.address, charge.own_bytes(pointer));
         } else if entry.kind != Kind::Version1Tombstone
             && !self.partition.hides(charge.tenant, charge.serial)

@@ -9,6 +9,7 @@ use super::tail::{self, End};
 use super::version_1::Watermarks;
 use super::{Job, Recovery, refuse_damage};
 use crate::base::error::{Error, Result};
+use crate::base::hash::KeyHash;
 use crate::format::{Position, Stream};
 use crate::log::LogSegment;
 use crate::state::context::DriveContext;
@@ -41,6 +42,7 @@ pub(super) async fn recover(
         losses.cut_for_damage(&mut chain, cut, None)?;
     }
 
+    let unsettled = recorded.unsettled(end).map(KeyHash::to_bytes).collect();
     let mut indexer = loop {
         let mut records = 0;
         for Link { found, .. } in chain.links.iter().flatten() {
@@ -49,8 +51,9 @@ pub(super) async fn recover(
             records += found.records as usize;
         }
         chain.dropped.iter().for_each(|link| allocator.forget(link.found.id));
-        let (touches, watermarks) = (&recorded.touches, Watermarks::new(migrated_at));
-        let mut indexer = Indexer::new(cx, partition, &shares, touches, watermarks, records)?;
+        let (journaled, watermarks) =
+            ((&recorded.touches, &unsettled), Watermarks::new(migrated_at));
+        let mut indexer = Indexer::new(cx, partition, &shares, journaled, watermarks, records)?;
         match (Replay { cx, recovery, chain: &chain, indexer: &mut indexer }).run().await {
             Ok(()) => break indexer,
             Err(Halt::Failure(error)) => return Err(error),

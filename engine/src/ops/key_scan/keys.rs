@@ -53,6 +53,7 @@ impl SegmentCursor {
         for Found { entry, header, value_bytes, reads } in self.found.drain(..) {
             let expiry = at.partition.expiry_of(&at.codec, &entry);
             let key = keys.split_off(..usize::from(header.key_bytes)).expect("each has its key");
+            self.is_outdated |= expiry.has_passed(now);
             if !expiry.has_passed(now) {
                 each(ScannedItem {
                     key,
@@ -128,6 +129,7 @@ impl SegmentCursor {
         if header.kind == Kind::Large {
             let chunks = header.checked_value(bytes).and_then(Chunks::decode);
             let whole = chunks.filter(|chunks| at.partition.has_chunks(entry.hash, chunks));
+            self.is_outdated |= whole.is_none();
             let Some(chunks) = whole else { return };
             value_bytes = chunks.value_bytes();
         } else if header.compressed {

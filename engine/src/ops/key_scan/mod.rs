@@ -108,6 +108,8 @@ struct SegmentCursor {
     started: usize,
     /// The heads of both logs, if the entries in `live` are the last before the head of this one.
     heads: Option<[Position; 2]>,
+    /// An item was gone by the time that it was read, so its key may have a record past `heads`.
+    is_outdated: bool,
     /// The records before this offset have been listed.
     listed_bytes: u32,
     /// A record could not be read.
@@ -198,7 +200,7 @@ impl PartitionCursor {
             *cursor = SegmentCursor::at(next.unwrap_or(cursor.sequence));
         }
         let Some((codec, end)) = guard.log(stream).codec(cursor.sequence) else {
-            return self.change_logs(heads(&guard));
+            return self.change_logs(guard.log(stream).head(), heads(&guard));
         };
         drop(guard);
         // Reads finish only during a poll, so any finished read was made while the segment was
@@ -216,9 +218,11 @@ impl PartitionCursor {
             let step = cursor.list(&at, each);
             self.met_damage |= cursor.met_error;
             step
-        } else if let Some(heads) = cursor.heads.take() {
-            cursor.listed_bytes = heads[stream as usize].offset;
-            self.change_logs(heads)
+        } else if let Some(then) = cursor.heads.take() {
+            let reached = then[stream as usize];
+            cursor.listed_bytes = reached.offset;
+            let now = std::mem::take(&mut cursor.is_outdated).then(|| heads(&partition.lock()));
+            self.change_logs(reached, now.unwrap_or(then))
         } else if cursor.blocks.is_none_or(|blocks| cursor.block < blocks) {
             cursor.ask_for_summary(&at)
         } else {
@@ -233,9 +237,8 @@ impl PartitionCursor {
     }
 
     /// Goes on from the head of one log to what the other has gained, if anything.
-    fn change_logs(&mut self, heads: [Position; 2]) -> ScanStep {
-        let current = usize::from(self.is_in_main);
-        self.seen[current] = heads[current];
+    fn change_logs(&mut self, reached: Position, heads: [Position; 2]) -> ScanStep {
+        self.seen[usize::from(self.is_in_main)] = reached;
         self.passes += u32::from(self.is_in_main);
         if self.seen == heads || (self.is_in_main && self.passes > PASSES_MAX) {
             return ScanStep::Ended { whole: !self.met_damage };

@@ -264,7 +264,8 @@ async fn put(target: &DriveContext, record: &Record<'_>) -> Result<()> {
             // A delayed clearing that came due after the record was read has deleted it, so it is
             // not copied.
             if guard.logs().clearings() > 0
-                || guard.put(record, None, Reads::None, Origin::Client).is_ok()
+                || (guard.admit_change().is_ok()
+                    && guard.put(record, None, Reads::None, Origin::Client).is_ok())
             {
                 Some(Ok(()))
             } else if may_fill_up && guard.pressure().has_refused_key() {
