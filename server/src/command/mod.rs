@@ -130,6 +130,7 @@ impl Step {
         origin: &Origin<'_>,
     ) -> Self {
         request.decode_key(bytes);
+        #[expect(clippy::manual_map, reason = "a closure need not be inlined with the lookup")]
         let lookup = match target(&request.command) {
             Some((key, want)) => {
                 Some(origin.worker.lookup(origin.space, key.of(bytes), want, origin.token))

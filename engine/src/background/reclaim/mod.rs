@@ -41,13 +41,13 @@ async fn work(cx: &DriveContext, policy: &Mutex<Policy>, is_reading: &Cell<bool>
             .await;
         // The core does not wait for another that is deciding or counting, and never loops here
         // without serving its clients.
-        let Some(mut deciding) = policy.try_lock().filter(|_| cx.store().is_counted()) else {
+        let decision = (policy.try_lock().filter(|_| cx.store().is_counted()))
+            .map(|mut policy| policy.claim(cx.store(), drive, cx.seconds()));
+        let Some(job) = decision else {
             drive.allocator().want_reclaim();
             cx.pause().await;
             continue;
         };
-        let job = deciding.claim(cx.store(), drive, cx.seconds());
-        drop(deciding);
         let Some(job) = job else {
             next_turn().await;
             continue;
