@@ -227,7 +227,7 @@ fn changes_of_one_key_are_compared_with_memcached() {
 fn crowds_are_served_by_both_servers_and_a_tenant_is_held_to_its_limit() {
     let Some(folder) = folder(&["memcached"]) else { return };
     let names = "tenant-rate,crowd,uploaders,late-readers,burst,stalled";
-    let small = "--clients 5 --memory 32 --device-size 256M";
+    let small = "--clients 5 --memory 36 --device-size 256M";
     let scenarios = run(&folder, &format!("fairness {small} --only {names}"));
     for scenario in &scenarios {
         assert!(scenario["met"].is_boolean() && figure(scenario, 0) == 0.0, "{scenario}");
@@ -258,7 +258,7 @@ fn a_trace_that_fits_misses_once_for_each_key() {
 #[test]
 fn the_index_is_measured_full_growing_and_at_two_sizes() {
     let Some(folder) = folder(&[]) else { return };
-    let scenarios = run(&folder, "index --keys 200000 --memory 18");
+    let scenarios = run(&folder, "index --keys 200000 --memory 21");
     // An entry alone is 8 bytes.
     assert!(
         (8.0..16.0).contains(&number(&scenarios[0]["figures"][0]["value"])),

@@ -102,11 +102,12 @@ fn requests_of_every_kind_pass_while_unfinished_lines_hold_the_memory() {
         let server = setup.start(&format!("--device {net}:256M {flags}"));
         let plain = ([127, 0, 0, 2], server.address().port()).into();
         fill_index(plain);
+        let mut client = Client::connect(plain);
+        eventually("the other connections close", || client.stat("curr_connections") == 1);
         let line = format!("get{}", " not".repeat(3000));
         let mut holders: Vec<Client> = (0..55).map(|_| Client::connect(plain)).collect();
         holders.iter_mut().for_each(|holder| holder.send(&line));
 
-        let mut client = Client::connect(plain);
         for len in [0, 500, 513, 2000, 16_384, 65_536, 65_537, 300_000] {
             client.set("k", &noise(1, len));
             assert!(client.get("k") == Some(noise(1, len)));
