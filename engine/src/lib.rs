@@ -99,11 +99,12 @@ pub mod nonblocking {
     pub use crate::base::ids::KeySpace;
     pub use crate::format::record::INLINE_BYTES_MAX;
     pub use crate::log::contents::Want;
+    pub use crate::open::inheritance::Handover;
     pub use crate::ops::barrier::Barrier;
     pub use crate::ops::commit::{Attributes, Body, Change};
     pub use crate::ops::item::{Item, Value};
-    pub use crate::ops::key_scan::{KeyScan, ScanStep, ScannedItem};
-    pub use crate::ops::large::{Large, LargeReader, Lost, Upload};
+    pub use crate::ops::key_scan::{KeyScan, ScanStep, ScannedItem, SuspendedScan};
+    pub use crate::ops::large::{Large, LargeReader, Lost, SuspendedRead, SuspendedUpload, Upload};
     pub use crate::ops::lookup::Lookup;
     pub use crate::ops::refusal::Refusal;
 }

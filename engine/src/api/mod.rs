@@ -2,6 +2,8 @@
 //! the blocking [`db::Db`] on top of those.
 
 pub mod db;
+mod handover;
+mod memory;
 pub mod store;
 #[cfg(test)]
 mod tests;

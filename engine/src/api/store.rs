@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::memory::Memory;
 use super::worker::UnstartedWorker;
 
 use crate::background::Background;
@@ -10,6 +11,7 @@ use crate::base::error::Result;
 use crate::base::stats::{Latencies, Stats};
 use crate::device::Health;
 use crate::device::host::{Host, System};
+use crate::format::Geometry;
 use crate::format::record::VALUE_BYTES_MAX;
 use crate::open::assemble::Assembled;
 use crate::open::assemble::assemble;
@@ -24,8 +26,7 @@ use crate::state::store::StoreState;
 pub struct Store {
     state: Arc<StoreState>,
     background: Arc<Background>,
-    spare_bytes: usize,
-    fixed_bytes: usize,
+    pub(super) memory: Arc<Memory>,
 }
 
 /// How far a store has come since it was opened.
@@ -62,16 +63,19 @@ impl Store {
         quorum: Quorum,
         host: &dyn Host,
     ) -> Result<(Self, Vec<UnstartedWorker>)> {
-        let Assembled { queues, state, background, plan } = assemble(config, quorum, host)?;
+        Ok(Self::of(assemble(config, quorum, None, host)?))
+    }
+
+    pub(super) fn of(assembled: Assembled) -> (Self, Vec<UnstartedWorker>) {
+        let Assembled { queues, state, background, plan } = assembled;
         let store = Self {
             state: Arc::new(state),
             background: Arc::new(background),
-            spare_bytes: plan.spare_bytes,
-            fixed_bytes: plan.fixed_bytes,
+            memory: Arc::new(Memory::new(plan)),
         };
         let worker = |(number, queues)| UnstartedWorker::new(store.clone(), number, queues);
         let workers = queues.into_iter().enumerate().map(worker).collect();
-        Ok((store, workers))
+        (store, workers)
     }
 
     pub(crate) fn state(&self) -> &Arc<StoreState> {
@@ -98,27 +102,7 @@ impl Store {
 
     /// The longest value that this store takes: a quarter of its smallest device at most.
     pub fn value_bytes_max(&self) -> u64 {
-        let drives = self.state.drives().iter();
-        drives.map(|drive| drive.geometry().size_bytes / 4).fold(VALUE_BYTES_MAX, u64::min)
-    }
-
-    /// How much of the memory limit is left for the caller once the store is ready.
-    pub fn spare_bytes(&self) -> usize {
-        self.spare_bytes
-    }
-
-    /// Borrows memory from the hot cache, beyond [`Self::spare_bytes`]. It changes a loan of
-    /// `held_bytes` to as much of `wanted_bytes` as there is, and returns that. There is less as the
-    /// index grows, so a borrower should ask again every second or so.
-    pub fn resize_loan(&self, held_bytes: usize, wanted_bytes: usize) -> usize {
-        self.state.resize_loan(held_bytes, wanted_bytes)
-    }
-
-    /// Takes the huge pages that the index is about to grow into, so that no worker has to wait for
-    /// one. This is optional, and it blocks. Call it about ten times a second from another thread.
-    pub fn prefault_index(&self) {
-        let partitions = self.state.drives().iter().flat_map(Drive::partitions);
-        partitions.filter(|_| self.state.is_ready()).for_each(|one| one.index().prefault());
+        value_bytes_max(self.state.drives().iter().map(Drive::geometry))
     }
 
     /// The way to manage its tenants, if it was opened with [`Config::tenants`].
@@ -146,7 +130,7 @@ impl Store {
             devices: state.drives().len() as u64,
             missing_devices: state.missing_drives() as u64,
             index_bytes: state.index_bytes() as u64,
-            buffer_bytes: self.fixed_bytes as u64,
+            buffer_bytes: self.memory.first_plan.fixed_bytes as u64,
             hot_cache_bytes: state.hot_cache().resident_bytes() as u64,
             ..Stats::default()
         };
@@ -175,6 +159,10 @@ impl Store {
     pub fn read_latencies(&self) -> impl Iterator<Item = &Latencies> + Clone {
         self.state.cores().all_counters().map(|counters| &counters.read_latency)
     }
+}
+
+pub(super) fn value_bytes_max<'a>(drives: impl Iterator<Item = &'a Geometry>) -> u64 {
+    drives.map(|drive| drive.size_bytes / 4).fold(VALUE_BYTES_MAX, u64::min)
 }
 
 fn add_drive(drive: &Drive, now: u32, stats: &mut Stats) {

@@ -24,7 +24,7 @@ use crate::ops::barrier::Barrier;
 use crate::ops::clear;
 use crate::ops::commit::{self, Change};
 use crate::ops::key_scan::{KeyScan, ScanStep, ScannedItem};
-use crate::ops::large::{LargeReader, Lost, Replacing, Upload};
+use crate::ops::large::{LargeReader, Lost, Replacing, SuspendedRead, SuspendedUpload, Upload};
 use crate::ops::lookup::Lookup;
 use crate::ops::refusal::Refusal;
 use crate::state::context::{CoreContext, DriveContext};
@@ -273,6 +273,20 @@ impl Worker {
             self.core.wake_on_progress();
         }
         outcome
+    }
+}
+
+/// Going on with what was suspended for a handover. No worker may have been polled yet, or reclaim
+/// could take the chunks.
+impl Worker {
+    /// None if the read cannot go on. `token` is as for [`LargeReader::new`].
+    pub fn resume_read(&self, read: &SuspendedRead, token: u64) -> Option<LargeReader> {
+        LargeReader::resume(&self.drives, read, token)
+    }
+
+    /// None if the upload cannot go on.
+    pub fn resume_upload(&self, space: KeySpace, upload: &SuspendedUpload) -> Option<Upload> {
+        Upload::resume(&self.drives, space, upload)
     }
 }
 

@@ -301,6 +301,6 @@ impl<'a> Flusher<'a> {
         self.journal.root.flushed = self.journal.head();
         self.checkpoint(Taken::default()).await?;
         self.file.superblock.state = State::Stopped;
-        self.write_superblock().await
+        self.write_superblock().await.map(|()| drive.note_stopped(self.file.superblock.counter))
     }
 }

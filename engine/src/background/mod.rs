@@ -1,12 +1,13 @@
-//! The work that no request asks for: recovery, writing and flushing, reclaim, discards, and
-//! releasing RAM.
+//! The work that no request asks for: recovery, writing and flushing, reclaim, discards,
+//! resizing the index and releasing its RAM.
 //!
 //! Each is an `async` function that a core polls on every turn of its loop. Every core can recover
-//! and reclaim. One core for each drive is its writer, which also discards and releases.
+//! and reclaim. One core for each drive is its writer, which also does the rest.
 
 pub mod catalog_file;
 mod discard;
 mod flusher;
+mod index_resize;
 mod lease;
 mod reclaim;
 pub mod recovery;
@@ -77,6 +78,7 @@ impl Tasks {
                 }));
                 tasks.optional.push(Box::pin(discard::run(drive.clone())));
                 tasks.optional.push(Box::pin(release::run(drive.clone())));
+                tasks.optional.push(Box::pin(index_resize::run(drive.clone())));
             }
         }
         tasks

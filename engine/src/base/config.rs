@@ -64,6 +64,9 @@ pub struct Config {
     /// Whether the store is shared out among [tenants](crate::tenants). A [`Db`](crate::Db) has
     /// none.
     pub tenants: bool,
+    /// Keeps the index where it outlasts an `exec`, so that a
+    /// [handover](crate::nonblocking::Store::hand_over) need not rebuild it.
+    pub hands_over: bool,
     /// Set for an offline tool. The store's tenants are loaded if it has any, and quotas evict
     /// nothing.
     pub(crate) is_tool: bool,
@@ -122,6 +125,7 @@ impl Config {
             start_empty: false,
             discard_after: None,
             tenants: false,
+            hands_over: false,
             is_tool: false,
             served_until_ms: None,
             resizing: None,
@@ -153,6 +157,7 @@ impl Config {
             discard_after: None,
             hot_cache_bytes: Some(0),
             write_budget_bytes: None,
+            hands_over: false,
             is_tool: true,
             ..self.clone()
         }

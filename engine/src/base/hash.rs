@@ -1,5 +1,6 @@
 //! The keyed hash that identifies a key in the index and in summaries.
 
+use serde::{Deserialize, Serialize};
 use siphasher::sip128::SipHasher13;
 
 use crate::base::ids::TenantId;
@@ -12,7 +13,7 @@ pub(crate) fn mix(mut bits: u64) -> u64 {
 }
 
 /// 96 bits of a key's hash.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct KeyHash {
     /// The low bits choose the partition and the drive, and the high ones the bucket.
     pub place: u64,

@@ -14,9 +14,13 @@ use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+use super::memory_file::MemoryFile;
+
+pub(super) const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Since Linux 6.1 this advice moves a range to a huge page at once.
+const MADV_COLLAPSE: libc::c_int = 25;
 
 /// Memory is shared out in steps of 2 MiB. Where a transparent huge page is larger, as the 32 or
 /// 512 MiB of some Arm kernels are, touching one byte would take more than was planned.
@@ -94,6 +98,8 @@ pub(crate) struct Array<T> {
     len: usize,
     /// The part, in bytes, that may be on huge pages.
     huge: Range<usize>,
+    /// Where it is in a [`MemoryFile`], if it is in one.
+    file_offset: Option<u64>,
     _mapping: Mapping,
     _items: PhantomData<T>,
 }
@@ -109,7 +115,7 @@ impl<T: Atom> Array<T> {
         let new = |mapping: Mapping, skip, huge| {
             // SAFETY: each caller maps `skip` bytes more than the array needs.
             let start = unsafe { mapping.start.add(skip) };
-            Self { start, len, huge, _mapping: mapping, _items: PhantomData }
+            Self { start, len, huge, file_offset: None, _mapping: mapping, _items: PhantomData }
         };
         if bytes < HUGE_PAGE_BYTES {
             return Ok(new(Mapping::new(bytes)?, 0, 0..0));
@@ -123,11 +129,52 @@ impl<T: Atom> Array<T> {
             Pages::Huge => 0..end,
             Pages::Growing => HUGE_PAGE_BYTES..end,
         };
-        let array = new(mapping, skip, huge.clone());
-        // A kernel without transparent huge pages refuses these, which costs only speed.
-        let _ = array.advise(0..bytes, Advice::LinuxNoHugepage);
-        let _ = array.advise(huge, Advice::LinuxHugepage);
+        let array = new(mapping, skip, huge);
+        array.limit_huge_pages(len);
         Ok(array)
+    }
+
+    /// The array that `file` holds at `offset`.
+    pub fn in_file(file: &MemoryFile, offset: u64, len: usize, pages: Pages) -> io::Result<Self> {
+        let bytes = len * size_of::<T>();
+        if bytes == 0 || offset.saturating_add(bytes as u64) > file.size_bytes() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let array = Self { file_offset: Some(offset), ..Self::zeroed(len, pages)? };
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: this replaces only the array's own pages, which nobody has borrowed. The file is
+        // long enough and never shrinks, and any bytes are valid atomics.
+        unsafe { mmap(array.start.as_ptr().cast(), bytes, access, flags, file, offset)? };
+        // A core dump would fill the file's holes.
+        let _ = array.advise(0..bytes, Advice::LinuxDontDump);
+        array.limit_huge_pages(len);
+        Ok(array)
+    }
+
+    pub fn file_offset(&self) -> Option<u64> {
+        self.file_offset
+    }
+
+    /// Allows only the huge pages that lie within the first `len` items.
+    pub fn limit_huge_pages(&self, len: usize) {
+        let end = self.huge.end.min(len * size_of::<T>() / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES);
+        // A kernel without transparent huge pages refuses these, which costs only speed.
+        let _ = self.advise(0..size_of_val(&self[..]), Advice::LinuxNoHugepage);
+        let _ = self.advise(self.huge.start.min(end)..end, Advice::LinuxHugepage);
+    }
+
+    /// Gives these items, which are those of [one huge page](Self::huge_page_of), that page now.
+    pub fn take_huge_page(&self, items: Range<usize>) {
+        self.populate(items.start..items.start + 1);
+        // Most hosts give a file in RAM no huge pages by themselves, but do when asked like this.
+        if self.file_offset.is_some() {
+            let page = &self[items];
+            // SAFETY: the pages are the mapping's own, and keep their contents.
+            unsafe {
+                libc::madvise(page.as_ptr().cast_mut().cast(), size_of_val(page), MADV_COLLAPSE)
+            };
+        }
     }
 
     /// The array's address, which is page-aligned.
@@ -165,7 +212,8 @@ impl<T: Atom> Array<T> {
             true => (self.len * size).next_multiple_of(page),
             false => self[..items.end].len() * size / page * page,
         };
-        if start < end && self.advise(start..end, Advice::LinuxDontNeed).is_ok() {
+        let advice = self.file_offset.map_or(Advice::LinuxDontNeed, |_| Advice::LinuxRemove);
+        if start < end && self.advise(start..end, advice).is_ok() {
             self[items.start..start / size].iter().for_each(T::clear);
             self[items.end.min(end / size)..items.end].iter().for_each(T::clear);
         } else {
@@ -197,8 +245,14 @@ mod tests {
     #[test]
     fn a_release_zeroes_its_range_and_nothing_else() {
         let mut random = fastrand::Rng::with_seed(1);
-        for (len, pages) in [(700, Pages::Small), (5000, Pages::Huge), (600_001, Pages::Growing)] {
-            let array = Array::<AtomicU64>::zeroed(len, pages).unwrap();
+        let file = MemoryFile::new().unwrap();
+        let kinds = [(700, Pages::Small), (5000, Pages::Huge), (600_001, Pages::Growing)];
+        let both = kinds.into_iter().flat_map(|(len, pages)| {
+            let in_file = Array::in_file(&file, file.extend(len * 8).unwrap(), len, pages);
+            [Array::<AtomicU64>::zeroed(len, pages).unwrap(), in_file.unwrap()]
+        });
+        for array in both {
+            let len = array.len();
             for round in 0..8 {
                 array.iter().for_each(|word| word.store(1, Ordering::Relaxed));
                 let end = if round % 2 == 0 { len } else { random.usize(..len) };

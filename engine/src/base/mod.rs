@@ -10,6 +10,7 @@ pub mod hash;
 pub mod ids;
 pub mod limits;
 pub mod memory;
+pub mod memory_file;
 pub(crate) mod prefetch;
 pub(crate) mod shared;
 pub(crate) mod stats;

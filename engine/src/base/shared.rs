@@ -3,13 +3,13 @@
 
 #[cfg(not(all(test, feature = "loom")))]
 pub(crate) use {
-    super::memory::Array,
+    super::memory::{Array, Atom},
     std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, AtomicUsize, fence},
 };
 #[cfg(all(test, feature = "loom"))]
 pub(crate) use {
     loom::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, AtomicUsize, fence},
-    model::Array,
+    model::{Array, Atom},
 };
 
 /// Whether the atomics are the processor's, which it can also read and write many at a time.
@@ -23,6 +23,7 @@ mod model {
 
     use super::{AtomicU8, AtomicU16, AtomicU64};
     use crate::base::memory::Pages;
+    use crate::base::memory_file::MemoryFile;
 
     pub(crate) trait Atom: Default {
         fn clear(&self);
@@ -47,6 +48,18 @@ mod model {
         pub fn zeroed(len: usize, _: Pages) -> io::Result<Self> {
             Ok(Self((0..len).map(|_| T::default()).collect()))
         }
+
+        pub fn in_file(_: &MemoryFile, _: u64, len: usize, pages: Pages) -> io::Result<Self> {
+            Self::zeroed(len, pages)
+        }
+
+        pub fn file_offset(&self) -> Option<u64> {
+            None
+        }
+
+        pub fn limit_huge_pages(&self, _: usize) {}
+
+        pub fn take_huge_page(&self, _: Range<usize>) {}
 
         pub fn huge_page_of(&self, _: usize) -> Option<Range<usize>> {
             None

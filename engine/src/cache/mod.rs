@@ -11,21 +11,21 @@
 
 mod cell;
 mod entry;
+mod extents;
 mod item;
 mod words;
 
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use cell::{Cell, Queues};
 use crossbeam_utils::CachePadded;
+use extents::{CellMemory, Extents};
 pub(crate) use item::RecordView;
-use parking_lot::Mutex;
 
 use crate::base::hash::{KeyHash, mix};
-use crate::base::memory::Pages;
 use crate::base::prefetch::Prefetches;
-use crate::base::shared::{Array, AtomicU64, AtomicUsize};
+use crate::base::shared::{AtomicU64, AtomicUsize};
 use crate::device::io::Fetched;
 use crate::format::RecordId;
 use crate::log::contents::{Contents, Want};
@@ -51,30 +51,51 @@ pub(crate) struct Place {
 }
 
 pub(crate) struct HotCache {
-    words: Array<AtomicU64>,
-    cell_words: usize,
-    queues: Box<[CachePadded<Mutex<Queues>>]>,
-    /// How many cells are in use.
+    extents: Extents,
+    /// How many cells the keys are first spread over, how many may be in use, and how many are.
+    span: AtomicUsize,
+    cells_max: AtomicUsize,
     live: AtomicUsize,
     resident_words: CachePadded<AtomicUsize>,
     /// The RAM that the cache and the index may take together.
-    shared_bytes: usize,
+    shared_bytes: AtomicUsize,
 }
 
 impl HotCache {
     pub fn new(bytes_max: usize, shared_bytes: usize) -> io::Result<Self> {
         let cell_bytes = bytes_max.clamp(CELL_BYTES_MIN, CELL_BYTES_MAX) & !(CELL_BYTES_MIN - 1);
-        let (cells, cell_words) = (bytes_max / cell_bytes, cell_bytes / size_of::<u64>());
+        let cells = bytes_max / cell_bytes;
         Ok(Self {
-            // Keys spread over all cells, so on huge pages a few items would take all the RAM, and
-            // stall for its zeroing.
-            words: Array::zeroed(cells * cell_words, Pages::Small)?,
-            cell_words,
-            queues: (0..cells).map(|_| Mutex::new(Queues::new(cell_words)).into()).collect(),
+            extents: Extents::new(cells, cell_bytes / size_of::<u64>())?,
+            span: AtomicUsize::new(cells),
+            cells_max: AtomicUsize::new(cells),
             live: AtomicUsize::new(0),
             resident_words: CachePadded::default(),
-            shared_bytes,
+            shared_bytes: AtomicUsize::new(shared_bytes),
         })
+    }
+
+    /// Makes the addresses for a cache of `bytes_max`. If that is the largest so far, the keys get
+    /// new places, and the cache fills anew.
+    pub fn reserve(&self, bytes_max: usize) -> io::Result<()> {
+        let cells = bytes_max / self.extents.cell_bytes();
+        self.extents.reserve(cells)?;
+        self.span.fetch_max(cells, Ordering::Release);
+        Ok(())
+    }
+
+    /// Changes the sizes of [`Self::new`], within what is reserved. It releases a cell at a time, so
+    /// that no core that calls [`Self::fit`] meanwhile has more than that to do.
+    pub fn resize(&self, bytes_max: usize, shared_bytes: usize, taken_bytes: impl Fn() -> usize) {
+        let kept_bytes = bytes_max.min(shared_bytes.saturating_sub(taken_bytes()));
+        let [kept, cells] = [kept_bytes, bytes_max].map(|bytes| bytes / self.extents.cell_bytes());
+        for cells_max in (kept..self.live.load(Ordering::Relaxed)).rev() {
+            self.cells_max.store(cells_max, Ordering::Relaxed);
+            self.fit(taken_bytes());
+        }
+        self.shared_bytes.store(shared_bytes, Ordering::Relaxed);
+        self.cells_max.store(cells, Ordering::Release);
+        self.fit(taken_bytes());
     }
 
     /// The RAM that the cache takes now.
@@ -84,25 +105,25 @@ impl HotCache {
 
     /// The RAM that is left for the cache once the index and any loans have `taken_bytes`.
     pub fn room_bytes(&self, taken_bytes: usize) -> usize {
-        self.shared_bytes.saturating_sub(taken_bytes)
+        self.shared_bytes.load(Ordering::Relaxed).saturating_sub(taken_bytes)
     }
 
     /// Adds or releases cells, so that the cache fits in its [room](Self::room_bytes).
     pub fn fit(&self, taken_bytes: usize) {
-        let room = self.room_bytes(taken_bytes) / self.cell_bytes();
-        let cells = room.min(self.queues.len());
+        let room = self.room_bytes(taken_bytes) / self.extents.cell_bytes();
+        let cells = room.min(self.cells_max.load(Ordering::Acquire));
         if self.live.load(Ordering::Relaxed) == cells {
             return;
         }
-        for number in cells..self.live.swap(cells, Ordering::Relaxed) {
-            let queues = &mut self.queues[number].lock();
-            let words = number * self.cell_words..(number + 1) * self.cell_words;
-            self.words.allow_huge_pages(words.clone(), false);
+        for number in cells..self.live.swap(cells, Ordering::AcqRel) {
+            let CellMemory { queues, array, words } = self.extents.memory(number);
+            let queues = &mut queues.lock();
+            array.allow_huge_pages(words.clone(), false);
             if let words @ 1.. = queues.resident_words() {
                 self.resident_words.fetch_sub(words, Ordering::Relaxed);
-                self.cell(number).empty(queues);
+                self.extents.cell(number).empty(queues);
             }
-            self.words.release(words);
+            array.release(words);
         }
     }
 
@@ -111,7 +132,7 @@ impl HotCache {
     #[inline]
     pub fn place_of(&self, hash: KeyHash) -> Option<Place> {
         let live = Some(self.live.load(Ordering::Relaxed)).filter(|&live| live > 0)?;
-        let (mut bits, mut cell) = (mix(hash.place), self.queues.len());
+        let (mut bits, mut cell) = (mix(hash.place), self.span.load(Ordering::Acquire));
         let fingerprint = bits as u32;
         loop {
             cell = (((bits >> 32) * cell as u64) >> 32) as usize;
@@ -125,7 +146,7 @@ impl HotCache {
     /// A word of the cache line that a search starts with.
     #[inline]
     pub fn line_of(&self, place: Place) -> *const AtomicU64 {
-        self.cell(place.cell as usize).bucket(place.fingerprint).as_ptr()
+        self.extents.cell(place.cell as usize).bucket(place.fingerprint).as_ptr()
     }
 
     /// Whether [`Self::read`] is likely to succeed. If so, about the first `bytes` of the copy are
@@ -138,7 +159,12 @@ impl HotCache {
         bytes: usize,
         prefetches: &Prefetches,
     ) -> bool {
-        self.cell(place.cell as usize).expect(place.fingerprint, record_id, bytes, prefetches)
+        self.extents.cell(place.cell as usize).expect(
+            place.fingerprint,
+            record_id,
+            bytes,
+            prefetches,
+        )
     }
 
     /// The record at `record_id`. `hold` allocates a buffer of the given size for the copy.
@@ -150,7 +176,7 @@ impl HotCache {
         want: Want,
         hold: impl FnOnce(usize) -> Fetched,
     ) -> Option<Contents> {
-        self.cell(place.cell as usize).read(place.fingerprint, record_id, want, hold)
+        self.extents.cell(place.cell as usize).read(place.fingerprint, record_id, want, hold)
     }
 
     /// Takes a copy of a sound record, whose entry in the index is under `hash`, unless that would
@@ -158,34 +184,23 @@ impl HotCache {
     pub fn offer(&self, hash: KeyHash, record: &RecordView<'_>, occasion: OfferedOn) {
         let Some(Place { cell, fingerprint }) = self.place_of(hash) else { return };
         let number = cell as usize;
-        let Some(queues) = &mut self.queues[number].try_lock() else { return };
+        let CellMemory { queues, array, words: Range { start, .. } } = self.extents.memory(number);
+        let Some(queues) = &mut queues.try_lock() else { return };
         let was_full = queues.is_full();
         // Under the lock, so that a cell which has been given back stays untouched.
         if number >= self.live.load(Ordering::Relaxed) || (was_full && occasion == OfferedOn::Load)
         {
             return;
         }
-        self.cell(number).insert(queues, fingerprint, record, occasion);
-        let start = number * self.cell_words;
-        let grown =
-            queues.grow(|words| self.words.populate(start + words.start..start + words.end));
+        self.extents.cell(number).insert(queues, fingerprint, record, occasion);
+        let grown = queues.grow(|words| array.populate(start + words.start..start + words.end));
         if grown > 0 {
             self.resident_words.fetch_add(grown, Ordering::Relaxed);
         }
         // Cells fill evenly, so when one is full huge pages waste nothing.
         if number == 0 && queues.is_full() && !was_full {
-            let words = self.live.load(Ordering::Relaxed) * self.cell_words;
-            self.words.allow_huge_pages(0..words, true);
+            self.extents.allow_huge_pages(self.live.load(Ordering::Relaxed));
         }
-    }
-
-    #[inline]
-    fn cell(&self, number: usize) -> Cell<'_> {
-        Cell(&self.words[number * self.cell_words..][..self.cell_words])
-    }
-
-    fn cell_bytes(&self) -> usize {
-        self.cell_words * size_of::<u64>()
     }
 }
 

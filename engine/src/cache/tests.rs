@@ -138,6 +138,19 @@ fn it_gives_way_to_the_index_and_keeps_the_rest() {
 }
 
 #[test]
+fn it_can_be_enlarged_and_made_smaller() {
+    let cache = cache(4 * MIB);
+    for mib in [8, 2, 24, 0, 10] {
+        cache.reserve(mib * MIB).unwrap();
+        cache.resize(mib * MIB, mib * MIB, || 0);
+        assert!(cache.resident_bytes() <= mib * MIB);
+        let keys = 0..mib as u64 * 600;
+        (0..10).for_each(|_| _ = hits(&cache, keys.clone()));
+        assert!(hits(&cache, keys) >= mib * 500, "{mib} MiB");
+    }
+}
+
+#[test]
 fn a_reader_never_gets_part_of_an_item_that_is_being_overwritten() {
     let (cache, stop) = (cache(32 << 10), AtomicBool::new(false));
     let draw = |random: &mut fastrand::Rng| {

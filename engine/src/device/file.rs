@@ -27,8 +27,8 @@ use super::sysfs::is_partition;
 use super::transfer::OpenFile;
 use super::uring::UringQueue;
 use super::{
-    Access, BUFFER_BYTES_MAX, Device, DeviceInfo, Disk, Health, OpenOptions, PAGE_BYTES, Queue,
-    QueueSetup, Region,
+    Access, BUFFER_BYTES_MAX, Descriptors, Device, DeviceInfo, Disk, Health, OpenOptions,
+    PAGE_BYTES, Queue, QueueSetup, Region,
 };
 use crate::base::device_spec::KernelBackend;
 use crate::base::error::{Doing, Error, Result};
@@ -50,7 +50,7 @@ pub(super) struct FileDevice {
     write_unit_bytes: usize,
     /// Some if its writes must be guarded against a target's crash.
     target: Option<Target>,
-    _owner: File,
+    owner: File,
 }
 
 /// What is behind a device on a network.
@@ -60,8 +60,8 @@ struct Target {
 }
 
 impl FileDevice {
-    pub fn open(path: &Path, OpenOptions { access, backend, .. }: OpenOptions) -> Result<Self> {
-        let name = path.display().to_string();
+    pub fn open(path: &Path, options: OpenOptions) -> Result<Self> {
+        let (name, access) = (path.display().to_string(), options.access);
         let metadata = std::fs::metadata(path);
         let is_absent =
             metadata.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::NotFound);
@@ -76,7 +76,8 @@ impl FileDevice {
         if is_absent && is_under_dev(path) {
             return Err(Error::Unavailable(format!("there is no device {name}; check its name")));
         }
-        let uring = choose_uring(backend)?;
+        // A back end that cannot be used must not leave a new file behind.
+        choose_uring(options.backend)?;
 
         let open = |flags: i32| {
             let mut options = File::options();
@@ -99,7 +100,14 @@ impl FileDevice {
         if kind.is_none() {
             sync_parent(path).doing(|| format!("flush the folder of {name}"))?;
         }
+        Self::new(name, [owner, file], options)
+    }
 
+    /// Both descriptors have their locks.
+    pub fn new(name: String, [owner, file]: [File; 2], options: OpenOptions) -> Result<Self> {
+        let (access, uring) = (options.access, choose_uring(options.backend)?);
+        let metadata = file.metadata().doing(|| format!("examine {name}"))?;
+        let is_block = metadata.file_type().is_block_device();
         let alignment = use_direct_io(&file).unwrap_or_else(|cause| {
             tracing::warn!(
                 "{name} refuses direct I/O ({cause}), so it goes through the page cache: slower, \
@@ -124,7 +132,7 @@ impl FileDevice {
         let disk = Disk::of(&file);
         let volatile_cache = disk.as_ref().is_none_or(Disk::has_volatile_cache);
         let shared = disk.as_ref().is_some_and(Disk::is_on_a_fabric);
-        let holder = Disk::under(path);
+        let holder = Disk::holding(&metadata);
         // If a file's disk cannot lose writes, a flush for each group of them would be all cost.
         let target = (holder.as_ref())
             .filter(|disk| disk.is_on_a_network() && (is_block || disk.has_volatile_cache()))
@@ -150,7 +158,7 @@ impl FileDevice {
         };
         let open = Arc::new(OpenFile::new(file, sector_bytes, size_bytes));
         let write_unit_bytes = holder.as_ref().map_or(PAGE_BYTES, Disk::write_unit_bytes);
-        Ok(Self { info, open, is_block, uring, write_unit_bytes, target, _owner: owner })
+        Ok(Self { info, open, is_block, uring, write_unit_bytes, target, owner })
     }
 }
 
@@ -258,6 +266,10 @@ impl Device for FileDevice {
         Health::through_kernel(&self.open.file)
     }
 
+    fn descriptors(&self) -> io::Result<Option<Descriptors>> {
+        Ok(Some([self.owner.try_clone()?.into(), self.open.file.try_clone()?.into()]))
+    }
+
     fn next_data(&self, offset: u64) -> Option<u64> {
         match rustix::fs::seek(&self.open.file, SeekFrom::Data(offset)) {
             Err(Errno::NXIO) => None,
@@ -285,7 +297,7 @@ fn flush_at_opening(name: &str, file: &File) -> Result<()> {
     if may_have_died { flushed.map_err(Error::unavailable) } else { flushed }
 }
 
-fn choose_uring(backend: KernelBackend) -> Result<bool> {
+pub(super) fn choose_uring(backend: KernelBackend) -> Result<bool> {
     match backend {
         KernelBackend::Aio => Ok(false),
         KernelBackend::Uring => UringQueue::probe()

@@ -7,6 +7,7 @@ use crate::base::clock::Now;
 use crate::base::device_spec::DeviceSpec;
 use crate::base::error::{Doing, Result};
 use crate::device::{self, Device, OpenOptions};
+use crate::format::superblock::Superblock;
 
 pub(crate) trait Host {
     fn open(&self, spec: &DeviceSpec, options: OpenOptions) -> Result<Arc<dyn Device>>;
@@ -17,6 +18,12 @@ pub(crate) trait Host {
     fn now(&self) -> Now;
 
     fn sleep(&self, duration: Duration);
+
+    /// Whether this process wrote the superblock before it became this program. Nobody else has then
+    /// taken the drive, so it goes on as its owner.
+    fn has_written(&self, _superblock: &Superblock) -> bool {
+        false
+    }
 }
 
 /// The real machine.

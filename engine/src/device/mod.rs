@@ -29,6 +29,7 @@ mod tests;
 mod transfer;
 mod uring;
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,9 +37,9 @@ pub(crate) use buffer::{BUFFER_BYTES_MAX, Buffer, PAGE_BYTES, Pool, Region};
 pub use health::Health;
 use sysfs::Disk;
 
-use crate::base::device_spec::{DeviceSpec, KernelBackend, Place};
+use crate::base::device_spec::{DeviceSpec, KernelBackend, Place, SpdkTarget};
 use crate::base::doorbell::Doorbell;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 
 /// QLC drives have units of 16 to 64 KiB. A larger figure is more likely a stripe's.
 const WRITE_UNIT_BYTES_MAX: usize = 64 << 10;
@@ -121,11 +122,19 @@ pub(crate) trait Device: Send + Sync {
         None
     }
 
+    /// Copies of the descriptors that hold it open and locked, if it has any.
+    fn descriptors(&self) -> std::io::Result<Option<Descriptors>> {
+        Ok(None)
+    }
+
     /// The first offset from `offset` on that may hold a byte other than zero.
     fn next_data(&self, offset: u64) -> Option<u64> {
         Some(offset)
     }
 }
+
+/// The descriptor that marks a kernel device's owner, and the one that does its I/O.
+pub(crate) type Descriptors = [OwnedFd; 2];
 
 pub(crate) struct QueueSetup<'a> {
     /// How many requests the caller would like in flight.
@@ -223,20 +232,40 @@ pub(crate) fn pinned_bytes(options: OpenOptions) -> Option<usize> {
     }
 }
 
-/// Opens and locks a device. Only [`crate::base::error::Error::Unavailable`] means that it may have died.
+/// Takes over a device that the program before this one had open, even if this one may not open it.
+pub(crate) fn adopt(
+    spec: &DeviceSpec,
+    descriptors: Descriptors,
+    options: OpenOptions,
+) -> Result<Arc<dyn Device>> {
+    Ok(Arc::new(file::FileDevice::new(spec.to_string(), descriptors.map(Into::into), options)?))
+}
+
+/// Refuses a back end that cannot be used here, without opening a device.
+pub(crate) fn check_backend(spec: &DeviceSpec, backend: KernelBackend) -> Result<()> {
+    match &spec.place {
+        Place::Path(_) => file::choose_uring(backend).map(drop),
+        Place::Spdk(_) if cfg!(feature = "spdk") => Ok(()),
+        Place::Spdk(target) => Err(lacks_spdk(target)),
+    }
+}
+
+fn lacks_spdk(target: &SpdkTarget) -> Error {
+    Error::Invalid(format!(
+        "{target} needs SPDK, which this build lacks; install SPDK 26.05 \
+         (https://spdk.io/doc/getting_started.html), then build with \
+         `cargo build --release --features spdk`"
+    ))
+}
+
+/// Opens and locks a device. Only [`Error::Unavailable`] means that it may have died.
 pub(crate) fn open(spec: &DeviceSpec, options: OpenOptions) -> Result<Arc<dyn Device>> {
     let device: Arc<dyn Device> = match &spec.place {
         Place::Path(path) => Arc::new(file::FileDevice::open(path, options)?),
         #[cfg(feature = "spdk")]
         Place::Spdk(target) => spdk::open(target, options)?,
         #[cfg(not(feature = "spdk"))]
-        Place::Spdk(target) => {
-            return Err(crate::base::error::Error::Invalid(format!(
-                "{target} needs SPDK, which this build lacks; install SPDK 26.05 \
-                 (https://spdk.io/doc/getting_started.html), then build with \
-                 `cargo build --release --features spdk`"
-            )));
-        }
+        Place::Spdk(target) => return Err(lacks_spdk(target)),
     };
     tracing::debug!("{spec} has a write unit of {} KiB", device.write_unit_bytes() >> 10);
     Ok(device)

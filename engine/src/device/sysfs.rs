@@ -41,7 +41,11 @@ impl Disk {
     pub fn under(path: &Path) -> Option<Self> {
         let metadata =
             std::path::absolute(path).ok()?.ancestors().find_map(|one| one.metadata().ok())?;
-        Self::numbered(if is_block(&metadata) { metadata.rdev() } else { metadata.dev() })
+        Self::holding(&metadata)
+    }
+
+    pub(super) fn holding(metadata: &std::fs::Metadata) -> Option<Self> {
+        Self::numbered(if is_block(metadata) { metadata.rdev() } else { metadata.dev() })
     }
 
     /// None for a regular file.

@@ -1,5 +1,6 @@
 //! The header of every batch and summary block. Any one header identifies its segment.
 
+use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -28,7 +29,7 @@ struct Raw {
 }
 
 /// How a segment is laid out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Layout {
     /// It was written in format 1, and has been kept as it was.
     pub is_version_1: bool,

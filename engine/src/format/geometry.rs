@@ -1,12 +1,14 @@
 //! How a device is cut into segments, and its keys into partitions.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Address, BLOCK_BYTES, SegmentId};
 
 const SEGMENT_BYTES_MIN: u64 = 256 << 10;
 const SEGMENT_BYTES_MAX: u64 = 4 << 20;
 
 /// A device's layout. It is fixed at format, except that the size can grow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Geometry {
     pub size_bytes: u64,
     pub segment_bytes: u32,

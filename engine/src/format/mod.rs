@@ -43,7 +43,7 @@ impl Address {
 }
 
 /// A segment's number on its device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct SegmentId(pub u32);
 
 /// Identifies one use of one segment. Later uses have higher numbers, and no number repeats.

@@ -3,6 +3,8 @@
 //!
 //! A note fits in a record's header, and its summary entry repeats all of it.
 
+use serde::{Deserialize, Serialize};
+
 use super::record::{ALIGN_BYTES, Kind, RecordHeader};
 use super::summary::{Codec, Entry};
 use super::{Address, Generation, RecordId, Sequence, Stream};
@@ -13,7 +15,7 @@ use crate::base::ids::TenantId;
 pub(crate) const NOTE_BYTES: usize = 32;
 
 /// A place in one use of a segment. There is room for only the low half of the generation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Target {
     pub address: Address,
     generation: u32,
@@ -34,7 +36,7 @@ impl From<RecordId> for Target {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Note {
     /// The record at `target` is dead, so this note must last as long as that segment. In the new
     /// log it also ends whichever record the key has at that point.

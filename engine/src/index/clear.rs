@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{BUCKET_BYTES, BUCKET_SLOTS, Index};
+use super::{BUCKET_BYTES, BUCKET_SLOTS, Table};
 use crate::base::shared::AtomicUsize;
 
 /// One huge page is released at a time.
@@ -15,24 +15,25 @@ const RELEASE_BUCKETS: usize = (2 << 20) / BUCKET_BYTES;
 #[derive(Default)]
 pub(super) struct Stale {
     /// Where the stale buckets end, or 0 once they have been released.
-    end: AtomicUsize,
-    /// What they add to the footprint until then.
-    bytes: AtomicUsize,
+    pub end: AtomicUsize,
+    /// What they add to the count of memory until then.
+    pub bytes: AtomicUsize,
 }
 
-impl Index {
+impl Table {
     /// Removes every entry.
-    pub fn clear(&self) {
-        let (old, new) = (self.shape(), self.full.smallest());
+    pub(super) fn clear(&self) {
+        let (old, new) = (self.shape(), self.full().smallest());
         if old.buckets > new.buckets {
             let bytes = self.resident_bytes(old) - self.resident_bytes(new);
             let before = self.stale.bytes.fetch_max(bytes, Relaxed);
-            self.footprint.0.fetch_add(bytes.saturating_sub(before), Relaxed);
+            self.memory.add(bytes.saturating_sub(before));
             self.stale.end.fetch_max(self.resident_slots(old) / BUCKET_SLOTS, Relaxed);
             self.reshape(new);
         }
         if self.len.swap(0, Relaxed) != 0 {
-            self.words.release(0..new.buckets * BUCKET_SLOTS);
+            self.prefaulted.store(0, Relaxed);
+            self.words.release(0..new.slots());
         }
     }
 
@@ -47,10 +48,11 @@ impl Index {
         if start < end {
             let (slots, rows) = (start * BUCKET_SLOTS..end * BUCKET_SLOTS, self.rows.len());
             self.rows.release(slots.start.min(rows)..slots.end.min(rows));
+            self.prefaulted.fetch_min(slots.start, Relaxed);
             self.words.release(slots);
         }
         if start == used {
-            self.footprint.0.fetch_sub(self.stale.bytes.swap(0, Relaxed), Relaxed);
+            self.memory.subtract(self.stale.bytes.swap(0, Relaxed));
         }
         self.stale.end.store(if start == used { 0 } else { start }, Relaxed);
         self.has_stale_buckets()

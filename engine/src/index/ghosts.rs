@@ -7,7 +7,7 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Footprint;
+use super::IndexMemory;
 use crate::base::hash::{KeyHash, mix};
 use crate::base::memory::Pages;
 use crate::base::shared::{Array, AtomicU8, AtomicUsize};
@@ -18,26 +18,38 @@ pub(crate) struct Ghosts {
     places: Array<AtomicU8>,
     /// How many places are in use. There are none until the first eviction.
     len: AtomicUsize,
-    footprint: Footprint,
+    len_max: AtomicUsize,
+    memory: IndexMemory,
 }
 
 impl Ghosts {
     /// There is at most one ghost for this many bytes of a full-size index.
     pub const INDEX_BYTES_EACH: usize = 16;
 
-    pub(super) fn new(len_max: usize, footprint: &Footprint) -> io::Result<Self> {
+    pub(super) fn new(len_max: usize, memory: &IndexMemory) -> io::Result<Self> {
         let places = Array::zeroed(len_max, Pages::Small)?;
-        Ok(Self { places, len: AtomicUsize::new(0), footprint: footprint.clone() })
+        let (len, len_max) = Default::default();
+        Ok(Self { places, len, len_max, memory: memory.clone() })
+    }
+
+    /// Forgets every ghost, and allows `len_max` from now on.
+    pub(super) fn reset(&self, len_max: usize) {
+        self.len_max.store(len_max, Relaxed);
+        self.resize(0);
+    }
+
+    fn resize(&self, len: usize) {
+        let old = self.len.swap(len, Relaxed);
+        self.places.release(0..old);
+        self.memory.add(len.wrapping_sub(old));
     }
 
     /// Notes an eviction from a partition of `items`, whose lock the caller holds. There are about
     /// as many places as items, and a change in their number forgets the ghosts so far.
     pub fn add(&self, hash: KeyHash, items: usize) {
-        let (len, wanted) = (self.len.load(Relaxed), items.clamp(1, self.places.len()));
+        let (len, wanted) = (self.len.load(Relaxed), items.clamp(1, self.len_max.load(Relaxed)));
         if wanted.abs_diff(len) > len / 2 {
-            self.places.release(0..len);
-            self.len.store(wanted, Relaxed);
-            self.footprint.0.fetch_add(wanted.wrapping_sub(len), Relaxed);
+            self.resize(wanted);
         }
         self.place_of(hash).inspect(|(place, tag)| place.store(*tag, Relaxed));
     }

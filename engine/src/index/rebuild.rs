@@ -6,7 +6,7 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{BUCKET_SLOTS, Index, Pointer, Slot};
+use super::{BUCKET_SLOTS, Pointer, Slot, Table};
 use crate::base::hash::KeyHash;
 use crate::base::ids::TenantId;
 use crate::base::memory::Pages;
@@ -18,7 +18,7 @@ pub(crate) type Aside = (u64, TenantId, u64);
 
 /// An index that is being filled. Each entry has a note beside it.
 pub(crate) struct Rebuild<'a> {
-    index: &'a Index,
+    index: &'a Table,
     /// For each slot, the hash's `place` and the caller's word.
     notes: Array<AtomicU64>,
     /// For each slot, the rest of its aside. These take no RAM in a store without tenants.
@@ -34,14 +34,16 @@ impl<'a> Rebuild<'a> {
     }
 
     /// The index must be empty. It is sized for `records` at once, which is quicker than growing.
-    pub fn new(index: &'a Index, records: usize, has_tenants: bool) -> io::Result<Self> {
+    pub fn new(index: &'a Table, records: usize, has_tenants: bool) -> io::Result<Self> {
         while index.release_some() {}
-        index.reshape(index.shape_for(records));
+        index.reshape(index.full().fitting(records));
+        while index.prefault() {}
+        let slots = index.full().slots();
         Ok(Self {
             index,
-            notes: Array::zeroed(index.words.len() * 2, Pages::Huge)?,
-            tenants: Array::zeroed(index.words.len(), Pages::Small)?,
-            serials: Array::zeroed(index.words.len(), Pages::Small)?,
+            notes: Array::zeroed(slots * 2, Pages::Huge)?,
+            tenants: Array::zeroed(slots, Pages::Small)?,
+            serials: Array::zeroed(slots, Pages::Small)?,
             has_tenants,
         })
     }
@@ -102,7 +104,7 @@ impl<'a> Rebuild<'a> {
     /// `is_tight`, it does so however little that saves.
     pub fn finish(self, is_tight: bool) {
         let (index, notes) = (self.index, &self.notes);
-        let fitting = index.shape_for(index.len());
+        let fitting = index.full().fitting(index.len());
         let slack = if is_tight { 0 } else { index.shape().buckets / 8 };
         if fitting.buckets + slack >= index.shape().buckets {
             return;
@@ -115,6 +117,7 @@ impl<'a> Rebuild<'a> {
         index.clear();
         while index.release_some() {}
         index.reshape(fitting);
+        while index.prefault() {}
         for [place, word] in notes[..end].as_chunks().0 {
             let word = word.load(Relaxed);
             let hash = KeyHash { place: place.load(Relaxed), tag: index.packing.tag(word) as u32 };
@@ -142,7 +145,7 @@ mod tests {
     use super::*;
     use crate::base::hash::mix;
     use crate::format::Address;
-    use crate::index::Footprint;
+    use crate::index::{Index, IndexMemory};
 
     #[test]
     fn the_index_ends_at_the_size_of_its_keys_whatever_the_guess() {
@@ -151,8 +154,8 @@ mod tests {
             (hash, Pointer::new(Address((number + 1) * 8), 100, crate::index::Reads::None))
         };
         for records in [0, 20_000, 1_000_000] {
-            let footprint = Footprint::default();
-            let index = Index::new(20_000, 4 << 40, &footprint).unwrap();
+            let memory = IndexMemory::default();
+            let index = Index::new(20_000, 4 << 40, &memory).unwrap();
             let rebuild = Rebuild::new(&index, records, false).unwrap();
             assert!((0..20_000).all(|number| rebuild.insert(
                 key(number).0,
@@ -162,7 +165,7 @@ mod tests {
             assert!((10_000..20_000).all(|number| rebuild.remove(key(number).0, |_| true)
                 == Some((key(number).1, (number, TenantId::NONE, 0)))));
             rebuild.finish(false);
-            assert!(footprint.bytes() < 10_000 * 12);
+            assert!(memory.bytes() < 10_000 * 12);
             for (number, (hash, pointer)) in (0..20_000).map(|number| (number, key(number))) {
                 assert_eq!(index.find(hash, pointer.address).is_some(), number < 10_000);
             }

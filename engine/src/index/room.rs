@@ -3,19 +3,18 @@
 //! A split needs a bit of the hash that an entry has no room for. So while the table can still
 //! grow, each slot has its row in a byte beside it, which searches never read.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use arrayvec::ArrayVec;
 
-use super::shape::{Home, Shape};
-use super::{BUCKET_SLOTS, Index, Slot};
+use super::shape::{GROW_PERCENT, Home, Shape};
+use super::{BUCKET_SLOTS, Slot, Table};
 use crate::base::hash::KeyHash;
 use crate::base::prefetch::{Prefetches, prefetch};
 
 /// How many buckets a search for room may queue. It is ample up to 99% full.
 const SEARCH_BUCKETS_MAX: usize = 256;
-/// The table grows above this load. Halfway through a doubling, the unsplit buckets are then full.
-const GROW_PERCENT: usize = 80;
 /// How many buckets one step of growth splits, in a few microseconds. An insert seldom needs two
 /// steps.
 const SPLITS_MAX: usize = 64;
@@ -33,7 +32,7 @@ struct Move {
     row: u8,
 }
 
-impl Index {
+impl Table {
     /// Empties a slot for `hash`, and reports each entry that moves as `(from, to)`.
     pub(super) fn make_room(
         &self,
@@ -51,34 +50,34 @@ impl Index {
         }
     }
 
-    /// The shape that the table would have grown to with this many entries.
-    pub(super) fn shape_for(&self, entries: usize) -> Shape {
-        self.full.resized((entries * 100).div_ceil(BUCKET_SLOTS * GROW_PERCENT))
-    }
-
     /// The most RAM that a table of `shape` takes.
     pub(super) fn resident_bytes(&self, shape: Shape) -> usize {
-        let rows = (shape.buckets * BUCKET_SLOTS).min(self.rows.len()) - self.rows_released(shape);
+        let rows = shape.slots().min(self.row_count()) - self.rows_released(shape);
         self.resident_slots(shape) * size_of::<u64>() + rows
     }
 
     pub(super) fn resident_slots(&self, shape: Shape) -> usize {
-        let slots = shape.buckets * BUCKET_SLOTS;
-        self.words
-            .huge_page_of(slots + AHEAD_SLOTS)
-            .or(self.words.huge_page_of(slots))
+        let slots = shape.slots();
+        self.huge_page_of(slots + AHEAD_SLOTS)
+            .or(self.huge_page_of(slots))
             .map_or(slots, |page| page.end)
     }
 
-    /// Takes the huge page that the table is about to grow into, if there is one. Finding and zeroing
-    /// it can take milliseconds. Any thread may call this, without the lock.
-    pub fn prefault(&self) {
-        let slots = self.shape().buckets * BUCKET_SLOTS;
-        if let Some(page) =
-            self.words.huge_page_of(slots + AHEAD_SLOTS).filter(|page| page.start > slots)
-        {
-            self.words.populate(page.start..page.start + 1);
+    fn huge_page_of(&self, slot: usize) -> Option<Range<usize>> {
+        self.words.huge_page_of(slot).filter(|page| page.end <= self.full().slots())
+    }
+
+    /// Takes the next huge page that the table has reached or is about to, and returns whether there
+    /// was one. Finding and zeroing it can take milliseconds. Any thread may call this, without the
+    /// lock.
+    pub fn prefault(&self) -> bool {
+        let (done, end) = (self.prefaulted.load(Relaxed), self.resident_slots(self.shape()));
+        let mut pages = (done..end).step_by(AHEAD_SLOTS).filter_map(|slot| self.huge_page_of(slot));
+        let Some(page) = pages.next() else { return false };
+        if self.prefaulted.compare_exchange(done, page.end, Relaxed, Relaxed).is_ok() {
+            self.words.take_huge_page(page);
         }
+        true
     }
 
     /// Prefetches the rows that an insertion would write.
@@ -138,7 +137,7 @@ impl Index {
     /// Splits the next few buckets. Returns false if the table has its full size.
     pub(super) fn grow(&self, moved: &mut impl FnMut(Slot, Slot)) -> bool {
         let old = self.shape();
-        if old.buckets == self.full.buckets {
+        if old.buckets == self.full().buckets {
             return false;
         }
         let new = old.grown((old.buckets / 16).clamp(1, SPLITS_MAX));
@@ -180,15 +179,20 @@ impl Index {
 
     /// Whether a bucket will not be split again, so that its position gives its entries' row.
     fn is_final(&self, shape: Shape, bucket: usize) -> bool {
-        let half = self.full.buckets / 2;
+        let half = self.full().buckets / 2;
         bucket >= half || bucket + half < shape.buckets
+    }
+
+    /// Only the first half of the buckets can be split.
+    fn row_count(&self) -> usize {
+        self.full().buckets / 2 * BUCKET_SLOTS
     }
 
     /// How many row bytes have been released. Releasing them during the last doubling keeps the
     /// table within the RAM of its full size.
     fn rows_released(&self, shape: Shape) -> usize {
-        match shape.buckets.saturating_sub(self.full.buckets / 2) * BUCKET_SLOTS {
-            all if all >= self.rows.len() => self.rows.len(),
+        match shape.buckets.saturating_sub(self.full().buckets / 2) * BUCKET_SLOTS {
+            all if all >= self.row_count() => self.row_count(),
             some => some - some % RELEASE_SLOTS,
         }
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use arrayvec::ArrayVec;
 
-use super::{BUCKET_SLOTS, Index, Pointer, Slot};
+use super::{BUCKET_SLOTS, Index, Pointer, Slot, Table};
 use crate::base::hash::KeyHash;
 use crate::base::shared::fence;
 use crate::format::Address;
@@ -12,15 +12,19 @@ use crate::format::Address;
 /// The entries whose tag matches a key's.
 type Candidates = ArrayVec<(Slot, Pointer), { 2 * BUCKET_SLOTS }>;
 
+/// The current table's number and its count of moves. A search that ends with the same as it began
+/// with has overlooked nothing.
+type Version = (usize, u64);
+
 impl Index {
     pub fn candidates(&self, hash: KeyHash) -> Candidates {
         loop {
-            let (moves, mut found) = (self.moves.load(Ordering::Acquire), Candidates::new());
+            let (version, mut found) = (self.version(), Candidates::new());
             self.glance(hash, |slot, pointer| {
                 found.push((slot, pointer));
                 None::<()>
             });
-            if self.is_unmoved_since(moves) {
+            if self.is_still(version) {
                 return found;
             }
         }
@@ -33,17 +37,36 @@ impl Index {
         hash: KeyHash,
         mut pick: impl FnMut(Slot, Pointer) -> Option<T>,
     ) -> Option<T> {
-        let mut moves = None;
+        let mut version = None;
         loop {
             let found = self.glance(hash, &mut pick);
-            if found.is_some() || moves.is_some_and(|moves| self.is_unmoved_since(moves)) {
+            if found.is_some() || version.is_some_and(|version| self.is_still(version)) {
                 return found;
             }
-            moves = Some(self.moves.load(Ordering::Acquire));
+            version = Some(self.version());
         }
     }
 
-    /// Like [`Self::search`], but it may overlook an entry that another core is moving.
+    /// The entry of the record at `address`.
+    pub fn find(&self, hash: KeyHash, address: Address) -> Option<(Slot, Pointer)> {
+        self.search(hash, |slot, pointer| (pointer.address == address).then_some((slot, pointer)))
+    }
+
+    #[inline]
+    fn version(&self) -> Version {
+        let current = self.current.load(Ordering::Acquire);
+        (current, self.table(current).moves.load(Ordering::Acquire))
+    }
+
+    #[inline]
+    fn is_still(&self, version: Version) -> bool {
+        fence(Ordering::Acquire);
+        self.version() == version
+    }
+}
+
+impl Table {
+    /// Like [`Index::search`], but it may overlook an entry that another core is moving.
     #[inline(always)]
     pub fn glance<T>(
         &self,
@@ -78,16 +101,5 @@ impl Index {
         let (mask, wanted) = self.packing.pattern(hash);
         let word = self.words[slot.0].load(Ordering::Acquire);
         (word & mask == wanted && word != 0).then(|| self.packing.unpack(word))
-    }
-
-    #[inline]
-    fn is_unmoved_since(&self, moves: u64) -> bool {
-        fence(Ordering::Acquire);
-        self.moves.load(Ordering::Relaxed) == moves
-    }
-
-    /// The entry of the record at `address`.
-    pub fn find(&self, hash: KeyHash, address: Address) -> Option<(Slot, Pointer)> {
-        self.search(hash, |slot, pointer| (pointer.address == address).then_some((slot, pointer)))
     }
 }

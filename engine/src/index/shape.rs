@@ -8,11 +8,14 @@
 //! 0                       round              buckets
 //! ```
 
+use super::BUCKET_SLOTS;
 use super::entry::Packing;
 use crate::base::hash::KeyHash;
 
 /// A row's number must fit a byte.
 const ROUNDS_MAX: u32 = 8;
+/// The table grows above this load. Halfway through a doubling, the unsplit buckets are then full.
+pub(super) const GROW_PERCENT: usize = 80;
 
 /// One of a key's two places in a table that has all its rows.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +35,7 @@ pub(super) struct Shape {
 impl Shape {
     /// The largest shape of at most `buckets`. Many columns keep what rounding loses small.
     pub fn within(buckets: usize) -> Self {
+        let buckets = buckets.min(u32::MAX as usize);
         let rounds = (buckets.ilog2() / 2).min(ROUNDS_MAX);
         let columns = buckets >> rounds;
         Self { columns, rounds, buckets: columns << rounds }
@@ -41,18 +45,28 @@ impl Shape {
         self.resized(0)
     }
 
+    pub fn slots(self) -> usize {
+        self.buckets * BUCKET_SLOTS
+    }
+
+    /// The shape that a table whose full size is `self` would have grown to with this many entries.
+    pub fn fitting(self, entries: usize) -> Self {
+        self.resized((entries * 100).div_ceil(BUCKET_SLOTS * GROW_PERCENT))
+    }
+
     /// The shape nearest to `buckets`, for a table whose full size is `self`.
-    pub fn resized(self, buckets: usize) -> Self {
+    fn resized(self, buckets: usize) -> Self {
         let buckets = buckets.clamp(self.columns, self.buckets);
         Self { rounds: (buckets / self.columns).ilog2(), buckets, ..self }
     }
 
     pub fn pack(self) -> usize {
-        self.buckets << 4 | self.rounds as usize
+        self.buckets << 32 | self.columns << 4 | self.rounds as usize
     }
 
-    pub fn unpack(columns: usize, packed: usize) -> Self {
-        Self { columns, rounds: packed as u32 % 16, buckets: packed >> 4 }
+    pub fn unpack(packed: usize) -> Self {
+        let low = packed as u32;
+        Self { columns: low as usize >> 4, rounds: low % 16, buckets: packed >> 32 }
     }
 
     /// The number of buckets when the current round of splits began.

@@ -12,6 +12,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::Record;
 use super::allocator::{Purpose, SegmentAllocator};
 use super::write_queue::{Write, WriteQueue};
@@ -40,7 +42,7 @@ const PREFETCH_BYTES_MAX: usize = 1280;
 pub(crate) struct Busy;
 
 /// A segment of the log.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct LogSegment {
     pub id: SegmentId,
     pub previous_end: u32,

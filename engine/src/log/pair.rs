@@ -108,6 +108,13 @@ impl Logs {
         (self.floor, self.overdue) = (floor, overdue);
     }
 
+    /// The floor and the overdue segments, for [`Self::resume`]. None if the logs in RAM are ahead of
+    /// what the journal can say of them.
+    pub fn resumable(&self) -> Option<(Sequence, VecDeque<SegmentId>)> {
+        (self.evacuation.is_none() && !self.is_clearing())
+            .then(|| (self.floor, self.overdue.clone()))
+    }
+
     pub fn log(&self, stream: Stream) -> &Log {
         &self.logs[stream as usize]
     }

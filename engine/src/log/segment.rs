@@ -4,6 +4,8 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::clock::Expiry;
 use crate::format::block::Identity;
 use crate::format::{Address, Generation, RecordId, Sequence, Stream};
@@ -58,14 +60,43 @@ pub(crate) struct Segment {
     is_reclaimable: AtomicBool,
 }
 
+/// What a sealed segment's summary and its log do not say of it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SegmentSnapshot {
+    pub generation: Generation,
+    pub opened_at: u32,
+    first_expiry: u32,
+    tallies: [u32; 3],
+    pub expired_bytes: u32,
+}
+
 impl Segment {
+    pub fn snapshot(&self) -> SegmentSnapshot {
+        SegmentSnapshot {
+            generation: self.generation(),
+            opened_at: self.opened_at(),
+            first_expiry: self.first_expiry().0,
+            tallies: self.tallies().map(Tally::get),
+            expired_bytes: self.expired_bytes.get(),
+        }
+    }
+
+    /// The allocator must be told of the expired bytes.
+    pub fn restore(&self, identity: &Identity, snapshot: &SegmentSnapshot) {
+        self.begin(identity, u32::MAX, snapshot.opened_at);
+        self.note_expiry(Expiry(snapshot.first_expiry));
+        self.tallies().into_iter().zip(snapshot.tallies).for_each(|(own, bytes)| own.set(bytes));
+    }
+
+    fn tallies(&self) -> [&Tally; 3] {
+        [&self.item_bytes, &self.other_bytes, &self.unproven_bytes]
+    }
+
     /// Starts a use of the segment, before any index entry points into it.
     pub fn begin(&self, identity: &Identity, written_bytes: u32, now: u32) {
         self.opened_at.store(now, Relaxed);
         self.first_expiry.store(Expiry::NEVER.0, Relaxed);
-        for tally in [&self.item_bytes, &self.other_bytes, &self.unproven_bytes] {
-            tally.set(0);
-        }
+        self.tallies().into_iter().for_each(|tally| tally.set(0));
         self.touched.store(0, Release);
         self.partition.store(identity.partition as u8, Relaxed);
         self.stream.store(identity.stream as u8, Relaxed);

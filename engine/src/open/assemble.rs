@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::discovery::StoreDevice;
+use super::inheritance::{Inherited, Snapshot};
 use super::memory_plan::{MemoryPlan, write_pool_bytes};
 use super::provision::Provisioner;
 use super::quorum::Quorum;
@@ -16,6 +17,7 @@ use crate::base::error::Error;
 use crate::base::error::{Doing, Result};
 use crate::base::hash::Hasher;
 use crate::base::ids::TenantId;
+use crate::base::memory_file::MemoryFile;
 use crate::cache::HotCache;
 use crate::device::Pool;
 use crate::device::host::Host;
@@ -23,7 +25,7 @@ use crate::device::io::{Scheduler, Tolerance};
 use crate::format::journal::TenantFloor;
 use crate::format::superblock::{State, Superblock};
 use crate::format::{Geometry, catalog};
-use crate::index::{Footprint, Index};
+use crate::index::{Index, IndexMemory};
 use crate::log::ownership::HEARTBEAT_US;
 use crate::log::write_budget::WriteBudget;
 use crate::state::cores::Cores;
@@ -40,7 +42,12 @@ pub(crate) struct Assembled {
     pub plan: MemoryPlan,
 }
 
-pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Result<Assembled> {
+pub(crate) fn assemble(
+    config: &Config,
+    quorum: Quorum,
+    inherited: Option<Inherited>,
+    host: &dyn Host,
+) -> Result<Assembled> {
     let Quorum { drives: devices, missing, ids } = quorum;
     let superblocks: Vec<_> = devices.iter().map(|drive| &drive.file.superblock).collect();
     let geometries: Vec<_> = superblocks.iter().map(|superblock| superblock.geometry).collect();
@@ -61,15 +68,22 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
     };
     let journals = devices.iter().map(read_journal).collect::<Result<Vec<_>>>()?;
 
-    let footprint = Footprint::default();
-    let indexes = new_indexes(&geometries, &plan, &footprint)?;
-    let flash_bytes = geometries.iter().map(|drive| drive.size_bytes).sum();
     let clock = Arc::new(resume_clock(&superblocks, host.now()));
+    // Recovery carries out a clearing that has come due, and finds out what damage has cost.
+    let needs_recovery = superblocks.iter().any(|one| one.clear_at.has_passed(clock.seconds()))
+        || journals.iter().any(|journal| journal.is_damaged);
+    let (mut snapshot, file) =
+        inherited.filter(|(snapshot, _)| !needs_recovery && snapshot.fits(&plan)).unzip();
+    let memory = IndexMemory::new(file.or_else(|| config.hands_over.then(MemoryFile::new)?.ok()));
+    let indexes = new_indexes(&geometries, &plan, snapshot.as_ref(), &memory)?;
+    let flash_bytes = geometries.iter().map(|drive| drive.size_bytes).sum();
     let ids = Arc::new(ids);
     let tenants = has_tenants.then(|| {
         let index_entries = indexes.iter().map(|index| index.capacity() as u64).sum();
         let capacity = Capacity { flash_bytes, index_entries, partitions: indexes.len() as u64 };
-        let saved = SavedTenants { catalog, floors: newest_floors(&superblocks, &journals) };
+        let snapshots = snapshot.iter_mut().flat_map(|all| all.accounts.drain(..)).collect();
+        let saved =
+            SavedTenants { catalog, floors: newest_floors(&superblocks, &journals), snapshots };
         let tenants = Tenants::new(saved, capacity, Arc::clone(&ids), !config.is_tool);
         tenants.advance(clock.seconds());
         Arc::new(tenants)
@@ -107,8 +121,13 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
     let routing = routing(config, &superblocks, missing);
     let hot_cache = HotCache::new(plan.hot_bytes_max, plan.shared_bytes)
         .doing(|| "allocate the hot cache (lower the memory limit)".to_owned())?;
-    let stored = devices.into_iter().zip(journals);
-    let stored = stored.map(|(drive, recorded)| Stored { file: drive.file, recorded }).collect();
+    let mut snapshots = snapshot.into_iter().flat_map(|all| all.drives);
+    let stored = |(drive, recorded): (StoreDevice, _)| Stored {
+        file: drive.file,
+        recorded,
+        snapshots: snapshots.next(),
+    };
+    let stored = devices.into_iter().zip(journals).map(stored).collect();
     let background =
         Background::new(Recovery::new(stored, &drives, plan.recovery_bytes), catalog_files);
     let state = StoreState::new(
@@ -117,7 +136,7 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
         drives.into(),
         store_wide,
         hot_cache,
-        footprint,
+        memory,
         cores,
     );
     Ok(Assembled { queues, state, background, plan })
@@ -127,10 +146,16 @@ pub(crate) fn assemble(config: &Config, quorum: Quorum, host: &dyn Host) -> Resu
 fn new_indexes(
     drives: &[Geometry],
     plan: &MemoryPlan,
-    footprint: &Footprint,
+    snapshot: Option<&Snapshot>,
+    memory: &IndexMemory,
 ) -> Result<Vec<Index>> {
-    let indexes = drives.iter().zip(&plan.index_buckets).flat_map(|(drive, &buckets)| {
-        (0..drive.partitions).map(move |_| Index::new(buckets, drive.size_bytes, footprint))
+    let indexes = drives.iter().enumerate().flat_map(|(number, drive)| {
+        (0..drive.partitions as usize).map(move |partition| match snapshot {
+            Some(all) => {
+                Index::adopt(&all.drives[number][partition].index, drive.size_bytes, memory)
+            }
+            None => Index::new(plan.index_buckets[number], drive.size_bytes, memory),
+        })
     });
     indexes
         .collect::<std::io::Result<_>>()

@@ -249,7 +249,7 @@ impl<'a> Discovery<'a> {
         let with_superblocks =
             self.candidates.iter().filter_map(|one| one.device.as_deref().zip(one.stored.as_ref()));
         let mut watched = with_superblocks
-            .filter(|(device, file)| device.info().shared && file.superblock.has_run())
+            .filter(|(device, file)| may_have_owner(*device, &file.superblock, self.host))
             .peekable();
         if watched.peek().is_some() {
             tracing::info!("watching for {} s that no other host uses the store", QUIET.as_secs());
@@ -274,6 +274,11 @@ impl<'a> Discovery<'a> {
     fn open(&self, spec: &DeviceSpec, access: Access) -> Result<Arc<dyn Device>> {
         self.host.open(spec, open_options(self.config, access))
     }
+}
+
+/// Whether another host may be using the drive.
+pub(super) fn may_have_owner(device: &dyn Device, stored: &Superblock, host: &dyn Host) -> bool {
+    device.info().shared && stored.has_run() && !host.has_written(stored)
 }
 
 /// SPDK starts once, and on huge pages only for a PCIe device.

@@ -1,5 +1,4 @@
-//! The memory plan: divides the memory limit. Every part gets its maximum here, once, before it is
-//! used.
+//! The memory plan: divides the memory limit. Every part gets its maximum here, before it is used.
 
 use crate::base::config::{Config, ShareCounts};
 use crate::base::error::{Error, Result};
@@ -62,6 +61,8 @@ pub fn pinned_bytes_per_drive(config: &Config) -> Option<usize> {
 #[derive(Debug)]
 pub(crate) struct MemoryPlan {
     pub core_pools: PoolSizes,
+    /// The part of `fixed_bytes` that the back ends and the tenants use for themselves.
+    pub overhead_bytes: usize,
     /// Buffers and tables whose size never changes.
     pub fixed_bytes: usize,
     /// By drive: the number of buckets in each partition's index.
@@ -79,8 +80,23 @@ pub(crate) struct MemoryPlan {
 }
 
 impl MemoryPlan {
-    /// `overhead_bytes` is what the back ends and the tenants use for themselves.
     pub fn new(
+        config: &Config,
+        drives: &[Geometry],
+        overhead_bytes: usize,
+        has_tenants: bool,
+    ) -> Result<Self> {
+        Self::beside(0, config, drives, overhead_bytes, has_tenants)
+    }
+
+    /// The plan for another limit, in a store without tenants that keeps this plan's buffers. Its
+    /// index is no larger than a start with that limit would make it.
+    pub fn revised(&self, config: &Config, drives: &[Geometry]) -> Result<Self> {
+        Self::beside(self.fixed_bytes, config, drives, self.overhead_bytes, false)
+    }
+
+    fn beside(
+        fixed_bytes_min: usize,
         config: &Config,
         drives: &[Geometry],
         overhead_bytes: usize,
@@ -96,6 +112,7 @@ impl MemoryPlan {
         let memory = config.memory_bytes as usize;
         let touches_bytes = memory / MEMORY_PER_TOUCH_BYTE;
         let fixed = overhead_bytes + touches_bytes + drives.iter().map(fixed_of).sum::<usize>();
+        let fixed = fixed.max(fixed_bytes_min);
         let touches_of = |drive: &Geometry| {
             touches_bytes / drives.len() / Touches::MEMORY_BYTES / drive.partitions as usize
         };
@@ -149,6 +166,7 @@ impl MemoryPlan {
         let hot_bytes_max = hot_bytes_max.min(shared_bytes);
         Ok(Self {
             core_pools,
+            overhead_bytes,
             fixed_bytes: fixed,
             index_buckets,
             touches_max: drives.iter().map(touches_of).collect(),

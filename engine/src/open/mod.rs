@@ -6,10 +6,14 @@
 //!   reads their      drives serve?  each part gets    and the queues
 //!   superblocks      (placement.rs)
 //! ```
+//!
+//! `inheritance.rs` leads a store that is taken over from a running one through the same steps.
 
 pub mod assemble;
 pub mod discovery;
+pub mod inheritance;
 pub mod memory_plan;
+pub mod outline;
 pub mod placement;
 pub mod provision;
 pub mod quorum;

@@ -12,7 +12,7 @@ use crate::format::membership::Membership;
 use crate::format::superblock::{State, Superblock};
 use crate::log::ownership::LEASE_US;
 use crate::log::superblock::SuperblockFile;
-use crate::open::discovery::{Discovery, StoreDevice};
+use crate::open::discovery::{Discovery, StoreDevice, may_have_owner};
 use crate::open::placement::PresentDrives;
 use crate::open::provision::Provisioner;
 
@@ -118,18 +118,17 @@ pub(crate) fn promise(
 }
 
 fn promise_once(drives: &mut [StoreDevice], next: &Membership, host: &dyn Host) -> Result<()> {
+    let is_contested = |one: &StoreDevice| may_have_owner(&*one.device, &one.file.superblock, host);
+    let contested: Vec<_> = (0..drives.len()).filter(|&at| is_contested(&drives[at])).collect();
     drives.iter_mut().try_for_each(|StoreDevice { device, file, .. }| {
         file.superblock.membership.promised = next.epoch;
         Provisioner::claim(&**device, host)?.write_superblock(file)
     })?;
     // A slow owner on another host may still write until its lease is over.
-    let may_have_owner =
-        |drive: &&StoreDevice| drive.device.info().shared && drive.file.superblock.has_run();
-    let mut contested = drives.iter().filter(may_have_owner).peekable();
-    if contested.peek().is_some() {
+    if !contested.is_empty() {
         host.sleep(Duration::from_micros(LEASE_US));
     }
-    contested
+    (contested.into_iter().map(|at| &drives[at]))
         .try_for_each(|drive| Provisioner::new(&*drive.device, host)?.check_unchanged(&drive.file))
 }
 

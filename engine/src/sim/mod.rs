@@ -87,6 +87,8 @@ fn every_promise_holds() {
     reached("cuts in a resize", |counts| counts.cuts_in_resize);
     reached("migrations", |counts| counts.migrations);
     reached("cuts in a migration", |counts| counts.cuts_in_migration);
+    reached("indexes that were taken over", |counts| counts.inherited_indexes);
+    reached("resizes of the index", |counts| counts.index_resizes);
     reached("requests", |counts| counts.requests);
     reached("key scans", |counts| counts.scans);
     reached("appends that kept chunks", |counts| counts.appends);

@@ -123,6 +123,11 @@ impl Scenario {
         }
     }
 
+    /// The size of each partition's index at a start.
+    pub fn index_buckets(&self) -> usize {
+        self.index_buckets.unwrap_or(if self.load == Load::Light { 96 } else { 192 })
+    }
+
     pub fn value_bytes(&self, random: &mut Rng) -> usize {
         match (self.load, random.u8(..100)) {
             (Load::Dense, _) => random.usize(14_000..18_000),

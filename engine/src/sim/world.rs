@@ -20,6 +20,7 @@ use crate::base::error::Error;
 use crate::format::journal::JournalRoot;
 use crate::format::superblock::{SUPERBLOCK_BYTES, Superblock};
 use crate::log::contents::Want;
+use crate::open::inheritance::Handover;
 
 /// `periodic` durability makes a write durable within 100 ms plus a flush, which is quick here.
 const PERIODIC_PROMISE_US: u64 = 115_000;
@@ -34,6 +35,8 @@ pub(super) enum End {
     PowerCut,
     Kill,
     Stop,
+    /// A stop after which the next run takes the index over.
+    Handover,
 }
 
 /// Counts of the events in one simulation.
@@ -46,6 +49,8 @@ pub(super) struct EventCounts {
     pub cuts_in_resize: u64,
     pub cuts_in_migration: u64,
     pub migrations: u64,
+    pub inherited_indexes: u64,
+    pub index_resizes: u64,
     pub requests: u64,
     pub scans: u64,
     pub appends: u64,
@@ -82,6 +87,8 @@ pub(super) struct World {
     pub stamps: [Stamps; TENANTS],
     /// A delayed clearing has been asked for in this run, or was pending at its start.
     pub has_delayed: bool,
+    /// What the last run has handed to the next.
+    handover: Option<Handover>,
     noise: Rc<[u8]>,
 }
 
@@ -105,6 +112,7 @@ impl World {
             is_lost: false,
             stamps: std::array::from_fn(|_| vec![None]),
             has_delayed: false,
+            handover: None,
             noise: noise.into(),
         }
     }
@@ -117,7 +125,9 @@ impl World {
             3 * self.oracle.scenario.keys
         };
         while self.counts.power_cuts < cuts && !self.is_lost {
-            self.trouble_between_runs();
+            if self.handover.is_none() {
+                self.trouble_between_runs();
+            }
             let is_first = self.counts.power_cuts == 0 || self.is_migrating;
             let cut_short = self.random.u8(..8) == 0 || (is_first && self.random.u8(..4) != 0);
             let Some(mut process) = self.start(cut_short) else { continue };
@@ -134,7 +144,7 @@ impl World {
                 self.serve(&mut process, requests);
                 self.disturb_tenants(&mut process);
             }
-            let end = [End::Kill, End::Stop]
+            let end = [End::Kill, End::Stop, End::Handover, End::Handover]
                 .get(self.random.usize(..16))
                 .copied()
                 .unwrap_or(End::PowerCut);
@@ -156,15 +166,12 @@ impl World {
             tenants: scenario.tenants,
             accept_damage: scenario.trouble == Trouble::Media,
             start_empty: self.start_empty,
+            hands_over: true,
             tag_mask: scenario.tag_mask,
             shuffles_victims: self.random.bool(),
             partitions: Some(scenario.partitions),
             unit_bytes: Some(scenario.unit_bytes),
-            index_buckets_max: scenario.index_buckets.unwrap_or(if scenario.load == Load::Light {
-                96
-            } else {
-                192
-            }),
+            index_buckets_max: scenario.index_buckets(),
             ..Config::new(self.members.iter().copied().map(Machine::spec).collect())
         }
     }
@@ -176,7 +183,10 @@ impl World {
         machine.state().instant = true;
         machine.state().fuse = (cut_short && self.random.bool())
             .then(|| self.random.u32(1..12 * config.devices.len() as u32));
-        let opened = Store::open_on(&config, &machine);
+        let opened = match self.handover.take() {
+            Some(handover) => Store::take_over_on(&config, handover, &machine),
+            None => Store::open_on(&config, &machine),
+        };
         let had_power = machine.state().has_power();
         machine.state().instant = false;
         machine.state().fuse = None;
@@ -197,6 +207,7 @@ impl World {
                 return None;
             }
         };
+        self.counts.inherited_indexes += u64::from(store.has_inherited_index());
         self.oracle.store = Some(store);
         // Diverged drives may have an older clock, which is harmless as none of their items is
         // served.
@@ -271,7 +282,12 @@ impl World {
         let want = |oracle: &Oracle, key| {
             if oracle.model.is_in_doubt(key) && !oracle.harmed { Want::Value } else { Want::Header }
         };
+        let is_inherited = process.worker().store().has_inherited_index();
         process.audit(&mut self.oracle, want, |oracle, key, item, want| {
+            // An entry that was dropped as unreadable stays dropped, until a recovery reads it.
+            if is_inherited && oracle.harmed && item.is_none() {
+                return;
+            }
             if !oracle.model.settle(key, item, oracle.now_us) && !self.forfeit[key] {
                 oracle.check_miss(key);
             }
@@ -308,6 +324,7 @@ impl World {
             process.begin(&self.oracle, |_| (key, intent));
             self.counts.requests += 1;
             settle |= self.trouble_while_running();
+            self.resize_index(process.worker());
             let lull_us = match self.random.u8(..200) {
                 0 => self.random.u64(..2_500_000),
                 1..6 => self.random.u64(..200_000),
@@ -321,6 +338,16 @@ impl World {
             process.run_until(&mut self.oracle, usize::MAX, |process| process.is_idle());
             self.oracle.machine.state().disks.iter_mut().for_each(|disk| disk.mishap = None);
             process.rest(&mut self.oracle, SETTLE_US);
+        }
+    }
+
+    /// Now and then, gives the index a size that holds at least as many keys as the first.
+    fn resize_index(&mut self, worker: &Worker) {
+        if self.random.u8(..100) == 0 {
+            let buckets = self.oracle.scenario.index_buckets() * self.random.usize(1..=3);
+            worker.state().drives().iter().for_each(|drive| _ = drive.want_index_buckets(buckets));
+            worker.state().cores().wake_all();
+            self.counts.index_resizes += 1;
         }
     }
 
@@ -413,7 +440,16 @@ impl World {
         self.counts.cuts_in_reclaim +=
             u64::from(end == End::PowerCut && store.drives().iter().any(reclaiming));
         let steps = if self.random.bool() { usize::MAX } else { self.random.usize(..60) };
+        let hands_over = end == End::Handover;
+        let end = if hands_over { End::Stop } else { end };
+        if hands_over {
+            process.worker().store().pause_upkeep();
+            process.run_until(oracle, steps, |process| process.worker().store().is_at_rest());
+        }
         let stopped = end == End::Stop && process.stop(oracle, steps);
+        if hands_over && stopped {
+            self.handover = process.worker().store().hand_over().ok();
+        }
 
         let mut state = oracle.machine.state();
         // A clean stop treats a disconnected drive as failed.

@@ -1,7 +1,7 @@
 //! One device and the partitions on it, as all cores share them.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
@@ -43,6 +43,10 @@ pub(crate) struct Drive {
     /// When a delayed clearing is due. It changes only under `clearing`.
     clear_at: AtomicU32,
     clearing: Mutex<()>,
+    /// Some partition's index is to get another size.
+    is_resize_wanted: AtomicBool,
+    /// The superblock's count of writes, once the drive has been stopped cleanly.
+    stopped_at_counter: OnceLock<u64>,
     /// By tenant id: the floor that the journal has.
     durable_floors: Box<[AtomicU64]>,
     unit_bytes: usize,
@@ -108,6 +112,8 @@ impl Drive {
             lease_end_us: device.info().shared.then(AtomicU64::default),
             clear_at: AtomicU32::new(superblock.clear_at.0),
             clearing: Mutex::default(),
+            is_resize_wanted: AtomicBool::new(false),
+            stopped_at_counter: OnceLock::new(),
             durable_floors: (0..floors).map(|_| AtomicU64::new(0)).collect(),
             unit_bytes,
             device,
@@ -256,6 +262,32 @@ impl Drive {
         }
         self.clear_at.store(at.0, Ordering::Release);
         self.group_commit.ask_for_superblock()
+    }
+
+    /// Sets the size that each partition's index should have, and returns the last one.
+    pub fn want_index_buckets(&self, buckets: usize) -> usize {
+        let mut before = 0;
+        for partition in &self.partitions {
+            let _guard = partition.lock();
+            before = partition.index().want(buckets);
+        }
+        self.is_resize_wanted.store(true, Ordering::Release);
+        self.allocator.want_reclaim();
+        before
+    }
+
+    /// Whether another size has been wanted since the last call.
+    pub fn take_resize_request(&self) -> bool {
+        self.is_resize_wanted.load(Ordering::Relaxed)
+            && self.is_resize_wanted.swap(false, Ordering::AcqRel)
+    }
+
+    pub fn note_stopped(&self, superblock_counter: u64) {
+        self.stopped_at_counter.get_or_init(|| superblock_counter);
+    }
+
+    pub fn stopped_at_counter(&self) -> Option<u64> {
+        self.stopped_at_counter.get().copied()
     }
 
     pub fn fail(&self, cause: &std::io::Error) {

@@ -55,6 +55,11 @@ impl Fullness {
             .map_err(|_| bytes <= room_bytes)
     }
 
+    /// Sets room aside that was granted before a handover.
+    pub fn resume_replacing(&self, bytes: u64) {
+        self.replacing_bytes.fetch_add(bytes, Relaxed);
+    }
+
     pub fn end_replacing(&self, bytes: u64) {
         self.replacing_bytes.fetch_sub(bytes, Relaxed);
     }

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::clock::Expiry;
 use crate::base::ids::TenantId;
 use crate::format::Generation;
@@ -16,7 +18,7 @@ use crate::log::allocator::SegmentAllocator;
 use crate::state::sizes::Sizes;
 
 /// A count of items, and of the log space that they take.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub items: u64,
     pub bytes: u64,
@@ -106,6 +108,7 @@ impl Charge {
     }
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 struct Step {
     totals: Totals,
     first_expiry: u32,
@@ -113,7 +116,7 @@ struct Step {
 }
 
 /// The steps that have not ended, although their items have begun to expire.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Expiring {
     wholly: Totals,
     partly: Totals,
@@ -140,7 +143,7 @@ impl Expiring {
 }
 
 /// The counts are as of the last [`Self::advance`].
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct LiveData {
     /// Everything in the index.
     indexed: Totals,

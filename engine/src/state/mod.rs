@@ -19,3 +19,4 @@ pub mod service;
 pub mod sizes;
 pub mod store;
 pub mod tenant;
+pub mod upkeep;

@@ -1,17 +1,19 @@
 //! How many items there are of each size.
 
+use serde::{Deserialize, Serialize};
+
 /// Steps are this wide at least, and otherwise an eighth of the power of two below them.
 const STEP_BYTES_MIN: u32 = 32;
 const STEPS_PER_DOUBLING: u32 = 8;
 const STEPS: usize = step_of(u32::MAX) + 1;
 
 /// A histogram of the log space that items take.
-#[derive(Clone, Debug)]
-pub(crate) struct Sizes([u64; STEPS]);
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Sizes(Box<[u64]>);
 
 impl Default for Sizes {
     fn default() -> Self {
-        Self([0; STEPS])
+        Self([0; STEPS].into())
     }
 }
 
@@ -33,7 +35,7 @@ impl Sizes {
     }
 
     pub(crate) fn merge(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(count, more)| *count += more);
+        self.0.iter_mut().zip(&other.0).for_each(|(count, more)| *count += more);
     }
 }
 

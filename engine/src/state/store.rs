@@ -8,13 +8,14 @@ use parking_lot::Mutex;
 use super::cores::Cores;
 use super::drive::{Drive, StoreWide};
 use super::tenant::Tenants;
+use super::upkeep::Upkeep;
 
 use crate::base::clock::{Clock, Now};
 use crate::base::config::Config;
 use crate::base::hash::{Hasher, KeyHash};
 use crate::cache::HotCache;
 use crate::format::membership::SHARES;
-use crate::index::Footprint;
+use crate::index::IndexMemory;
 
 /// How a key finds its drive.
 pub(crate) struct Routing {
@@ -34,8 +35,9 @@ pub(crate) struct StoreState {
     hot_cache: HotCache,
     /// What the hot cache has lent to the caller.
     lent_bytes: AtomicUsize,
-    index_footprint: Footprint,
+    index_memory: IndexMemory,
     cores: Cores,
+    upkeep: Upkeep,
     is_ready: AtomicBool,
     /// The second by which the counts of live data judge expiry. It changes only under `counting`.
     counted_at: AtomicU32,
@@ -49,7 +51,7 @@ impl StoreState {
         drives: Box<[Drive]>,
         StoreWide { clock, tenants, .. }: StoreWide,
         hot_cache: HotCache,
-        index_footprint: Footprint,
+        index_memory: IndexMemory,
         cores: Cores,
     ) -> Self {
         let is_ready = AtomicBool::new(false);
@@ -61,8 +63,9 @@ impl StoreState {
             tenants,
             hot_cache,
             lent_bytes: AtomicUsize::new(0),
-            index_footprint,
+            index_memory,
             cores,
+            upkeep: Upkeep::default(),
             is_ready,
             counted_at: AtomicU32::new(0),
             counting: Mutex::default(),
@@ -105,7 +108,15 @@ impl StoreState {
 
     /// The RAM that all indexes have taken so far.
     pub fn index_bytes(&self) -> usize {
-        self.index_footprint.bytes()
+        self.index_memory.bytes()
+    }
+
+    pub fn index_memory(&self) -> &IndexMemory {
+        &self.index_memory
+    }
+
+    pub fn upkeep(&self) -> &Upkeep {
+        &self.upkeep
     }
 
     pub fn cores(&self) -> &Cores {
@@ -163,7 +174,17 @@ impl StoreState {
         granted_bytes
     }
 
+    /// Gives the hot cache other sizes. This takes as long as releasing its RAM does.
+    pub fn resize_hot_cache(&self, bytes_max: usize, shared_bytes: usize) {
+        self.hot_cache.resize(bytes_max, shared_bytes, || self.taken_bytes());
+    }
+
     fn fit_hot_cache(&self) {
-        self.hot_cache.fit(self.index_bytes() + self.lent_bytes.load(Ordering::Relaxed));
+        self.hot_cache.fit(self.taken_bytes());
+    }
+
+    /// What the hot cache must leave to others.
+    fn taken_bytes(&self) -> usize {
+        self.index_bytes() + self.lent_bytes.load(Ordering::Relaxed)
     }
 }

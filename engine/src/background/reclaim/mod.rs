@@ -39,6 +39,11 @@ async fn work(cx: &DriveContext, policy: &Mutex<Policy>, is_reading: &Cell<bool>
     loop {
         until(|| (!is_reading.get() && drive.allocator().take_reclaim_request()).then_some(()))
             .await;
+        let Some(_running) = cx.store().upkeep().begin() else {
+            drive.allocator().want_reclaim();
+            until(|| (!cx.store().upkeep().is_paused()).then_some(())).await;
+            continue;
+        };
         // The core does not wait for another that is deciding or counting, and never loops here
         // without serving its clients.
         let decision = (policy.try_lock().filter(|_| cx.store().is_counted()))

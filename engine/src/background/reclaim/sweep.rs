@@ -108,6 +108,9 @@ pub(super) async fn some_segments(cx: &DriveContext, first: SegmentId) -> Option
     let ids = first.0..cx.drive().geometry().segments() as u32;
     let mut ids = ids.map(SegmentId).filter(may_have_dead);
     for id in ids.by_ref().take(STEP_SEGMENTS) {
+        if cx.store().upkeep().is_paused() {
+            return Some(id);
+        }
         segment(cx, id).await;
     }
     ids.next()
@@ -121,6 +124,9 @@ pub(super) async fn partition(cx: &DriveContext, number: usize) {
         let (mut from, last) = (Sequence(0), partition.lock().log(stream).head().sequence);
         let next = |from| partition.lock().log(stream).members(from..).next();
         while let Some((sequence, member)) = next(from).filter(|&(sequence, _)| sequence <= last) {
+            if cx.store().upkeep().is_paused() {
+                return;
+            }
             segment(cx, member.id).await;
             from = sequence.next();
         }

@@ -7,7 +7,7 @@
 //!
 //! A clean start and one after a crash take the same path. Until the checkpoint is written, nothing
 //! on the device changes but batches and summaries that were missing, so recovery can itself be cut
-//! short.
+//! short. A drive that is taken over from a running store goes straight to the checkpoint.
 
 mod chain;
 pub(crate) mod dry_run;
@@ -42,6 +42,7 @@ use crate::index::Rebuild;
 use crate::log::superblock::SuperblockFile;
 use crate::state::context::DriveContext;
 use crate::state::drive::Drive;
+use crate::state::partition::PartitionSnapshot;
 use crate::state::store::StoreState;
 
 /// For each share of the keys that the drive holds, the first generation whose records are valid.
@@ -51,6 +52,8 @@ type HeldShares = [Option<Generation>; SHARES];
 pub(crate) struct Stored {
     pub file: SuperblockFile,
     pub recorded: Recorded,
+    /// By partition, if the drive is taken over with its index.
+    pub snapshots: Option<Vec<PartitionSnapshot>>,
 }
 
 /// One partition to recover.
@@ -85,6 +88,7 @@ pub(crate) struct Recovery {
     is_dry_run: AtomicBool,
     /// By drive: the format that it was found in.
     versions: Vec<u32>,
+    has_snapshots: bool,
     /// The progress so far. Each segment counts one step for the survey, and [`REPLAY_STEPS`] when
     /// it is replayed or skipped.
     steps_done: AtomicUsize,
@@ -97,6 +101,7 @@ impl Recovery {
     pub fn new(stored: Vec<Stored>, drives: &[Drive], recovery_bytes: usize) -> Self {
         let indexes = drives.iter().map(|drive| drive.partitions().len() * index_bytes(drive));
         let versions = stored.iter().map(|drive| drive.file.superblock.version()).collect();
+        let has_snapshots = stored.iter().all(|drive| drive.snapshots.is_some());
         let work = Work {
             stored: stored.into_iter().map(Some).collect(),
             jobs: VecDeque::new(),
@@ -111,6 +116,7 @@ impl Recovery {
             failed: AtomicBool::new(false),
             is_dry_run: AtomicBool::new(false),
             versions,
+            has_snapshots,
             steps_done: AtomicUsize::new(0),
             steps: drives
                 .iter()
@@ -122,6 +128,11 @@ impl Recovery {
     /// How much of the work is done, from 0 to 100.
     pub fn percent(&self) -> u8 {
         (self.steps_done.load(Ordering::Relaxed) * 100 / self.steps).min(100) as u8
+    }
+
+    /// Whether the index was taken over, and so is not rebuilt.
+    pub fn has_snapshots(&self) -> bool {
+        self.has_snapshots
     }
 
     pub fn take_error(&self) -> Option<Error> {
@@ -201,7 +212,15 @@ pub(super) async fn recover_drive(
     cx: &DriveContext,
     mut stored: Stored,
 ) -> Option<Restart> {
-    recover_partitions(recovery, cx, &mut stored).await?;
+    match stored.snapshots.take() {
+        Some(snapshots) => {
+            let partitions = cx.drive().partitions().iter().zip(snapshots).enumerate();
+            for (number, (partition, snapshot)) in partitions {
+                partition.lock().restore(number, snapshot, cx.seconds());
+            }
+        }
+        None => drop(recover_partitions(recovery, cx, &mut stored).await?),
+    }
     Restart::new(cx.drive(), stored).map_err(|error| recovery.fail(cx, error)).ok()
 }
 
@@ -210,18 +229,15 @@ async fn recover_partitions(
     cx: &DriveContext,
     stored: &mut Stored,
 ) -> Option<Vec<RecoveredLogs>> {
-    let (drive, Stored { file: SuperblockFile { superblock, .. }, recorded }) =
+    let (drive, Stored { file: SuperblockFile { superblock, .. }, recorded, .. }) =
         (cx.drive(), stored);
     let abandoned = || recovery.has_failed(cx.store()) || cx.core().is_stopping();
     unless(abandoned, await_turn(recovery, cx)).await?;
     let found = unless(abandoned, survey::survey(cx, recovery, recorded)).await?;
-    recorded.migrated_at = match &superblock.root {
-        Root::Journal(root) => root.migrated_at,
-        Root::Version1(root) => {
-            version_1::record(root, &found, drive.geometry().segments(), recorded);
-            cx.seconds()
-        }
-    };
+    if let Root::Version1(root) = &superblock.root {
+        version_1::record(root, &found, drive.geometry().segments(), recorded);
+        recorded.migrated_at = cx.seconds();
+    }
 
     // In a store with tenants, a pending store-wide clearing dates from before it had any. It is
     // applied now, so that it cannot delete their items later.

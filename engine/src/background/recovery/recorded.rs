@@ -58,6 +58,7 @@ impl Recorded {
                 .read(io, state != State::Stopped, |item| recorded.add(&mut partition, item))
                 .await;
             (recorded.journal, recorded.is_damaged) = (Some(journal), !is_whole);
+            recorded.migrated_at = root.migrated_at;
         }
         recorded
     }

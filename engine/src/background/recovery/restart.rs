@@ -16,7 +16,7 @@ pub(crate) struct Restart {
 }
 
 impl Restart {
-    pub(super) fn new(drive: &Drive, Stored { mut file, recorded }: Stored) -> Result<Self> {
+    pub(super) fn new(drive: &Drive, Stored { mut file, recorded, .. }: Stored) -> Result<Self> {
         let (geometry, allocator) = (drive.geometry(), drive.allocator());
         let unused = geometry
             .log_segments()

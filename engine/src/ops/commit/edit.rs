@@ -231,9 +231,8 @@ impl<'a> Edit<'a> {
         for &(slot, pointer) in &candidates {
             let verdict = verdict(pointer);
             if verdict != Some(Verdict::AnotherKey) {
-                let condemned =
-                    self.guard.condemn(OldEntry { slot, pointer, charge: Charge::guess(pointer) });
-                condemned.map_err(|Busy| request_room(cx, Purpose::Delete))?;
+                let old = OldEntry { hash: None, slot, pointer, charge: Charge::guess(pointer) };
+                self.guard.condemn(old).map_err(|Busy| request_room(cx, Purpose::Delete))?;
                 cx.counters().damaged.add((verdict != Some(Verdict::Damaged)).into());
             }
         }

@@ -15,6 +15,8 @@ mod summary;
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::ids::KeySpace;
 use crate::device::io::{Class, Ticket};
 use crate::format::record::RecordHeader;
@@ -70,6 +72,14 @@ pub struct KeyScan {
     drive: usize,
     partition: usize,
     cursor: PartitionCursor,
+    whole: bool,
+}
+
+/// A [`KeyScan`] during a handover.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SuspendedScan {
+    drive: usize,
+    partition: usize,
     whole: bool,
 }
 
@@ -142,6 +152,18 @@ impl KeyScan {
     pub fn new(space: KeySpace, token: u64) -> Self {
         let client = Client { space, class: Class::Bulk { token } };
         Self { client, drive: 0, partition: 0, cursor: PartitionCursor::default(), whole: true }
+    }
+
+    /// Its place, from which a program that takes the store over can go on. That lists the items of
+    /// the current partition again.
+    pub fn suspend(self) -> SuspendedScan {
+        SuspendedScan { drive: self.drive, partition: self.partition, whole: self.whole }
+    }
+
+    /// Like [`Self::new`], for a scan that was [suspended](Self::suspend).
+    pub fn resume(space: KeySpace, token: u64, scan: &SuspendedScan) -> Self {
+        let SuspendedScan { drive, partition, whole } = *scan;
+        Self { drive, partition, whole, ..Self::new(space, token) }
     }
 
     /// The memory that the scan holds. It is bounded by one piece of a summary and one group of

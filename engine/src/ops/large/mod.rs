@@ -10,14 +10,16 @@ mod upload;
 use std::fmt;
 use std::sync::Arc;
 
-pub use reader::{LargeReader, Lost};
+pub use reader::{LargeReader, Lost, SuspendedRead};
+use serde::{Deserialize, Serialize};
 pub(crate) use upload::Replacing;
-pub use upload::Upload;
+pub use upload::{SuspendedUpload, Upload};
 
 use crate::base::hash::KeyHash;
 use crate::format::manifest::Chunks;
+use crate::state::context::DriveContext;
 use crate::state::drive::Drive;
-use crate::state::partition::{Partition, Use};
+use crate::state::partition::{Partition, PartitionGuard, Pin, Use};
 use crate::state::store::StoreState;
 
 /// A value that is stored in chunks.
@@ -25,6 +27,27 @@ use crate::state::store::StoreState;
 pub struct Large {
     pub(crate) hash: KeyHash,
     pub(crate) chunks: Chunks,
+}
+
+/// A [`Large`], with its chunks as its manifest has them.
+#[derive(Debug, Serialize, Deserialize)]
+struct Encoded {
+    hash: KeyHash,
+    manifest: Vec<u8>,
+}
+
+impl Large {
+    fn encode(&self) -> Encoded {
+        Encoded { hash: self.hash, manifest: self.chunks.encoded().to_vec() }
+    }
+}
+
+impl Encoded {
+    /// Also returns the context of the value's drive, which is one of `drives`.
+    fn decode<'a>(&self, drives: &'a [DriveContext]) -> Option<(Large, &'a DriveContext)> {
+        let large = Large { hash: self.hash, chunks: Chunks::decode(&self.manifest)? };
+        Some((large, &drives[drives[0].store().drive_of(self.hash)]))
+    }
 }
 
 /// Keeps reclaim from dropping a value's chunks until this is dropped.
@@ -35,6 +58,10 @@ struct Pinned {
 }
 
 impl Pinned {
+    fn new(cx: &DriveContext, guard: &mut PartitionGuard<'_>, pin: Pin) -> Self {
+        Self { store: Arc::clone(cx.core().store()), hash: pin.hash, number: guard.pin(pin) }
+    }
+
     fn drive(&self) -> &Drive {
         &self.store.drives()[self.store.drive_of(self.hash)]
     }

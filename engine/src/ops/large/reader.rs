@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
 use std::task::Poll;
 
-use super::{Large, Pinned};
+use serde::{Deserialize, Serialize};
+
+use super::{Encoded, Large, Pinned};
 use crate::base::hash::KeyHash;
 use crate::device::io::Class;
 use crate::format::manifest::CHUNK_BYTES;
@@ -64,6 +65,24 @@ impl LargeReader {
         self.started.pop_front();
         self.retries = 0;
     }
+
+    /// The value that it reads.
+    pub fn large(&self) -> Large {
+        self.large
+    }
+
+    /// Its place, from which a program that takes the store over can go on.
+    pub fn suspend(self) -> SuspendedRead {
+        let next_chunk = self.unstarted.start - self.started.len() as u64;
+        SuspendedRead { large: self.large.encode(), next_chunk }
+    }
+}
+
+/// A [`LargeReader`] during a handover.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SuspendedRead {
+    large: Encoded,
+    next_chunk: u64,
 }
 
 /// Why a value cannot be read to its end.
@@ -80,15 +99,31 @@ impl LargeReader {
         self.large.hash
     }
 
+    pub(crate) fn resume(
+        drives: &[DriveContext],
+        read: &SuspendedRead,
+        token: u64,
+    ) -> Option<Self> {
+        let (large, cx) = read.large.decode(drives)?;
+        let mut reader = Self::new(large, token);
+        reader.unstarted.start = read.next_chunk;
+        reader.pin(cx);
+        Some(reader)
+    }
+
+    fn pin(&mut self, cx: &DriveContext) {
+        let Large { hash, chunks } = self.large;
+        self.pinned.get_or_insert_with(|| {
+            let pin = Pin { hash, chunks, usage: Use::Read, growth_bytes: 0 };
+            Pinned::new(cx, &mut cx.drive().partition(hash).lock(), pin)
+        });
+    }
+
     /// The current chunk, which is empty at the end of the value.
     pub(crate) fn chunk(&mut self, cx: &DriveContext) -> Poll<Result<&[u8], Lost>> {
         let (hash, class) = (self.large.hash, Class::Client { token: self.token });
         let chunks = self.large.chunks;
-        self.pinned.get_or_insert_with(|| {
-            let pin = Pin { hash, chunks, usage: Use::Read, growth_bytes: 0 };
-            let number = cx.drive().partition(hash).lock().pin(pin);
-            Pinned { store: Arc::clone(cx.core().store()), hash, number }
-        });
+        self.pin(cx);
         let numbers = self.unstarted.by_ref().take(self.depth.saturating_sub(self.started.len()));
         for id in numbers.map(|number| chunks.id(number)) {
             let mut lookup = Lookup::new(hash, Target::Chunk { id }, Want::Value, class);

@@ -1,9 +1,10 @@
 //! Writes a large value's chunks.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Large, Pinned};
+use serde::{Deserialize, Serialize};
+
+use super::{Encoded, Large, Pinned};
 use crate::base::hash::KeyHash;
 use crate::base::ids::KeySpace;
 use crate::format::manifest::{CHUNK_BYTES, Chunks};
@@ -46,6 +47,17 @@ pub struct Upload {
     is_committed: AtomicBool,
 }
 
+/// An [`Upload`] during a handover.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SuspendedUpload {
+    large: Encoded,
+    written: u64,
+    growth_bytes: u64,
+    replacing_bytes: u64,
+    admitted: bool,
+    was_cleared: bool,
+}
+
 impl Upload {
     /// The exact length of what [`Worker::upload`](crate::nonblocking::Worker::upload) takes next,
     /// or 0 once the value is complete.
@@ -61,6 +73,47 @@ impl Upload {
     /// The value, which can be read back while the upload lasts.
     pub fn large(&self) -> Large {
         self.large
+    }
+
+    /// Keeps its chunks for a program that takes the store over. It must not be an append's.
+    pub fn suspend(self) -> SuspendedUpload {
+        assert_eq!(self.commit(), 0, "an append starts over instead");
+        let Self { written, growth_bytes, replacing_bytes, admitted, .. } = self;
+        let was_cleared = self.pinned.partition().lock().logs().clearings() != self.clearings;
+        let large = self.large.encode();
+        SuspendedUpload { large, written, growth_bytes, replacing_bytes, admitted, was_cleared }
+    }
+
+    pub(crate) fn resume(
+        drives: &[DriveContext],
+        space: KeySpace,
+        suspended: &SuspendedUpload,
+    ) -> Option<Self> {
+        let SuspendedUpload { written, growth_bytes, replacing_bytes, admitted, .. } = *suspended;
+        let (large @ Large { hash, chunks }, cx) = suspended.large.decode(drives)?;
+        let partition = cx.drive().partition(hash);
+        let mut guard = partition.lock();
+        let account = partition.lock_account(space.id);
+        account
+            .is_none_or(|mut account| account.begin_upload(chunks.value_bytes()))
+            .then_some(())?;
+        cx.drive().fullness().resume_replacing(replacing_bytes);
+        Some(Self {
+            pinned: Pinned::new(
+                cx,
+                &mut guard,
+                Pin { hash, chunks, usage: Use::Upload, growth_bytes },
+            ),
+            space,
+            large,
+            kept: 0,
+            written,
+            growth_bytes,
+            replacing_bytes,
+            clearings: if suspended.was_cleared { u64::MAX } else { guard.logs().clearings() },
+            admitted,
+            is_committed: AtomicBool::new(false),
+        })
     }
 
     /// `hash` is that of the key, and `cx` is for the key's drive.
@@ -120,9 +173,8 @@ impl Upload {
             return Err(Refusal::Full);
         }
         let usage = if appends_to.is_some() { Use::Extension } else { Use::Upload };
-        let number = guard.pin(Pin { hash, chunks, usage, growth_bytes });
         Ok(Self {
-            pinned: Pinned { store: Arc::clone(cx.core().store()), hash, number },
+            pinned: Pinned::new(cx, &mut guard, Pin { hash, chunks, usage, growth_bytes }),
             space,
             large: Large { hash, chunks },
             kept,

@@ -276,7 +276,7 @@ impl Lookup {
         let mut guard = partition.lock();
         if let [(slot, pointer)] = partition.index().candidates(self.index_hash)[..] {
             let record_id = drive.allocator().record_at(pointer.address);
-            let old = OldEntry { slot, pointer, charge: Charge::NONE };
+            let old = OldEntry { hash: None, slot, pointer, charge: Charge::NONE };
             if self.verdict_on(record_id) == Some(Verdict::Damaged) {
                 // If the log is busy, the next reader tries again.
                 let _ = guard.condemn(old);

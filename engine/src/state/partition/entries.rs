@@ -15,6 +15,8 @@ use crate::state::tenant::{Adjustment, Origin};
 /// An entry of the index that is about to be replaced or removed.
 #[derive(Clone, Copy)]
 pub(crate) struct OldEntry {
+    /// The hash that it is indexed under. That of a record which cannot be read is unknown.
+    pub hash: Option<KeyHash>,
     pub slot: Slot,
     pub pointer: Pointer,
     pub charge: Charge,
@@ -47,7 +49,8 @@ impl PartitionGuard<'_> {
         let (slot, pointer) = self.partition.index.find(hash, record.address)?;
         let expiry = self.state.touches.get(record).unwrap_or(charge.expiry);
         let is_same = self.partition.allocator.record_at(record.address) == record;
-        is_same.then_some(OldEntry { slot, pointer, charge: Charge { expiry, ..charge } })
+        let charge = Charge { expiry, ..charge };
+        is_same.then_some(OldEntry { hash: Some(hash), slot, pointer, charge })
     }
 
     /// Like [`Self::entry_of`], for an entry of a segment's summary.
@@ -169,9 +172,9 @@ impl PartitionGuard<'_> {
     }
 
     /// Removes an entry and its accounting.
-    pub fn remove(&mut self, OldEntry { slot, pointer, charge }: OldEntry, removal: Removal) {
+    pub fn remove(&mut self, OldEntry { hash, slot, pointer, charge }: OldEntry, removal: Removal) {
         let (partition, state) = (self.partition, &mut *self.state);
-        partition.index.remove(slot);
+        partition.index.remove(slot, hash);
         state.live_data.leave(&partition.allocator, pointer, charge);
         if removal == Removal::Expired {
             partition.allocator.note_expired(pointer.address, charge.own_bytes(pointer));

@@ -8,6 +8,7 @@ mod commit;
 mod entries;
 mod gauges;
 mod pins;
+mod snapshot;
 mod touches;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,6 +22,7 @@ pub(crate) use gauges::Gauges;
 use parking_lot::{Mutex, MutexGuard};
 use pins::Pins;
 pub(crate) use pins::{Pin, Use};
+pub(crate) use snapshot::PartitionSnapshot;
 pub(crate) use touches::Touches;
 
 use super::index_pressure::IndexPressure;

@@ -53,6 +53,12 @@ impl Touches {
         }
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = (RecordId, Expiry)> {
+        self.expiries.iter().map(|(&address, touch)| {
+            (RecordId { address, generation: touch.generation }, touch.expiry)
+        })
+    }
+
     pub(super) fn addresses(&self) -> impl Iterator<Item = Address> {
         self.expiries.keys().copied()
     }

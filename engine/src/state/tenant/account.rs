@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 
 use super::age_groups::{AgeGroups, Load, Member};
 use super::{Origin, Tenants};
@@ -70,11 +71,19 @@ struct AccountState {
     evictions: u64,
 }
 
+/// An account, for the program that takes the store over.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct AccountSnapshot {
+    pub(super) floor: TenantFloor,
+    pub(super) groups: AgeGroups,
+}
+
 impl Account {
     pub(super) const MEMORY_BYTES: usize = size_of::<Self>() + AgeGroups::MEMORY_BYTES_MAX;
 
-    pub(super) fn new(TenantFloor { serial, version, clear_at }: TenantFloor) -> Self {
-        let state = Mutex::new(AccountState { version, ..AccountState::default() });
+    pub(super) fn new(AccountSnapshot { floor, groups }: AccountSnapshot) -> Self {
+        let TenantFloor { serial, version, clear_at } = floor;
+        let state = Mutex::new(AccountState { version, groups, ..AccountState::default() });
         Self {
             incarnation: AtomicU32::new(1),
             floor: AtomicU64::new(serial),
@@ -156,6 +165,10 @@ impl<'a> AccountGuard<'a> {
             quota_bytes: self.account.quota_bytes(),
             evictions: *evictions,
         }
+    }
+
+    pub(super) fn snapshot(&self) -> AccountSnapshot {
+        AccountSnapshot { floor: self.tenant_floor(), groups: self.state.groups.clone() }
     }
 
     pub(super) fn tenant_floor(&self) -> TenantFloor {

@@ -2,6 +2,8 @@
 //!
 //! Evicting the oldest group takes no I/O: the tenant's floor rises to where that group ends.
 
+use serde::{Deserialize, Serialize};
+
 use super::intervals::{Bin, Interval, Intervals};
 use crate::base::clock::Expiry;
 
@@ -9,7 +11,7 @@ use crate::base::clock::Expiry;
 /// of that size.
 const GROUPS_PER_QUOTA: u64 = 20;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Load {
     pub items: u64,
     pub bytes: u64,
@@ -40,7 +42,7 @@ impl Bin for Load {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct AgeGroup {
     load: Load,
     /// The part of the load that expires, by the second in which it does.
@@ -68,7 +70,7 @@ pub(super) struct Member {
     pub load: Load,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct AgeGroups {
     groups: Intervals<AgeGroup>,
     pub total: Load,

@@ -1,6 +1,8 @@
 //! A histogram with few bins that adapts to what it is given. Its bins are disjoint intervals, so
 //! whatever was added for a point is found again in the bin that contains the point.
 
+use serde::{Deserialize, Serialize};
+
 pub(super) trait Bin {
     /// The most bins in one histogram.
     const COUNT_MAX: usize;
@@ -11,12 +13,14 @@ pub(super) trait Bin {
     fn merge_cost(&self, later: &Self, gap: u64) -> u128;
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Interval<T> {
     pub first: u64,
     pub last: u64,
     pub bin: T,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Intervals<T>(Vec<Interval<T>>);
 
 impl<T> Default for Intervals<T> {

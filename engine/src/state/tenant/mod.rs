@@ -17,8 +17,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use account::Account;
-pub(crate) use account::AccountGuard;
 pub use account::Usage;
+pub(crate) use account::{AccountGuard, AccountSnapshot};
 pub(crate) use catalog::Catalog;
 pub(crate) use deferred::{Adjustment, DeferredCharges, Origin};
 use parking_lot::{Mutex, MutexGuard};
@@ -32,6 +32,8 @@ use crate::state::live_data::Charge;
 pub(crate) struct SavedTenants {
     pub catalog: Catalog,
     pub floors: BTreeMap<TenantId, TenantFloor>,
+    /// By id, if the store is taken over. Otherwise recovery fills the accounts.
+    pub snapshots: Vec<AccountSnapshot>,
 }
 
 /// What a store's tenants share.
@@ -77,10 +79,15 @@ impl Tenants {
     pub const MEMORY_BYTES: usize = TENANTS_MAX * Account::MEMORY_BYTES;
 
     pub fn new(saved: SavedTenants, capacity: Capacity, ids: Arc<Ids>, enforces: bool) -> Self {
-        let SavedTenants { catalog, floors } = saved;
+        let SavedTenants { catalog, floors, snapshots } = saved;
         let Capacity { flash_bytes, index_entries, partitions } = capacity;
-        floors.values().for_each(|floor| ids.skip_to(floor.serial));
-        let account = |id| Account::new(floors.get(&id).copied().unwrap_or_default());
+        let mut snapshots = snapshots.into_iter();
+        let account = |id| {
+            let floor = floors.get(&id).copied().unwrap_or_default();
+            let saved = snapshots.next().unwrap_or(AccountSnapshot { floor, ..Default::default() });
+            ids.skip_to(saved.floor.serial);
+            Account::new(saved)
+        };
         let deferred_max = partitions * DeferredCharges::COUNT_MAX as u64;
         let quotas_bytes_max = flash_bytes * QUOTA_PERCENT_MAX / 100;
         let tenants = Self {
@@ -98,6 +105,10 @@ impl Tenants {
         };
         tenants.apply_quotas(&tenants.catalog.lock());
         tenants
+    }
+
+    pub fn snapshots(&self) -> Vec<AccountSnapshot> {
+        self.accounts.iter().map(|account| AccountGuard::new(self, account).snapshot()).collect()
     }
 
     fn account(&self, id: TenantId) -> Option<&Account> {
