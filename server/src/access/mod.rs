@@ -2,6 +2,7 @@
 
 mod admin_token;
 mod digest;
+mod identity;
 mod password_file;
 mod session;
 pub mod tenants;
@@ -9,6 +10,7 @@ mod users;
 
 pub use admin_token::{AdminToken, TokenSource};
 pub use digest::Digest;
+pub use identity::Identity;
 pub use password_file::{PasswordFile, split_login};
 pub use session::Session;
 use tenants::Registry;
@@ -31,7 +33,11 @@ pub struct Access {
 impl Access {
     /// The session that a new connection starts with.
     pub fn first_session(&self) -> Session {
-        if self.text_login || self.sasl_login { Session::Anonymous } else { Session::Trusted }
+        if self.needs_login() { Session::Anonymous } else { Session::Trusted }
+    }
+
+    fn needs_login(&self) -> bool {
+        self.text_login || self.sasl_login
     }
 
     /// Checks a name and a password. This costs one fast hash, so it runs on the core that serves

@@ -90,7 +90,13 @@ fn for_tenant(command: Command, rights: Rights) -> Command {
         (how.touch.is_none() && how.vivify.is_none()).then_some(Retrieval { leases: false, ..how })
     };
     match (command, rights) {
-        (Command::Shutdown { .. } | Command::Verbosity(_) | Command::RefreshCerts, _) => forbidden,
+        (
+            Command::Shutdown { .. }
+            | Command::Verbosity(_)
+            | Command::MemoryLimit(_)
+            | Command::RefreshCerts,
+            _,
+        ) => forbidden,
         (Command::FlushAll { .. }, Rights::NoFlush | Rights::ReadOnly) => {
             Command::Malformed(Fault::FlushForbidden)
         }

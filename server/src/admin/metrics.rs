@@ -236,7 +236,7 @@ fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resul
         ("connections", connections),
     ];
     page.gauges("memory_bytes", "RAM in use", "use", uses)?;
-    page.gauge("memory_limit_bytes", "The limit of -m", instance.limits.memory_bytes as f64)
+    page.gauge("memory_limit_bytes", "The limit of -m", instance.memory_limit.bytes() as f64)
 }
 
 fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::Result {

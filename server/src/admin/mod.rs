@@ -11,8 +11,10 @@ mod metrics;
 mod routes;
 
 use std::convert::Infallible;
-use std::net::TcpListener;
+use std::io;
+use std::net::{TcpListener, ToSocketAddrs};
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -22,11 +24,13 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use routes::Router;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
+use socket2::{Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 use tokio_rustls::TlsAcceptor;
 
 use crate::instance::Instance;
+use crate::net::listen::Inherited;
 use crate::net::tls_config::Verify;
 
 const CONNECTIONS_MAX: usize = 64;
@@ -41,20 +45,44 @@ pub struct Admin {
     listener: TcpListener,
 }
 
+/// The admin thread. It serves until it is stopped, or the process ends.
+pub struct AdminThread {
+    stop: Option<oneshot::Sender<Duration>>,
+    thread: JoinHandle<()>,
+}
+
+impl AdminThread {
+    /// Takes no more connections, and gives those that it has this long.
+    pub fn stop(&mut self, patience: Duration) {
+        self.stop.take().map(|stop| stop.send(patience));
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.thread.is_finished()
+    }
+}
+
 impl Admin {
     /// The memory of the admin port's threads and connections, and of a thousand tenants' metrics.
     pub const MEMORY_BYTES: u64 = 6 << 20;
 
-    pub fn bind(address: &str) -> Result<Self> {
-        let listener = TcpListener::bind(address).with_context(|| {
+    pub fn bind(address: &str, inherited: &mut Inherited) -> Result<Self> {
+        let mut addresses = address.to_socket_addrs().into_iter().flatten();
+        let kept = addresses.find_map(|address| inherited.take_bound(Type::STREAM, address));
+        let listener = kept.map_or_else(|| TcpListener::bind(address), |kept| Ok(kept.into()));
+        let listener = listener.with_context(|| {
             format!("cannot listen on {address} (give --admin a HOST:PORT that is free)")
         })?;
         listener.set_nonblocking(true)?;
         Ok(Self { listener })
     }
 
-    /// Starts the admin thread, which serves until the process ends.
-    pub fn start(self, instance: &Arc<Instance>, data_cpus: &[CoreId]) -> Result<()> {
+    /// A copy of its socket.
+    pub fn socket(&self) -> io::Result<Socket> {
+        self.listener.try_clone().map(Into::into)
+    }
+
+    pub fn start(&self, instance: &Arc<Instance>, data_cpus: &[CoreId]) -> Result<AdminThread> {
         let scheme = if instance.tls.is_some() { "https" } else { "http" };
         tracing::info!("the admin port is {scheme}://{}", self.listener.local_addr()?);
         let router = Arc::new(Router { instance: Arc::clone(instance) });
@@ -64,20 +92,33 @@ impl Admin {
             .enable_all()
             .max_blocking_threads(2)
             .build()?;
-        let listener =
-            runtime.block_on(async { tokio::net::TcpListener::from_std(self.listener) })?;
+        let listener = runtime
+            .block_on(async { tokio::net::TcpListener::from_std(self.listener.try_clone()?) })?;
+        let (stop, stopped) = oneshot::channel();
         let body = move || {
             // This fails if the data cores have every CPU, and then it shares them.
             let _ = sched_setaffinity(None, &cpus);
-            runtime.block_on(accept(listener, router));
+            runtime.block_on(serve(listener, router, stopped));
+            runtime.shutdown_background();
         };
-        std::thread::Builder::new().name("admin".to_owned()).spawn(body)?;
-        Ok(())
+        let thread = std::thread::Builder::new().name("admin".to_owned()).spawn(body)?;
+        Ok(AdminThread { stop: Some(stop), thread })
     }
 }
 
-async fn accept(listener: tokio::net::TcpListener, router: Arc<Router>) {
+async fn serve(
+    listener: tokio::net::TcpListener,
+    router: Arc<Router>,
+    stopped: oneshot::Receiver<Duration>,
+) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    let accepting = tokio::spawn(accept(listener, router, Arc::clone(&places)));
+    let Ok(patience) = stopped.await else { return drop(accepting.await) };
+    accepting.abort();
+    let _ = tokio::time::timeout(patience, places.acquire_many(CONNECTIONS_MAX as u32)).await;
+}
+
+async fn accept(listener: tokio::net::TcpListener, router: Arc<Router>, places: Arc<Semaphore>) {
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             // Descriptors have run out, which the data port reports.

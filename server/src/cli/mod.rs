@@ -197,7 +197,7 @@ pub struct ServeOptions {
 
     /// Read flags from a file like Debian's memcached.conf; the command line's come after them
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
 
     /// Print the licence
     #[arg(short = 'i', long)]
@@ -267,6 +267,10 @@ pub struct ServeOptions {
 
     #[command(flatten)]
     ignored: IgnoredFlags,
+
+    /// Say whether this program could take over from the server that standard input describes
+    #[arg(long, hide = true)]
+    pub upgrade_check: bool,
 
     #[arg(hide = true)]
     stray_words: Vec<OsString>,

@@ -53,6 +53,7 @@ impl ServeOptions {
         config.write_budget_bytes = self.write_budget;
         config.default_file_bytes = default_size::file_bytes(self.memory_limit, &config.devices);
         config.tenants = self.security.tenants;
+        config.hands_over = true;
         Ok(config)
     }
 
@@ -67,7 +68,6 @@ impl ServeOptions {
             );
         }
         Limits {
-            memory_bytes: self.memory_limit,
             connections,
             item_bytes: self.max_item_size,
             evict: !self.disable_evictions,
@@ -95,7 +95,7 @@ impl ServeOptions {
     }
 
     /// The part of `-m` that is left for the engine after the server's own needs.
-    fn engine_bytes(&self, cores: usize) -> Result<u64> {
+    pub fn engine_bytes(&self, cores: usize) -> Result<u64> {
         let (own_bytes, flags) = self.own_bytes(cores, self.connections(cores));
         ensure!(
             flags.is_empty() || self.memory_limit >= own_bytes + ENGINE_BYTES_MIN,

@@ -1,7 +1,8 @@
 //! `lru_crawler metadump`, `lru_crawler mgdump` and `stats cachedump`: a walk through the log that
 //! goes only as fast as its client reads.
 
-use windrow_engine::nonblocking::{KeyScan, ScanStep, ScannedItem};
+use serde::{Deserialize, Serialize};
+use windrow_engine::nonblocking::{KeyScan, KeySpace, ScanStep, ScannedItem, SuspendedScan};
 
 use super::{Call, Halt};
 use crate::protocol::text::{Dump, DumpFault, Listing};
@@ -18,7 +19,24 @@ pub(super) struct Dumping {
     bytes_left: u64,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(super) struct SuspendedDump {
+    walk: SuspendedScan,
+    items_left: u64,
+    bytes_left: u64,
+}
+
 impl Dumping {
+    pub fn suspend(self) -> SuspendedDump {
+        let Self { walk, items_left, bytes_left } = self;
+        SuspendedDump { walk: walk.suspend(), items_left, bytes_left }
+    }
+
+    pub fn resume(dump: &SuspendedDump, space: KeySpace, token: u64) -> Self {
+        let SuspendedDump { ref walk, items_left, bytes_left } = *dump;
+        Self { walk: KeyScan::resume(space, token, walk), items_left, bytes_left }
+    }
+
     pub fn capacity(&self) -> usize {
         size_of::<Self>() + self.walk.memory_bytes()
     }

@@ -3,8 +3,7 @@
 use std::task::Poll;
 
 use windrow_engine::nonblocking::{
-    Attributes, Body, Change, INLINE_BYTES_MAX, Item, Large, LargeReader, Lookup, Lost, Refusal,
-    Value,
+    Attributes, Body, Change, INLINE_BYTES_MAX, Item, LargeReader, Lookup, Lost, Refusal, Value,
 };
 
 use super::item::{LEASED, STALE};
@@ -14,12 +13,6 @@ use crate::protocol::{Command, Dialect, Exptime, Lease, Metadata, Reply, Retriev
 /// A large value up to this size is read whole before any of it is sent, if memory allows, so
 /// that a lost chunk is a miss. A longer one streams, and a lost chunk closes the connection.
 const WITHHELD_BYTES_MAX: u64 = 1 << 20;
-
-/// A large value that is being sent.
-pub(super) struct Outgoing {
-    reader: LargeReader,
-    large: Large,
-}
 
 impl Call<'_, '_> {
     /// Answers a read that changes nothing, unless its value is large or its reply must wait for
@@ -144,8 +137,7 @@ impl Call<'_, '_> {
             Some(Value::Large(large)) => {
                 request.write_reply(out, bytes, Reply::Hit { metadata, value_follows: true });
                 let reader = LargeReader::new(large, self.token);
-                self.transfer.get_or_insert_default().outgoing = Some(Outgoing { reader, large });
-                step.lookup = None;
+                self.transfer.get_or_insert_default().outgoing = Some(reader);
             }
         }
         Ok(true)
@@ -225,12 +217,13 @@ impl Call<'_, '_> {
     /// Copies a large value's chunks to the output, until it ends or the step must wait.
     fn stream_value(&mut self, step: &mut Step, how: Retrieval) -> Result<(), Stop> {
         let end = step.request.value_end();
+        step.lookup = None;
         if !self.output.is_withholding() && !self.grants(INLINE_BYTES_MAX + FRAMING_BYTES) {
             return Err(Halt::Memory.into());
         }
         loop {
             let transfer = self.transfer.as_mut().and_then(|transfer| transfer.outgoing.as_mut());
-            let Outgoing { reader, large } = transfer.expect("the value was started");
+            let reader = transfer.expect("the value was started");
             reader
                 .set_read_ahead(self.output.is_withholding() || !self.cx.buffers.budget.is_busy());
             match self.cx.worker.read_large(reader) {
@@ -251,7 +244,7 @@ impl Call<'_, '_> {
                     if !self.output.retract() {
                         return Err(Halt::Broken.into());
                     }
-                    step.lost = Some(Box::new(*large));
+                    step.lost = Some(Box::new(reader.large()));
                     *self.transfer = None;
                     // A value that may be readable later must not be replaced by an empty one.
                     let is_at_risk = lost == Lost::ForNow && how.vivify.is_some();

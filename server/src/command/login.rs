@@ -1,8 +1,6 @@
-//! Logging in, and `refresh_certs`.
+//! Logging in.
 
-use std::task::Poll;
-
-use super::{Call, Halt, Stop};
+use super::Call;
 use crate::access::Session;
 use crate::protocol::{Fault, Login, Reply};
 
@@ -18,17 +16,5 @@ impl Call<'_, '_> {
         let reply = session.as_ref().map_or_else(|&fault| Reply::Fault(fault), |_| Reply::LoggedIn);
         self.new_session = Some(session.unwrap_or(Session::Anonymous));
         reply
-    }
-
-    /// Another thread reads the files, and the core serves its other clients meanwhile.
-    pub(super) fn refresh_certs(&mut self) -> Result<Reply, Stop> {
-        let instance = self.cx.instance;
-        instance.tls.as_ref().ok_or(Stop::Fault(Fault::Unknown))?;
-        let refresh = &mut self.transfer.get_or_insert_default().refresh;
-        match refresh.get_or_insert_with(|| instance.reloads.certificates()).poll() {
-            Poll::Pending => Err(Halt::Yield.into()),
-            Poll::Ready(true) => Ok(Reply::Ok),
-            Poll::Ready(false) => Err(Stop::Fault(Fault::CertsNotRefreshed)),
-        }
     }
 }

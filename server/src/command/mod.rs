@@ -9,15 +9,18 @@ mod get;
 mod item;
 mod join;
 mod login;
+mod reload;
 mod stats;
 mod store;
+mod suspend;
 
+pub use suspend::SuspendedTransfer;
 use windrow_engine::nonblocking::{
     Change, KeySpace, Large, LargeReader, Lookup, Refusal, Upload, Want, Worker,
 };
 
 use crate::access::Session;
-use crate::instance::{Instance, Refresh};
+use crate::instance::{Instance, Outcome};
 use crate::metrics::{Counters, Latency};
 use crate::net::buffers::{BufferPool, Input, Need, Output};
 use crate::process::logging;
@@ -149,6 +152,10 @@ impl Step {
         }
     }
 
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
     pub fn command(&self) -> &Command {
         &self.request.command
     }
@@ -188,9 +195,12 @@ pub struct Transfer {
     /// Why the value was refused, in which case the rest of it is skipped.
     refused: Option<Fault>,
     join: Option<join::Join>,
-    outgoing: Option<get::Outgoing>,
+    /// The value that is being sent.
+    outgoing: Option<LargeReader>,
     dumping: Option<Box<dump::Dumping>>,
-    refresh: Option<Refresh>,
+    outcome: Option<Outcome>,
+    /// The `-I` under which the request began, if that was before an upgrade.
+    item_bytes: Option<u64>,
 }
 
 impl Transfer {
@@ -275,6 +285,7 @@ impl Call<'_, '_> {
                 logging::set_verbosity(level);
                 Reply::Ok
             }
+            Command::MemoryLimit(mib) => return self.set_memory_limit(step, mib),
             Command::Login(login) => self.log_in(login),
             Command::Mechanisms => Reply::Mechanisms,
             Command::RefreshCerts => self.refresh_certs()?,

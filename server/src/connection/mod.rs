@@ -13,6 +13,7 @@ mod rate_limit;
 mod receiving;
 mod spare;
 mod state;
+mod suspend;
 mod timings;
 
 use std::collections::VecDeque;
@@ -22,6 +23,7 @@ use parsing::Parsing;
 use rate_limit::RateLimit;
 pub use spare::SparePipelines;
 use state::{Phase, Reception, Transport};
+pub use suspend::Suspended;
 use timings::Timings;
 use windrow_engine::nonblocking::Worker;
 
@@ -164,9 +166,12 @@ impl Connection {
         self.moved_bytes += bytes as u64;
     }
 
-    /// Takes no more input, and closes once what has come is answered.
-    pub fn stop_receiving(&mut self) {
+    /// Takes no more input, and closes once what has come is answered. Returns false if it had
+    /// stopped already.
+    pub fn stop_receiving(&mut self) -> bool {
+        let was_receiving = self.reception != Reception::Ended;
         self.reception.end();
+        was_receiving
     }
 
     /// Runs one turn: carries out requests, sends replies, and asks for more input.

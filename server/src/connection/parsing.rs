@@ -70,6 +70,31 @@ impl Connection {
         }
     }
 
+    /// Drops the steps, and leaves the input so that parsing it gives the same ones again.
+    pub(super) fn unparse(&mut self) {
+        let (bytes, mut start) = (self.input.bytes_mut(), 0);
+        for step in &self.steps {
+            step.request().encode_key(&mut bytes[start..]);
+            start += step.request_bytes;
+        }
+        let next_key = match (self.steps.front().map(Step::request), &self.parsing) {
+            (Some(Request { command, dialect: Dialect::Text { .. } }), _) => command.key(),
+            (None, Parsing::Multiget(keys)) => Some(keys.next),
+            _ => None,
+        };
+        // The keys of a multiget that have been answered become spaces.
+        if let Some(key) = next_key
+            && let Parsed::Request { request, .. } = text::parse(bytes, 0)
+            && let Command::GetMany { keys, .. } = request.command
+        {
+            bytes[keys.start as usize..key.start as usize].fill(b' ');
+        }
+        if !self.steps.is_empty() {
+            self.skip_bytes = 0;
+        }
+        self.steps.clear();
+    }
+
     fn add_steps(&mut self, instance: &Instance, steps_max: usize, origin: &Origin<'_>) {
         while self.steps.len() < steps_max && self.rate_limit.may_parse(origin.now_us) {
             let added = match self.parsing {
@@ -122,6 +147,8 @@ impl Connection {
     #[inline(never)]
     fn add_request(&mut self, instance: &Instance, origin: &Origin<'_>) -> Option<usize> {
         if self.skip_bytes > 0 {
+            // Until its step has finished, the request must stay whole for `unparse`.
+            self.steps.is_empty().then_some(())?;
             let len = self.skip_bytes.min(self.input.bytes().len() - self.parsed_bytes);
             self.input.cut(self.parsed_bytes, len);
             self.skip_bytes -= len;
@@ -131,7 +158,10 @@ impl Connection {
             return None;
         }
         let protocol = self.protocol.get_or_insert_with(|| Protocol::detect(bytes[0]));
-        let (mut request, len) = match protocol.parse(bytes, instance.limits.item_bytes) {
+        let resumed = self.transfer.as_ref().filter(|_| self.steps.is_empty());
+        let item_bytes =
+            resumed.and_then(|one| one.item_bytes()).unwrap_or(instance.limits.item_bytes);
+        let (mut request, len) = match protocol.parse(bytes, item_bytes) {
             Parsed::Request { request, len, skip } => {
                 self.skip_bytes = skip;
                 (request, len)

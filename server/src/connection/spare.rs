@@ -9,12 +9,13 @@ use crate::command::Step;
 
 pub struct SparePipelines {
     pipelines: Vec<(VecDeque<Step>, Timings)>,
-    room_bytes: usize,
+    held_bytes: usize,
+    limit_bytes: usize,
 }
 
 impl SparePipelines {
     pub fn new(limit_bytes: usize) -> Self {
-        Self { pipelines: Vec::new(), room_bytes: limit_bytes }
+        Self { pipelines: Vec::new(), held_bytes: 0, limit_bytes }
     }
 }
 
@@ -25,7 +26,7 @@ impl Connection {
             && let Some(pipeline) = spare.pipelines.pop()
         {
             (self.steps, self.timings) = pipeline;
-            spare.room_bytes += self.pipeline_bytes();
+            spare.held_bytes -= self.pipeline_bytes();
         }
     }
 
@@ -35,8 +36,8 @@ impl Connection {
             // The next step then goes to the front, which is the likeliest to be in the CPU's cache.
             self.steps.clear();
             let pipeline = (std::mem::take(&mut self.steps), std::mem::take(&mut self.timings));
-            if let Some(room_bytes) = spare.room_bytes.checked_sub(bytes) {
-                spare.room_bytes = room_bytes;
+            if spare.held_bytes + bytes <= spare.limit_bytes {
+                spare.held_bytes += bytes;
                 spare.pipelines.push(pipeline);
             }
         }

@@ -2,6 +2,7 @@
 //! sleep of a core that has nothing to do.
 
 mod connection_set;
+mod handover;
 mod loan;
 mod stalls;
 mod timeouts;
@@ -17,20 +18,23 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use connection_set::ConnectionSet;
 use core_affinity::CoreId;
+use handover::Draining;
+pub use handover::Handed;
 use loan::Loan;
 use stalls::Stalls;
 use turn_timer::TurnTimer;
-use windrow_engine::nonblocking::{Events, Now, Worker};
+use windrow_engine::nonblocking::{Events, Now, UnstartedWorker, Worker};
 
 use crate::command::Context;
-use crate::connection::{Connection, SparePipelines};
-use crate::instance::{CoreHandle, Instance, NewConnection};
+use crate::connection::{Connection, SparePipelines, Suspended};
+use crate::instance::{CoreHandle, Drain, Instance, NewConnection};
 use crate::metrics::ConnectionInfo;
 use crate::net::buffers::BufferPool;
 use crate::net::listen::Service;
 use crate::net::{
     Epoll, Net, NetKind, RECEIVE_BYTES, Readiness, ReceiveLimit, Uring, WithTls, WithUdp,
 };
+use crate::process::heap;
 
 /// A core keeps polling this long after its last work, because sleeping and waking cost about as
 /// much.
@@ -48,38 +52,61 @@ const THROTTLE_PERIOD_US: u64 = 500;
 /// How long clients have to take their last replies when the server stops.
 const DRAIN_US: u64 = 1_000_000;
 
-/// The body of a core's thread.
-pub fn run(
-    instance: &Instance,
-    number: usize,
-    cpu: Option<CoreId>,
-    engine: windrow_engine::nonblocking::UnstartedWorker,
-    net: NetKind,
-) -> Result<()> {
+/// What a core starts with.
+pub struct Start {
+    pub number: usize,
+    pub cpu: Option<CoreId>,
+    pub engine: UnstartedWorker,
+    pub net: NetKind,
+    /// Its share of the connections from before an upgrade.
+    pub inherited: Vec<(NewConnection, Suspended)>,
+}
+
+/// The body of a core's thread. Returns its connections if it ends for an upgrade.
+pub fn run(instance: &Instance, start: Start) -> Result<Vec<Handed>> {
+    let Start { number, cpu, engine, net, inherited } = start;
     if let Some(cpu) = cpu.filter(|&cpu| !core_affinity::set_for_current(cpu)) {
         tracing::warn!("cannot pin core {number} to CPU {}; it runs unpinned", cpu.id);
     }
     let handle = instance.cores.handle(number);
     let mut worker = engine.start();
-    let memory_bytes = instance.store.spare_bytes() / instance.cores.count();
     let limit = Rc::new(Cell::new(RECEIVE_BYTES));
     let served = match net {
         NetKind::Uring => {
-            let count = 1 << (memory_bytes / 8 / RECEIVE_BYTES).clamp(4, 128).ilog2();
-            let memory_bytes = memory_bytes.saturating_sub(usize::from(count) * RECEIVE_BYTES);
+            let count = 1 << (share_bytes(instance) / 8 / RECEIVE_BYTES).clamp(4, 128).ilog2();
             let net = Uring::new(Arc::clone(&handle.doorbell), count, Rc::clone(&limit));
-            net.and_then(|net| Core::new(instance, number, (net, limit), memory_bytes))
-                .map(|core| core.run(&mut worker))
+            let ring_bytes = usize::from(count) * RECEIVE_BYTES;
+            let core = net.and_then(|net| Core::new(instance, number, (net, limit), ring_bytes));
+            serve(instance, core, inherited, &mut worker)
         }
         NetKind::Epoll => {
             let net = Epoll::new(&handle.doorbell, Rc::clone(&limit));
-            net.and_then(|net| Core::new(instance, number, (net, limit), memory_bytes))
-                .map(|core| core.run(&mut worker))
+            let core = net.and_then(|net| Core::new(instance, number, (net, limit), 0));
+            serve(instance, core, inherited, &mut worker)
         }
     };
     instance.cores.stop();
     worker.close()?;
     served.context("cannot set a core's sockets up (raise `ulimit -l`, or use `--net epoll`)")
+}
+
+fn serve<N: Net>(
+    instance: &Instance,
+    mut core: io::Result<Core<'_, N>>,
+    inherited: Vec<(NewConnection, Suspended)>,
+    worker: &mut Worker,
+) -> io::Result<Vec<Handed>> {
+    if let Ok(core) = &mut core {
+        core.resume_connections(inherited, worker);
+    }
+    // Reclaim must not run before every large value that is under way is pinned again.
+    instance.cores.await_all();
+    core.map(|core| core.run(worker))
+}
+
+/// One core's share of the memory for connections.
+fn share_bytes(instance: &Instance) -> usize {
+    instance.store.spare_bytes() / instance.cores.count()
 }
 
 struct Core<'a, N> {
@@ -95,6 +122,11 @@ struct Core<'a, N> {
     opened_at_us: Vec<u64>,
     buffers: BufferPool,
     spare_pipelines: SparePipelines,
+    /// The store's spare memory when those two were last sized, and what the network keeps of the
+    /// core's share.
+    spare_bytes: usize,
+    net_bytes: usize,
+    draining: Draining,
     readiness: Readiness,
     receive_limit: ReceiveLimit,
     loan: Loan,
@@ -118,14 +150,20 @@ impl<'a, N: Net> Core<'a, N> {
         instance: &'a Instance,
         number: usize,
         (mut net, receive_limit): (N, ReceiveLimit),
-        memory_bytes: usize,
+        ring_bytes: usize,
     ) -> io::Result<Self> {
         let handle = instance.cores.handle(number);
         let readiness = Readiness::new()?;
         net.wake_on(readiness.as_fd())?;
-        let net = WithUdp::new(net, &instance.udp_sockets, memory_bytes)?;
-        let memory_bytes = memory_bytes - net.limit_bytes();
-        Ok(Self {
+        let net = WithUdp::new(
+            net,
+            &instance.udp_sockets,
+            share_bytes(instance).saturating_sub(ring_bytes),
+        )?;
+        let mut core = Self {
+            spare_bytes: 0,
+            net_bytes: ring_bytes + net.limit_bytes(),
+            draining: Draining::default(),
             instance,
             handle,
             number,
@@ -136,22 +174,35 @@ impl<'a, N: Net> Core<'a, N> {
             opened_at_us: Vec::new(),
             connections: Vec::new(),
             served_at_us: Vec::new(),
-            buffers: BufferPool::new(memory_bytes - memory_bytes / 8),
-            spare_pipelines: SparePipelines::new(memory_bytes / 8),
+            buffers: BufferPool::new(0),
+            spare_pipelines: SparePipelines::new(0),
             readiness,
             receive_limit,
             loan: Loan::default(),
             stalls: Stalls::default(),
             runnable: ConnectionSet::default(),
             await_engine: ConnectionSet::default(),
-            now_us: 0,
+            now_us: Now::read().monotonic_us(),
             stall_check_at_us: 0,
             idle_check_at_us: 0,
             ready_at_us: u64::MAX,
-        })
+        };
+        core.size_buffers();
+        Ok(core)
     }
 
-    fn run(mut self, worker: &mut Worker) {
+    /// Follows the memory limit. The network's buffers stay as the start has made them.
+    #[cold]
+    fn size_buffers(&mut self) {
+        self.spare_bytes = self.instance.store.spare_bytes();
+        let share_bytes = self.spare_bytes / self.instance.cores.count();
+        let bytes = share_bytes.saturating_sub(self.net_bytes).max(share_bytes / 4);
+        self.buffers.set_limit(bytes - bytes / 8);
+        self.spare_pipelines = SparePipelines::new(bytes / 8);
+        heap::trim();
+    }
+
+    fn run(mut self, worker: &mut Worker) -> Vec<Handed> {
         let mut events = Events::default();
         let mut worked_at_us = 0;
         let (mut drain_until_us, mut timer) = (None, TurnTimer::default());
@@ -169,22 +220,32 @@ impl<'a, N: Net> Core<'a, N> {
                 self.await_engine.drain().for_each(|id| self.runnable.add(id));
             }
             self.check_tenants();
+            if self.spare_bytes != self.instance.store.spare_bytes() {
+                self.size_buffers();
+            }
             worked |= self.take_new_connections();
             worked |= self.serve(worker);
             self.poll_sockets(Duration::ZERO);
             self.loan.adjust(&mut self.buffers.budget, &self.instance.store, self.now_us);
             self.close_stalled();
             self.close_idle(worker);
+            let drain = self.instance.cores.drain();
+            if drain != Drain::Nothing || drain != self.draining.drain {
+                self.drain(drain);
+            }
             // Only serving frees memory after this, so the core never sleeps on a queue that could move.
             self.buffers.budget.admit(|id| self.runnable.add(id));
             worked |= self.serve(worker);
             self.handle.finish_turn(self.buffers.bytes());
 
             if self.instance.cores.is_stopping() {
+                if self.instance.cores.is_handing_over() {
+                    return self.suspend_connections();
+                }
                 let until_us = *drain_until_us.get_or_insert_with(|| self.stop_receiving());
                 let drained = self.handle.connections() == 0 && self.net.plain.is_quiet();
                 if drained || !worker.is_ready() || self.now_us >= until_us {
-                    return;
+                    return Vec::new();
                 }
             } else if worked {
                 worked_at_us = self.now_us;
@@ -204,26 +265,32 @@ impl<'a, N: Net> Core<'a, N> {
     /// Takes on new connections and UDP requests. Returns whether there were any.
     fn take_new_connections(&mut self) -> bool {
         let mut any = false;
-        while let Some(NewConnection { socket, service }) = self.handle.take_connection() {
+        while let Some(connection) = self.handle.take_connection() {
             any = true;
-            let peer = ConnectionInfo::new(&socket, self.now_us);
-            let added = match self.instance.tls.as_ref().zip(service.tls) {
-                Some((tls, verify)) => self.net.add_secure(socket, tls.config(verify)),
-                None => self.net.add(socket),
-            };
-            match added.inspect(|&id| self.handle.connection_table.add(id, peer)) {
-                Ok(id) => self.open(id, service),
-                Err(cause) => {
-                    tracing::warn!("cannot serve a new connection: {cause}");
-                    self.handle.connection_closed();
-                }
-            }
+            self.add_socket(connection);
         }
         while let Some(id) = self.net.plain.next_exchange() {
             self.open(id, Service { tls: None, protocol: self.instance.limits.protocol });
             any = true;
         }
         any
+    }
+
+    /// Returns the connection's id, unless it cannot be served.
+    fn add_socket(&mut self, NewConnection { socket, service }: NewConnection) -> Option<usize> {
+        let peer = ConnectionInfo::new(&socket, self.now_us);
+        let added = match self.instance.tls.as_ref().zip(service.tls) {
+            Some((tls, verify)) => self.net.add_secure(socket, tls.config(verify)),
+            None => self.net.add(socket),
+        };
+        let added = added.inspect_err(|cause| {
+            tracing::warn!("cannot serve a new connection: {cause}");
+            self.handle.connection_closed();
+        });
+        let id = added.ok()?;
+        self.handle.connection_table.add(id, peer);
+        self.open(id, service);
+        Some(id)
     }
 
     fn open(&mut self, id: usize, service: Service) {
@@ -351,6 +418,7 @@ impl<'a, N: Net> Core<'a, N> {
             self.buffers.budget.close(id);
             self.readiness.reset(id);
             self.stalls.forget(id);
+            self.draining.connections.remove(&id);
             self.net.close(id, &[]);
             if self.net.plain.is_stream(id) {
                 self.handle.connection_closed();

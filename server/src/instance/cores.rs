@@ -3,9 +3,9 @@
 //! A core is a thread that serves its own connections. It may be pinned to one CPU.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Barrier};
 
 use crossbeam_queue::ArrayQueue;
 use windrow_engine::metrics::Counter;
@@ -17,6 +17,21 @@ use crate::net::listen::Service;
 
 /// How many accepted connections may wait for one core.
 const QUEUED_CONNECTIONS_MAX: usize = 1024;
+
+const RUNNING: u8 = 0;
+const STOPPING: u8 = 1;
+const HANDING_OVER: u8 = 2;
+
+/// What the cores bring to an end before an upgrade in place, because it cannot be handed over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Drain {
+    #[default]
+    Nothing,
+    /// The TLS connections that are in the middle of a request, which may take long.
+    Busy,
+    /// Every TLS connection, and every request over UDP.
+    Everything,
+}
 
 /// An accepted socket on its way to a core.
 #[derive(Debug)]
@@ -33,6 +48,8 @@ pub struct CoreHandle {
     buffer_bytes: AtomicUsize,
     turns: Counter,
     longest_turn_us: AtomicU64,
+    /// The [`Drain`] that it has completed.
+    drained: AtomicU8,
     pub doorbell: Arc<Doorbell>,
     pub counters: Counters,
     pub latency: Latency,
@@ -47,6 +64,7 @@ impl CoreHandle {
             buffer_bytes: AtomicUsize::new(0),
             turns: Counter::default(),
             longest_turn_us: AtomicU64::new(0),
+            drained: AtomicU8::new(Drain::Nothing as u8),
             doorbell,
             counters: Counters::default(),
             latency: Latency::default(),
@@ -59,6 +77,15 @@ impl CoreHandle {
     pub fn take_connection(&self) -> Option<NewConnection> {
         // The core asks on every turn, and `is_empty` avoids the memory fence of `pop`.
         if self.queue.is_empty() { None } else { self.queue.pop() }
+    }
+
+    /// Counts a connection that the core has from before an upgrade.
+    pub fn connection_inherited(&self) {
+        self.connections.fetch_add(1, Relaxed);
+    }
+
+    pub fn note_drained(&self, drain: Drain) {
+        self.drained.store(drain as u8, Release);
     }
 
     pub fn connection_closed(&self) {
@@ -96,16 +123,21 @@ pub struct Cores {
     handles: Vec<CoreHandle>,
     accepted_connections: AtomicU64,
     rejected_connections: AtomicU64,
-    stopping: AtomicBool,
+    state: AtomicU8,
+    drain: AtomicU8,
+    started: Barrier,
 }
 
 impl Cores {
     pub fn new(doorbells: impl Iterator<Item = Arc<Doorbell>>) -> Self {
+        let handles: Vec<_> = doorbells.map(CoreHandle::new).collect();
         Self {
-            handles: doorbells.map(CoreHandle::new).collect(),
+            started: Barrier::new(handles.len()),
+            handles,
             accepted_connections: AtomicU64::new(0),
             rejected_connections: AtomicU64::new(0),
-            stopping: AtomicBool::new(false),
+            state: AtomicU8::new(RUNNING),
+            drain: AtomicU8::new(Drain::Nothing as u8),
         }
     }
 
@@ -170,13 +202,46 @@ impl Cores {
         self.iter().for_each(|core| core.doorbell.ring());
     }
 
-    /// Tells every core, awake or asleep, to answer the requests that it has and then end.
-    pub fn stop(&self) {
-        self.stopping.store(true, Release);
+    /// Blocks until every core has called this.
+    pub fn await_all(&self) {
+        self.started.wait();
+    }
+
+    pub fn set_drain(&self, drain: Drain) {
+        self.drain.store(drain as u8, Release);
         self.wake();
     }
 
+    #[inline]
+    pub fn drain(&self) -> Drain {
+        [Drain::Nothing, Drain::Busy, Drain::Everything][usize::from(self.drain.load(Acquire))]
+    }
+
+    pub fn are_drained(&self) -> bool {
+        self.iter().all(|core| core.drained.load(Acquire) == self.drain() as u8)
+    }
+
+    /// Tells every core, awake or asleep, to answer the requests that it has and then end.
+    pub fn stop(&self) {
+        self.end(STOPPING);
+    }
+
+    /// Tells every core to suspend its connections and end, unless they are stopping already.
+    pub fn hand_over(&self) {
+        self.end(HANDING_OVER);
+    }
+
+    fn end(&self, state: u8) {
+        let _ = self.state.compare_exchange(RUNNING, state, Release, Relaxed);
+        self.wake();
+    }
+
+    /// Whether the cores are ending, in either way.
     pub fn is_stopping(&self) -> bool {
-        self.stopping.load(Acquire)
+        self.state.load(Acquire) != RUNNING
+    }
+
+    pub fn is_handing_over(&self) -> bool {
+        self.state.load(Acquire) == HANDING_OVER
     }
 }

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod cores;
+mod memory_limit;
 mod reloads;
 mod settings;
 mod totals;
@@ -10,8 +11,9 @@ use std::net::UdpSocket;
 use std::time::Instant;
 
 pub use cluster::Cluster;
-pub use cores::{CoreHandle, Cores, NewConnection};
-pub use reloads::{Refresh, Reload, Reloads};
+pub use cores::{CoreHandle, Cores, Drain, NewConnection};
+pub use memory_limit::MemoryLimit;
+pub use reloads::{Outcome, Reload, Reloads};
 pub use settings::{Limits, Listening};
 use windrow_engine::nonblocking::Store;
 
@@ -24,6 +26,7 @@ use crate::storage::health::HealthMonitor;
 pub struct Instance {
     pub store: Store,
     pub limits: Limits,
+    pub memory_limit: MemoryLimit,
     pub access: Access,
     pub tls: Option<Tls>,
     pub cluster: Option<Cluster>,

@@ -1,4 +1,5 @@
-//! Asks for files to be read again. That blocks, so a thread of its own does it.
+//! Asks for files to be read again, or for another memory limit. Both block, so a thread of its own
+//! does them.
 
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 use std::task::Poll;
@@ -6,14 +7,19 @@ use std::time::{Duration, Instant};
 
 /// How many requests may wait for the thread.
 const REQUESTS_MAX: usize = 64;
-/// How long a client waits for the certificates to be read.
-const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a client waits for the thread.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Takes the outcome of a request, and the cause if it has failed.
+type Reporter = SyncSender<Result<(), String>>;
 
 pub enum Reload {
     /// What SIGHUP asks for.
     Everything,
-    /// What `refresh_certs` asks for. The sender is told whether they could be read.
-    Certificates(SyncSender<bool>),
+    /// What `refresh_certs` asks for.
+    Certificates(Reporter),
+    /// What `cache_memlimit` asks for, in bytes.
+    MemoryLimit(u64, Reporter),
 }
 
 pub struct Reloads(SyncSender<Reload>);
@@ -30,29 +36,29 @@ impl Reloads {
         self.0.try_send(Reload::Everything).is_ok()
     }
 
-    pub fn certificates(&self) -> Refresh {
-        let (sender, outcome) = sync_channel(1);
+    pub fn ask(&self, request: impl FnOnce(Reporter) -> Reload) -> Outcome {
+        let (reporter, receiver) = sync_channel(1);
         // A request that finds no room is dropped, which its receiver sees.
-        let _ = self.0.try_send(Reload::Certificates(sender));
-        Refresh { outcome, started: Instant::now() }
+        let _ = self.0.try_send(request(reporter));
+        Outcome { receiver, started: Instant::now() }
     }
 }
 
-/// A refresh of the certificates that has been asked for.
-pub struct Refresh {
-    outcome: Receiver<bool>,
+/// The outcome of a client's request, once it is known.
+pub struct Outcome {
+    receiver: Receiver<Result<(), String>>,
     started: Instant,
 }
 
-impl Refresh {
-    /// Whether it has succeeded.
-    pub fn poll(&self) -> Poll<bool> {
-        match self.outcome.try_recv() {
-            Ok(has_succeeded) => Poll::Ready(has_succeeded),
-            Err(TryRecvError::Empty) if self.started.elapsed() < REFRESH_TIMEOUT => Poll::Pending,
+impl Outcome {
+    pub fn poll(&self) -> Poll<Result<(), String>> {
+        match self.receiver.try_recv() {
+            Ok(outcome) => Poll::Ready(outcome),
+            Err(TryRecvError::Empty) if self.started.elapsed() < TIMEOUT => Poll::Pending,
             Err(_) => {
-                tracing::warn!("reading the certificates takes too long; check their file system");
-                Poll::Ready(false)
+                let cause = "a reload takes too long, and may yet finish; check the file systems";
+                tracing::warn!("{cause}");
+                Poll::Ready(Err(cause.to_owned()))
             }
         }
     }

@@ -9,7 +9,6 @@ use crate::protocol::Protocol;
 /// The limits that the command line sets.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub memory_bytes: u64,
     pub connections: usize,
     pub item_bytes: u64,
     pub evict: bool,
@@ -30,7 +29,7 @@ pub struct Limits {
 }
 
 /// Where clients reach the server.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Listening {
     pub tcp: Vec<SocketAddr>,
     pub udp: Vec<SocketAddr>,

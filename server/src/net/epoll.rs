@@ -12,7 +12,9 @@ use rustix::net::{RecvFlags, SendFlags};
 use slab::Slab;
 use windrow_engine::nonblocking::Doorbell;
 
-use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit, append_input, send_final_bytes};
+use super::{
+    Detached, Event, Net, RECEIVE_BYTES, ReceiveLimit, append_input, send_final_bytes, unsent_of,
+};
 
 /// The id of the doorbell and the UDP sockets. No stream has it, so its events only end a wait.
 const WAKE: u64 = u64::MAX;
@@ -149,6 +151,13 @@ impl Net for Epoll {
 
     fn close(&mut self, id: usize, final_bytes: &[u8]) {
         send_final_bytes(&self.sockets.remove(id).fd, final_bytes);
+    }
+
+    fn detach(&mut self, _: impl FnMut(usize, Event<'_>)) -> Vec<Detached> {
+        let sockets = std::mem::take(&mut self.sockets).into_iter();
+        sockets
+            .map(|(id, one)| Detached { id, socket: one.fd, unsent: unsent_of(one.sending) })
+            .collect()
     }
 
     fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::tls_config::Verify;
 use crate::protocol::Protocol;
@@ -42,10 +42,39 @@ pub struct Bound {
     pub service: Service,
 }
 
+/// The sockets that the server had before an upgrade in place. Those that nothing takes are closed.
+#[derive(Default)]
+pub struct Inherited(pub Vec<Socket>);
+
+impl Inherited {
+    /// The first socket of this kind whose own address is wanted.
+    pub fn take(&mut self, kind: Type, is_wanted: impl Fn(SockAddr) -> bool) -> Option<Socket> {
+        let suits = |socket: &mut Socket| {
+            socket.r#type().ok() == Some(kind) && socket.local_addr().is_ok_and(&is_wanted)
+        };
+        self.0.extract_if(.., suits).next()
+    }
+
+    /// The socket that is bound to `address`, where port 0 is any.
+    pub fn take_bound(&mut self, kind: Type, address: SocketAddr) -> Option<Socket> {
+        let is_it =
+            |own: SocketAddr| own.ip() == address.ip() && [0, own.port()].contains(&address.port());
+        self.take(kind, |own| own.as_socket().is_some_and(is_it))
+    }
+}
+
 /// Listens on each of `endpoints`. With port 0 the first socket takes any port, and the others the
 /// same.
-pub fn tcp(endpoints: &[Endpoint], port: u16, backlog: i32) -> Result<Vec<Bound>> {
+pub fn tcp(
+    endpoints: &[Endpoint],
+    port: u16,
+    backlog: i32,
+    inherited: &mut Inherited,
+) -> Result<Vec<Bound>> {
     bind_all(endpoints, port, "-p", |address| {
+        if let Some(socket) = inherited.take_bound(Type::STREAM, address) {
+            return socket.listen(backlog).map(|()| socket);
+        }
         let socket = new_socket(address, Type::STREAM)?;
         socket.set_reuse_address(true)?;
         // Accepted sockets inherit these two.
@@ -58,8 +87,11 @@ pub fn tcp(endpoints: &[Endpoint], port: u16, backlog: i32) -> Result<Vec<Bound>
 }
 
 /// Binds UDP sockets, with the same rules for hosts and ports as [`tcp`].
-pub fn udp(endpoints: &[Endpoint], port: u16) -> Result<Vec<Bound>> {
+pub fn udp(endpoints: &[Endpoint], port: u16, inherited: &mut Inherited) -> Result<Vec<Bound>> {
     bind_all(endpoints, port, "-U", |address| {
+        if let Some(socket) = inherited.take_bound(Type::DGRAM, address) {
+            return Ok(socket);
+        }
         let socket = new_socket(address, Type::DGRAM)?;
         socket.set_recv_buffer_size(UDP_QUEUE_BYTES)?;
         socket.set_send_buffer_size(UDP_QUEUE_BYTES)?;
@@ -83,7 +115,7 @@ fn bind_all(
     endpoints: &[Endpoint],
     mut usual_port: u16,
     port_flag: &str,
-    bind: impl Fn(SocketAddr) -> io::Result<Socket>,
+    mut bind: impl FnMut(SocketAddr) -> io::Result<Socket>,
 ) -> Result<Vec<Bound>> {
     let mut sockets: Vec<Bound> = Vec::new();
     for Endpoint { host, port, service } in endpoints {

@@ -78,6 +78,13 @@ pub enum Event<'a> {
     Broken,
 }
 
+/// A socket that the network has given up, with the part of a send that has not gone.
+pub struct Detached {
+    pub id: usize,
+    pub socket: OwnedFd,
+    pub unsent: Vec<u8>,
+}
+
 /// One core's sockets, each known by a small id. A socket has at most one receive and one send
 /// outstanding, which gives backpressure.
 pub trait Net {
@@ -108,6 +115,10 @@ pub trait Net {
     /// close alert, are sent only if that would not block.
     fn close(&mut self, id: usize, final_bytes: &[u8]);
 
+    /// Gives up every stream, and leaves it open. What is received until then is reported. Streams
+    /// with TLS must have been closed.
+    fn detach(&mut self, report: impl FnMut(usize, Event<'_>)) -> Vec<Detached>;
+
     /// Starts what was asked for, and reports what has happened. If nothing has, it waits up to
     /// `timeout` for that or for the core's doorbell.
     fn poll(&mut self, timeout: Duration, report: impl FnMut(usize, Event<'_>));
@@ -118,6 +129,10 @@ fn append_input(socket: &OwnedFd, into: &mut Vec<u8>, bytes_max: usize) {
     into.resize(start + bytes_max, 0);
     let received = rustix::net::recv(socket, &mut into[start..], RecvFlags::DONTWAIT);
     into.truncate(start + received.map_or(0, |(count, _)| count));
+}
+
+fn unsent_of(sending: Option<(Vec<u8>, usize)>) -> Vec<u8> {
+    sending.map(|(mut bytes, sent)| bytes.split_off(sent)).unwrap_or_default()
 }
 
 fn send_final_bytes(socket: &OwnedFd, words: &[u8]) {

@@ -92,7 +92,7 @@ impl Readiness {
 
     pub fn accept_any_input(&mut self, id: usize, socket: BorrowedFd<'_>) {
         if std::mem::take(&mut self.watches[id].has_low_water) {
-            set_option(socket, libc::SO_RCVLOWAT, 1);
+            clear_low_water(socket);
         }
     }
 
@@ -141,6 +141,11 @@ impl AsFd for Readiness {
 }
 
 const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+
+/// Undoes [`Readiness::has_input`] on a socket that another program has watched.
+pub fn clear_low_water(socket: BorrowedFd<'_>) {
+    set_option(socket, libc::SO_RCVLOWAT, 1);
+}
 
 /// How many bytes the kernel holds from the client, and for it.
 pub fn queued_bytes(socket: BorrowedFd<'_>) -> [u64; 2] {

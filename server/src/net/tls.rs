@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use rustls::ServerConfig;
 
 use super::tls_session::{HEADER_BYTES, Session};
-use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit};
+use super::{Detached, Event, Net, RECEIVE_BYTES, ReceiveLimit};
 use crate::access::Digest;
 use crate::net::tls_config::failure;
 
@@ -261,6 +261,10 @@ impl<N: Net> Net for WithTls<N> {
         stream.session.close();
         self.plain
             .close(id, &if stream.sending { Vec::new() } else { stream.session.take_output() });
+    }
+
+    fn detach(&mut self, report: impl FnMut(usize, Event<'_>)) -> Vec<Detached> {
+        self.plain.detach(report)
     }
 
     fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {

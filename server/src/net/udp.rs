@@ -13,7 +13,7 @@ use std::time::Duration;
 use slab::Slab;
 use socket2::SockRef;
 
-use super::{Event, Net, RECEIVE_BYTES, udp_frame};
+use super::{Detached, Event, Net, RECEIVE_BYTES, udp_frame};
 use crate::protocol::Protocol;
 
 /// A core's requests in flight. The rest wait in the socket, which drops what it cannot hold.
@@ -271,6 +271,14 @@ impl<N: Net> Net for WithUdp<'_, N> {
                 self.closed.push_back(id);
             }
         }
+    }
+
+    fn detach(&mut self, mut report: impl FnMut(usize, Event<'_>)) -> Vec<Detached> {
+        let first_stream = self.first_stream;
+        let mut detached =
+            self.streams.detach(|stream, event| report(first_stream + stream, event));
+        detached.iter_mut().for_each(|one| one.id += first_stream);
+        detached
     }
 
     fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {

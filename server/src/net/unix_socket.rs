@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -27,6 +27,18 @@ pub fn listen(path: &Path, permissions: u32, backlog: i32) -> Result<(Socket, So
         socket.listen(backlog).map(|()| (socket, file))
     };
     listen().with_context(|| format!("cannot listen at {} (change -s)", path.display()))
+}
+
+impl SocketFile {
+    /// The file of a socket that the server had before an upgrade in place.
+    pub fn of(socket: &Socket) -> Option<Self> {
+        std::path::absolute(socket.local_addr().ok()?.as_pathname()?).ok().map(Self)
+    }
+
+    pub fn set_permissions(&self, permissions: u32) -> Result<()> {
+        fs::set_permissions(&self.0, fs::Permissions::from_mode(permissions & 0o777))
+            .with_context(|| format!("cannot give {} the permissions of -a", self.0.display()))
+    }
 }
 
 /// Removes the socket of a server that was killed, and nothing else.

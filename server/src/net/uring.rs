@@ -7,14 +7,16 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use io_uring::types::{Fd, SubmitArgs, Timespec};
+use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use rustix::net::Shutdown;
 use slab::Slab;
 use windrow_engine::nonblocking::Doorbell;
 
 use super::receive_ring::{GROUP, ReceiveRing};
-use super::{Event, Net, RECEIVE_BYTES, ReceiveLimit, append_input, send_final_bytes};
+use super::{
+    Detached, Event, Net, RECEIVE_BYTES, ReceiveLimit, append_input, send_final_bytes, unsent_of,
+};
 
 const SUBMISSIONS: u32 = 512;
 const COMPLETIONS: u32 = 4096;
@@ -33,6 +35,8 @@ struct Socket {
     sending: Option<(Vec<u8>, usize)>,
     /// The socket was closed, and is kept only until the kernel has completed its requests.
     closed: bool,
+    /// The rest of a send that was cancelled.
+    unsent: Vec<u8>,
 }
 
 pub struct Uring {
@@ -41,6 +45,8 @@ pub struct Uring {
     sockets: Slab<Socket>,
     doorbell: Arc<Doorbell>,
     doorbell_armed: bool,
+    /// Requests are being cancelled, so none is made again.
+    is_detaching: bool,
     limit: ReceiveLimit,
 }
 
@@ -63,7 +69,15 @@ impl Uring {
             builder.clone().setup_single_issuer().setup_defer_taskrun().build(SUBMISSIONS);
         let ring = deferred.or_else(|_| builder.build(SUBMISSIONS))?;
         let buffers = ReceiveRing::register(&ring, buffers)?;
-        Ok(Self { ring, buffers, sockets: Slab::new(), doorbell, doorbell_armed: false, limit })
+        Ok(Self {
+            ring,
+            buffers,
+            sockets: Slab::new(),
+            doorbell,
+            doorbell_armed: false,
+            is_detaching: false,
+            limit,
+        })
     }
 
     fn push(&mut self, entry: &squeue::Entry) {
@@ -101,7 +115,7 @@ impl Uring {
         }
         if entry.user_data() & WAKE_BIT != 0 {
             // The kernel ends a repeating poll when completions overflow.
-            if !cqueue::more(entry.flags()) {
+            if !cqueue::more(entry.flags()) && !self.is_detaching {
                 self.push_wake(entry.user_data() as RawFd);
             }
             return;
@@ -115,11 +129,18 @@ impl Uring {
             }
         };
         let count = usize::try_from(entry.result()).ok();
-        let again = open && matches!(-entry.result(), libc::ENOBUFS | libc::EAGAIN | libc::EINTR);
+        let again = open
+            && matches!(
+                -entry.result(),
+                libc::ENOBUFS | libc::EAGAIN | libc::EINTR | libc::ECANCELED
+            );
         if entry.user_data() & SEND_BIT != 0 {
             let (bytes, sent) = socket.sending.as_mut().expect("a send was in flight");
             *sent += count.unwrap_or(0);
             if again || (open && count.is_some() && *sent < bytes.len()) {
+                if self.is_detaching {
+                    socket.unsent = unsent_of(socket.sending.take());
+                }
                 return self.push_send(id);
             }
             let (bytes, _) = socket.sending.take().expect("matched above");
@@ -134,6 +155,7 @@ impl Uring {
                 self.buffers.provide(buffer, self.limit.get());
             }
             match count {
+                None if again && self.is_detaching => {}
                 None if again => return self.push_receive(id, 0),
                 None => report(Event::Broken),
                 Some(0) => report(Event::Ended),
@@ -154,7 +176,14 @@ impl Uring {
 
 impl Net for Uring {
     fn add(&mut self, fd: OwnedFd) -> io::Result<usize> {
-        Ok(self.sockets.insert(Socket { fd, receiving: false, sending: None, closed: false }))
+        let unsent = Vec::new();
+        Ok(self.sockets.insert(Socket {
+            fd,
+            receiving: false,
+            sending: None,
+            closed: false,
+            unsent,
+        }))
     }
 
     fn wake_on(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
@@ -189,6 +218,17 @@ impl Net for Uring {
             let _ = rustix::net::shutdown(&socket.fd, Shutdown::Both);
         }
         self.release_if_done(id);
+    }
+
+    fn detach(&mut self, mut report: impl FnMut(usize, Event<'_>)) -> Vec<Detached> {
+        self.is_detaching = true;
+        while self.sockets.iter().any(|(_, socket)| socket.receiving || socket.sending.is_some()) {
+            // Its completion means as little as that of a poll.
+            self.push(&opcode::AsyncCancel2::new(CancelBuilder::any()).build().user_data(WAKE_BIT));
+            self.poll(Duration::from_millis(1), &mut report);
+        }
+        let sockets = std::mem::take(&mut self.sockets).into_iter();
+        sockets.map(|(id, one)| Detached { id, socket: one.fd, unsent: one.unsent }).collect()
     }
 
     fn poll(&mut self, timeout: Duration, mut report: impl FnMut(usize, Event<'_>)) {

@@ -34,6 +34,14 @@ impl LogFile {
     }
 }
 
+/// Makes `path` the log file of a daemon that has been upgraded in place. It usually is already.
+pub fn resume(path: &Path) {
+    if let Ok(path) = std::path::absolute(path) {
+        IN_USE.get_or_init(|| path);
+        reopen();
+    }
+}
+
 /// Goes on in a new file if the log has been rotated. If that fails, the old one stays in use.
 pub fn reopen() {
     let Some(path) = IN_USE.get() else { return };

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 const LINES_MAX: usize = 1024;
 /// A longer line is cut.
 const LINE_BYTES_MAX: usize = 2 << 10;
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct LogQueue {
     lines: SyncSender<Vec<u8>>,
@@ -29,7 +28,11 @@ impl LogQueue {
         let ((lines, queue), counts) = (sync_channel(LINES_MAX), Arc::<Counts>::default());
         let shared = Arc::clone(&counts);
         let thread = std::thread::Builder::new().name("log".to_owned());
-        thread.spawn(move || write_lines(&queue, out, &shared))?;
+        thread.spawn(move || {
+            // This thread lasts until an `exec`, and a signal that it took just before would be lost.
+            super::signals::set_blocked(true);
+            write_lines(&queue, out, &shared)
+        })?;
         Ok(Self { lines, counts })
     }
 
@@ -45,11 +48,9 @@ impl LogQueue {
     }
 
     /// Waits until the lines so far are written, unless that takes too long.
-    pub fn flush(&self) {
+    pub fn flush(&self, timeout: Duration) {
         let (queued, start) = (self.counts.queued.load(Ordering::Relaxed), Instant::now());
-        while self.counts.written.load(Ordering::Acquire) < queued
-            && start.elapsed() < FLUSH_TIMEOUT
-        {
+        while self.counts.written.load(Ordering::Acquire) < queued && start.elapsed() < timeout {
             std::thread::sleep(Duration::from_millis(1));
         }
     }

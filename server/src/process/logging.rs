@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::fmt;
@@ -48,7 +49,11 @@ pub fn write_in_background() -> io::Result<()> {
 }
 
 pub fn flush() {
-    QUEUE.get().inspect(|queue| queue.flush());
+    flush_within(Duration::from_secs(5));
+}
+
+pub fn flush_within(timeout: Duration) {
+    QUEUE.get().inspect(|queue| queue.flush(timeout));
 }
 
 /// What the `verbosity` command does.

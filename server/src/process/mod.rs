@@ -10,6 +10,7 @@ pub mod logging;
 pub mod numa;
 pub mod pid_file;
 pub mod pinning;
+pub mod program;
 pub mod signals;
 pub mod stall_detector;
 pub mod systemd;

@@ -16,6 +16,11 @@ pub fn ready() {
     tell(&[NotifyState::Ready, NotifyState::Status("serving")]);
 }
 
+/// Sets the line that `systemctl status` shows.
+pub fn status(status: &str) {
+    tell(&[NotifyState::Status(status)]);
+}
+
 pub fn stopping() {
     tell(&[NotifyState::Stopping, NotifyState::Status("stopping")]);
 }

@@ -19,6 +19,7 @@ pub use request::{
     Arithmetic, Command, Deletion, Dialect, Exptime, Login, Parsed, Payload, Request, Retrieval,
     Span, Storage, StoreMode,
 };
+use serde::{Deserialize, Serialize};
 
 /// What `version` answers. Clients parse it, and choose their features by it.
 pub const MEMCACHED_VERSION: &str = "1.6.45";
@@ -26,7 +27,7 @@ pub const MEMCACHED_VERSION: &str = "1.6.45";
 pub const CLASS: u64 = 1;
 
 /// What a connection speaks. Meta commands are part of the text protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Protocol {
     Text,
     Binary,
@@ -55,6 +56,16 @@ impl Request {
         {
             let decoded = meta::decode_key(encoded.of(bytes)).expect("the parser has checked it");
             bytes[key.start as usize..][..decoded.len()].copy_from_slice(&decoded);
+        }
+    }
+
+    /// Undoes [`Self::decode_key`]. A key has only one valid encoding.
+    pub fn encode_key(&self, bytes: &mut [u8]) {
+        if let (Dialect::Meta { encoded_key: Some(place), .. }, Some(key)) =
+            (self.dialect, self.command.key())
+        {
+            let encoded = meta::encode_key(key.of(bytes));
+            bytes[place.start as usize..][..encoded.len()].copy_from_slice(encoded.as_bytes());
         }
     }
 

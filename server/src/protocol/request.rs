@@ -211,6 +211,8 @@ pub enum Command {
     Dump(super::text::Dump),
     Version,
     Verbosity(u32),
+    /// `cache_memlimit`, with its number of MiB.
+    MemoryLimit(u32),
     Login(Login),
     /// The list of SASL mechanisms.
     Mechanisms,

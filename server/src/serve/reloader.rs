@@ -1,4 +1,4 @@
-//! The thread that reads files again, so that no core waits for a file system.
+//! The thread that reads files again and changes the memory limit, so that no core waits for that.
 
 use std::io;
 use std::sync::Arc;
@@ -23,9 +23,14 @@ pub fn start(instance: &Arc<Instance>, requests: Receiver<Reload>) -> io::Result
             let Some(instance) = instance.upgrade() else { return };
             match request {
                 Ok(Reload::Everything) => reload(&instance),
-                Ok(Reload::Certificates(outcome)) => {
-                    // The client may have gone.
-                    let _ = outcome.try_send(instance.tls.as_ref().is_some_and(Tls::refresh));
+                // A client may have gone before its outcome is known.
+                Ok(Reload::Certificates(reporter)) => {
+                    let is_done = instance.tls.as_ref().is_some_and(Tls::refresh);
+                    let _ = reporter.try_send(is_done.then_some(()).ok_or_else(String::new));
+                }
+                Ok(Reload::MemoryLimit(bytes, reporter)) => {
+                    let outcome = instance.set_memory_limit(bytes);
+                    let _ = reporter.try_send(outcome.map_err(|error| error.to_string()));
                 }
                 Err(_) if instance.access.users.is_outdated() => instance.access.users.reload(),
                 Err(_) => {}

@@ -1,13 +1,14 @@
 //! Opens the store that the flags describe.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use windrow_engine::DeviceSpec;
-use windrow_engine::nonblocking::{Store, UnstartedWorker};
+use windrow_engine::nonblocking::{Handover, Store, UnstartedWorker};
 use windrow_engine::tools::resize_and_open;
 
+use super::upgrade::Origin;
 use crate::cli::ServeOptions;
 use crate::process::systemd;
 use crate::process::user::RunAs;
@@ -16,22 +17,22 @@ use crate::storage::default_path;
 /// How often the progress of a resize is reported.
 const REPORT_PERIOD: Duration = Duration::from_secs(2);
 
-/// `port` is the first port that was bound; a server on a Unix socket has none.
+/// `handover` is the store from before an upgrade in place.
 pub fn open(
     options: &ServeOptions,
-    port: Option<u16>,
+    (origin, handover): (&Origin, Option<Handover>),
     cores: usize,
     user: &mut RunAs,
 ) -> Result<(Store, Vec<UnstartedWorker>)> {
-    let default = options.devices().is_empty().then(|| default_store(options, port)).transpose()?;
-    let default = default.map(|path| DeviceSpec::path(path, None));
+    if let Some(handover) = handover {
+        return Ok(Store::take_over(&options.config(devices(options, origin), cores)?, handover)?);
+    }
     // The list depends on what the paths hold, which only the user may be able to see.
-    let devices = || options.devices().into_iter().chain(default.clone()).collect::<Vec<_>>();
-    for path in devices().iter().filter_map(DeviceSpec::as_path) {
+    for path in devices(options, origin).iter().filter_map(DeviceSpec::as_path) {
         user.switch_if_denied(path)?;
     }
-    let mut reported = Instant::now();
-    let (store, workers) = resize_and_open(&options.config(devices(), cores)?, &mut |done| {
+    let (config, mut reported) = (options.config(devices(options, origin), cores)?, Instant::now());
+    let (store, workers) = resize_and_open(&config, &mut |done| {
         if reported.elapsed() >= REPORT_PERIOD {
             reported = Instant::now();
             let status = format!("resizing: {:.0}%", done * 100.0);
@@ -39,21 +40,34 @@ pub fn open(
             systemd::starting(&status);
         }
     })?;
-    ensure!(
-        options.max_item_size <= store.value_bytes_max(),
-        "this store takes values of up to {} bytes; lower -I, or use a larger device",
-        store.value_bytes_max()
-    );
+    check_item_size(options, store.value_bytes_max())?;
     Ok((store, workers))
 }
 
-/// The store's path when no device is named.
-fn default_store(options: &ServeOptions, port: Option<u16>) -> Result<PathBuf> {
+pub fn devices(options: &ServeOptions, origin: &Origin) -> Vec<DeviceSpec> {
+    let named = options.devices();
+    match &origin.default_store {
+        Some(path) if named.is_empty() => vec![DeviceSpec::path(path, None)],
+        _ => named,
+    }
+}
+
+pub fn check_item_size(options: &ServeOptions, value_bytes_max: u64) -> Result<()> {
+    ensure!(
+        options.max_item_size <= value_bytes_max,
+        "this store takes values of up to {value_bytes_max} bytes; lower -I, or use a larger device"
+    );
+    Ok(())
+}
+
+/// The store's path if no device is named. `port` is the first port that was bound.
+pub fn default_store(options: &ServeOptions, port: Option<u16>) -> Result<Option<OsString>> {
     let path = match (&options.memory_file, &options.unix_socket) {
+        _ if !options.devices().is_empty() => return Ok(None),
         (Some(file), _) => default_path::beside(file),
         (None, Some(socket)) => default_path::for_socket(socket)?,
         (None, None) => default_path::for_port(port.expect("something is listened on"))?,
     };
     tracing::info!("no --device was given, so the store is {}", path.display());
-    Ok(path)
+    Ok(Some(path.into()))
 }

@@ -79,10 +79,23 @@ def handshakes() -> None:
             print("no", end=" ")
 
 
+def upgrade() -> None:
+    """Finishes a request once standard input ends, by when the server is being upgraded."""
+    idle, busy = connect(context()), connect(context())
+    request = b"set slow 0 0 %d\r\n%b\r\n" % (len(LARGE), LARGE)
+    busy.sendall(request[:200_000])
+    expect(exchange(idle, b""), b"")
+    print("half sent", flush=True)
+    sys.stdin.read()
+    busy.sendall(request[200_000:])
+    expect([busy.recv(100), busy.recv(100), idle.recv(100)], [b"STORED\r\n", b"", b""])
+    expect(exchange(connect(context()), b"get slow\r\n").count(LARGE), 1)
+
+
 def name() -> None:
     certificate = connect(context()).getpeercert() or {}
     print(certificate["subject"][0][0][1])
 
 
-PARTS = {"traffic": traffic, "awkward": awkward, "handshakes": handshakes, "name": name}
+PARTS = {part.__name__: part for part in (traffic, awkward, handshakes, upgrade, name)}
 PARTS[sys.argv[2]]()

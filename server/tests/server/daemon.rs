@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getsid, pidfd_open, pidfd_send_signal};
 
-use crate::support::{Client, Setup, eventually};
+use crate::support::{Client, Setup, WINDROW, eventually, output_of};
 
 /// A process that is not the test's child. It is killed when dropped.
 struct Daemon(std::os::fd::OwnedFd);
@@ -63,6 +64,35 @@ fn sighup_makes_a_daemon_go_on_in_a_new_log_file() {
     eventually("the log is reopened", || holds("log", "reopened the log file"));
     daemon.stop();
     assert!(holds("log", "stopped cleanly") && !holds("log.1", "stopped cleanly"));
+}
+
+#[test]
+fn a_daemon_that_has_left_root_and_its_folder_is_upgraded_in_place() {
+    // The user must be able to run the binary, and to write the pid file. The store is root's alone.
+    let (setup, run) = (Setup::new(), tempfile::tempdir().unwrap());
+    fs::set_permissions(run.path(), fs::Permissions::from_mode(0o777)).unwrap();
+    output_of(Command::new("cp").arg(WINDROW).arg(run.path()));
+    fs::write(run.path().join("conf"), "-u nobody\n-P pid\n").unwrap();
+    let mut command = Command::new("./windrow");
+    command.args("-d --logfile log --config conf -p -1 --device".split(' '));
+    command.arg(setup.path("store:16M"));
+    let said = String::from_utf8(command.current_dir(&run).output().unwrap().stderr).unwrap();
+    let id = fs::read_to_string(run.path().join("pid")).unwrap().trim().parse().unwrap();
+    let daemon = Daemon(pidfd_open(Pid::from_raw(id).unwrap(), PidfdFlags::empty()).unwrap());
+    let address = said.lines().find_map(|line| line.split_once("listening on ")).unwrap().1;
+    let mut client = Client::connect(address.parse().unwrap());
+    client.set("k", b"value");
+
+    let log = || fs::read_to_string(run.path().join("log")).unwrap();
+    for upgrades in 1..=2 {
+        pidfd_send_signal(&daemon.0, Signal::USR2).unwrap();
+        eventually("the upgrade ends", || log().matches("upgraded").count() == upgrades);
+        assert_eq!(log().matches("the index was kept").count(), upgrades, "{}", log());
+    }
+    assert_eq!((client.get("k").unwrap(), client.stat("pid")), (b"value".to_vec(), id as u64));
+    assert_eq!(fs::read_link(format!("/proc/{id}/cwd")).unwrap().as_os_str(), "/");
+    daemon.stop();
+    assert!(!run.path().join("pid").exists());
 }
 
 #[test]

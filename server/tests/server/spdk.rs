@@ -52,6 +52,26 @@ fn what_spdk_wrote_over_tcp_opens_whole_through_io_uring() {
 }
 
 #[test]
+fn an_upgrade_in_place_attaches_the_drive_again_while_requests_wait() {
+    let Some(target) = NvmfTarget::start(64 << 20, 512) else { return };
+    let setup = Setup::new();
+    let mut server = setup.start(&format!("--device {} --hot-cache 0", target.device()));
+    let (address, mut load) =
+        (server.address(), Generator::new(Dataset::new(15_000, 16, 1000).unwrap(), 1));
+    load.run(address, &Workload::fill(0..15_000)).unwrap();
+    let churn = Workload::uniform(0..15_000, 0.5, Until::Sets(5000)).pipelined(8, 16);
+    std::thread::scope(|scope| {
+        let upgrader = scope.spawn(|| (0..3).for_each(|_| server.upgrade()));
+        while !upgrader.is_finished() {
+            load.run(address, &churn).unwrap().check_all_hit().unwrap();
+        }
+    });
+    load.run(address, &Workload::read_back(0..15_000)).unwrap().check_all_hit().unwrap();
+    server.check_peak_memory(64);
+    assert_eq!(server.whole_log().matches("watching for").count(), 0);
+}
+
+#[test]
 fn a_cache_on_several_targets_serves_on_without_one() {
     let Some(mut targets) =
         (0..3).map(|_| NvmfTarget::start(32 << 20, 512)).collect::<Option<Vec<_>>>()

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::support::{Server, Setup};
 
 #[test]
-fn an_idle_server_reports_ready_feeds_its_watchdog_and_reports_its_stop() {
+fn an_idle_server_reports_ready_feeds_its_watchdog_and_reports_an_upgrade_and_its_stop() {
     let setup = Setup::new();
     // A socket's path must be short.
     let folder = tempfile::tempdir().unwrap();
@@ -26,6 +26,10 @@ fn an_idle_server_reports_ready_feeds_its_watchdog_and_reports_its_stop() {
     await_state("READY=1");
     assert!(server.client().ask("version").starts_with("VERSION"));
     (0..4).for_each(|_| await_state("WATCHDOG=1"));
+    server.signal(rustix::process::Signal::USR2);
+    for state in ["STATUS=upgrading", "READY=1", "WATCHDOG=1", "WATCHDOG=1"] {
+        await_state(state);
+    }
     server.signal(rustix::process::Signal::TERM);
     await_state("STOPPING=1");
     assert!(server.whole_log().contains("stopped cleanly"));

@@ -67,6 +67,8 @@ pub struct Entry {
 /// One connection's login. It counts against its tenant's limit until it is dropped.
 pub struct TenantLogin {
     pub tenant: Arc<Tenant>,
+    pub(super) name: String,
+    pub(super) credential_id: u32,
     rights: Rights,
     revoked: Arc<AtomicBool>,
 }
@@ -99,16 +101,26 @@ impl Entry {
         // Every credential is compared, so that the timing does not reveal which one matched.
         let matching = credentials
             .fold(None, |found, one| if one.0.verifier == verifier { Some(one) } else { found });
-        let (credential, revoked) = matching.ok_or(Fault::LoginFailed)?;
-        let (tenant, most) = (Arc::clone(&self.tenant), self.tenant.connections_max());
-        let most =
-            most.saturating_add(current.is_some_and(|own| std::ptr::eq(own, &*tenant)).into());
+        let is_counted = current.is_some_and(|own| std::ptr::eq(own, &*self.tenant));
+        let most = self.tenant.connections_max().saturating_add(is_counted.into());
+        self.admit(matching.ok_or(Fault::LoginFailed)?, most)
+    }
+
+    /// Counts a connection, unless the tenant has `most` already.
+    fn admit(
+        &self,
+        (credential, revoked): (&Credential, &Arc<AtomicBool>),
+        most: usize,
+    ) -> Result<Arc<TenantLogin>, Fault> {
+        let tenant = Arc::clone(&self.tenant);
         let taken = tenant
             .connections
             .fetch_update(Relaxed, Relaxed, |now| (now < most).then_some(now + 1));
         taken.map_err(|_| Fault::TooManyConnections)?;
         Ok(Arc::new(TenantLogin {
             tenant,
+            name: self.profile.name.clone(),
+            credential_id: credential.id,
             rights: credential.rights,
             revoked: Arc::clone(revoked),
         }))
@@ -200,6 +212,14 @@ impl Registry {
         let directory = self.read();
         let name = directory.names_by_certificate.get(&certificate).ok_or(Fault::LoginFailed)?;
         directory.by_name[name].log_in(Verifier::Certificate(certificate), None)
+    }
+
+    /// Logs in a connection that had this login before an upgrade, whatever the limit is now.
+    pub(super) fn resume(&self, name: &str, credential_id: u32) -> Option<Arc<TenantLogin>> {
+        let directory = self.read();
+        let entry = directory.by_name.get(name)?;
+        let mut credentials = entry.profile.credentials.iter().zip(&entry.revoked);
+        entry.admit(credentials.find(|(one, _)| one.id == credential_id)?, usize::MAX).ok()
     }
 
     /// Makes a new or changed tenant visible to the cores.

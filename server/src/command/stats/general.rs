@@ -52,7 +52,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("extstore_objects_used", store.items),
         ("extstore_pages_free", store.free_segments),
         ("extstore_pages_used", store.used_segments),
-        ("memory_limit_bytes", instance.limits.memory_bytes),
+        ("memory_limit_bytes", instance.memory_limit.bytes()),
         ("index_capacity", store.index_capacity),
         ("index_bytes", store.index_bytes),
         ("hot_cache_bytes", store.hot_cache_bytes),

@@ -10,7 +10,7 @@ use crate::protocol::Protocol;
 
 pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     let limits = &instance.limits;
-    stat("maxbytes", &limits.memory_bytes);
+    stat("maxbytes", &instance.memory_limit.bytes());
     stat("maxconns", &limits.connections);
     listening(&instance.listening, stat);
     stat("idle_timeout", &limits.idle_timeout.unwrap_or_default().as_secs());

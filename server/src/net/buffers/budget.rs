@@ -197,6 +197,10 @@ impl Budget {
         self.own_bytes
     }
 
+    pub(super) fn set_own_bytes(&mut self, bytes: usize) {
+        self.own_bytes = bytes;
+    }
+
     pub fn used_bytes(&self) -> usize {
         self.used_bytes
     }

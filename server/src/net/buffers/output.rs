@@ -106,6 +106,13 @@ impl Output {
         Poll::Ready(Ok(Some(take(&mut self.held))))
     }
 
+    /// All the replies that are not sent, whatever they wait for. They start with the network's.
+    pub fn into_bytes(self, mut unsent: Vec<u8>) -> Vec<u8> {
+        unsent.extend_from_slice(&self.held);
+        unsent.extend_from_slice(&self.filling);
+        unsent
+    }
+
     pub fn sent(&mut self) {
         self.sending_bytes = 0;
     }

@@ -17,6 +17,12 @@ impl BufferPool {
         Self { budget: Budget::new(limit_bytes), spare: Default::default(), spare_bytes: 0 }
     }
 
+    /// Also frees the spare buffers.
+    pub fn set_limit(&mut self, limit_bytes: usize) {
+        self.budget.set_own_bytes(limit_bytes);
+        (self.spare, self.spare_bytes) = Default::default();
+    }
+
     /// Asks the budget for a buffer that takes `bytes`, for a connection that keeps `other_bytes` too.
     #[inline]
     pub fn grants(&mut self, id: usize, need: Need, bytes: usize, other_bytes: usize) -> bool {

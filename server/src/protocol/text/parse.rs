@@ -184,6 +184,9 @@ impl Line<'_> {
             (b"verbosity", _) => {
                 Command::Verbosity(unsigned_32(self.word(1)).ok_or(Fault::BadFormat)?)
             }
+            (b"cache_memlimit", _) => {
+                Command::MemoryLimit(unsigned_32(self.word(1)).ok_or(Fault::Unknown)?)
+            }
             (b"lru_crawler", 2) if !self.noreply => {
                 Command::Dump(Dump::of_crawler(self.word(1), self.word(2)).ok_or(Fault::Unknown)?)
             }

@@ -36,8 +36,16 @@ fn the_service_runs_on_a_file_and_on_a_block_device_and_its_data_outlives_a_purg
         &["Watchdog timeout"],
     );
 
-    // An upgrade keeps the operator's flags, and restarts the server.
-    host.ok("echo '--backend aio --net uring' >>/etc/windrow.conf; dpkg --install windrow_*.deb");
+    // An upgrade is in place. It leaves the old server running if the flags have a mistake.
+    let pid = host.ok(MAIN_PID);
+    host.says(
+        "echo --no-such-flag >>/etc/windrow.conf; dpkg --install windrow_*.deb; check_items file",
+        &["not upgraded, and serving as before", "--no-such-flag"],
+    );
+    host.ok("sed -i 's/--no-such-flag/--backend aio --net uring/' /etc/windrow.conf");
+    host.says("dpkg --install windrow_*.deb; journalctl -u windrow", &["the index was kept"]);
+    host.ok(&format!("sleep 50; test /proc/{pid}/exe -ef /usr/bin/windrow"));
+    assert_eq!(host.ok(MAIN_PID), pid);
     assert_eq!(host.ok("check_items file; stat_of io_backend; stat_of net_backend"), "aio\nuring");
 
     let before = host.state();

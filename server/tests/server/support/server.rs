@@ -135,6 +135,24 @@ impl Server {
         }
     }
 
+    /// Asks for an upgrade in place, and returns the line of the log that says how it has ended.
+    pub fn try_upgrade(&mut self) -> String {
+        self.signal(Signal::USR2);
+        self.await_upgrade()
+    }
+
+    /// The next line of the log that says how an upgrade has ended.
+    pub fn await_upgrade(&mut self) -> String {
+        let mut lines = std::iter::from_fn(|| self.next_line());
+        lines.find(|line| line.contains("upgraded")).expect("the server has ended")
+    }
+
+    /// Upgrades it in place, without a recovery.
+    pub fn upgrade(&mut self) {
+        let line = self.try_upgrade();
+        assert!(line.ends_with("the index was kept"), "{line}");
+    }
+
     /// All that it has logged, once it has been stopped.
     pub fn whole_log(self) -> String {
         self.signal(Signal::TERM);
