@@ -256,9 +256,11 @@ fn a_trace_that_fits_misses_once_for_each_key() {
 }
 
 #[test]
-fn the_index_is_measured_full_growing_and_at_two_sizes() {
+fn the_index_is_measured_full_growing_at_two_sizes_and_through_an_upgrade() {
     let Some(folder) = folder(&[]) else { return };
-    let scenarios = run(&folder, "index --keys 200000 --memory 21");
+    let other = Path::new(BENCH).with_file_name("windrow");
+    let scenarios =
+        run(&folder, &format!("index --keys 200000 --memory 21 --other {}", other.display()));
     // An entry alone is 8 bytes.
     assert!(
         (8.0..16.0).contains(&number(&scenarios[0]["figures"][0]["value"])),
@@ -267,6 +269,8 @@ fn the_index_is_measured_full_growing_and_at_two_sizes() {
     );
     assert!(number(&scenarios[1]["figures"][0]["value"]) > 0.0, "{}", scenarios[1]);
     assert_eq!(medians(&scenarios[2], "miss_share"), [Some(0.0), Some(0.0), None, None]);
+    assert!(number(&scenarios[3]["figures"][0]["value"]) > 0.0, "{}", scenarios[3]);
+    assert_eq!(list(&scenarios[4]["sides"]).len(), 4);
 }
 
 #[test]

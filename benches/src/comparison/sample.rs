@@ -122,10 +122,17 @@ impl Series {
     fn over(&self, other: &Self, name: &str, field: fn(&Sample) -> Option<f64>) -> Figure {
         let pairs = self.rounds.iter().zip(&other.rounds);
         let ratios = pairs.filter_map(|(own, other)| Some(field(own)? / field(other)?));
-        Figure {
-            value: median(ratios.clone()).unwrap_or(f64::NAN),
-            unit: format!("× {name}"),
-            range: ratios.clone().reduce(f64::min).zip(ratios.reduce(f64::max)),
+        Figure::of_rounds(ratios, &format!("× {name}"))
+    }
+}
+
+impl Figure {
+    /// The median of some rounds' values, with their range.
+    pub fn of_rounds(values: impl Iterator<Item = f64> + Clone, unit: &str) -> Self {
+        Self {
+            value: median(values.clone()).unwrap_or(f64::NAN),
+            unit: unit.to_owned(),
+            range: values.clone().reduce(f64::min).zip(values.reduce(f64::max)),
         }
     }
 }

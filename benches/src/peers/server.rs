@@ -105,6 +105,17 @@ impl Server {
         self.process.signal(signal).map_err(|error| self.process.explain(error))
     }
 
+    /// Has windrow upgrade itself in place, and returns once the new program answers. No other client
+    /// may delete keys meanwhile.
+    pub fn upgrade(&mut self) -> Result<()> {
+        self.expect("delete absent", "NOT_FOUND")?;
+        self.signal(Signal::USR2)?;
+        // The new program counts from zero.
+        let is_new = || Ok((self.stats()?.number("delete_misses")? == 0).then_some(()));
+        let upgraded = interrupt::wait_for(LISTEN_TIMEOUT, is_new)?;
+        upgraded.context("the upgrade did not happen").map_err(|error| self.explain(error))
+    }
+
     /// Stops the server with SIGTERM, which must give status 0. Returns its peak memory in bytes.
     pub fn stop(mut self) -> Result<u64> {
         let (peak_bytes, status) = self.end(Signal::TERM)?;

@@ -1,7 +1,7 @@
 //! Starting windrow.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -33,6 +33,11 @@ pub(crate) struct Setup<'a> {
 }
 
 impl Windrow {
+    /// Another build, with the same arguments.
+    pub fn other(&self, path: &Path) -> Self {
+        Self { windrow: Some(path.to_owned()), arguments: self.arguments.clone() }
+    }
+
     /// Erases a device, and starts on it. A scratch file is new already.
     pub fn start_empty(&self, setup: &Setup<'_>) -> Result<Server> {
         if setup.place.is_device {

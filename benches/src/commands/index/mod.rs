@@ -1,9 +1,12 @@
 //! `index`: what the index takes for each key, and whether its size or its growth slows requests.
 
+mod upgrade;
+
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::value_parser;
+use clap::{ValueEnum, value_parser};
 
 use super::options::Client;
 use super::rig::{self, Rig, Slot};
@@ -38,6 +41,9 @@ pub(super) struct Options {
     /// The -m of the server whose index is filled to capacity
     #[arg(long, value_name = "MIB", default_value_t = 128)]
     memory: u32,
+    /// Another build of windrow, for the scenario `other`
+    #[arg(long, value_name = "PATH")]
+    other: Option<PathBuf>,
     #[command(flatten)]
     rig: rig::Options,
     #[command(flatten)]
@@ -54,17 +60,28 @@ enum Scenario {
     Growth,
     /// Gets and sets among the larger count of keys, against those among the smaller
     Scale,
+    /// The longest wait of a request during an upgrade in place, with the larger count of keys
+    Upgrade,
+    /// Gets among the larger count of keys after an upgrade, against the build of --other
+    Other,
 }
 
 pub(super) fn run(options: &Options) -> Result<Findings> {
-    options.rig.run(&options.only, |scenario, rig, section| {
-        let bench = Bench { options, rig };
-        match scenario {
-            Scenario::Capacity => bench.capacity(section),
-            Scenario::Growth => bench.growth(section),
-            Scenario::Scale => bench.scale(section),
-        }
-    })
+    let mut all = Scenario::value_variants().to_vec();
+    all.retain(|scenario| !matches!(scenario, Scenario::Other) || options.other.is_some());
+    options.rig.run(
+        if options.only.is_empty() { &all } else { &options.only },
+        |scenario, rig, section| {
+            let bench = Bench { options, rig };
+            match scenario {
+                Scenario::Capacity => bench.capacity(section),
+                Scenario::Growth => bench.growth(section),
+                Scenario::Scale => bench.scale(section),
+                Scenario::Upgrade => bench.upgrade(section),
+                Scenario::Other => bench.other(section),
+            }
+        },
+    )
 }
 
 struct Bench<'a> {
@@ -79,14 +96,19 @@ fn memory_mib(keys: u32) -> u64 {
 impl Bench<'_> {
     /// On a device with room for `keys`.
     fn start(&self, slot: Slot, keys: u64, memory_mib: u64, flags: &[&str]) -> Result<Server> {
+        self.start_build(&self.options.windrow, slot, (keys, memory_mib), flags)
+    }
+
+    fn start_build(
+        &self,
+        build: &Windrow,
+        slot: Slot,
+        (keys, memory_mib): (u64, u64),
+        flags: &[&str],
+    ) -> Result<Server> {
         let device_mib = FIXED_MIB + ((keys * DEVICE_BYTES_PER_KEY) >> 20);
         let place = &self.rig.place(slot, device_mib << 20)?;
-        self.options.windrow.start_empty(&Setup {
-            place,
-            memory_mib,
-            cores: &self.rig.cores.server,
-            flags,
-        })
+        build.start_empty(&Setup { place, memory_mib, cores: &self.rig.cores.server, flags })
     }
 
     fn shape(&self, workload: Workload) -> Workload {
