@@ -92,6 +92,7 @@ pub use format::record::VALUE_BYTES_MAX;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub mod nonblocking {
+    pub use crate::api::marks::Mark;
     pub use crate::api::store::{Status, Store};
     pub use crate::api::worker::{Events, UnstartedWorker, Worker};
     pub use crate::base::clock::{Expiry, Now};

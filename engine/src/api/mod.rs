@@ -2,6 +2,8 @@
 //! the blocking [`db::Db`] on top of those.
 
 pub mod db;
+pub mod marks;
+mod reserved;
 pub mod store;
 #[cfg(test)]
 mod tests;

@@ -192,8 +192,9 @@ fn add_drive(drive: &Drive, now: u32, stats: &mut Stats) {
             let (live, oldest) = (partition.gauges().live(), partition.gauges().oldest_opened_at());
             let age = oldest.map_or(0, |opened_at| now.saturating_sub(opened_at));
             stats.oldest_seconds = stats.oldest_seconds.max(age.into());
-            stats.items += live.items;
-            stats.live_bytes += live.bytes;
+            let reserved = partition.gauges().reserved();
+            stats.items += live.items.saturating_sub(reserved.items);
+            stats.live_bytes += live.bytes.saturating_sub(reserved.bytes);
         }
     }
 }

@@ -18,6 +18,13 @@ pub(crate) struct TenantId(pub u16);
 impl TenantId {
     /// The id of every record in a store without tenants.
     pub const NONE: Self = Self(0);
+    /// The id of the records in [`KeySpace::RESERVED`]. The hot cache has 15 bits for an id.
+    pub const RESERVED: Self = Self(0x7fff);
+
+    /// Whether records with this id are a tenant's, and so have serial numbers and an account.
+    pub fn is_tenant(self) -> bool {
+        self != Self::NONE && self != Self::RESERVED
+    }
 }
 
 /// The keys of one tenant. Once that tenant is deleted, its key space is empty and refuses writes,
@@ -32,6 +39,11 @@ pub struct KeySpace {
 impl KeySpace {
     /// The only key space of a store without tenants.
     pub const DEFAULT: Self = Self { id: TenantId::NONE, incarnation: 0 };
+    /// The caller's own records, in a store with or without tenants. They are never evicted or
+    /// hidden, count as no items, and may not have large values or an expiry. A crash leaves a key
+    /// that was changing with its old value or its new one. Only a clearing of
+    /// [`Self::DEFAULT`] and a start that empties the store remove them.
+    pub const RESERVED: Self = Self { id: TenantId::RESERVED, incarnation: 0 };
 }
 
 /// Gives out numbers that never repeat: CAS values, segment generations and the ids of chunks.

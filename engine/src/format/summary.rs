@@ -76,7 +76,7 @@ impl Entry {
     /// stored none, so there the generation, which is an id of about the same time, stands in.
     pub fn serial(&self, generation: Generation) -> u64 {
         match self.wide {
-            _ if self.tenant == TenantId::NONE || !self.kind.is_item() => 0,
+            _ if !self.tenant.is_tenant() || !self.kind.is_item() => 0,
             0 => generation.0,
             serial => serial,
         }

@@ -41,6 +41,7 @@ pub(crate) struct SegmentAllocator {
     is_cramped: AtomicBool,
     expired_bytes: AtomicU64,
     reclaim_wanted: AtomicBool,
+    clearings: AtomicU64,
     ids: Arc<IdLease>,
     clock: Arc<Clock>,
 }
@@ -60,6 +61,7 @@ impl SegmentAllocator {
             is_cramped: AtomicBool::new(false),
             expired_bytes: AtomicU64::new(0),
             reclaim_wanted: AtomicBool::new(true),
+            clearings: AtomicU64::new(0),
             ids,
             clock,
         }
@@ -158,6 +160,15 @@ impl SegmentAllocator {
     pub fn take_reclaim_request(&self) -> bool {
         self.reclaim_wanted.load(Ordering::Relaxed)
             && self.reclaim_wanted.swap(false, Ordering::SeqCst)
+    }
+
+    /// Notes that a partition has given up all its segments.
+    pub fn count_clearing(&self) {
+        self.clearings.fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub fn clearings(&self) -> u64 {
+        self.clearings.load(Ordering::SeqCst)
     }
 
     pub fn free(&self) -> usize {

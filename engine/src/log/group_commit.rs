@@ -77,6 +77,20 @@ impl GroupCommit {
         self.ask()
     }
 
+    /// Like [`Self::ask_for_flush`], but leaves it to the timer or to others to start that round.
+    pub fn join_next_round(&self, partition: usize) -> u64 {
+        include(&self.urgent, 1 << partition);
+        self.mark_dirty(partition);
+        self.started.load(SeqCst) + 1
+    }
+
+    /// Asks for a round that [`Self::join_next_round`] has returned, unless it has started.
+    pub fn hasten(&self, number: u64) {
+        if number > self.started.load(SeqCst) {
+            self.ask();
+        }
+    }
+
     /// Returns the round after which the notes now in this partition are durable.
     pub fn ask_for_notes(&self, partition: usize) -> u64 {
         include(&self.noted, 1 << partition);

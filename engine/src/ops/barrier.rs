@@ -33,6 +33,11 @@ impl Barrier {
         }
     }
 
+    pub(crate) fn hasten(&self, store: &StoreState) {
+        let rounds = store.drives().iter().zip(&self.rounds);
+        rounds.for_each(|(drive, &round)| drive.group_commit().hasten(round));
+    }
+
     pub(crate) fn poll(&mut self, store: &StoreState) -> Poll<Result<(), Refusal>> {
         let mut behind = store
             .drives()

@@ -93,7 +93,7 @@ impl Charge {
     /// What the record itself takes in its segment, without any chunks.
     pub fn own_bytes(self, pointer: Pointer) -> u32 {
         let read_bytes = pointer.size_bytes_max() as u32;
-        let serial_bytes = if self.tenant == TenantId::NONE { 0 } else { size_of::<u64>() };
+        let serial_bytes = if self.tenant.is_tenant() { size_of::<u64>() } else { 0 };
         (ENTRY_BYTES + serial_bytes) as u32
             + if self.size_bytes == 0 { read_bytes } else { self.size_bytes.min(read_bytes) }
     }
@@ -144,6 +144,8 @@ impl Expiring {
 pub(crate) struct LiveData {
     /// Everything in the index.
     indexed: Totals,
+    /// The part of that which is in the reserved key space.
+    reserved: Totals,
     sizes: Sizes,
     /// The indexed items whose expiry step has ended.
     lapsed: Totals,
@@ -174,6 +176,9 @@ impl LiveData {
 
     fn add(&mut self, charge: Charge, since: u32) {
         self.indexed += charge.totals();
+        if charge.tenant == TenantId::RESERVED {
+            return self.reserved += charge.totals();
+        }
         self.sizes.add(charge.size_bytes, charge.totals().items);
         if charge.expiry == Expiry::NEVER {
             return;
@@ -195,6 +200,9 @@ impl LiveData {
 
     fn remove(&mut self, charge: Charge, since: u32) {
         self.indexed -= charge.totals();
+        if charge.tenant == TenantId::RESERVED {
+            return self.reserved -= charge.totals();
+        }
         self.sizes.remove(charge.size_bytes, charge.totals().items);
         if charge.expiry == Expiry::NEVER {
             return;
@@ -207,6 +215,10 @@ impl LiveData {
             }
             None => self.lapsed -= charge.totals(),
         }
+    }
+
+    pub fn reserved(&self) -> Totals {
+        self.reserved
     }
 
     pub fn sizes(&self) -> &Sizes {

@@ -7,6 +7,7 @@ use super::offline_store::{OfflineDrive, OfflineStore};
 use crate::background::recovery::dry_run::RecoveredSegment;
 use crate::base::config::Config;
 use crate::base::error::Result;
+use crate::base::ids::TenantId;
 use crate::device::host::System;
 use crate::format::membership::SHARES;
 use crate::format::superblock::{Root, State};
@@ -108,9 +109,9 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
         let mut reader =
             EntryReader::new(member.cx.io(), member.cx.store().hasher(), (codec, end), has_summary);
         while let Ok(Some(entries)) = reader.next().await {
-            for entry in
-                entries.iter().filter(|one| one.kind.is_item() && member.is_indexed(&codec, one))
-            {
+            let items =
+                entries.iter().filter(|one| one.kind.is_item() && one.tenant != TenantId::RESERVED);
+            for entry in items.filter(|one| member.is_indexed(&codec, one)) {
                 let totals = Charge::of(entry, codec.identity.generation).totals();
                 sizes.borrow_mut().add(entry.size_bytes.into(), totals);
                 ages.borrow_mut().add(age.into(), totals);

@@ -2,6 +2,8 @@
 
 mod clock;
 mod cores;
+mod marks;
+mod reserved;
 mod room;
 
 use std::cell::Cell;

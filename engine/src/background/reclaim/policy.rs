@@ -304,7 +304,8 @@ impl Policy {
 fn is_full(drive: &Drive, survey: &Survey, leaving_bytes: u64, due_bytes: u64) -> bool {
     let size_bytes = drive.geometry().size_bytes;
     let expired_bytes = survey.expired_bytes + drive.allocator().expired_bytes() + due_bytes;
-    survey.live.bytes >= size_bytes / 1000 * LIVE_PERMILLE_MIN + leaving_bytes + due_bytes
+    let item_bytes = survey.live.bytes.saturating_sub(survey.reserved_bytes);
+    item_bytes >= size_bytes / 1000 * LIVE_PERMILLE_MIN + leaving_bytes + due_bytes
         && expired_bytes < size_bytes / 100 * EXPIRED_PERCENT_MAX
 }
 

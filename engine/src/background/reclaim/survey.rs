@@ -59,6 +59,8 @@ impl Queues {
 #[derive(Default)]
 pub(super) struct Survey {
     pub live: Totals,
+    /// The part of `live` that is in the reserved key space.
+    pub reserved_bytes: u64,
     /// The items that have expired and are still in the index.
     pub expired_bytes: u64,
     /// The part of `live` that may have expired. Only a sweep can tell.
@@ -80,6 +82,7 @@ impl Survey {
         for (number, partition) in drive.partitions().iter().enumerate() {
             let (gauges, index) = (partition.gauges(), partition.index());
             survey.live += gauges.live();
+            survey.reserved_bytes += gauges.reserved().bytes;
             survey.expired_bytes += gauges.expired_bytes();
             survey.due_bytes += gauges.due_bytes();
             let is_idle = !gauges.is_claimed() && stuck >> number & 1 == 0;

@@ -5,6 +5,7 @@ use parking_lot::Mutex;
 use super::liveness::{ENTRIES_PER_TURN, Liveness};
 use super::policy::{Keep, Plan, Policy};
 use crate::base::failpoint::{Failpoint, is_enabled};
+use crate::base::ids::TenantId;
 use crate::format::record::Kind;
 use crate::format::summary::{ENTRY_BYTES, Entry};
 use crate::format::{Position, Stream};
@@ -170,7 +171,9 @@ impl<'a> Victim<'a> {
                         .filter(|_| !self.liveness.is_hidden(entry))
                         .map(|one| one.reads),
                 };
-                match reads.is_some_and(|reads| self.keeps(reads)) {
+                match reads
+                    .is_some_and(|reads| self.keeps(reads) || entry.tenant == TenantId::RESERVED)
+                {
                     true => keep.push(*entry),
                     false => self.has_leftovers = true,
                 }

@@ -87,7 +87,7 @@ impl<'a> Indexer<'a> {
         }
         // If the store has no tenants, a record's tenant has been deleted.
         if self.watermarks.note(entry)
-            || (entry.tenant != TenantId::NONE && self.cx.store().tenants().is_none())
+            || (entry.tenant.is_tenant() && self.cx.store().tenants().is_none())
             || self.shares[entry.hash.share()].is_none_or(|since| generation < since)
         {
             return true;
@@ -171,7 +171,10 @@ impl<'a> Indexer<'a> {
                 let charge = unpack(aside);
                 match self.partition.lock_account(charge.tenant) {
                     Some(mut account) => account.restore(charge),
-                    None => has_untenanted |= charge.size_bytes > 0,
+                    None => {
+                        has_untenanted |=
+                            charge.size_bytes > 0 && charge.tenant != TenantId::RESERVED
+                    }
                 }
                 false
             });
@@ -188,10 +191,22 @@ impl<'a> Indexer<'a> {
     }
 }
 
+/// A store without tenants keeps no id beside an entry, so a bit above any size stands for the
+/// reserved one.
+const IS_RESERVED: u64 = 1 << 63;
+
 fn pack(charge: Charge) -> Aside {
-    (u64::from(charge.size_bytes) << 32 | u64::from(charge.expiry.0), charge.tenant, charge.serial)
+    let flag = if charge.tenant == TenantId::RESERVED { IS_RESERVED } else { 0 };
+    let word = flag | u64::from(charge.size_bytes) << 32 | u64::from(charge.expiry.0);
+    (word, charge.tenant, charge.serial)
 }
 
 fn unpack((word, tenant, serial): Aside) -> Charge {
-    Charge { size_bytes: (word >> 32) as u32, expiry: Expiry(word as u32), tenant, serial }
+    let tenant = if word & IS_RESERVED == 0 { tenant } else { TenantId::RESERVED };
+    Charge {
+        size_bytes: ((word & !IS_RESERVED) >> 32) as u32,
+        expiry: Expiry(word as u32),
+        tenant,
+        serial,
+    }
 }

@@ -100,7 +100,8 @@ impl<'a> Edit<'a> {
         let charge_of = |record: &Record<'_>| {
             Charge::of(&Entry::new(hash, &record.header, record.chunks, 0), Generation(0))
         };
-        let id = match cx.store().tenants() {
+        let is_reserved = self.lookup.is_reserved();
+        let id = match cx.store().tenants().filter(|_| !is_reserved) {
             Some(tenants) => {
                 // Any serial number gives the record its size.
                 record.header.serial = 1;
@@ -111,7 +112,7 @@ impl<'a> Edit<'a> {
             None => 0,
         };
         record.header.cas = if needs_cas { id } else { record.header.cas };
-        if !cx.store().config().evict {
+        if !cx.store().config().evict && !is_reserved {
             let packed =
                 |charge: Charge| charge.totals().packed_bytes(cx.drive().geometry().segment_bytes);
             let granted =
@@ -157,6 +158,7 @@ impl<'a> Edit<'a> {
     pub fn finish(mut self, invalidates: bool, barrier: &mut Barrier) {
         let (cx, number, group_commit) = (self.cx, self.number, self.cx.drive().group_commit());
         let round = match cx.store().config().effective_durability() {
+            _ if self.lookup.is_reserved() => group_commit.join_next_round(number),
             Durability::Shutdown => 0,
             Durability::Consistent => {
                 let is_volatile =
@@ -192,7 +194,8 @@ impl<'a> Edit<'a> {
     /// lookup saw.
     fn check_tenant(&self) -> Result<(), Refusal> {
         let space = self.lookup.space();
-        let Some(tenants) = self.cx.store().tenants() else { return Ok(()) };
+        let tenants = self.cx.store().tenants().filter(|_| !self.lookup.is_reserved());
+        let Some(tenants) = tenants else { return Ok(()) };
         let seen = self.lookup.found().filter(|_| self.lookup.item().is_some());
         if !tenants.is_current(space) {
             Err(Refusal::Full)

@@ -23,6 +23,9 @@ use crate::ops::lookup::Lookup;
 use crate::ops::refusal::Refusal;
 use crate::state::context::DriveContext;
 
+/// A longer value in the reserved key space is not worth its room in the hot cache.
+const RESERVED_CACHED_BYTES_MAX: usize = 2 << 10;
+
 /// The value of a [`Change::Store`].
 #[derive(Clone, Copy, Debug)]
 pub enum Body<'a> {
@@ -109,6 +112,7 @@ pub(crate) fn commit(
 
     let (reason, is_admitted) = match body {
         Some(Body::Upload(upload)) => (Reason::Store(Some(upload)), upload.admitted),
+        Some(_) if lookup.is_reserved() => (Reason::Store(None), true),
         _ => (
             body.map_or(Reason::Amend, |_| Reason::Store(None)),
             cx.drive()
@@ -140,6 +144,12 @@ pub(crate) fn commit(
     let mut edit = Edit::begin(cx, lookup)?;
     let written = edit.write(&mut record, new.cas.is_none(), reason)?;
     edit.finish(new.invalidates || has_expired, barrier);
+    if lookup.is_reserved() {
+        if value.len() <= RESERVED_CACHED_BYTES_MAX {
+            offer(cx, written, &record, value, OfferedOn::Write);
+        }
+        return Ok(record.header.cas);
+    }
     let is_load = lookup.found().is_none() && cx.core().note_new_key();
     offer(cx, written, &record, value, if is_load { OfferedOn::Load } else { OfferedOn::Write });
     if let Some(body) = body {
@@ -160,6 +170,7 @@ pub(crate) fn renew(cx: &DriveContext, lookup: &Lookup, key: &[u8]) -> bool {
     let (Some(tenants), Some(found)) = (cx.store().tenants(), lookup.found()) else { return true };
     if lookup.want() == Want::Hit
         && tenants.renews(found.header.tenant, found.charge(lookup.hash).serial)
+        && !tenants.are_renewals_paused()
         && cx.drive().writes().budget().admits(true)
         && let Some(item) = lookup.item()
     {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::{Candidate, Lookup, Progress, Target, Verdict};
 use crate::base::failpoint::{Failpoint, is_enabled};
 use crate::base::hash::KeyHash;
+use crate::base::ids::TenantId;
 use crate::cache::{OfferedOn, RecordView};
 use crate::device::io::Fetched;
 use crate::format::RecordId;
@@ -30,6 +31,8 @@ pub(crate) struct Found {
     pub(super) is_intact: bool,
     /// Its tenant has evicted or cleared it.
     pub(super) hidden: bool,
+    /// The caller has hidden it for now, as it is older than a mark.
+    pub(super) is_withheld: bool,
     pub reads: Reads,
     pub(super) age_seconds: u32,
 }
@@ -124,6 +127,7 @@ impl Lookup {
             value,
             is_intact,
             hidden: false,
+            is_withheld: false,
             reads,
             age_seconds,
         });
@@ -133,11 +137,14 @@ impl Lookup {
     /// expired or been buried by its tenant is removed, which spares later misses a read.
     #[inline(always)]
     pub(super) fn is_current(&mut self, cx: &DriveContext, partition: &Partition) -> bool {
-        let Progress::Found(Found { header, .. }) = &self.progress else { return false };
+        let Progress::Found(Found { header, is_withheld, .. }) = &self.progress else {
+            return false;
+        };
         let is_plain = header.kind == Kind::Value
             && header.size_bytes() < Touches::RECORD_BYTES_MIN
             && !header.expiry.has_passed(cx.seconds())
-            && cx.store().tenants().is_none();
+            && cx.store().tenants().is_none()
+            && !(partition.is_hiding() | is_withheld);
         is_plain || header.kind == Kind::Chunk || self.is_item_current(cx, partition)
     }
 
@@ -145,6 +152,12 @@ impl Lookup {
     fn is_item_current(&mut self, cx: &DriveContext, partition: &Partition) -> bool {
         let Progress::Found(found) = &mut self.progress else { return false };
         let charge = found.charge(self.hash);
+        if charge.tenant == TenantId::RESERVED {
+            return true;
+        }
+        // Reclaim's lookups must see every item, or it would drop a hidden value's chunks.
+        found.is_withheld =
+            matches!(self.target, Target::Key { .. }) && partition.withholds(found.record_id);
         if let Some(tenants) = cx.store().tenants() {
             found.hidden = tenants.hides(charge.tenant, charge.serial)
                 || matches!(self.target, Target::Key { space } if !tenants.is_current(space));

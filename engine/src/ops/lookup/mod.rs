@@ -97,7 +97,8 @@ impl Lookup {
     /// returned true.
     #[inline]
     pub fn item(&self) -> Option<Item<'_>> {
-        let found = self.found().filter(|found| found.is_intact && !found.hidden)?;
+        let found =
+            self.found().filter(|found| found.is_intact && !found.hidden && !found.is_withheld)?;
         let value = match found.chunks {
             Some(chunks) => Value::Large(Large { hash: self.hash, chunks }),
             None => Value::Bytes(found.value()),
@@ -111,6 +112,12 @@ impl Lookup {
             age_seconds: found.age_seconds,
             value,
         })
+    }
+
+    /// Whether the lookup has found no item only because
+    /// [`Store::hide_before`](crate::nonblocking::Store::hide_before) hides it.
+    pub fn is_withheld(&self) -> bool {
+        self.found().is_some_and(|found| found.is_withheld && !found.hidden)
     }
 
     /// Whether the lookup has found no item only because the device gave no answer. A read may
@@ -293,6 +300,11 @@ impl Lookup {
 
     pub(crate) fn space(&self) -> KeySpace {
         if let Target::Key { space } = self.target { space } else { KeySpace::DEFAULT }
+    }
+
+    #[inline]
+    pub(crate) fn is_reserved(&self) -> bool {
+        self.space().id == KeySpace::RESERVED.id
     }
 
     /// The token by which a client is told to resolve the lookup again.

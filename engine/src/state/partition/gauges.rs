@@ -15,6 +15,8 @@ pub(crate) struct Gauges {
     items: AtomicU64,
     bytes: AtomicU64,
     squares: AtomicU64,
+    reserved_records: AtomicU64,
+    reserved_bytes: AtomicU64,
     expired_bytes: AtomicU64,
     due_bytes: AtomicU64,
     uploading_bytes: AtomicU64,
@@ -41,6 +43,8 @@ impl Gauges {
         self.items.store(live.items, Relaxed);
         self.bytes.store(live.bytes, Relaxed);
         self.squares.store(live.squares, Relaxed);
+        self.reserved_records.store(live_data.reserved().items, Relaxed);
+        self.reserved_bytes.store(live_data.reserved().bytes, Relaxed);
         self.expired_bytes.store(live_data.expired().bytes, Relaxed);
         self.due_bytes.store(live_data.due().bytes, Relaxed);
         self.uploading_bytes.store(pins.growth_bytes(), Relaxed);
@@ -64,6 +68,13 @@ impl Gauges {
         let [items, bytes, squares] =
             [&self.items, &self.bytes, &self.squares].map(|gauge| gauge.load(Relaxed));
         Totals { items, bytes, chunks: 0, squares }
+    }
+
+    /// The part of the live data that is in the reserved key space.
+    pub fn reserved(&self) -> Totals {
+        let (items, bytes) =
+            (self.reserved_records.load(Relaxed), self.reserved_bytes.load(Relaxed));
+        Totals { items, bytes, ..Totals::default() }
     }
 
     /// The items that have expired and are still in the index.

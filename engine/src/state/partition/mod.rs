@@ -7,11 +7,13 @@ mod changing;
 mod commit;
 mod entries;
 mod gauges;
+mod hiding;
 mod pins;
 mod touches;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use changing::ChangingKeys;
 pub(crate) use commit::Captured;
@@ -42,6 +44,8 @@ pub(crate) struct Partition {
     index: Index,
     allocator: Arc<SegmentAllocator>,
     tenants: Option<Arc<Tenants>>,
+    /// The packed position in the new log before which items are hidden, or 0.
+    hidden_before: AtomicU64,
     state: CachePadded<Mutex<PartitionState>>,
     gauges: CachePadded<Gauges>,
 }
@@ -100,7 +104,8 @@ impl Partition {
             pins: Pins::default(),
             is_claimed: false,
         });
-        Self { index, allocator, tenants, state: state.into(), gauges: CachePadded::default() }
+        let (hidden_before, gauges) = Default::default();
+        Self { index, allocator, tenants, hidden_before, state: state.into(), gauges }
     }
 
     /// The index, for searches. Only recovery, which runs alone, changes it without the guard.
@@ -244,6 +249,7 @@ impl PartitionGuard<'_> {
         state.live_data.clear();
         state.touches = Touches::default();
         state.logs.clear();
+        self.partition.allocator.count_clearing();
     }
 
     pub fn pins(&self) -> &Pins {

@@ -81,7 +81,7 @@ impl DeferredCharges {
     }
 
     pub fn push(&mut self, tenants: &Tenants, adjustment: Adjustment) {
-        if adjustment.tenant() == TenantId::NONE {
+        if !adjustment.tenant().is_tenant() {
             return;
         }
         self.0.push(adjustment);

@@ -14,7 +14,7 @@ mod intervals;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use account::Account;
 pub(crate) use account::AccountGuard;
@@ -23,6 +23,7 @@ pub(crate) use catalog::Catalog;
 pub(crate) use deferred::{Adjustment, DeferredCharges, Origin};
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::base::clock::Expiry;
 use crate::base::ids::{Ids, KeySpace, TenantId};
 use crate::base::limits::TENANTS_MAX;
 use crate::format::journal::TenantFloor;
@@ -64,6 +65,7 @@ pub(crate) struct Tenants {
     /// Whether quotas evict. This is false for an offline tool, which must not evict the records
     /// that it moves.
     enforces: bool,
+    are_renewals_paused: AtomicBool,
     evictions: AtomicU64,
     /// The total size of all tenants' uploads in progress.
     uploading_bytes: AtomicU64,
@@ -91,6 +93,7 @@ impl Tenants {
             light_items_min: deferred_max * QUOTA_BYTES_PER_DEFERRED_BYTE,
             ids,
             enforces,
+            are_renewals_paused: AtomicBool::new(false),
             evictions: AtomicU64::new(0),
             uploading_bytes: AtomicU64::new(0),
             hidden_bytes: AtomicU64::new(0),
@@ -113,6 +116,11 @@ impl Tenants {
     #[inline]
     pub fn hides(&self, id: TenantId, serial: u64) -> bool {
         self.account(id).is_some_and(|account| serial < account.floor())
+    }
+
+    /// When the tenant's delayed clearing is due.
+    pub fn clear_at(&self, id: TenantId) -> Expiry {
+        self.account(id).map_or(Expiry::NEVER, Account::clear_at)
     }
 
     /// Whether the quota could hold this item, if it held nothing else.
@@ -146,6 +154,14 @@ impl Tenants {
     #[inline]
     pub fn renews(&self, id: TenantId, serial: u64) -> bool {
         self.account(id).is_some_and(|account| serial < account.renew_below())
+    }
+
+    pub fn pause_renewals(&self, are_paused: bool) {
+        self.are_renewals_paused.store(are_paused, Ordering::SeqCst);
+    }
+
+    pub fn are_renewals_paused(&self) -> bool {
+        self.are_renewals_paused.load(Ordering::SeqCst)
     }
 
     /// The total size of all the items that floors have hidden since the start.

@@ -7,6 +7,7 @@ use std::cell::Cell;
 
 use crate::api::worker::Worker;
 use crate::base::error::{Error, Result};
+use crate::base::ids::TenantId;
 use crate::base::task::until;
 use crate::device::host::Host;
 use crate::device::io::Class;
@@ -182,7 +183,9 @@ impl Mover<'_> {
                 }
                 self.targets[entry.hash.share()].map(DriveContext::number).is_some_and(|target| {
                     let older_bytes = self.left_behind[target].get() * walk.live_bytes as f64;
-                    target != source.number() && walk.passed_bytes as f64 >= older_bytes
+                    let is_kept = walk.passed_bytes as f64 >= older_bytes
+                        || entry.tenant == TenantId::RESERVED;
+                    target != source.number() && is_kept
                 })
             };
             let entries: Vec<_> =
