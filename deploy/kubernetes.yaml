@@ -26,6 +26,8 @@ spec:
   serviceName: windrow
   replicas: 3
   podManagementPolicy: Parallel
+  # A rolling update leaves clients time to come back to one pod before it stops the next.
+  minReadySeconds: 90
   selector:
     matchLabels:
       app.kubernetes.io/name: windrow
@@ -63,7 +65,7 @@ spec:
             # The file system needs some of the claim for itself.
             - --device=/var/lib/windrow/store:90G
             - --durability=always
-            - --discard-after=5m
+            - --cluster=/etc/windrow/cluster.list
             # Where pods have IPv6 addresses, use [::]:9150.
             - --admin=0.0.0.0:9150
           ports:
@@ -107,6 +109,13 @@ spec:
           volumeMounts:
             - name: store
               mountPath: /var/lib/windrow
+            - name: cluster
+              mountPath: /etc/windrow
+              readOnly: true
+      volumes:
+        - name: cluster
+          configMap:
+            name: windrow
   volumeClaimTemplates:
     - metadata:
         name: store
@@ -116,3 +125,14 @@ spec:
         resources:
           requests:
             storage: 100Gi
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: windrow
+data:
+  # One line for each replica. A pod that returns asks the others which keys were changed there.
+  cluster.list: |
+    windrow-0.windrow:11211
+    windrow-1.windrow:11211
+    windrow-2.windrow:11211

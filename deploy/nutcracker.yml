@@ -8,8 +8,9 @@ windrow:
   tcpkeepalive: true
   # With more than one, a client's pipelined changes could overtake each other.
   server_connections: 1
-  # Requests for a dead node's keys fail. With `true` they go to the other nodes, and values that
-  # were replaced or deleted come back whenever a node leaves or joins.
+  # Requests for a dead node's keys fail. With `true` they go to the other nodes, and the node
+  # catches up when it returns. A few of their copies may then be served again at its next outage.
+  # Keep server_retry_timeout under two minutes, which is how long a node looks out for late clients.
   auto_eject_hosts: false
   # Keys are placed by the names, so a node that moves to another address keeps its keys.
   servers:

@@ -302,6 +302,13 @@ fn the_engine_is_compared_with_spdks_own_benchmark() {
 }
 
 #[test]
+fn a_node_of_a_fleet_is_measured_and_returns_warm() {
+    let Some(folder) = folder(&[]) else { return };
+    let scenarios = run(&folder, "catch-up --changes 5000 --only durable,return");
+    assert_eq!(number(&scenarios[1]["figures"][1]["value"]), 100.0);
+}
+
+#[test]
 fn devices_are_written_only_with_leave() {
     let Some(folder) = folder(&["memcached", "fio"]) else { return };
     let holds_its_data = |name| fs::read(folder.path().join(name)).unwrap() == b"precious";

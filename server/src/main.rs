@@ -13,6 +13,7 @@
 //! command      what each command does, as calls to the engine     ▼ these three
 //! ─────────────────────────────────────────────────────────────────────────────────
 //! instance     the state that all threads share
+//! catch_up     the record of changes, and asking a fleet's other nodes for theirs
 //! net          listeners, epoll and io_uring, TLS, UDP, connection buffers
 //! access       logins, permissions and tenants
 //! metrics      counters, latencies and the table of open connections
@@ -24,6 +25,7 @@
 
 mod access;
 mod admin;
+mod catch_up;
 mod cli;
 mod command;
 mod connection;

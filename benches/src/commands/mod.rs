@@ -1,6 +1,7 @@
 //! The command line: one module a subcommand.
 
 mod cache;
+mod catch_up;
 mod churn;
 mod compare;
 mod engine;
@@ -49,6 +50,8 @@ enum Action {
     Cache(cache::Options),
     /// Serve crowds, slow clients and stalled ones beside memcached, and judge it by its targets
     Fairness(fairness::Options),
+    /// Measure what catching up costs a fleet, and how fast and how warm a node returns
+    CatchUp(catch_up::Options),
     /// Measure the index: its bytes for each key, its growth, and gets among many keys
     Index(index::Options),
     /// Compare the embedded engine with the device's limit, and two cores with one
@@ -86,6 +89,7 @@ impl Command {
             Action::Compare(options) => self.conclude(compare::run(options)),
             Action::Cache(options) => self.conclude(cache::run(options)),
             Action::Fairness(options) => self.conclude(fairness::run(options)),
+            Action::CatchUp(options) => self.conclude(catch_up::run(options)),
             Action::Index(options) => self.conclude(index::run(options)),
             Action::Engine(options) => self.conclude(engine::run(options)),
             Action::Recovery(options) => self.conclude(recovery::run(options)),

@@ -32,8 +32,24 @@ pub(crate) struct Server {
 
 impl Server {
     /// Adds an address to a command, runs it, and waits until it answers.
-    pub fn start(mut command: Command, cores: &[usize], protocol: Protocol) -> Result<Self> {
-        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+    pub fn start(command: Command, cores: &[usize], protocol: Protocol) -> Result<Self> {
+        let [address] = Self::free_addresses()?;
+        Self::start_at(address, command, cores, protocol)
+    }
+
+    pub fn free_addresses<const N: usize>() -> Result<[SocketAddr; N]> {
+        let bind = |_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+        let listeners = (0..N).map(bind).collect::<Result<Vec<_>, _>>()?;
+        let addresses = listeners.iter().map(TcpListener::local_addr);
+        Ok(addresses.collect::<Result<Vec<_>, _>>()?.try_into().expect("there is one for each"))
+    }
+
+    pub fn start_at(
+        address: SocketAddr,
+        mut command: Command,
+        cores: &[usize],
+        protocol: Protocol,
+    ) -> Result<Self> {
         let (host_flag, port_flag) = match protocol {
             Protocol::Memcached => ("-l", "-p"),
             Protocol::Resp => ("--bind", "--port"),

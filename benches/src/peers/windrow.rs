@@ -1,6 +1,7 @@
 //! Starting windrow.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -45,12 +46,17 @@ impl Windrow {
 
     /// Starts on the store in the setup's place, which is made if absent.
     pub fn start(&self, setup: &Setup<'_>) -> Result<Server> {
+        let [address] = Server::free_addresses()?;
+        self.start_at(address, setup)
+    }
+
+    pub fn start_at(&self, address: SocketAddr, setup: &Setup<'_>) -> Result<Server> {
         let mut command = Command::new(self.program()?);
         command.args(["-m", &setup.memory_mib.to_string(), "--device"]).arg(setup.place.spec());
         let cores: Vec<_> = setup.cores.iter().map(usize::to_string).collect();
         command.args(["-t", &cores.len().to_string(), "--cores", &cores.join(",")]);
         command.args(&self.arguments).args(setup.flags);
-        Server::start(command, setup.cores, Protocol::Memcached)
+        Server::start_at(address, command, setup.cores, Protocol::Memcached)
     }
 
     /// Runs `windrow tenant`, and returns the API's answer.

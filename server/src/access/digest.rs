@@ -29,6 +29,11 @@ impl Digest {
         hex::encode(bytes)
     }
 
+    /// A short name for something public.
+    pub fn prefix(self) -> u64 {
+        u64::from_le_bytes(*self.0.first_chunk().expect("8 of 32 bytes"))
+    }
+
     /// Use this only for the digest of something public, such as a certificate.
     pub fn to_hex(self) -> String {
         hex::encode(self.0)

@@ -19,6 +19,12 @@ pub enum Session {
     /// The client may do anything. Only a server without tenants has such sessions.
     Trusted,
     Tenant(Arc<TenantLogin>),
+    /// It has come when `-c` was reached, and may stay only if it is another node of the fleet.
+    Surplus,
+    /// It says that it is another node, and has been given this nonce to prove that with.
+    Challenged(u64),
+    /// Another node, which may only ask for the record of changes.
+    Peer,
 }
 
 impl Session {
@@ -32,7 +38,12 @@ impl Session {
 
     /// Whether a plain `get` is allowed, which it is with any login.
     pub fn may_read(&self) -> bool {
-        !matches!(self, Self::Anonymous)
+        matches!(self, Self::Trusted | Self::Tenant(_))
+    }
+
+    /// Whether the connection is not a client's: it is another node's, or has yet to prove that.
+    pub fn is_peer(&self) -> bool {
+        matches!(self, Self::Surplus | Self::Challenged(_) | Self::Peer)
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -48,6 +59,10 @@ impl Session {
                 Command::Malformed(Fault::Unknown)
             }
             (Self::Trusted, _) => return 0,
+            (Self::Tenant(_), Command::Peer(_)) => Command::Malformed(Fault::Forbidden),
+            (_, Command::Peer(_)) => return 0,
+            (Self::Surplus, _) => Command::Unframed(Fault::ServerFull),
+            (Self::Challenged(_) | Self::Peer, _) => Command::Unframed(Fault::Forbidden),
             (Self::Anonymous, _) => before_login(request, access),
             (Self::Tenant(login), &command) => for_tenant(command, login.rights()),
         };

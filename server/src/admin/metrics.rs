@@ -14,6 +14,7 @@ use windrow_engine::nonblocking::Status;
 use windrow_engine::tenants::Usage;
 
 use crate::access::tenants::Entry;
+use crate::catch_up::Report;
 use crate::instance::Instance;
 use crate::metrics::Counts;
 use crate::metrics::Latency;
@@ -56,6 +57,7 @@ impl Collector for Scrape {
         storage(page, instance, &store)?;
         drives(page, &instance.drive_health.read().clone())?;
         memory(page, instance, &store)?;
+        instance.catch_up.iter().try_for_each(|catch_up| catching_up(page, &catch_up.report()))?;
         let Some(registry) = &instance.access.tenants else { return Ok(()) };
         let entries = registry.read().entries();
         page.gauge("tenants", "Tenants", entries.len() as f64)?;
@@ -237,6 +239,26 @@ fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resul
     ];
     page.gauges("memory_bytes", "RAM in use", "use", uses)?;
     page.gauge("memory_limit_bytes", "The limit of -m", instance.limits.memory_bytes as f64)
+}
+
+fn catching_up(page: &mut Page<'_>, report: &Report) -> fmt::Result {
+    let help = "Whether older items are hidden until the peers have answered";
+    page.gauge("catch_up_hiding", help, report.is_hiding.into())?;
+    page.counter("catch_up_outages", "Outages that this node has returned from", report.outages)?;
+    page.counter("catch_up_drops", "Stale copies that were dropped", report.drops)?;
+    page.counter(
+        "catch_up_clearings",
+        "Times that catching up emptied the cache",
+        report.clearings,
+    )?;
+    let states = [("in_contact", report.in_contact), ("out_of_contact", report.out_of_contact)];
+    page.gauges("peers", "Other nodes that keep a record of changes", "state", states)?;
+    page.gauge("peers_awaited", "Silent peers that keep the items hidden", report.awaited as f64)?;
+    page.gauge(
+        "change_record_bytes",
+        "The size of the record of changes",
+        report.record_bytes as f64,
+    )
 }
 
 fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::Result {

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod cluster;
 mod config_file;
 mod extended;
 mod ignored;
@@ -24,6 +25,7 @@ pub use values::mebibytes;
 use values::{Port, count, duration, item_size, named, permissions, port};
 use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, parse_size};
 
+use crate::catch_up::CatchUp;
 use crate::net::NetKind;
 use crate::net::listen::{Endpoint, Service};
 use crate::net::tls_config::Tls;
@@ -258,9 +260,14 @@ pub struct ServeOptions {
     #[arg(long, value_name = "LIST")]
     cores: Option<CpuList>,
 
-    /// Answer `config get cluster` with this file's nodes, one HOST:PORT a line; SIGHUP rereads it
+    /// The fleet's nodes, one HOST:PORT a line: catch up with them after an outage, and list them
+    /// for `config get cluster`; SIGHUP rereads it
     #[arg(long, value_name = "FILE")]
     pub cluster: Option<PathBuf>,
+
+    /// The file of the secret that the nodes share; catching up needs it with logins, TLS or -X
+    #[arg(long, value_name = "FILE")]
+    cluster_secret: Option<PathBuf>,
 
     #[command(flatten)]
     pub security: SecurityOptions,
@@ -367,7 +374,8 @@ impl ServeOptions {
 
     /// How many files may have to be open at once.
     pub fn descriptors(&self, cores: usize) -> u64 {
-        (self.conn_limit + 16 * cores + 160) as u64
+        let links = if self.catches_up() { CatchUp::DESCRIPTORS_MAX } else { 0 };
+        (self.conn_limit + links + 16 * cores + 160) as u64
     }
 
     fn ext_paths(&self) -> impl Iterator<Item = &ExtPath> + Clone {

@@ -7,6 +7,7 @@ use windrow_engine::{Config, DeviceSpec};
 
 use super::ServeOptions;
 use crate::admin::Admin;
+use crate::catch_up::CatchUp;
 use crate::instance::Limits;
 use crate::metrics::Counters;
 use crate::net::tls_config::Tls;
@@ -109,7 +110,9 @@ impl ServeOptions {
     /// The server's own needs, and the flags that add to them.
     fn own_bytes(&self, cores: usize, connections: usize) -> (u64, Vec<&'static str>) {
         let tenant_bytes = TENANT_BYTES + (cores * size_of::<Counters>()) as u64;
+        let catch_up_bytes = CatchUp::MEMORY_BYTES + cores as u64 * CatchUp::MEMORY_BYTES_PER_CORE;
         let extras = [
+            (self.catches_up(), "--cluster", catch_up_bytes),
             (self.security.enable_ssl, "-Z", connections as u64 * Tls::CONNECTION_BYTES),
             (self.security.tenants, "--tenants", TENANTS_MAX as u64 * tenant_bytes),
             (self.security.admin.is_some(), "--admin", Admin::MEMORY_BYTES),

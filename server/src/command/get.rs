@@ -107,7 +107,8 @@ impl Call<'_, '_> {
                 return self.refuse_read(Refusal::Failed, how, is_in_a_list);
             }
             // The miss says that the item is gone for good, but its removal may not be durable yet.
-            (None, None) if self.expires_at_once(how) => {
+            // A hidden item must not come back without the touch that has missed it.
+            (None, None) if self.expires_at_once(how) || (changes && lookup.is_withheld()) => {
                 return match self.commit(lookup, key, Change::Delete) {
                     Err(Refusal::Full | Refusal::Failed) => {
                         self.refuse_read(Refusal::Failed, how, is_in_a_list)

@@ -9,6 +9,8 @@ mod get;
 mod item;
 mod join;
 mod login;
+mod peer;
+mod recording;
 mod stats;
 mod store;
 
@@ -17,6 +19,7 @@ use windrow_engine::nonblocking::{
 };
 
 use crate::access::Session;
+use crate::catch_up::Answering;
 use crate::instance::{Instance, Refresh};
 use crate::metrics::{Counters, Latency};
 use crate::net::buffers::{BufferPool, Input, Need, Output};
@@ -38,6 +41,8 @@ const FRAMING_BYTES: usize = 320;
 pub struct Context<'a> {
     pub worker: &'a Worker,
     pub instance: &'a Instance,
+    /// The core's number.
+    pub core: usize,
     /// The connection's session, as of the start of its turn.
     pub session: &'a Session,
     /// This core's counters, or those that it keeps for the session's tenant.
@@ -55,6 +60,8 @@ pub enum Halt {
     Read,
     /// It waits for room in the log.
     LogRoom,
+    /// It waits for the record of changes, or for the peers to be asked.
+    Peers,
     /// It waits until the input is this long.
     Input(usize),
     /// It waits for the client to take earlier replies.
@@ -191,6 +198,7 @@ pub struct Transfer {
     outgoing: Option<get::Outgoing>,
     dumping: Option<Box<dump::Dumping>>,
     refresh: Option<Refresh>,
+    answering: Option<Box<Answering>>,
 }
 
 impl Transfer {
@@ -204,6 +212,7 @@ impl Transfer {
             + self.join.as_ref().map_or(0, |_| join::Join::MEMORY_BYTES)
             + self.outgoing.as_ref().map_or(0, |_| LargeReader::MEMORY_BYTES)
             + self.dumping.as_ref().map_or(0, |dumping| dumping.capacity())
+            + self.answering.as_ref().map_or(0, |answering| answering.capacity())
     }
 }
 
@@ -216,6 +225,8 @@ pub struct Call<'a, 'b> {
     pub transfer: &'a mut Option<Box<Transfer>>,
     /// The session that a login attempt has given the connection.
     pub new_session: Option<Session>,
+    /// The client has given the connection up, during an outage of this node.
+    pub is_abandoned: bool,
 }
 
 impl Call<'_, '_> {
@@ -237,6 +248,10 @@ impl Call<'_, '_> {
         if step.lookup.is_none() && step.needed_bytes > 0 {
             self.await_memory(step, step.needed_bytes)?;
         }
+        let catch_up = self.cx.instance.catch_up.as_deref();
+        if let Some(catch_up) = catch_up {
+            self.prepare_entry(catch_up, step)?;
+        }
         let reply = loop {
             match self.attempt(step) {
                 Ok(reply) => break reply,
@@ -245,6 +260,9 @@ impl Call<'_, '_> {
                 Err(Stop::Retry) => {}
             }
         };
+        if let Some(catch_up) = catch_up {
+            self.record(catch_up, step, reply);
+        }
         if let Some(reply) = reply {
             self.output.reserve(FRAMING_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), reply);
@@ -286,6 +304,7 @@ impl Call<'_, '_> {
                 text::write_nodes(&mut self.output.filling, &nodes);
                 Reply::End
             }
+            Command::Peer(argument) => return self.answer_peer(argument).map(|()| None),
             Command::Noop => Reply::Noop,
             Command::Quit => Reply::Goodbye,
             Command::Shutdown { .. } if !self.cx.instance.limits.may_shut_down => {
@@ -357,8 +376,14 @@ impl Call<'_, '_> {
 
     /// Like [`Self::resolve`], for a command whose outcome depends on whether the item exists. An
     /// item that cannot be read just now is an error, so that it is not mistaken for an absent one.
-    fn resolve_conclusively<'s>(&self, step: &'s mut Step) -> Result<&'s mut Lookup, Stop> {
+    /// A hidden item is deleted, or it could come back without the change that has missed it.
+    fn resolve_conclusively<'s>(&mut self, step: &'s mut Step) -> Result<&'s mut Lookup, Stop> {
+        let key = step.request.command.key();
         let lookup = self.resolve(step)?;
+        if let Some(key) = key.filter(|_| lookup.is_withheld()) {
+            self.commit(lookup, key, Change::Delete)?;
+            return Err(Stop::Retry);
+        }
         if lookup.is_inconclusive() { Err(Refusal::Failed.into()) } else { Ok(lookup) }
     }
 

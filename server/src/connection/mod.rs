@@ -26,13 +26,14 @@ use timings::Timings;
 use windrow_engine::nonblocking::Worker;
 
 use crate::access::Session;
+use crate::catch_up::{Arrival, CatchUp};
 use crate::command::{self, Context, Halt, Step, Transfer};
 use crate::instance::Instance;
 use crate::metrics::{Activity, Counters, Latency};
 use crate::net::buffers::{BufferPool, Holding, Input, Output};
 use crate::net::listen::Service;
-use crate::net::{Event, Net, RECEIVE_BYTES, Readiness};
-use crate::protocol::{Fault, Protocol};
+use crate::net::{Event, Net, RECEIVE_BYTES, Readiness, readiness};
+use crate::protocol::{Command, Fault, Protocol};
 
 /// How many requests, or keys of a multiget, are in flight at once.
 const STEPS_MAX: usize = 64;
@@ -67,6 +68,7 @@ pub struct Connection {
     phase: Phase,
     rate_limit: RateLimit,
     timings: Timings,
+    arrival: Arrival,
     /// The listener's, or else detected from the first byte of input.
     protocol: Option<Protocol>,
     input: Input,
@@ -179,17 +181,27 @@ impl Connection {
     ) -> Needs {
         let (mut needs, finished_steps) = (Needs::default(), self.finished_steps);
         let is_blocked = self.is_blocked(id, cx.buffers, (net, readiness));
+        let catch_up = cx.instance.catch_up.as_deref();
+        let gate = catch_up.filter(|catch_up| {
+            let has_hung_up = || net.socket(id).is_some_and(readiness::has_hung_up);
+            self.arrival.begin_turn(
+                catch_up,
+                cx.now_us,
+                !self.input.bytes().is_empty(),
+                has_hung_up,
+            )
+        });
         let halt = match self.phase {
             _ if self.session.is_revoked() => Halt::Broken,
             Phase::Broken => Halt::Broken,
             Phase::Closing => Halt::Quit,
             Phase::Serving if is_blocked => Halt::Output,
-            Phase::Serving => self.advance(id, cx),
+            Phase::Serving => self.advance(id, cx, gate),
         };
         let has_ended = self.reception == Reception::Ended;
         match halt {
             Halt::Yield => needs.turn = true,
-            Halt::LogRoom => needs.engine = true,
+            Halt::LogRoom | Halt::Peers => needs.engine = true,
             Halt::Memory => needs.memory = true,
             Halt::Time
                 if has_ended && self.rate_limit.wait_us(cx.now_us) > CLOSED_CLIENT_WAIT_US =>
@@ -205,7 +217,7 @@ impl Connection {
         // While a read is pending, small replies are held back. The pipeline's other reads are
         // about to finish too, and one send is much cheaper than several.
         if halt != Halt::Read || self.output.backlog_bytes() >= RECEIVE_BYTES {
-            match self.output.next(cx.worker) {
+            match self.output.next(cx.worker, catch_up.map_or(0, CatchUp::finished_round)) {
                 Poll::Ready(Ok(Some(bytes))) => {
                     self.unchecked_bytes += bytes.len();
                     if self.unchecked_bytes >= RECEIVE_BYTES
@@ -291,8 +303,9 @@ impl Connection {
         !has_room
     }
 
-    /// Carries out steps until one cannot go on, and says why.
-    fn advance(&mut self, id: usize, cx: &mut Context<'_>) -> Halt {
+    /// Carries out steps until one cannot go on, and says why. With a `gate`, they may have to wait for
+    /// the peers.
+    fn advance(&mut self, id: usize, cx: &mut Context<'_>, gate: Option<&CatchUp>) -> Halt {
         self.rate_limit.refresh(&self.session, cx.now_us);
         for _ in 0..cx.instance.limits.requests_per_turn {
             if !self.rate_limit.may_serve(cx.now_us) && !self.input.bytes().is_empty() {
@@ -307,6 +320,12 @@ impl Connection {
                     !self.rate_limit.may_parse(cx.now_us) && !self.input.bytes().is_empty();
                 return if is_held_back { Halt::Time } else { Halt::Input(self.awaited_bytes) };
             };
+            if let Some(catch_up) = gate
+                && (step.command().key().is_some() || matches!(step.command(), Command::Dump(_)))
+                && !self.arrival.admits(catch_up, self.moved_bytes, cx.now_us)
+            {
+                return Halt::Peers;
+            }
             let mut call = command::Call {
                 cx,
                 token: id as u64,
@@ -314,6 +333,7 @@ impl Connection {
                 output: &mut self.output,
                 transfer: &mut self.transfer,
                 new_session: None,
+                is_abandoned: self.arrival.is_abandoned(),
             };
             if let Err(halt) = call.run(step) {
                 let is_expensive = self.transfer.as_ref().is_some_and(|one| one.is_expensive());

@@ -130,7 +130,16 @@ impl Connection {
         if bytes.len() < self.awaited_bytes.max(1) {
             return None;
         }
-        let protocol = self.protocol.get_or_insert_with(|| Protocol::detect(bytes[0]));
+        let protocol = match *self.protocol.get_or_insert_with(|| Protocol::detect(bytes[0])) {
+            // Peers speak text even on a port where clients may not.
+            Protocol::Binary
+                if instance.catch_up.is_some()
+                    && bytes.starts_with(text::PEER_COMMAND.as_bytes()) =>
+            {
+                Protocol::Text
+            }
+            protocol => protocol,
+        };
         let (mut request, len) = match protocol.parse(bytes, instance.limits.item_bytes) {
             Parsed::Request { request, len, skip } => {
                 self.skip_bytes = skip;

@@ -1,6 +1,7 @@
 //! A core's loop: poll the sockets, serve, poll the device, serve. Nothing in it blocks but the
 //! sleep of a core that has nothing to do.
 
+mod catching_up;
 mod connection_set;
 mod loan;
 mod stalls;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use catching_up::Watch;
 use connection_set::ConnectionSet;
 use core_affinity::CoreId;
 use loan::Loan;
@@ -22,6 +24,8 @@ use stalls::Stalls;
 use turn_timer::TurnTimer;
 use windrow_engine::nonblocking::{Events, Now, Worker};
 
+use crate::access::Session;
+use crate::catch_up::TOKEN;
 use crate::command::Context;
 use crate::connection::{Connection, SparePipelines};
 use crate::instance::{CoreHandle, Instance, NewConnection};
@@ -99,6 +103,7 @@ struct Core<'a, N> {
     receive_limit: ReceiveLimit,
     loan: Loan,
     stalls: Stalls,
+    watch: Watch,
     runnable: ConnectionSet,
     await_engine: ConnectionSet,
     await_time: ConnectionSet,
@@ -142,6 +147,7 @@ impl<'a, N: Net> Core<'a, N> {
             receive_limit,
             loan: Loan::default(),
             stalls: Stalls::default(),
+            watch: Watch::default(),
             runnable: ConnectionSet::default(),
             await_engine: ConnectionSet::default(),
             now_us: 0,
@@ -164,10 +170,12 @@ impl<'a, N: Net> Core<'a, N> {
                 self.handle.note_turn_length(turn_us);
             }
             let mut worked = worker.poll(now, &mut events);
-            events.tokens.drain(..).for_each(|id| self.runnable.add(id as usize));
+            let tokens = events.tokens.drain(..).filter(|&token| token != TOKEN);
+            tokens.for_each(|id| self.runnable.add(id as usize));
             if events.retry {
                 self.await_engine.drain().for_each(|id| self.runnable.add(id));
             }
+            worked |= self.catch_up(worker);
             self.check_tenants();
             worked |= self.take_new_connections();
             worked |= self.serve(worker);
@@ -178,13 +186,15 @@ impl<'a, N: Net> Core<'a, N> {
             // Only serving frees memory after this, so the core never sleeps on a queue that could move.
             self.buffers.budget.admit(|id| self.runnable.add(id));
             worked |= self.serve(worker);
+            // The entries of this turn's changes then share their flush.
+            worked |= self.catch_up(worker);
             self.handle.finish_turn(self.buffers.bytes());
 
             if self.instance.cores.is_stopping() {
                 let until_us = *drain_until_us.get_or_insert_with(|| self.stop_receiving());
                 let drained = self.handle.connections() == 0 && self.net.plain.is_quiet();
                 if drained || !worker.is_ready() || self.now_us >= until_us {
-                    return;
+                    return self.close_record(worker);
                 }
             } else if worked {
                 worked_at_us = self.now_us;
@@ -196,6 +206,7 @@ impl<'a, N: Net> Core<'a, N> {
                     None if is_pressed => Duration::from_micros(STALL_PERIOD_US),
                     None => Duration::MAX,
                 };
+                let most = most.min(self.sleep_max());
                 worker.sleep(|timeout| self.poll_sockets(timeout.min(most)));
             }
         }
@@ -204,7 +215,9 @@ impl<'a, N: Net> Core<'a, N> {
     /// Takes on new connections and UDP requests. Returns whether there were any.
     fn take_new_connections(&mut self) -> bool {
         let mut any = false;
-        while let Some(NewConnection { socket, service }) = self.handle.take_connection() {
+        while let Some(NewConnection { socket, service, is_surplus }) =
+            self.handle.take_connection()
+        {
             any = true;
             let peer = ConnectionInfo::new(&socket, self.now_us);
             let added = match self.instance.tls.as_ref().zip(service.tls) {
@@ -212,7 +225,7 @@ impl<'a, N: Net> Core<'a, N> {
                 None => self.net.add(socket),
             };
             match added.inspect(|&id| self.handle.connection_table.add(id, peer)) {
-                Ok(id) => self.open(id, service),
+                Ok(id) => self.open(id, service, is_surplus),
                 Err(cause) => {
                     tracing::warn!("cannot serve a new connection: {cause}");
                     self.handle.connection_closed();
@@ -220,13 +233,13 @@ impl<'a, N: Net> Core<'a, N> {
             }
         }
         while let Some(id) = self.net.plain.next_exchange() {
-            self.open(id, Service { tls: None, protocol: self.instance.limits.protocol });
+            self.open(id, Service { tls: None, protocol: self.instance.limits.protocol }, false);
             any = true;
         }
         any
     }
 
-    fn open(&mut self, id: usize, service: Service) {
+    fn open(&mut self, id: usize, service: Service, is_surplus: bool) {
         let len = self.connections.len().max(id + 1);
         self.connections.resize_with(len, || None);
         self.served_at_us.resize(len, 0);
@@ -234,8 +247,9 @@ impl<'a, N: Net> Core<'a, N> {
         self.opened_at_us[id] = self.now_us;
         self.buffers.budget.open(id);
         self.readiness.reset(id);
-        self.connections[id] =
-            Some(Box::new(Connection::new(self.instance.access.first_session(), service)));
+        let session =
+            if is_surplus { Session::Surplus } else { self.instance.access.first_session() };
+        self.connections[id] = Some(Box::new(Connection::new(session, service)));
         self.runnable.add(id);
     }
 
@@ -260,7 +274,11 @@ impl<'a, N: Net> Core<'a, N> {
         if self.runnable.is_empty() || !worker.is_ready() {
             return false;
         }
-        let until_us = Now::read().monotonic_us() + SERVE_US;
+        let now_us = Now::read().monotonic_us();
+        if !self.may_serve(now_us) {
+            return false;
+        }
+        let until_us = now_us + SERVE_US;
         for served in 0..self.runnable.len() {
             if served % GROUP_CONNECTIONS == 0 {
                 for id in self.runnable.iter().take(GROUP_CONNECTIONS) {
@@ -292,6 +310,7 @@ impl<'a, N: Net> Core<'a, N> {
         let mut cx = Context {
             worker,
             instance: self.instance,
+            core: self.number,
             session,
             counters: self.handle.counters_for(session, self.number),
             latency: self.instance.records_latency.then_some(&self.handle.latency),

@@ -5,12 +5,13 @@ use std::time::Duration;
 use windrow_engine::nonblocking::Worker;
 
 use super::{Core, IDLE_PERIOD_US, STALL_PERIOD_US};
+use crate::access::Session;
 use crate::metrics::Activity;
 use crate::net::{Net, readiness};
 
 /// Closing a connection that holds less would gain too little.
 const STALLED_BYTES_MIN: usize = 4 << 10;
-/// How long a client has for its TLS handshake, and with tenants for its login too.
+/// How long a client has for its TLS handshake, for its login with tenants, and to prove that it is a peer.
 const LOGIN_TIMEOUT_US: u64 = 10_000_000;
 
 impl<N: Net> Core<'_, N> {
@@ -46,7 +47,8 @@ impl<N: Net> Core<'_, N> {
     pub(super) fn close_idle(&mut self, worker: &Worker) {
         let (timeout, has_tenants) =
             (self.instance.limits.idle_timeout, self.instance.access.tenants.is_some());
-        if (timeout.is_none() && !has_tenants && self.instance.tls.is_none())
+        let has_handshakes = self.instance.tls.is_some() || self.instance.catch_up.is_some();
+        if (timeout.is_none() && !has_tenants && !has_handshakes)
             || self.now_us < self.idle_check_at_us + IDLE_PERIOD_US
             || !worker.is_ready()
         {
@@ -57,7 +59,10 @@ impl<N: Net> Core<'_, N> {
         for id in 0..self.connections.len() {
             let Some(connection) = &self.connections[id] else { continue };
             let is_unidentified = connection.is_handshaking()
-                || (has_tenants && connection.session().tenant().is_none());
+                || match connection.session() {
+                    Session::Anonymous => has_tenants,
+                    session => matches!(session, Session::Surplus | Session::Challenged(_)),
+                };
             if is_unidentified
                 && self.now_us >= self.opened_at_us[id].max(self.ready_at_us) + LOGIN_TIMEOUT_US
             {
@@ -69,6 +74,7 @@ impl<N: Net> Core<'_, N> {
                 Duration::from_micros(self.now_us - self.served_at_us[id]) >= timeout
             }) && connection.activity() == Activity::Idle
                 && !self.runnable.contains(id)
+                && !connection.session().is_peer()
             {
                 tracing::debug!("closing an idle connection");
                 self.handle.counters.idle_kicks.add(1);

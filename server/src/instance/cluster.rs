@@ -1,4 +1,5 @@
-//! The list of nodes that `config get cluster` gives to ElastiCache's clients.
+//! The list of nodes: the peers to catch up with, and what `config get cluster` gives to
+//! ElastiCache's clients.
 
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
@@ -7,6 +8,7 @@ use std::sync::RwLock;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::catch_up::Node;
 use crate::text_file::read_text;
 
 const NODES_MAX: usize = 256;
@@ -47,6 +49,20 @@ impl Cluster {
         }
     }
 
+    pub fn nodes(&self) -> Vec<Node> {
+        let node = |text: &str| {
+            let [host, address, port] = text.split('|').collect::<Vec<_>>().try_into().ok()?;
+            let name = if host.contains(':') {
+                format!("[{host}]:{port}")
+            } else {
+                format!("{host}:{port}")
+            };
+            let host = if address.is_empty() { host } else { address };
+            Some(Node { name, host: host.to_owned(), port: port.parse().ok()? })
+        };
+        self.list.read().expect("a panic aborts").nodes.split(' ').filter_map(node).collect()
+    }
+
     /// The value of the configuration `cluster`.
     pub fn describe(&self) -> String {
         let list = self.list.read().expect("a panic aborts");
@@ -80,8 +96,8 @@ fn nodes(text: &str) -> Result<String> {
     Ok(nodes.join(" "))
 }
 
-/// Parses one node. Host names are not resolved, because a client does that itself when the address
-/// is empty.
+/// Parses one node. Host names are not resolved here, because a client does that itself when the
+/// address is empty.
 fn node(line: &str) -> Result<String> {
     let parts: Vec<_> = line.split('|').map(str::trim).collect();
     let (host, address, port) = match (&parts[..], line.rsplit_once(':')) {

@@ -23,6 +23,8 @@ const QUEUED_CONNECTIONS_MAX: usize = 1024;
 pub struct NewConnection {
     pub socket: OwnedFd,
     pub service: Service,
+    /// It is beyond `-c`, and was let in because it may be a peer's.
+    pub is_surplus: bool,
 }
 
 /// The part of one core that other threads use.

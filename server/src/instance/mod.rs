@@ -7,6 +7,7 @@ mod settings;
 mod totals;
 
 use std::net::UdpSocket;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use cluster::Cluster;
@@ -16,6 +17,7 @@ pub use settings::{Limits, Listening};
 use windrow_engine::nonblocking::Store;
 
 use crate::access::Access;
+use crate::catch_up::CatchUp;
 use crate::metrics::Baseline;
 use crate::net::tls_config::Tls;
 use crate::storage::health::HealthMonitor;
@@ -27,6 +29,7 @@ pub struct Instance {
     pub access: Access,
     pub tls: Option<Tls>,
     pub cluster: Option<Cluster>,
+    pub catch_up: Option<Arc<CatchUp>>,
     pub reloads: Reloads,
     pub drive_health: HealthMonitor,
     /// Only the admin port reports latencies, so without one the cores do not measure them.

@@ -150,6 +150,12 @@ pub fn queued_bytes(socket: BorrowedFd<'_>) -> [u64; 2] {
     [ioctl_fionread(socket).unwrap_or(0), unsent as u64]
 }
 
+/// Whether the client has closed its end, although its input may not all have been read.
+pub fn has_hung_up(socket: BorrowedFd<'_>) -> bool {
+    let mut sources = [PollFd::new(&socket, PollFlags::RDHUP)];
+    rustix::event::poll(&mut sources, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
 fn set_option(socket: BorrowedFd<'_>, name: libc::c_int, value: usize) {
     let value = value as libc::c_int;
     // SAFETY: the option's value is one `int`, which is only read.

@@ -29,6 +29,8 @@ pub enum Fault {
     LoginFailed,
     /// The tenant has reached its limit on connections.
     TooManyConnections,
+    /// The server has reached `-c`.
+    ServerFull,
     /// Its credential does not allow that.
     Forbidden,
     /// The certificates could not be read again. The cause is in the server's log.

@@ -217,6 +217,8 @@ pub enum Command {
     RefreshCerts,
     /// ElastiCache's `config get cluster`.
     Nodes,
+    /// A request of another node of the fleet, still encoded.
+    Peer(Span),
     Noop,
     Quit,
     Shutdown {
@@ -241,8 +243,12 @@ impl Command {
 
     /// Whether nothing that follows the request may be parsed until it has been carried out.
     pub fn is_fence(&self) -> bool {
-        matches!(self, Self::Store(Storage { payload: Payload::Streamed(_), .. }) | Self::Login(_))
-            || self.is_last()
+        matches!(
+            self,
+            Self::Store(Storage { payload: Payload::Streamed(_), .. })
+                | Self::Login(_)
+                | Self::Peer(_)
+        ) || self.is_last()
     }
 
     /// Whether the connection ends with the reply.

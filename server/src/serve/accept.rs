@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use socket2::Socket;
 
+use crate::catch_up::CatchUp;
 use crate::instance::{Instance, NewConnection};
 use crate::net::listen::Service;
+use crate::protocol::text::SERVER_FULL;
 
 /// How many connections are accepted from one listener before the other listeners and the signals
 /// are checked.
@@ -43,17 +45,21 @@ pub fn accept(listener: &Socket, service: Service, instance: &Instance) {
                 return std::thread::sleep(BACKOFF);
             }
         };
-        if stream.set_nonblocking(true).is_err()
-            || instance.cores.connections() >= instance.limits.connections
-        {
+        // Clients must not keep the peers out, and only its first request tells which this is.
+        let spare = instance.catch_up.as_deref().map_or(0, CatchUp::spare_connections);
+        let (open, most) = (instance.cores.connections(), instance.limits.connections);
+        if stream.set_nonblocking(true).is_err() || open >= most + spare {
             reject(stream, instance);
             continue;
         }
-        instance.cores.assign(core, NewConnection { socket: stream.into(), service });
+        instance.cores.assign(
+            core,
+            NewConnection { socket: stream.into(), service, is_surplus: open >= most },
+        );
     }
 }
 
 fn reject(mut stream: Socket, instance: &Instance) {
     instance.cores.count_rejection();
-    let _ = stream.write_all(b"ERROR Too many open connections\r\n");
+    let _ = stream.write_all(format!("{SERVER_FULL}\r\n").as_bytes());
 }

@@ -3,6 +3,7 @@
 mod accept;
 #[cfg(test)]
 mod allocations;
+mod catching_up;
 mod reloader;
 mod store;
 mod supervisor;
@@ -50,6 +51,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let users = user.with_access(|| options.security.users())?;
     let admin_token = user.with_access(|| options.security.admin_token())?;
     let cluster = user.with_access(|| options.cluster.as_deref().map(Cluster::load).transpose())?;
+    let catch_up = user.with_access(|| options.catch_up())?;
     let admin = options.security.admin.as_deref().map(Admin::bind).transpose()?;
     file_limit::raise(options.descriptors(cpus.cores));
     // The ports come first: if one is taken, no store is made, and early clients queue on them.
@@ -84,6 +86,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let instance = Arc::new(Instance {
         access: options.security.access(users, admin_token, &store, cpus.cores)?,
         tls,
+        catch_up: catching_up::prepare((catch_up, cluster.as_ref()), &store, &cores, None),
         cluster,
         reloads,
         drive_health: Default::default(),
@@ -105,6 +108,8 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     });
     admin.map(|admin| admin.start(&instance, &pinning.cpus)).transpose()?;
     reloader::start(&instance, reload_requests).context("cannot start a thread")?;
+    let services = listeners.iter().map(|&(_, service)| service);
+    let links = catching_up::start(&instance, services, &pinning.cpus)?;
     let ((watching, stop), watched) = (std::sync::mpsc::channel(), Arc::clone(&instance));
     let health = std::thread::Builder::new().name("health".to_owned());
     let health = health.spawn(move || watched.drive_health.run(&watched.store, &stop));
@@ -131,6 +136,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     });
     let outcomes: Vec<_> =
         threads.into_iter().map(|thread| thread.join().expect("a panic aborts")).collect();
+    drop(links);
     health.join().expect("a panic aborts");
     outcomes.into_iter().collect::<Result<()>>()?;
     tracing::info!("stopped cleanly");

@@ -47,5 +47,9 @@ fn reload(instance: &Instance) {
     }
     if let Some(cluster) = &instance.cluster {
         cluster.reload();
+        if let Some(catch_up) = &instance.catch_up {
+            catch_up.secret.reload();
+            catch_up.set_nodes(cluster.nodes());
+        }
     }
 }

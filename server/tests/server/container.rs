@@ -59,15 +59,25 @@ fn the_image_runs_other_commands_as_they_are_given() {
 #[test]
 fn the_stateful_sets_pod_passes_its_probes_and_keeps_its_items_through_a_kill() {
     in_container(|image| {
-        let Some([service, set]) = manifests() else { return };
+        let Some([service, set, map]) = manifests() else { return };
         let pod = &set["spec"]["template"]["spec"];
         let container = &pod["containers"][0];
         assert_eq!(pod["securityContext"]["runAsUser"], image.user().0);
         assert_eq!(container["volumeMounts"][0]["mountPath"], image.volume());
 
-        // Only the store's size is changed.
+        let list = flag(container, "--cluster");
+        let (folder, name) = list.rsplit_once('/').unwrap();
+        assert_eq!(container["volumeMounts"][1]["mountPath"], folder);
+        assert_eq!(pod["volumes"][0]["configMap"]["name"], map["metadata"]["name"]);
+        let nodes = map["data"][name].as_str().unwrap();
+        assert_eq!(set["spec"]["replicas"], nodes.lines().count());
+        let nodes = nodes.replace("windrow-", "127.0.1.").replace(".windrow", "");
+        std::fs::write(image.path(name), nodes).unwrap();
+
+        // Only the store's size and the list's place are changed.
         let size = flag(container, "--device").rsplit_once(':').unwrap().1;
-        let arguments: Vec<_> = arguments(container).map(|it| it.replace(size, "64M")).collect();
+        let arguments: Vec<_> =
+            arguments(container).map(|it| it.replace(size, "64M").replace(list, name)).collect();
         let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
         let port = port_named(container, &service["spec"]["ports"][0]["targetPort"]);
         for held in [None, Some(b"value".to_vec())] {
@@ -79,6 +89,7 @@ fn the_stateful_sets_pod_passes_its_probes_and_keeps_its_items_through_a_kill() 
                 let request = format!("GET {}", get["path"].as_str().unwrap());
                 eventually(probe, || admin.request(&request, None, "").0 == 200);
             }
+            eventually("the pod has caught up", || client.stat("catch_up_hiding") == 0);
             assert_eq!(client.get("k"), held);
             client.set("k", b"value");
             server.kill();
@@ -88,7 +99,7 @@ fn the_stateful_sets_pod_passes_its_probes_and_keeps_its_items_through_a_kill() 
 
 #[test]
 fn the_stateful_sets_resources_fit_its_arguments() {
-    let Some([_, set]) = manifests() else { return };
+    let Some([_, set, _]) = manifests() else { return };
     let container = &set["spec"]["template"]["spec"]["containers"][0];
     let bytes =
         |size: &Value| parse_size(size.as_str().unwrap().strip_suffix('i').unwrap()).unwrap();
@@ -120,8 +131,8 @@ fn serve(command: Command, image: &Image, port: u16) -> (Server, Client) {
     (server, client)
 }
 
-/// The Service and the StatefulSet. None if the test is skipped for want of a YAML parser.
-fn manifests() -> Option<[Value; 2]> {
+/// The Service, the StatefulSet and the ConfigMap. None if the test is skipped for want of a YAML parser.
+fn manifests() -> Option<[Value; 3]> {
     let mut convert = python("yaml", "yaml_to_json.py")?;
     let json = output_of(convert.arg(format!("{TREE}/deploy/kubernetes.yaml")));
     Some(serde_json::from_str(&json).unwrap())

@@ -18,28 +18,29 @@ fn ask(client: &mut Client, line_end: &str) -> (u64, String) {
 fn the_list_is_reread_at_a_hangup_and_a_bad_one_changes_nothing() {
     let setup = Setup::new();
     let write = |text: &str| std::fs::write(setup.path("nodes"), text).unwrap();
-    write("\u{feff}a:11211\r\n10.0.0.2:11212\r\n");
+    // The server tries to reach these, so they are closed ports of this host.
+    write("\u{feff}localhost:1\r\n127.0.0.2:2\r\n");
     let mut server = setup.start("--device store:64M --cluster nodes");
     let mut client = server.client();
     let first = ask(&mut client, "\r\n");
-    assert_eq!(first.1, "a||11211 10.0.0.2|10.0.0.2|11212");
+    assert_eq!(first.1, "localhost||1 127.0.0.2|127.0.0.2|2");
     assert_eq!(ask(&mut client, "\n"), first);
     assert_eq!(
         client.converse("config get other|config get cluster x|config|"),
         "ERROR|".repeat(3)
     );
 
-    write("a:11211\nb\n");
+    write("localhost:1\nb\n");
     server.signal(Signal::HUP);
     assert!(server.await_log("keeping the list").contains("line 2"));
     assert_eq!(ask(&mut client, "\r\n"), first);
 
-    write("c|10.0.0.3|11213");
+    write("c|127.0.0.3|3");
     server.signal(Signal::HUP);
     server.await_log("now at version");
     let (version, nodes) = ask(&mut client, "\r\n");
     assert!(version > first.0);
-    assert_eq!(nodes, "c|10.0.0.3|11213");
+    assert_eq!(nodes, "c|127.0.0.3|3");
 }
 
 #[test]

@@ -17,7 +17,7 @@ const VICTIM: usize = 2;
 fn behind_twemproxy_a_killed_node_costs_only_its_own_keys_and_comes_back_warm() {
     let fleet = Fleet::running();
     let Some(proxy) = Twemproxy::start(&fleet, &[]) else { return };
-    let outage = kill_under_load(fleet, std::array::from_fn(|_| proxy.connect()));
+    let outage = kill_under_load(fleet, false, std::array::from_fn(|_| proxy.connect()));
     assert_eq!(outage.missing, outage.victims_keys);
 }
 
@@ -26,7 +26,7 @@ fn behind_ketama_with_replicas_a_killed_node_costs_no_key_and_comes_back_warm() 
     let fleet = Fleet::running();
     let clients = std::array::from_fn(|_| Php::with_shipped_class(&fleet));
     let [Some(a), Some(b), Some(c), Some(d)] = clients else { return };
-    assert_eq!(kill_under_load(fleet, [a, b, c, d]).missing, [""; 0]);
+    assert_eq!(kill_under_load(fleet, true, [a, b, c, d]).missing, [""; 0]);
 }
 
 #[test]
@@ -47,11 +47,19 @@ struct Outage {
     missing: Vec<String>,
 }
 
-/// Kills a node and starts it again, while three clients send load and check every value.
-fn kill_under_load(mut fleet: Fleet, [mut own, others @ ..]: [impl Router; 4]) -> Outage {
+/// Kills a node and starts it again, while three clients send load and check every value. With
+/// replicas, the node drops the keys that changed around its outage, as its peers have them too.
+fn kill_under_load(
+    mut fleet: Fleet,
+    has_replicas: bool,
+    [mut own, others @ ..]: [impl Router; 4],
+) -> Outage {
     let mut resting = Model::fill(&mut own, 0, 60);
     let victims_keys = fleet.held_by(VICTIM, resting.keys());
     assert!((1..60).contains(&victims_keys.len()), "{victims_keys:?}");
+    if has_replicas {
+        fleet.let_margin_pass();
+    }
     let served = [const { AtomicU64::new(0) }; 3];
     let each_client_is_served = || {
         for (count, goal) in served.each_ref().map(|count| (count, count.load(Relaxed) + 100)) {
@@ -68,7 +76,9 @@ fn kill_under_load(mut fleet: Fleet, [mut own, others @ ..]: [impl Router; 4]) -
                 while running.strong_count() > 0 {
                     count.fetch_add(model.step(&mut router).into(), Relaxed);
                 }
-                eventually("every value is there", || model.missing(&mut router).is_empty());
+                eventually("every value is there", || {
+                    model.missing(&mut router).is_empty() || has_replicas
+                });
             });
         }
         each_client_is_served();
@@ -80,7 +90,9 @@ fn kill_under_load(mut fleet: Fleet, [mut own, others @ ..]: [impl Router; 4]) -
         assert!(!resting.delete(&mut own, doomed));
 
         fleet.start(VICTIM, "");
-        assert_eq!(fleet.held_by(VICTIM, resting.keys()), victims_keys);
+        // It drops that key if the failed delete has reached a replica.
+        let kept = &victims_keys[1..];
+        eventually("the victim has its keys", || fleet.held_by(VICTIM, kept) == kept);
         eventually("every key hits", || resting.missing(&mut own).is_empty());
         eventually("the delete is acknowledged", || resting.delete(&mut own, doomed));
         assert_eq!(Fleet::NODES.map(|n| fleet.node(n).client().get(doomed)), [None, None, None]);
@@ -90,7 +102,8 @@ fn kill_under_load(mut fleet: Fleet, [mut own, others @ ..]: [impl Router; 4]) -
     Outage { victims_keys, missing }
 }
 
-/// A fleet behind a twemproxy that ejects, whose victim is down and has missed two changes.
+/// A fleet that does not catch up, behind a twemproxy that ejects. Its victim is down, and has missed
+/// two changes.
 struct Missed {
     fleet: Fleet,
     client: Box<dyn Router>,
@@ -102,7 +115,7 @@ struct Missed {
 
 impl Missed {
     fn new() -> Option<Self> {
-        let mut fleet = Fleet::running();
+        let mut fleet = Fleet::without_catching_up();
         let ejecting =
             "auto_eject_hosts: true\n  server_failure_limit: 1\n  server_retry_timeout: 200";
         let proxy = Twemproxy::start(&fleet, &[("auto_eject_hosts: false", ejecting)])?;
@@ -152,9 +165,7 @@ fn discard_after_empties_the_returning_node_but_not_the_one_that_stood_in() {
 #[test]
 fn a_discovery_client_finds_the_nodes_and_follows_a_changed_list() {
     let Some(mut django) = python("django_elastipymemcache", "discovery.py") else { return };
-    let mut fleet = Fleet::new();
-    fleet.deploy("cluster.list", &[]);
-    Fleet::NODES.into_iter().for_each(|number| fleet.start(number, "--cluster cluster.list"));
+    let mut fleet = Fleet::running();
     django.arg(fleet.address(1).to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut django = django.spawn().unwrap();
     let mut answers = BufReader::new(django.stdout.take().unwrap()).lines();

@@ -12,6 +12,7 @@ fn no_module_imports_a_higher_one() {
         "metrics",
         "access",
         "net",
+        "catch_up",
         "instance",
         "command",
         "connection",

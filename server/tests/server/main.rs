@@ -2,6 +2,7 @@
 
 mod admin;
 mod back_ends;
+mod catch_up;
 mod clients;
 mod command_line;
 mod compression;

@@ -25,6 +25,7 @@ use crate::protocol::Fault;
 
 /// A tenant's live state, which is kept when its profile or its quota changes.
 pub struct Tenant {
+    pub name: Box<str>,
     pub space: KeySpace,
     /// One set of counters for each core.
     pub counters: Box<[Counters]>,
@@ -184,6 +185,10 @@ impl Registry {
         self.revocations.load(Acquire)
     }
 
+    pub fn space_of(&self, name: &[u8]) -> Option<KeySpace> {
+        Some(self.read().by_name.get(std::str::from_utf8(name).ok()?)?.tenant.space)
+    }
+
     pub fn log_in(
         &self,
         name: &[u8],
@@ -216,6 +221,7 @@ impl Registry {
             profile.credentials.iter().map(|one| flag_of(one).unwrap_or_default()).collect();
         let tenant = old.map(|old| old.tenant).unwrap_or_else(|| {
             Arc::new(Tenant {
+                name: profile.name.as_str().into(),
                 space,
                 counters: (0..self.cores).map(|_| Counters::default()).collect(),
                 baseline: Baseline::default(),

@@ -7,6 +7,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeVal;
 
 use super::Stat;
+use crate::catch_up::CatchUp;
 use crate::instance::Instance;
 use crate::metrics::as_word;
 use crate::protocol::MEMCACHED_VERSION;
@@ -65,7 +66,26 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     ];
     let counts = instance.baseline.since(instance.totals(&store));
     levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
+    catching_up(instance, stat);
     drives(instance, stat);
+}
+
+fn catching_up(instance: &Instance, stat: Stat<'_>) {
+    let Some(report) = instance.catch_up.as_deref().map(CatchUp::report) else { return };
+    for (name, value) in [
+        ("catch_up_hiding", report.is_hiding.into()),
+        ("catch_up_outages", report.outages),
+        ("catch_up_changes", report.changes),
+        ("catch_up_drops", report.drops),
+        ("catch_up_clearings", report.clearings),
+        ("peers_in_contact", report.in_contact),
+        ("peers_out_of_contact", report.out_of_contact),
+        ("peers_awaited", report.awaited),
+        ("peers_followed", report.followed),
+        ("change_record_bytes", report.record_bytes),
+    ] {
+        stat(name, &value);
+    }
 }
 
 fn drives(instance: &Instance, stat: Stat<'_>) {

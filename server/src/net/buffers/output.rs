@@ -23,11 +23,14 @@ pub struct Output {
     /// The writes that must be durable before `filling` is sent. A `noreply` change delays the next
     /// reply.
     pub barrier: Barrier,
+    /// The same for the record of changes: the round that must have finished.
+    pub round: u64,
     /// Where a reply starts in `filling` that may still be retracted. Nothing of `filling` is sent
     /// meanwhile, which keeps the offset valid.
     withheld_from: Option<usize>,
     held: Vec<u8>,
     held_barrier: Barrier,
+    held_round: u64,
     /// The capacity of the buffer that is being sent, or 0 if there is none.
     sending_bytes: usize,
     /// The length of the last buffer sent, which predicts the length of the next.
@@ -87,8 +90,13 @@ impl Output {
     }
 
     /// The next buffer for the network, if there is one. It is pending while it waits for the
-    /// device, and an error if what it acknowledges will never be durable.
-    pub fn next(&mut self, worker: &Worker) -> Poll<Result<Option<Vec<u8>>, Refusal>> {
+    /// device, and an error if what it acknowledges will never be durable. `finished_round` is that
+    /// of the record of changes.
+    pub fn next(
+        &mut self,
+        worker: &Worker,
+        finished_round: u64,
+    ) -> Poll<Result<Option<Vec<u8>>, Refusal>> {
         if self.is_sending() {
             return Poll::Ready(Ok(None));
         }
@@ -98,6 +106,10 @@ impl Output {
             }
             self.held = take(&mut self.filling);
             std::mem::swap(&mut self.barrier, &mut self.held_barrier);
+            self.held_round = self.round;
+        }
+        if self.held_round > finished_round {
+            return Poll::Pending;
         }
         if !self.held_barrier.is_empty() {
             std::task::ready!(worker.reached(&mut self.held_barrier))?;

@@ -3,6 +3,7 @@
 mod ciphers;
 pub mod failure;
 pub mod files;
+mod peers;
 
 use std::path::PathBuf;
 use std::sync::{Arc, RwLock};
@@ -10,7 +11,7 @@ use std::sync::{Arc, RwLock};
 use anyhow::{Context, Result};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::sign::SingleCertAndKey;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{ServerConfig, SupportedCipherSuite};
 
@@ -38,8 +39,11 @@ pub struct Options {
     pub only_tls13: bool,
 }
 
-/// One configuration for each kind of listener. The admin port asks for no client certificate.
-type Configs = Vec<(Verify, Arc<ServerConfig>)>;
+struct Configs {
+    /// One for each kind of listener. The admin port asks for no client certificate.
+    listeners: Vec<(Verify, Arc<ServerConfig>)>,
+    identity: Arc<CertifiedKey>,
+}
 
 pub struct Tls {
     options: Options,
@@ -79,7 +83,7 @@ impl Tls {
 
     pub fn config(&self, verify: Verify) -> Arc<ServerConfig> {
         let configs = self.configs.read().expect("a panic aborts");
-        let found = configs.iter().find(|(other, _)| *other == verify);
+        let found = configs.listeners.iter().find(|(other, _)| *other == verify);
         Arc::clone(&found.expect("it is some listener's").1)
     }
 
@@ -93,14 +97,13 @@ impl Options {
     fn configs(&self) -> Result<Configs> {
         let chain =
             self.chain.as_deref().context("-Z needs a certificate; add -o ssl_chain_cert=FILE")?;
-        let identity =
-            files::identity(chain, self.key.as_deref().unwrap_or(chain), self.key_is_der)?;
-        let (identity, provider) = (Arc::new(identity.into()), Arc::new(self.provider()?));
+        let key = self.key.as_deref().unwrap_or(chain);
+        let identity = Arc::new(files::identity(chain, key, self.key_is_der)?);
+        let (own, provider) = (Arc::new(Arc::clone(&identity).into()), Arc::new(self.provider()?));
         let asked = [Verify::IfShown, Verify::Always].into_iter();
         let kinds = asked.filter(|verify| self.verify.contains(verify)).chain([Verify::Never]);
-        kinds
-            .map(|verify| Ok((verify, self.config(verify, &identity, &provider)?.into())))
-            .collect()
+        let listener = |verify| Ok((verify, self.config(verify, &own, &provider)?.into()));
+        Ok(Configs { listeners: kinds.map(listener).collect::<Result<_>>()?, identity })
     }
 
     fn config(

@@ -9,7 +9,7 @@ pub(super) mod words;
 
 pub use dump::{Dump, DumpFault, Listing};
 pub use numbers::lenient_unsigned;
-pub use parse::{parse, parse_lone_get};
+pub use parse::{PEER_COMMAND, parse, parse_lone_get};
 pub(super) use reply::{LINE_END, push_number, write_reply, write_stat, write_value_line};
-pub use reply::{LIST_END, write_nodes};
+pub use reply::{LIST_END, SERVER_FULL, write_nodes};
 pub use words::next_word;

@@ -13,6 +13,8 @@ use crate::protocol::{
     Span, Storage, StoreMode, meta,
 };
 
+/// What the nodes of a fleet send each other.
+pub const PEER_COMMAND: &str = "windrow_peer";
 /// The longest line of a retrieval, which holds 8,000 of the longest keys.
 const KEYS_LINE_BYTES_MAX: usize = 2 << 20;
 /// The longest line of any other command.
@@ -195,6 +197,7 @@ impl Line<'_> {
             (b"config", 2) if self.word(1) == b"get" && self.word(2) == b"cluster" => {
                 Command::Nodes
             }
+            (name, 1) if name == PEER_COMMAND.as_bytes() => Command::Peer(self.words[1]),
             _ => return Err(Fault::Unknown),
         })
     }

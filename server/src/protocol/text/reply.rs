@@ -7,6 +7,7 @@ use crate::protocol::{Command, Fault, MEMCACHED_VERSION, Metadata, Reply};
 
 pub const LINE_END: &[u8] = b"\r\n";
 pub const LIST_END: &[u8] = b"END\r\n";
+pub const SERVER_FULL: &str = "ERROR Too many open connections";
 
 pub fn write_reply(out: &mut Vec<u8>, command: &Command, key: &[u8], with_cas: bool, reply: Reply) {
     let mut put = |text: &str| out.extend_from_slice(text.as_bytes());
@@ -92,6 +93,7 @@ fn describe(fault: Fault) -> [&'static str; 2] {
         Fault::LoginFailed => client("authentication failure"),
         Fault::Forbidden => client("permission denied"),
         Fault::TooManyConnections => server("too many connections for this tenant"),
+        Fault::ServerFull => [SERVER_FULL, ""],
         Fault::CertsNotRefreshed => server("cannot refresh the certificates; the log says why"),
         Fault::TooLarge => server("object too large for cache"),
         Fault::OutOfMemory => server("out of memory storing object"),

@@ -1,9 +1,11 @@
 //! Three nodes, and the files of `deploy/` with those nodes' addresses in them.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::{Server, Setup, TREE};
+use super::{Server, Setup, TREE, eventually};
 
 /// The network that the files name, which is reserved for documentation.
 const EXAMPLE_NETWORK: &str = "192.0.2.";
@@ -16,6 +18,8 @@ pub struct Fleet {
     /// A part of the loopback range that is this fleet's alone, as in `127.8.9.`.
     network: String,
     setup: Setup,
+    /// Whether the nodes that start from now on have the `--cluster` of `node.conf`.
+    pub catches_up: bool,
 }
 
 impl Fleet {
@@ -24,13 +28,35 @@ impl Fleet {
     /// None of its nodes runs yet.
     pub fn new() -> Self {
         let network = format!("127.{}.{}.", fastrand::u8(1..), fastrand::u8(..));
-        Self { nodes: Default::default(), network, setup: Setup::new() }
+        let fleet =
+            Self { nodes: Default::default(), network, setup: Setup::new(), catches_up: true };
+        fleet.deploy("cluster.list", &[]);
+        fleet
     }
 
     pub fn running() -> Self {
-        let mut fleet = Self::new();
-        Self::NODES.into_iter().for_each(|number| fleet.start(number, ""));
-        fleet
+        Self::new().with_nodes(&Self::NODES, "")
+    }
+
+    /// Its nodes know nothing of each other.
+    pub fn without_catching_up() -> Self {
+        Self { catches_up: false, ..Self::new() }.with_nodes(&Self::NODES, "")
+    }
+
+    /// Starts some nodes, and returns once each has met the others.
+    pub fn with_nodes(mut self, numbers: &[usize], flags: &str) -> Self {
+        numbers.iter().for_each(|&number| self.start(number, flags));
+        for &number in numbers.iter().filter(|_| self.catches_up).collect::<Vec<_>>() {
+            for &other in numbers.iter().filter(|&&other| other != number) {
+                let met = format!("in contact with {}", self.address(other));
+                self.node(number).await_log(&met);
+            }
+        }
+        self
+    }
+
+    pub fn setup(&self) -> &Setup {
+        &self.setup
     }
 
     pub fn address(&self, number: usize) -> SocketAddr {
@@ -52,7 +78,13 @@ impl Fleet {
     /// Starts a node from `deploy/node.conf` and `flags`, on the store that it had before.
     pub fn start(&mut self, number: usize, flags: &str) {
         let (host, store) = (format!("{EXAMPLE_NETWORK}{number}"), format!("store-{number}:64M"));
-        self.deploy("node.conf", &[("192.0.2.1", &host), ("/var/lib/windrow/store:100G", &store)]);
+        let cluster = if self.catches_up { "--cluster cluster.list" } else { "" };
+        let changes = [
+            ("192.0.2.1", &*host),
+            ("/var/lib/windrow/store:100G", &store),
+            ("--cluster /etc/windrow/cluster.list", cluster),
+        ];
+        self.deploy("node.conf", &changes);
         let mut node = Server::spawn(self.setup.command(&format!("--config node.conf {flags}")));
         node.await_log("ready after");
         self.nodes[number - 1] = Some(node);
@@ -64,6 +96,24 @@ impl Fleet {
 
     pub fn kill(&mut self, number: usize) {
         self.nodes[number - 1].take().expect("the node runs").kill();
+    }
+
+    pub fn stop(&mut self, number: usize) {
+        self.nodes[number - 1].take().expect("the node runs").stop();
+    }
+
+    /// Returns once a node hides nothing.
+    pub fn await_caught_up(&mut self, number: usize) {
+        let mut client = self.node(number).client();
+        let is_hiding =
+            |stats: &HashMap<_, String>| stats.get("catch_up_hiding").is_some_and(|it| it == "1");
+        eventually("the node has caught up", || !is_hiding(&client.stats()));
+    }
+
+    /// Waits until no node that returns would read the changes so far. Each reads from three seconds
+    /// before its outage, and saves that place once a second.
+    pub fn let_margin_pass(&self) {
+        std::thread::sleep(Duration::from_secs(5));
     }
 
     /// Those of `keys` that a node holds, by its own answers.

@@ -1,0 +1,130 @@
+//! Answers a peer's question, on the core that has its connection.
+
+use std::task::Poll;
+
+use windrow_engine::nonblocking::Worker;
+
+use super::messages::{Answer, ENTRIES_BYTES_MAX, Question, REPLY_BYTES_MAX, Reply};
+use super::record::Position;
+use super::stored::{Key, Known, Reader, decode_page};
+use super::{CatchUp, unix_seconds};
+
+/// A slow flush must not make this node seem to be out of contact.
+const ROUND_WAIT_US: u64 = 250_000;
+
+/// What an answer is waiting for.
+pub enum Wait {
+    /// A change of [`CatchUp::progress`], or a moment's time.
+    Record,
+    Memory,
+    Read,
+}
+
+pub struct Answering {
+    question: Question,
+    asked_us: u64,
+    round: u64,
+    /// The end of the record once the round was over, and whether it was.
+    head: Option<(Position, bool)>,
+    /// How far the entries reach.
+    end: Option<Position>,
+    entries: Vec<u8>,
+    reader: Reader,
+}
+
+impl Answering {
+    /// The entries, and the reply that they are copied to.
+    pub const MEMORY_BYTES: usize = ENTRIES_BYTES_MAX + REPLY_BYTES_MAX;
+
+    pub fn new(catch_up: &CatchUp, question: Question, core: usize, now_us: u64) -> Self {
+        Self {
+            question,
+            asked_us: now_us,
+            round: if question.wants_all { catch_up.record.ask(core) } else { 0 },
+            head: None,
+            end: question.from,
+            entries: Vec::new(),
+            reader: Reader::default(),
+        }
+    }
+
+    pub fn capacity(&self) -> usize {
+        size_of::<Self>() + self.entries.capacity()
+    }
+
+    /// Returns the reply. `has_memory` is asked before any entries are read.
+    pub fn poll(
+        &mut self,
+        catch_up: &CatchUp,
+        reading: (&Worker, u64),
+        now_us: u64,
+        has_memory: impl FnOnce() -> bool,
+    ) -> Result<Vec<u8>, Wait> {
+        let has_all = catch_up.record.finished() >= self.round;
+        let (record, start, durable) = {
+            let tail = catch_up.record.tail();
+            (tail.id, Position::start_of(tail.start), tail.durable)
+        };
+        if record == 0 || (!has_all && now_us < self.asked_us + ROUND_WAIT_US) {
+            return Err(Wait::Record);
+        }
+        let (head, has_all) = *self.head.get_or_insert((durable, has_all));
+        if self.end.is_some_and(|end| end < head) {
+            has_memory().then_some(()).ok_or(Wait::Memory)?;
+            self.read(catch_up, reading, head)?;
+        }
+        let (stamp, sightings) = catch_up.peers().sightings(self.question.wants_sightings);
+        let answer = Answer {
+            sender: Known { record, stamp },
+            unix_seconds: unix_seconds(),
+            start,
+            head,
+            has_all,
+            end: self.end.filter(|&end| end <= head),
+            sightings,
+        };
+        Ok(Reply::Answer(answer).encode(&self.entries))
+    }
+
+    /// Adds whole pages, or the rest of one, until the answer is full.
+    fn read(
+        &mut self,
+        catch_up: &CatchUp,
+        reading: (&Worker, u64),
+        head: Position,
+    ) -> Result<(), Wait> {
+        let Self { end, entries, reader, .. } = self;
+        while let Some(at) = end.filter(|&at| at < head) {
+            let mut add = |page: Option<&[u8]>| {
+                let (page, next) = match at.page == head.page {
+                    true => (page.and_then(|page| page.get(..head.offset as usize)), head),
+                    false => (page, Position::start_of(at.page + 1)),
+                };
+                match page.and_then(|page| page.get(at.offset as usize..)) {
+                    Some(rest) if entries.len() + rest.len() <= ENTRIES_BYTES_MAX => {
+                        entries.extend_from_slice(rest);
+                        Some(next)
+                    }
+                    _ => None,
+                }
+            };
+            let tail = catch_up.record.tail();
+            let next = if at.page == tail.page {
+                add(Some(&tail.bytes))
+            } else {
+                drop(tail);
+                let add = |bytes: Option<&[u8]>| add(bytes.and_then(decode_page).map(|it| it.1));
+                let Poll::Ready(next) = reader.read(reading, Key::Page(at.page), add) else {
+                    return Err(Wait::Read);
+                };
+                next
+            };
+            // A page that does not fit, or is missing, is the first of the next answer.
+            if next.is_none() && Some(at) != self.question.from {
+                break;
+            }
+            *end = next;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,249 @@
+//! Catching up: a node that returns asks its peers which keys were changed there meanwhile, and
+//! drops its own older copies.
+//!
+//! ```text
+//! a client's change ─► record ─► recorder ─► the store's reserved key space
+//!                        └─► answer ─────────────────┐
+//!                                                    ▼ over the network, to a peer's
+//!          signals ◄─ peers ◄─► contact ◄─────────  link
+//!             │                    └─► dropper
+//!             └─► arrival: holds a new connection back until the peers have been asked
+//! ```
+//!
+//! The recorder and the dropper run on core 0, and the links on a thread of their own.
+
+mod answer;
+mod arrival;
+mod contact;
+mod dropper;
+mod entry;
+mod eraser;
+mod link;
+mod messages;
+mod peer;
+mod peers;
+mod record;
+mod recorder;
+mod reopening;
+mod secret;
+mod signals;
+mod stored;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant, SystemTime};
+
+pub use answer::{Answering, Wait};
+pub use arrival::Arrival;
+pub use contact::Links;
+pub use dropper::Dropper;
+use dropper::Jobs;
+pub use entry::{Entry, Kind};
+pub use eraser::Eraser;
+pub use messages::{Reply, Request};
+pub use peer::Node;
+pub use peers::Outage;
+use peers::Peers;
+use record::Record;
+pub use recorder::Recorder;
+pub use secret::{Handshake, Role, Secret};
+use signals::Signals;
+pub use stored::TOKEN;
+use windrow_engine::Durability;
+use windrow_engine::nonblocking::{Doorbell, Now, Store};
+
+/// A node that has not run for this long may have been given up by its clients.
+pub const PAUSE: Duration = Duration::from_millis(400);
+/// How many connections beyond `-c` may be waiting to show that they are peers.
+const SPARE_CONNECTIONS: usize = 16;
+
+/// What the flags say.
+pub struct Settings {
+    pub secret: Secret,
+    /// False for a store that evicts nothing. It only keeps a record for the others.
+    pub drops: bool,
+    pub durability: Durability,
+    /// When the server began to start. Requests may have queued on its ports since.
+    pub started: Instant,
+}
+
+pub struct CatchUp {
+    pub secret: Secret,
+    /// Tells this process from every other, so that a node finds itself in the list.
+    pub process: u64,
+    store: Store,
+    drops: bool,
+    durability: Durability,
+    started: Instant,
+    /// How long no request was served, if this process has taken over from another.
+    paused: Option<Duration>,
+    record: Record,
+    peers: Mutex<Peers>,
+    signals: Arc<Signals>,
+    jobs: Jobs,
+    /// As in the saved state.
+    is_tainted: AtomicBool,
+    /// By tenant's name: when a client last cleared that key space here.
+    flushed_at_us: Mutex<BTreeMap<Box<[u8]>, u64>>,
+    counts: Counts,
+}
+
+#[derive(Default)]
+struct Counts {
+    changes: AtomicU64,
+    drops: AtomicU64,
+    clearings: AtomicU64,
+}
+
+/// The state of catching up, for `stats` and the metrics.
+#[derive(Default)]
+pub struct Report {
+    pub is_hiding: bool,
+    pub outages: u64,
+    pub in_contact: u64,
+    pub out_of_contact: u64,
+    pub awaited: u64,
+    pub followed: u64,
+    pub changes: u64,
+    pub drops: u64,
+    pub clearings: u64,
+    pub record_bytes: u64,
+}
+
+impl CatchUp {
+    /// The links' thread and their buffers, and the pages of the record that are in RAM.
+    pub const MEMORY_BYTES: u64 = 3 << 20;
+    /// A core's changes on their way into the record.
+    pub const MEMORY_BYTES_PER_CORE: u64 = 2 * record::PAGE_BYTES_MAX as u64;
+    /// The most sockets that the links take, in both directions.
+    pub const DESCRIPTORS_MAX: usize = 2 * peers::NODES_MAX + SPARE_CONNECTIONS;
+
+    /// `paused` is how long the process that this one replaces has left its clients waiting. Without
+    /// one, the start is a return from an outage.
+    pub fn new(
+        Settings { secret, drops, durability, started }: Settings,
+        store: &Store,
+        nodes: Vec<Node>,
+        doorbells: Vec<Arc<Doorbell>>,
+        paused: Option<Duration>,
+    ) -> Self {
+        let signals = Arc::new(Signals::new(doorbells.clone()));
+        let mut peers = Peers::new(store.clone(), Arc::clone(&signals), drops);
+        peers.set_nodes(nodes);
+        Self {
+            secret,
+            process: random(),
+            store: store.clone(),
+            drops,
+            durability,
+            started,
+            paused,
+            jobs: Jobs::new(Arc::clone(&doorbells[0])),
+            record: Record::new(doorbells),
+            peers: Mutex::new(peers),
+            signals,
+            is_tainted: AtomicBool::new(false),
+            flushed_at_us: Mutex::default(),
+            counts: Counts::default(),
+        }
+    }
+
+    /// Whether the node knows which of its items it may serve. No request is served before.
+    pub fn is_open(&self) -> bool {
+        self.signals.is_open()
+    }
+
+    /// A number that changes when a connection that waits for the record or the peers may go on.
+    pub fn progress(&self) -> u64 {
+        self.signals.progress() + self.record.finished()
+    }
+
+    /// Hides the items, and has the peers asked.
+    pub fn note_outage(&self, outage: Outage) {
+        self.peers().begin_outage(outage);
+    }
+
+    pub fn set_nodes(&self, nodes: Vec<Node>) {
+        self.peers().set_nodes(nodes);
+    }
+
+    /// How many connections beyond `-c` are kept for peers.
+    pub fn spare_connections(&self) -> usize {
+        self.signals.nodes() + SPARE_CONNECTIONS
+    }
+
+    /// Whether `core` may record another change. If not, [`Self::progress`] changes when it may.
+    #[inline]
+    pub fn has_room(&self, core: usize) -> bool {
+        self.record.has_room(core)
+    }
+
+    /// Records a client's change. Returns the round of the record that its reply must wait for, or 0.
+    #[inline]
+    pub fn record(&self, core: usize, mut entry: Entry<'_>) -> u64 {
+        let is_apart = self.signals.is_apart();
+        // While all peers are in contact, an absent key is no sign that this node is a stand-in.
+        entry.was_absent &= is_apart;
+        self.record.add(core, &entry);
+        let is_flush = matches!(entry.kind, Kind::Flush { .. });
+        if matches!(entry.kind, Kind::Flush { due } if due <= unix_seconds()) {
+            lock(&self.flushed_at_us).insert(entry.tenant.into(), now_us());
+        }
+        match self.durability {
+            Durability::Shutdown => 0,
+            Durability::Always => self.record.ask(core),
+            _ if is_apart || is_flush => self.record.ask(core),
+            _ => 0,
+        }
+    }
+
+    /// The last round of the record that is durable.
+    pub fn finished_round(&self) -> u64 {
+        self.record.finished()
+    }
+
+    /// Notes that a core will record nothing more.
+    pub fn note_stopped(&self) {
+        self.record.note_stopped();
+    }
+
+    pub fn report(&self) -> Report {
+        Report {
+            changes: self.counts.changes.load(Relaxed),
+            drops: self.counts.drops.load(Relaxed),
+            clearings: self.counts.clearings.load(Relaxed),
+            record_bytes: self.store.reserved_bytes(),
+            ..self.peers().report()
+        }
+    }
+
+    fn peers(&self) -> MutexGuard<'_, Peers> {
+        lock(&self.peers)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic aborts")
+}
+
+fn now_us() -> u64 {
+    Now::read().monotonic_us()
+}
+
+fn since_epoch() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// The time in entries. A reader only compares it with the same node's clock.
+pub fn unix_seconds() -> u32 {
+    since_epoch().as_secs().try_into().unwrap_or(u32::MAX)
+}
+
+/// A number that is hard to guess, and not 0.
+pub fn random() -> u64 {
+    let mut bytes = [0; 8];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the kernel gives random bytes");
+    u64::from_le_bytes(bytes).max(1)
+}

@@ -1,0 +1,234 @@
+//! What catching up keeps in the store's reserved key space, as `docs/format.md` describes it, and
+//! how that is read and written.
+
+use std::collections::VecDeque;
+use std::task::Poll;
+
+use arrayvec::ArrayVec;
+use serde::{Deserialize, Serialize};
+use windrow_engine::nonblocking::{
+    Attributes, Barrier, Body, Change, Expiry, KeySpace, Lookup, Refusal, Value, Want, Worker,
+};
+
+use super::record::Position;
+
+/// The token of the reads that belong to no connection.
+pub const TOKEN: u64 = u64::MAX;
+/// The state is kept under several keys, so that it is likely to outlast the loss of a drive.
+pub(super) const STATE_COPIES: u8 = 4;
+const STATE_VERSION: u8 = 1;
+
+#[derive(Clone, Copy)]
+pub(super) enum Key {
+    State(u8),
+    Page(u64),
+    /// Holds a [`Piece`]. The slots are used in turn.
+    Slot(u8),
+}
+
+impl Key {
+    fn bytes(self) -> ArrayVec<u8, 9> {
+        match self {
+            Self::State(copy) => [b's', copy].into_iter().collect(),
+            Self::Page(page) => [b'p'].into_iter().chain(page.to_le_bytes()).collect(),
+            Self::Slot(slot) => [b't', slot].into_iter().collect(),
+        }
+    }
+}
+
+/// What a node remembers from one run to the next.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct State {
+    /// The copy with the highest count is the newest.
+    pub writes: u64,
+    /// The record's id, or 0 if the node has since run without keeping it.
+    pub record: u64,
+    /// Marks the pages and pieces that have been written since the last start.
+    pub run: u64,
+    /// The record's first page, its first that has not been trimmed, and its first that may not be
+    /// durable.
+    pub start: u64,
+    pub first: u64,
+    pub settled: u64,
+    /// The record ends at `settled`, as the server has stopped cleanly.
+    pub is_closed: bool,
+    /// A drive that had failed could not drop its stale copies.
+    pub is_tainted: bool,
+    pub stamp: u64,
+    pub peers: Vec<SavedPeer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct SavedPeer {
+    pub id: u64,
+    pub known: Option<Known>,
+    /// Where to read its record from after an outage.
+    pub since: Position,
+    /// It may take this node's changes, so after an outage the items stay hidden until it answers.
+    pub is_awaited: bool,
+    pub is_lost: bool,
+    pub duty: Duty,
+}
+
+/// What a peer last said of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Known {
+    pub record: u64,
+    /// Rises each time that it returns from an outage.
+    pub stamp: u64,
+}
+
+/// Why a node reads a peer's record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Duty {
+    /// It does not. It only notes where the record ends.
+    None,
+    /// The peer has returned, and this node may hold copies from standing in for it.
+    StandIn,
+    /// This node has caught up, but some clients may still send its changes to the peer.
+    Grace,
+    /// This node has returned, and has yet to reach the end of the record.
+    Backlog,
+}
+
+impl State {
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_extend(self, vec![STATE_VERSION]).expect("a vector grows")
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let state: Self = postcard::from_bytes(bytes.strip_prefix(&[STATE_VERSION])?).ok()?;
+        let is_sound = state.writes.max(state.stamp).max(state.settled) < 1 << 62;
+        (is_sound && state.first <= state.settled).then_some(state)
+    }
+}
+
+/// The header of some entries of the open page, which make them durable before that page is full.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Piece {
+    pub run: u64,
+    /// As in [`State`].
+    pub settled: u64,
+    pub at: Position,
+}
+
+impl Piece {
+    pub fn encode(&self, entries: &[u8]) -> Vec<u8> {
+        let mut bytes = postcard::to_allocvec(self).expect("a vector grows");
+        bytes.extend_from_slice(entries);
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        postcard::take_from_bytes::<Self>(bytes).ok().filter(|(piece, _)| piece.settled < 1 << 62)
+    }
+}
+
+pub(super) fn encode_page(run: u64, entries: &[u8]) -> Vec<u8> {
+    [&run.to_le_bytes(), entries].concat()
+}
+
+/// The run that wrote a page, and its entries.
+pub(super) fn decode_page(bytes: &[u8]) -> Option<(u64, &[u8])> {
+    bytes.split_first_chunk().map(|(run, entries)| (u64::from_le_bytes(*run), entries))
+}
+
+/// Reads one key at a time.
+#[derive(Default)]
+pub(super) struct Reader(Option<Lookup>);
+
+impl Reader {
+    /// Passes the key's value to `take`, or none if it is absent or unreadable. While this is
+    /// pending it must be called with the same key.
+    pub fn read<T>(
+        &mut self,
+        (worker, token): (&Worker, u64),
+        key: Key,
+        take: impl FnOnce(Option<&[u8]>) -> T,
+    ) -> Poll<T> {
+        let key = key.bytes();
+        let new = || worker.lookup(KeySpace::RESERVED, &key, Want::Value, token);
+        let lookup = self.0.get_or_insert_with(new);
+        if !worker.resolve(lookup, &key) {
+            return Poll::Pending;
+        }
+        let taken = take(match lookup.item().map(|item| item.value) {
+            Some(Value::Bytes(bytes)) => Some(bytes),
+            _ => None,
+        });
+        self.0 = None;
+        Poll::Ready(taken)
+    }
+}
+
+/// Finds the newest copy of the state.
+#[derive(Default)]
+pub(super) struct StateReader {
+    reader: Reader,
+    copy: u8,
+    newest: Option<State>,
+}
+
+impl StateReader {
+    pub fn poll(&mut self, worker: &Worker) -> Poll<Option<State>> {
+        while self.copy < STATE_COPIES {
+            let decode = |bytes: Option<&[u8]>| State::decode(bytes?);
+            let found =
+                std::task::ready!(self.reader.read((worker, TOKEN), Key::State(self.copy), decode));
+            self.newest = self.newest.take().into_iter().chain(found).max_by_key(|one| one.writes);
+            self.copy += 1;
+        }
+        Poll::Ready(self.newest.take())
+    }
+}
+
+/// Writes and deletes keys, in order.
+#[derive(Default)]
+pub(super) struct Writer {
+    queue: VecDeque<(Key, Option<Vec<u8>>)>,
+    lookup: Option<Lookup>,
+    /// What has been written is durable once this is reached.
+    pub barrier: Barrier,
+    /// The store has refused a page or a piece.
+    pub has_failed: bool,
+}
+
+impl Writer {
+    pub fn put(&mut self, key: Key, value: Vec<u8>) {
+        self.queue.push_back((key, Some(value)));
+    }
+
+    pub fn delete(&mut self, key: Key) {
+        self.queue.push_back((key, None));
+    }
+
+    pub fn save(&mut self, state: &mut State) {
+        state.writes += 1;
+        let bytes = state.encode();
+        (0..STATE_COPIES).for_each(|copy| self.put(Key::State(copy), bytes.clone()));
+    }
+
+    /// Returns whether all has been committed.
+    pub fn poll(&mut self, worker: &Worker) -> bool {
+        while let Some((name, value)) = self.queue.front() {
+            let key = name.bytes();
+            let new = || worker.lookup(KeySpace::RESERVED, &key, Want::Header, TOKEN);
+            let lookup = self.lookup.get_or_insert_with(new);
+            if !worker.resolve(lookup, &key) {
+                return false;
+            }
+            let store =
+                |value| Change::Store(Attributes::new(0, Expiry::NEVER), Body::Bytes(value));
+            let change = value.as_deref().map_or(Change::Delete, store);
+            match worker.commit(lookup, &key, change, &mut self.barrier) {
+                Err(Refusal::Conflict) => continue,
+                Err(Refusal::Busy) => return false,
+                Err(_) => self.has_failed |= value.is_some() && !matches!(name, Key::State(_)),
+                Ok(_) => {}
+            }
+            self.lookup = None;
+            self.queue.pop_front();
+        }
+        true
+    }
+}

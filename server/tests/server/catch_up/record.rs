@@ -1,0 +1,102 @@
+//! The record of changes: what it survives, its bounds, and its gaps.
+
+use super::{await_only, await_stat, delete_on, hits, pair, store};
+use crate::support::{Client, Fleet, eventually};
+
+/// Deletes of absent keys, which take about 200 bytes of the record each.
+fn add_entries(client: &mut Client, count: usize) {
+    let delete = |number| format!("delete {number:0200} noreply|");
+    client.converse(&(0..count).map(delete).collect::<String>());
+}
+
+fn check_starts_empty(fleet: &mut Fleet, reason: &str) {
+    fleet.start(1, "");
+    assert_eq!(hits(&mut fleet.node(1).client(), "old"), "");
+    let line = fleet.node(1).await_log("this cache starts empty");
+    assert!(line.contains(reason) && line.contains(&fleet.address(2).to_string()), "{line}");
+    fleet.await_caught_up(1);
+    assert_eq!(fleet.node(1).client().stat("curr_items"), 0);
+}
+
+#[test]
+fn a_neighbours_crashes_and_resize_lose_nothing_of_its_record() {
+    let flags = "--durability consistent";
+    let mut fleet = pair(flags);
+    let keys: Vec<_> = (0..400).map(|number| format!("key:{number}")).collect();
+    let all = format!("{} untouched", keys.join(" "));
+    store(&mut fleet.node(1).client(), &all);
+    fleet.stop(1);
+    await_stat(&mut fleet, 2, "peers_out_of_contact", 1);
+    // One change at a time fills several pages with pieces, and goes round the slots.
+    for (number, part) in [&keys[..1], &keys[1..350], &keys[350..]].into_iter().enumerate() {
+        let mut stand_in = fleet.node(2).client();
+        add_entries(&mut stand_in, number * 500);
+        part.iter().for_each(|key| assert_eq!(stand_in.ask(&format!("delete {key}")), "NOT_FOUND"));
+        fleet.kill(2);
+        fleet.start(2, flags);
+    }
+    fleet.stop(2);
+    fleet.setup().run("check --device store-2");
+    fleet.start(2, "--device second:64M");
+    assert_eq!(fleet.node(2).client().stat("devices"), 2);
+    fleet.start(1, flags);
+    await_only(&mut fleet.node(1).client(), &all, "untouched");
+}
+
+#[test]
+fn the_record_outlasts_eviction_and_no_client_sees_it() {
+    let mut fleet = pair("--durability consistent");
+    store(&mut fleet.node(1).client(), "deleted untouched");
+    fleet.stop(1);
+    delete_on(&mut fleet, 2, "deleted");
+    let mut stand_in = fleet.node(2).client();
+    add_entries(&mut stand_in, 1000);
+    eventually("the record is stored", || stand_in.stat("change_record_bytes") > 200_000);
+    let counts = ["curr_items", "total_items", "bytes"].map(|name| stand_in.stat(name));
+    assert_eq!(counts, [0; 3]);
+    assert_eq!(stand_in.converse("lru_crawler metadump all|mg cwA= b|stats sizes|"), "END|EN|END|");
+
+    let value = "v".repeat(60_000);
+    (0..2000).for_each(|key| stand_in.send(format!("set {key} 0 0 60000 noreply\r\n{value}\r\n")));
+    assert!(stand_in.stat("evictions") > 500);
+    fleet.start(1, "");
+    await_only(&mut fleet.node(1).client(), "deleted untouched", "untouched");
+}
+
+#[test]
+fn a_node_that_the_record_does_not_reach_back_to_starts_empty() {
+    let mut fleet = pair("");
+    store(&mut fleet.node(1).client(), "old");
+    store(&mut fleet.node(2).client(), "theirs");
+    fleet.kill(1);
+    let mut stand_in = fleet.node(2).client();
+    add_entries(&mut stand_in, 20_000);
+    eventually("the record is trimmed", || stand_in.stat("change_record_bytes") <= (64 << 20) / 50);
+    check_starts_empty(&mut fleet, "does not reach back far enough");
+    await_stat(&mut fleet, 2, "peers_in_contact", 1);
+    assert_eq!(hits(&mut stand_in, "theirs"), "theirs");
+}
+
+#[test]
+fn a_neighbour_that_has_run_without_its_record_or_lost_its_store_is_found_out() {
+    let mut fleet = pair("");
+    store(&mut fleet.node(1).client(), "old");
+    add_entries(&mut fleet.node(2).client(), 1000);
+    fleet.kill(1);
+    fleet.stop(2);
+    fleet.catches_up = false;
+    fleet.start(2, "");
+    fleet.node(2).await_log("erasing the record");
+    delete_on(&mut fleet, 2, "old");
+    fleet.stop(2);
+    fleet.catches_up = true;
+    fleet.start(2, "");
+    check_starts_empty(&mut fleet, "has lost its record");
+
+    store(&mut fleet.node(1).client(), "old");
+    fleet.stop(1);
+    fleet.kill(2);
+    std::fs::remove_file(fleet.setup().path("store-2")).unwrap();
+    fleet.start(2, "");
+    check_starts_empty(&mut fleet, "has lost its record");
+}
