@@ -116,8 +116,12 @@ async fn keep_contact(shared: Arc<Shared>, id: u64) {
     let mut task = Task { shared: &shared, id, node, demands, began_us: 0, resolved: None };
     while shared.catch_up.peers().node(id).is_some() {
         let (failure, pause) = match task.connect().await {
-            // A refusal tells for sure that the peer is down, so that is sought at once.
-            Ok(link) => (task.follow(link).await, 10 * PERIOD_MIN),
+            Ok(link) => {
+                let (linked_us, failure) = (now_us(), task.follow(link).await);
+                // A refusal tells for sure that a peer is down, so that is sought at once.
+                let has_worked = task.began_us > linked_us + PERIOD.as_micros() as u64;
+                (failure, if has_worked { 10 * PERIOD_MIN } else { PERIOD })
+            }
             Err(failure) if failure.loss == Loss::NoRecord => (Some(failure), SLOW_PERIOD),
             Err(failure) => (Some(failure), PERIOD),
         };
@@ -225,6 +229,10 @@ impl Task<'_> {
                     Ok(received) => received,
                     Err(failure) => return Some(failure),
                 };
+            if let Some(other) = catch_up.peers().other_with(self.id, answer.sender.record) {
+                let cause = format!("it has the store of {}; check the list", other.name);
+                return Some(Failure { loss: Loss::Refusal, cause });
+            }
             let own_record = catch_up.record.tail().id;
             let order = catch_up.peers().hear((self.id, link.process), asked, &answer, own_record);
             let empties = order.as_ref().is_some_and(|order| order.reason_to_empty.is_some());

@@ -116,7 +116,10 @@ impl Link {
             return Err(Failure::garbled());
         };
         if process == catch_up.process {
-            return Err(Failure { loss: Loss::Myself, cause: String::new() });
+            return Err(Failure {
+                loss: Loss::Myself,
+                cause: "it leads to this node itself".to_owned(),
+            });
         }
         self.process = process;
         let askers_nonce = [random(), random()];

@@ -11,8 +11,6 @@ use crate::access::Digest;
 /// Clients may give a node up before its peers notice anything. So a node that returns reads from
 /// this long before its last contact.
 const MARGIN_US: u64 = 3_000_000;
-/// A core may notice a pause later than the others, and then needs the samples from before it.
-const SAMPLES_MIN: usize = 10;
 const SAMPLE_PERIOD_US: u64 = 100_000;
 
 /// A line of the list.
@@ -131,9 +129,9 @@ impl Peer {
     pub fn sample(&mut self, position: Position, older_than: Option<Moment>, now_us: u64) {
         if self.samples.back().is_none_or(|last| now_us >= last.at_us + SAMPLE_PERIOD_US) {
             self.samples.push_back(Sample { at_us: now_us, position, older_than });
-        }
-        while self.samples.len() > SAMPLES_MIN && self.samples[1].at_us + MARGIN_US <= now_us {
-            self.samples.pop_front();
+            // Old samples go slowly, as a core may have yet to notice the pause that has aged them.
+            let old = self.samples.iter().skip(1).take(2);
+            self.samples.drain(..old.filter(|next| next.at_us + MARGIN_US <= now_us).count());
         }
     }
 

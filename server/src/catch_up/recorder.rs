@@ -335,6 +335,7 @@ impl Recorder {
                 self.note_failure(catch_up);
             }
             if let Some(began_us) = hastened_us.filter(|&at_us| now_us > at_us + STALL_US)
+                && matches!(self.phase, Phase::Recording)
                 && began_us > catch_up.signals.returned_us()
             {
                 catch_up.note_outage(Outage::Stall { began_us });
@@ -390,7 +391,7 @@ fn open(catch_up: &CatchUp, worker: &Worker, saved: Option<State>, barrier: &mut
     catch_up.peers().open(&state, catch_up.paused, catch_up.started.elapsed());
     if is_lost && catch_up.drops {
         empty(catch_up, worker, "it has lost track of which changes it has seen", barrier);
-    } else if state.is_tainted && stats.missing_devices == 0 {
+    } else if state.is_tainted && catch_up.drops && stats.missing_devices == 0 {
         empty(catch_up, worker, "a drive that had failed has missed changes", barrier);
     }
     // After a crash, an end that was lost to damage looks like one that was never written.

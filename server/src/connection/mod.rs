@@ -122,7 +122,7 @@ impl Connection {
         match event {
             Event::Secured { certificate } => {
                 self.transport.complete_handshake();
-                let tenants = instance.access.tenants.as_ref();
+                let tenants = instance.access.tenants.as_ref().filter(|_| !self.session.is_peer());
                 match tenants
                     .zip(certificate)
                     .map(|(tenants, digest)| tenants.log_in_by_certificate(digest))

@@ -50,12 +50,14 @@ impl Failover for Proxied {
         self.0.send(format!("get {0} {key} {0}\r\n", signpost(key)));
         let mut found = Found::default();
         loop {
-            // twemproxy closes the connection if a get of several keys fails.
-            let Some(line) = self.0.line_unless_closed() else {
-                self.0 = Client::connect(self.1);
-                return Found::default();
+            let line = self.0.line_unless_closed().unwrap_or_default();
+            let Some(rest) = line.strip_prefix("VALUE ") else {
+                // twemproxy closes the connection after a get of several keys has failed.
+                if line != "END" {
+                    self.0 = Client::connect(self.1);
+                }
+                return found;
             };
-            let Some(rest) = line.strip_prefix("VALUE ") else { return found };
             match (rest.split(' ').next() == Some(key), self.0.line()) {
                 (true, value) => found.value = Some(value),
                 (false, number) => found.node = number.parse().ok(),

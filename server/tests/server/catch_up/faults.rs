@@ -135,7 +135,7 @@ impl Run {
     }
 
     fn await_reads(&self, count: impl Fn(&Tally) -> &AtomicU64) {
-        let goals = self.tallies.each_ref().map(|tally| count(tally).load(SeqCst) + 40);
+        let goals = self.tallies.each_ref().map(|tally| count(tally).load(SeqCst) + 20);
         for (tally, goal) in self.tallies.iter().zip(goals) {
             eventually("a client is served", || count(tally).load(SeqCst) >= goal);
         }

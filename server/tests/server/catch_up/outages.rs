@@ -99,7 +99,7 @@ fn a_node_that_is_cut_off_from_several_hides_its_items_and_they_do_not() {
     fleet.node(1).await_log("is cut off");
     await_stat(&mut fleet, 2, "peers_out_of_contact", 1);
     assert_eq!(hits(&mut own, "deleted untouched"), "");
-    assert_eq!(hits(&mut other, "theirs"), "theirs");
+    await_only(&mut other, "theirs", "theirs");
     relay.cut(false);
     await_only(&mut own, "deleted untouched", "untouched");
 }
@@ -112,7 +112,7 @@ fn two_nodes_that_lose_each_other_keep_serving_and_both_catch_up() {
     relay.cut(true);
     for (number, keys) in [(1, "first kept"), (2, "second also")] {
         await_stat(&mut fleet, number, "peers_out_of_contact", 1);
-        assert_eq!(hits(&mut fleet.node(number).client(), keys), keys);
+        await_only(&mut fleet.node(number).client(), keys, keys);
     }
     delete_on(&mut fleet, 2, "first");
     delete_on(&mut fleet, 1, "second");

@@ -1,7 +1,10 @@
 //! Which peers a returning node waits for.
 
+use std::net::TcpListener;
+
 use rustix::process::Signal;
 
+use super::relay::Relay;
 use super::{await_only, await_stat, delete_on, hits, kill_in_sight_of, pair, store};
 use crate::support::{Fleet, Memcached, eventually};
 
@@ -29,7 +32,7 @@ fn a_node_that_was_down_all_along_is_not_waited_for_unless_another_has_seen_it()
     let mut fleet = Fleet::running();
     store(&mut fleet.node(1).client(), "deleted untouched");
     kill_in_sight_of(&mut fleet, 3, 1);
-    assert_eq!(hits(&mut fleet.node(1).client(), "untouched"), "untouched");
+    await_only(&mut fleet.node(1).client(), "untouched", "untouched");
     fleet.kill(1);
     fleet.start(1, "");
     await_only(&mut fleet.node(1).client(), "untouched", "untouched");
@@ -44,6 +47,32 @@ fn a_node_that_was_down_all_along_is_not_waited_for_unless_another_has_seen_it()
     assert_eq!(hits(&mut fleet.node(1).client(), "deleted"), "");
     fleet.start(3, "");
     await_only(&mut fleet.node(1).client(), "deleted untouched", "untouched");
+}
+
+#[test]
+fn a_node_is_known_by_its_store_and_not_by_its_address() {
+    let mut fleet = Fleet::running();
+    store(&mut fleet.node(1).client(), "deleted untouched");
+    fleet.kill(1);
+    delete_on(&mut fleet, 3, "deleted");
+    fleet.kill(3);
+    // Node 3's address leads to node 2 for a while.
+    let relay = Relay::default();
+    relay.forward(fleet.address(3), fleet.address(2));
+    fleet.start(1, "");
+    fleet.node(1).await_log("it has the store of");
+    assert_eq!(hits(&mut fleet.node(1).client(), "deleted"), "");
+
+    drop(relay);
+    eventually("the address is free", || TcpListener::bind(fleet.address(3)).is_ok());
+    fleet.start(3, &format!("-l {}", fleet.address(4)));
+    await_only(&mut fleet.node(1).client(), "deleted untouched", "untouched");
+
+    fleet.kill(1);
+    delete_on(&mut fleet, 3, "untouched");
+    fleet.deploy("cluster.list", &[("192.0.2.3", "192.0.2.4")]);
+    fleet.start(1, "");
+    await_stat(&mut fleet, 1, "catch_up_drops", 1);
 }
 
 #[test]

@@ -74,7 +74,7 @@ fn a_node_that_the_record_does_not_reach_back_to_starts_empty() {
     eventually("the record is trimmed", || stand_in.stat("change_record_bytes") <= (64 << 20) / 50);
     check_starts_empty(&mut fleet, "does not reach back far enough");
     await_stat(&mut fleet, 2, "peers_in_contact", 1);
-    assert_eq!(hits(&mut stand_in, "theirs"), "theirs");
+    await_only(&mut stand_in, "theirs", "theirs");
 }
 
 #[test]

@@ -5,6 +5,9 @@
 //! the peer has returned               StandIn ──► None
 //! ```
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -252,6 +255,14 @@ impl Peers {
         Some(Asked { question, at_us: now_us(), generation: peer.generation })
     }
 
+    /// The listed node that has this record, unless that is node `id`. A name may for a while resolve
+    /// to an address that another node has taken over.
+    pub fn other_with(&self, id: u64, record: u64) -> Option<&Node> {
+        let has_it = |peer: &&Peer| peer.known.is_some_and(|known| known.record == record);
+        let other = self.list.values().find(has_it);
+        other.filter(|_| self.list.get(&id).filter(has_it).is_none()).map(|peer| &peer.node)
+    }
+
     /// Takes note of an answer. Returns what to do with its entries, unless they are not wanted.
     pub fn hear(
         &mut self,
@@ -292,9 +303,9 @@ impl Peers {
     fn believe(&mut self, sightings: &[Sighting], own_record: u64) {
         for Sighting { id, known, is_in_contact } in sightings {
             let Some(peer) = self.list.get_mut(id) else { continue };
-            if known.record == own_record {
+            if known.record == own_record && peer.known.is_none() {
                 // This node need not be able to reach itself under its name.
-                (peer.contact, peer.duty, peer.known) = (Contact::Myself, Duty::None, None);
+                (peer.contact, peer.duty) = (Contact::Myself, Duty::None);
             } else if peer.duty == Duty::Backlog && peer.counts() && !peer.is_awaited {
                 peer.is_awaited =
                     *is_in_contact || peer.known.is_some_and(|own| own.stamp < known.stamp);
@@ -404,7 +415,8 @@ impl Peers {
         };
         let (before, name) = (peer.contact, &peer.node.name);
         match (loss, before) {
-            (Loss::Myself, _) => peer.contact = Contact::Myself,
+            // A name that has been another node's may be out of date.
+            (Loss::Myself, _) if peer.known.is_none() => peer.contact = Contact::Myself,
             (Loss::NoRecord, Contact::KeepsNoRecord) => {}
             (Loss::NoRecord, _) => {
                 tracing::warn!(

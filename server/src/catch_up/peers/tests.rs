@@ -1,0 +1,68 @@
+//! An upgrade in place, as the node itself and its peers see it.
+
+use windrow_engine::{Config, DeviceSpec};
+
+use super::super::stored::Known;
+use super::*;
+
+const SHORT: Option<Duration> = Some(Duration::from_millis(100));
+const PEER: Known = Known { record: 7, stamp: 7 };
+const SINCE: Position = Position { page: 3, offset: 30 };
+
+fn node() -> Node {
+    Node { name: "peer:1".to_owned(), host: "peer".to_owned(), port: 1 }
+}
+
+/// A node that has one peer, and had this duty towards it when it stopped.
+fn reopened(duty: Duty, paused: Option<Duration>) -> Peers {
+    let folder = tempfile::tempdir().unwrap();
+    let config = Config::new(vec![DeviceSpec::path(folder.path().join("store"), Some(16 << 20))]);
+    let (store, workers) = Store::open(&config).unwrap();
+    let mut peers = Peers::new(store, Arc::new(Signals::new(vec![workers[0].doorbell()])), true);
+    peers.set_nodes(vec![node()]);
+    let (id, known) = (node().id(), Some(PEER));
+    let saved = SavedPeer { id, known, since: SINCE, is_awaited: true, is_lost: false, duty };
+    let state =
+        State { record: 1, is_closed: true, stamp: 5, peers: vec![saved], ..State::default() };
+    peers.open(&state, paused, Duration::ZERO);
+    peers
+}
+
+/// Has the peer answer from `process`. Returns where the next question reads from.
+fn hear_from(peers: &mut Peers, process: u64) -> Option<Position> {
+    let (id, head) = (node().id(), Position::start_of(9));
+    let (asked, start, sightings) = (peers.ask(id).unwrap(), Position::default(), Vec::new());
+    let answer =
+        Answer { sender: PEER, unix_seconds: 0, start, head, has_all: true, end: None, sightings };
+    assert!(peers.hear((id, process), asked, &answer, 1).is_none());
+    peers.advance(id, asked, &answer, false);
+    peers.ask(id).unwrap().question.from
+}
+
+#[test]
+fn a_short_pause_is_no_outage_but_what_was_under_way_goes_on() {
+    for (duty, paused, is_outage, reads) in [
+        (Duty::None, SHORT, false, false),
+        (Duty::StandIn, SHORT, false, true),
+        (Duty::Grace, SHORT, false, true),
+        (Duty::Backlog, SHORT, true, true),
+        (Duty::None, Some(PAUSE), true, true),
+        (Duty::None, None, true, true),
+    ] {
+        let mut peers = reopened(duty, paused);
+        assert_eq!((peers.is_hiding, peers.stamp > 5), (is_outage, is_outage), "{duty:?}");
+        assert_eq!(hear_from(&mut peers, 1), reads.then_some(SINCE), "{duty:?}");
+    }
+}
+
+#[test]
+fn a_peer_that_closes_its_link_was_cut_off_unless_it_is_a_new_process() {
+    for (process, was_cut_off) in [(1, true), (2, false)] {
+        let mut peers = reopened(Duty::None, SHORT);
+        hear_from(&mut peers, 1);
+        peers.lose(node().id(), Loss::Refusal, now_us(), "it has closed the connection");
+        assert!(!peers.is_hiding && peers.signals.is_apart());
+        assert_eq!(hear_from(&mut peers, process), was_cut_off.then_some(SINCE));
+        assert_eq!(peers.is_hiding, was_cut_off);
+    }
+}
