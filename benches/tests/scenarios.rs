@@ -305,7 +305,7 @@ fn the_engine_is_compared_with_spdks_own_benchmark() {
 fn a_node_of_a_fleet_is_measured_and_returns_warm() {
     let Some(folder) = folder(&[]) else { return };
     let scenarios = run(&folder, "catch-up --changes 5000 --only durable,return");
-    assert_eq!(number(&scenarios[1]["figures"][1]["value"]), 100.0);
+    assert!(number(&scenarios[1]["figures"][1]["value"]) >= 99.0);
 }
 
 #[test]

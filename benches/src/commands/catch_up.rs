@@ -11,7 +11,7 @@ use super::options::Client;
 use super::rig::{self, Rig};
 use crate::comparison::{Figure, Findings, Sample, Section, Side};
 use crate::interrupt;
-use crate::load::{Dataset, Generator, Until, Workload};
+use crate::load::{Dataset, Generator, Report, Until, Workload};
 use crate::peers::windrow::{Setup, Windrow};
 use crate::peers::{Place, Server};
 use crate::progress::Progress;
@@ -163,7 +163,7 @@ impl<'a> Fleet<'a> {
         let changes = self.options.changes;
         section.work = format!(
             "A node with {} keys is killed, and half of them are stored on a peer. The time runs \
-             from the node's first answer until it hides nothing.",
+             from the node's first answer until it serves the others.",
             2 * changes
         );
         let dataset = Dataset::new(2 * changes, KEY_BYTES, VALUE_BYTES)?;
@@ -183,8 +183,16 @@ impl<'a> Fleet<'a> {
             let workload = self.options.client.shape(Workload::read_back(keys));
             node.run(&mut generator, &workload, &Progress::new("read back"))
         };
-        let (changed, untouched) = (read(0..changes)?, read(changes..2 * changes)?);
-        changed.check().and(untouched.check())?;
+        // Drops go on meanwhile. The last keys to be dropped, and some others, are read first.
+        let sample = changes / 50 + 1;
+        let (last, untouched) =
+            (read(changes - sample..changes)?, read(changes..changes + sample)?);
+        await_stat(&mut node, "catch_up_dropping", 0)?;
+        let dropped_seconds = returned.elapsed().as_secs_f64();
+        let workload = self.options.client.shape(Workload::read_back(0..2 * changes));
+        let all = node.run(&mut generator, &workload, &Progress::new("read back"))?;
+        [last, untouched.clone(), all.clone()].iter().try_for_each(Report::check)?;
+        ensure!(all.hits == u64::from(changes), "{} untouched keys are left", all.hits);
         let per_million = seconds * 1e6 / f64::from(changes);
         section.judge(
             "5 s a million, 99% of untouched keys, and no stale value",
@@ -193,6 +201,7 @@ impl<'a> Fleet<'a> {
         section.figures = vec![
             Figure::new(seconds, " s"),
             Figure::new(untouched.hit_ratio() * 100.0, "% of untouched keys hit"),
+            Figure::new(dropped_seconds, " s until all copies are dropped"),
         ];
         Ok(())
     }

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use super::store::Store;
 use super::worker::Worker;
 use crate::base::clock::Expiry;
+use crate::base::ids::KeySpace;
 use crate::format::Position;
 use crate::ops::lookup::Lookup;
+use crate::state::drive::Drive;
 use crate::state::partition::Partition;
 
 /// A moment in one run of a store. Every item from before it counts as older. So does a later one
@@ -30,6 +32,20 @@ impl Store {
                 partition.hide_before(mark.map(|mark| mark.0[drive_number][number]));
             }
         }
+    }
+
+    /// Makes a key a suspect, until [`Self::hide_before`] shows all items. That reads nothing from the
+    /// device. The suspects take up to 1% of the memory limit besides, and the more there are, the
+    /// more other keys count as suspects too.
+    pub fn suspect(&self, space: KeySpace, key: &[u8]) {
+        let hash = self.state().hasher().hash(space.id, key);
+        self.state().drives()[self.state().drive_of(hash)].partition(hash).suspect(hash);
+    }
+
+    /// Shows the hidden items that are not suspects, or hides them again.
+    pub fn narrow_hiding(&self, is_narrowed: bool) {
+        let partitions = self.state().drives().iter().flat_map(Drive::partitions);
+        partitions.for_each(|partition| partition.narrow_hiding(is_narrowed));
     }
 
     /// Keeps reads from writing tenants' items again, which would make them newer than every mark.

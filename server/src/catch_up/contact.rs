@@ -16,7 +16,7 @@ use tokio::net::lookup_host;
 use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::dropper::Job;
+use super::dropper::{Job, Order, Pass};
 use super::link::{Failure, Link, Received, TIMEOUT};
 use super::peer::Node;
 use super::peers::Loss;
@@ -160,7 +160,7 @@ impl Task<'_> {
     fn is_urgent(&self, since_us: u64) -> bool {
         let signals = &self.shared.catch_up.signals;
         signals.returned_us() > since_us
-            || (signals.gate() == Gate::Alone && *self.demands.borrow() > since_us)
+            || (signals.gate() == Gate::Alone && signals.is_demanded(since_us))
     }
 
     /// Waits for `period`, or until a client waits for a later question than the last.
@@ -237,10 +237,10 @@ impl Task<'_> {
             let order = catch_up.peers().hear((self.id, link.process), asked, &answer, own_record);
             let empties = order.as_ref().is_some_and(|order| order.reason_to_empty.is_some());
             has_undurable_drops |= empties || (order.is_some() && !entries.is_empty());
-            if let Some(order) = order.filter(|_| has_undurable_drops) {
-                let is_last = empties || answer.end.is_none_or(|end| end == answer.head);
-                let (done, outcome) = oneshot::channel();
-                catch_up.jobs.push(Job { order, entries, is_last, done });
+            let is_needed = |order: &Order| has_undurable_drops || order.pass == Pass::Deferred;
+            if let Some(order) = order.filter(is_needed) {
+                let (is_last, (done, outcome)) = (order.is_last, oneshot::channel());
+                catch_up.jobs.push(Job { order, entries, done });
                 if outcome.await != Ok(true) && !give_up_drops(catch_up) {
                     sleep(PERIOD).await;
                     continue;

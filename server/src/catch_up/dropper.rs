@@ -20,8 +20,21 @@ use crate::access::tenants::Registry;
 const LOOKUPS_MAX: usize = 256;
 const ENTRIES_PER_TURN: usize = 128;
 
+/// A long backlog is read twice, so that the other items need not stay hidden until its drops are made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pass {
+    /// The only pass.
+    Drop,
+    /// The first of two, which only makes the keys suspects, and repeats any `flush_all`.
+    Hide,
+    Deferred,
+}
+
 /// How to treat some entries.
 pub(super) struct Order {
+    pub pass: Pass,
+    /// The job is done only once all drops so far are durable.
+    pub is_last: bool,
     pub older_than: Moment,
     /// It is this node that was away, and not the peer.
     pub has_returned: bool,
@@ -35,9 +48,7 @@ pub(super) struct Job {
     pub order: Order,
     /// They must be whole.
     pub entries: Vec<u8>,
-    /// The job is done only once all drops so far are durable.
-    pub is_last: bool,
-    /// It is told false if a drive could not make them so.
+    /// It is told false if a drive has refused a drop.
     pub done: oneshot::Sender<bool>,
 }
 
@@ -55,7 +66,11 @@ impl Jobs {
 
     pub fn push(&self, job: Job) {
         let mut queue = lock(&self.queue);
-        queue.push_back(job);
+        // Clients may be waiting for the others.
+        let is_later =
+            |other: &Job| other.order.pass == Pass::Deferred && job.order.pass != Pass::Deferred;
+        let place = queue.iter().position(is_later).unwrap_or(queue.len());
+        queue.insert(place, job);
         self.has_any.store(true, SeqCst);
         self.doorbell.ring();
     }
@@ -90,18 +105,17 @@ impl Dropper {
         if let Some(reason) = job.order.reason_to_empty.take() {
             self.has_failed |= !empty(catch_up, worker, &reason, &mut self.barrier);
         }
-        self.start(&job, worker, tenants);
+        self.start(&job, catch_up, worker, tenants);
         let mut finished = 0;
         while finished < ENTRIES_PER_TURN && self.finish_first(&job, catch_up, worker) {
             finished += 1;
         }
-        catch_up.counts.changes.fetch_add(finished as u64, Relaxed);
         let is_started = self.started_bytes == job.entries.len();
         if !is_started || !self.lookups.is_empty() {
             self.job = Some(job);
             return finished > 0 || self.lookups.is_empty();
         }
-        if job.is_last {
+        if job.order.is_last {
             let std::task::Poll::Ready(outcome) = worker.reached(&mut self.barrier) else {
                 self.job = Some(job);
                 return false;
@@ -114,7 +128,13 @@ impl Dropper {
         true
     }
 
-    fn start(&mut self, job: &Job, worker: &Worker, tenants: Option<&Registry>) {
+    fn start(
+        &mut self,
+        job: &Job,
+        catch_up: &CatchUp,
+        worker: &Worker,
+        tenants: Option<&Registry>,
+    ) {
         let (first, mut rest) = (self.lookups.len(), &job.entries[self.started_bytes..]);
         let mut last_space = None;
         for _ in first..LOOKUPS_MAX {
@@ -125,10 +145,16 @@ impl Dropper {
                 let space = tenants.map_or(default, |tenants| tenants.space_of(entry.tenant));
                 last_space = Some((entry.tenant, space));
             }
-            if let Some((_, Some(space))) = last_space {
-                let has_key = !matches!(entry.kind, Kind::Flush { .. });
-                let lookup = has_key.then(|| worker.lookup(space, entry.key, Want::Header, TOKEN));
-                self.lookups.push_back((offset, space, lookup));
+            catch_up.counts.changes.fetch_add((job.order.pass != Pass::Deferred).into(), Relaxed);
+            let Some((_, Some(space))) = last_space else { continue };
+            match (entry.kind, job.order.pass) {
+                (Kind::Flush { .. }, Pass::Deferred) => {}
+                (Kind::Flush { .. }, _) => self.lookups.push_back((offset, space, None)),
+                (_, Pass::Hide) => catch_up.store.suspect(space, entry.key),
+                _ => {
+                    let lookup = worker.lookup(space, entry.key, Want::Header, TOKEN);
+                    self.lookups.push_back((offset, space, Some(lookup)));
+                }
             }
         }
         let lookups = self.lookups.range_mut(first..).flat_map(|(.., lookup)| lookup);

@@ -101,6 +101,7 @@ struct Counts {
 #[derive(Default)]
 pub struct Report {
     pub is_hiding: bool,
+    pub is_dropping: bool,
     pub outages: u64,
     pub in_contact: u64,
     pub out_of_contact: u64,
@@ -113,12 +114,14 @@ pub struct Report {
 }
 
 impl CatchUp {
-    /// The links' thread and their buffers, and the pages of the record that are in RAM.
-    pub const MEMORY_BYTES: u64 = 3 << 20;
-    /// A core's changes on their way into the record.
-    pub const MEMORY_BYTES_PER_CORE: u64 = 2 * record::PAGE_BYTES_MAX as u64;
     /// The most sockets that the links take, in both directions.
     pub const DESCRIPTORS_MAX: usize = 2 * peers::NODES_MAX + SPARE_CONNECTIONS;
+
+    /// The links' thread and their buffers, the engine's suspects, and each core's changes on their way
+    /// into the record.
+    pub fn memory_bytes(limit_bytes: u64, cores: usize) -> u64 {
+        (3 << 20) + limit_bytes / 100 + (cores * 2 * record::PAGE_BYTES_MAX) as u64
+    }
 
     /// `paused` is how long the process that this one replaces has left its clients waiting. Without
     /// one, the start is a return from an outage.

@@ -59,6 +59,16 @@ struct Sample {
     older_than: Option<Moment>,
 }
 
+/// A part of a backlog whose keys are only hidden so far, as dropping a copy takes a read.
+pub(super) struct Deferred {
+    /// How far its copies have been dropped, and where it ends.
+    pub cursor: Position,
+    pub end: Position,
+    pub older_than: Option<Moment>,
+    /// The record's end has been asked for since this part last was.
+    pub is_due: bool,
+}
+
 pub(super) struct Peer {
     pub node: Node,
     pub contact: Contact,
@@ -79,6 +89,8 @@ pub(super) struct Peer {
     pub cursor: Position,
     /// Copies from before this are dropped. It is none until a node that is cut off is back.
     pub older_than: Option<Moment>,
+    /// It lasts only as long as the link.
+    pub deferred: Option<Deferred>,
     /// Rises when the cursor is moved, so that answers to earlier questions are ignored.
     pub generation: u64,
     /// When the last question that reached its record's end, or the last failed attempt, began.
@@ -102,6 +114,7 @@ impl Peer {
             until_us: 0,
             cursor: Position::default(),
             older_than: None,
+            deferred: None,
             generation: 0,
             asked_us: 0,
             samples: VecDeque::new(),
@@ -127,7 +140,8 @@ impl Peer {
 
     /// Notes that all of its record before `position` has been applied, or is of no concern.
     pub fn sample(&mut self, position: Position, older_than: Option<Moment>, now_us: u64) {
-        if self.samples.back().is_none_or(|last| now_us >= last.at_us + SAMPLE_PERIOD_US) {
+        let is_due = self.samples.back().is_none_or(|last| now_us >= last.at_us + SAMPLE_PERIOD_US);
+        if is_due && self.deferred.is_none() {
             self.samples.push_back(Sample { at_us: now_us, position, older_than });
             // Old samples go slowly, as a core may have yet to notice the pause that has aged them.
             let old = self.samples.iter().skip(1).take(2);
@@ -138,14 +152,21 @@ impl Peer {
     /// Forgets the samples. Nothing before `position` will be asked for again.
     pub fn restart_at(&mut self, position: Position) {
         (self.samples, self.cursor) = ([Sample { position, ..Sample::default() }].into(), position);
-        self.generation += 1;
+        (self.generation, self.deferred) = (self.generation + 1, None);
     }
 
     /// Takes on a duty, from the margin before the last contact.
     pub fn rewind(&mut self, duty: Duty) {
         let Sample { position, older_than, .. } = self.samples.front().cloned().unwrap_or_default();
         (self.duty, self.cursor, self.older_than) = (duty, position, older_than);
-        self.generation += 1;
+        (self.generation, self.deferred) = (self.generation + 1, None);
+    }
+
+    /// Makes the deferred part a backlog again.
+    pub fn undefer(&mut self) {
+        if let Some(Deferred { older_than, .. }) = self.deferred.take() {
+            self.owe_backlog(older_than, true, true);
+        }
     }
 
     pub fn owe_backlog(&mut self, older_than: Option<Moment>, is_awaited: bool, hides: bool) {
@@ -161,7 +182,7 @@ impl Peer {
             since: self.samples.front().map(|sample| sample.position).unwrap_or_default(),
             is_awaited: self.may_stand_in(u64::MAX),
             is_lost: self.is_lost(),
-            duty: self.duty,
+            duty: if self.deferred.is_some() { Duty::Backlog } else { self.duty },
         }
     }
 

@@ -82,7 +82,7 @@ impl Signals {
         self.returned_us.store(returned_us, SeqCst);
         let was_asked_us = self.asked_us.swap(asked_us, SeqCst);
         let has_changed = self.gate.swap(gate as u8, SeqCst) != gate as u8;
-        if has_changed || (asked_us > was_asked_us && *self.demand.borrow() > was_asked_us) {
+        if has_changed || (asked_us > was_asked_us && self.is_demanded(was_asked_us)) {
             self.wake_cores();
         }
     }
@@ -150,6 +150,11 @@ impl Signals {
             *demanded_us = since_us.max(*demanded_us);
             is_later
         });
+    }
+
+    /// Whether a client waits for a later question than one at this time.
+    pub fn is_demanded(&self, asked_us: u64) -> bool {
+        *self.demand.borrow() > asked_us
     }
 
     pub fn demands(&self) -> watch::Receiver<u64> {

@@ -110,7 +110,7 @@ impl ServeOptions {
     /// The server's own needs, and the flags that add to them.
     fn own_bytes(&self, cores: usize, connections: usize) -> (u64, Vec<&'static str>) {
         let tenant_bytes = TENANT_BYTES + (cores * size_of::<Counters>()) as u64;
-        let catch_up_bytes = CatchUp::MEMORY_BYTES + cores as u64 * CatchUp::MEMORY_BYTES_PER_CORE;
+        let catch_up_bytes = CatchUp::memory_bytes(self.memory_limit, cores);
         let extras = [
             (self.catches_up(), "--cluster", catch_up_bytes),
             (self.security.enable_ssl, "-Z", connections as u64 * Tls::CONNECTION_BYTES),

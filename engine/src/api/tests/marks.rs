@@ -37,6 +37,14 @@ fn older_items_are_hidden_until_they_are_replaced_or_shown_again() {
     }
     assert_eq!(listing(&mut store), ["new", "replaced"]);
 
+    ["kept", "new"]
+        .iter()
+        .for_each(|key| store.worker.store().suspect(KeySpace::DEFAULT, key.as_bytes()));
+    assert_eq!(listing(&mut store), ["new", "replaced"]);
+    store.worker.store().narrow_hiding(true);
+    assert_eq!(listing(&mut store), ["new", "recovered", "replaced"]);
+    assert!(store.find("kept").is_withheld() && store.find("recovered").item().is_some());
+
     store.worker.store().hide_before(None);
     assert_eq!(listing(&mut store), ["kept", "new", "recovered", "replaced"]);
     assert!(store.find("kept").item().is_some());

@@ -69,7 +69,7 @@ impl SegmentCursor {
                 && (!entry.expiry().has_passed(now)
                     || at.partition.may_be_touched(at.codec.record_id(entry), entry.size_bytes))
                 && entry.tenant == space.id
-                && !at.partition.withholds(at.codec.record_id(entry))
+                && !at.partition.withholds(entry.hash, at.codec.record_id(entry))
                 && !at.partition.hides(space.id, entry.serial(at.codec.identity.generation))
         });
         index.prefetch(items.clone().map(|entry| entry.hash));

@@ -156,8 +156,8 @@ impl Lookup {
             return true;
         }
         // Reclaim's lookups must see every item, or it would drop a hidden value's chunks.
-        found.is_withheld =
-            matches!(self.target, Target::Key { .. }) && partition.withholds(found.record_id);
+        found.is_withheld = matches!(self.target, Target::Key { .. })
+            && partition.withholds(self.hash, found.record_id);
         if let Some(tenants) = cx.store().tenants() {
             found.hidden = tenants.hides(charge.tenant, charge.serial)
                 || matches!(self.target, Target::Key { space } if !tenants.is_current(space));

@@ -13,13 +13,13 @@ mod touches;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use changing::ChangingKeys;
 pub(crate) use commit::Captured;
 use crossbeam_utils::CachePadded;
 pub(crate) use entries::{OldEntry, Removal};
 pub(crate) use gauges::Gauges;
+use hiding::Hiding;
 use parking_lot::{Mutex, MutexGuard};
 use pins::Pins;
 pub(crate) use pins::{Pin, Use};
@@ -44,8 +44,7 @@ pub(crate) struct Partition {
     index: Index,
     allocator: Arc<SegmentAllocator>,
     tenants: Option<Arc<Tenants>>,
-    /// The packed position in the new log before which items are hidden, or 0.
-    hidden_before: AtomicU64,
+    hiding: Hiding,
     state: CachePadded<Mutex<PartitionState>>,
     gauges: CachePadded<Gauges>,
 }
@@ -104,8 +103,8 @@ impl Partition {
             pins: Pins::default(),
             is_claimed: false,
         });
-        let (hidden_before, gauges) = Default::default();
-        Self { index, allocator, tenants, hidden_before, state: state.into(), gauges }
+        let (hiding, gauges) = Default::default();
+        Self { index, allocator, tenants, hiding, state: state.into(), gauges }
     }
 
     /// The index, for searches. Only recovery, which runs alone, changes it without the guard.

@@ -2,8 +2,10 @@
 
 use windrow_engine::{Config, DeviceSpec};
 
-use super::super::stored::Known;
 use super::*;
+use crate::catch_up::messages::Answer;
+use crate::catch_up::record::Position;
+use crate::catch_up::stored::Known;
 
 const SHORT: Option<Duration> = Some(Duration::from_millis(100));
 const PEER: Known = Known { record: 7, stamp: 7 };

@@ -74,6 +74,7 @@ fn catching_up(instance: &Instance, stat: Stat<'_>) {
     let Some(report) = instance.catch_up.as_deref().map(CatchUp::report) else { return };
     for (name, value) in [
         ("catch_up_hiding", report.is_hiding.into()),
+        ("catch_up_dropping", report.is_dropping.into()),
         ("catch_up_outages", report.outages),
         ("catch_up_changes", report.changes),
         ("catch_up_drops", report.drops),

@@ -44,6 +44,35 @@ fn a_neighbours_crashes_and_resize_lose_nothing_of_its_record() {
 }
 
 #[test]
+fn a_long_backlog_is_hidden_first_and_dropped_for_good_afterwards() {
+    let mut fleet = pair("");
+    let requests = |request: &dyn Fn(String) -> String| {
+        (0..5000).map(|number| request(format!("{number:0200}"))).collect::<String>()
+    };
+    let mut own = fleet.node(1).client();
+    own.converse(&requests(&|key| format!("set {key} 0 0 1 noreply|1|")));
+    store(&mut own, "untouched");
+    fleet.kill(1);
+    fleet.node(2).client().converse(&requests(&|key| format!("delete {key} noreply|")));
+    let gets = requests(&|key| format!("mg {key} q|"));
+    // The first return is likely to be cut short in the middle of its drops.
+    for waits in [false, true] {
+        fleet.start(1, "--hot-cache 0");
+        let mut own = fleet.node(1).client();
+        await_only(&mut own, "untouched", "untouched");
+        if waits {
+            assert_eq!(own.converse(&gets), "");
+            eventually("all are dropped", || own.stat("catch_up_dropping") == 0);
+            assert_eq!(own.stat("curr_items"), 1);
+        }
+        fleet.kill(1);
+    }
+    fleet.catches_up = false;
+    fleet.start(1, "");
+    assert_eq!(fleet.node(1).client().converse(&gets), "");
+}
+
+#[test]
 fn the_record_outlasts_eviction_and_no_client_sees_it() {
     let mut fleet = pair("--durability consistent");
     store(&mut fleet.node(1).client(), "deleted untouched");
