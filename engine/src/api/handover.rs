@@ -44,6 +44,12 @@ impl Store {
         self.state().cores().wake_all();
     }
 
+    /// Undoes [`Self::pause_upkeep`].
+    pub fn resume_upkeep(&self) {
+        self.state().upkeep().set_paused(false);
+        self.state().cores().wake_all();
+    }
+
     /// Whether those jobs have ended. If the workers are closed sooner, the index is rebuilt.
     pub fn is_at_rest(&self) -> bool {
         self.state().upkeep().is_at_rest()
@@ -53,8 +59,7 @@ impl Store {
     pub fn cancel_handover(&self) {
         let sizes = self.memory.hot_cache_bytes.lock();
         self.state().resize_hot_cache(sizes.0, sizes.1);
-        self.state().upkeep().set_paused(false);
-        self.state().cores().wake_all();
+        self.resume_upkeep();
     }
 
     /// Every worker must have been closed. Drop the store before the `exec`, which releases what

@@ -3,7 +3,9 @@
 
 pub mod db;
 mod handover;
+pub mod marks;
 mod memory;
+mod reserved;
 pub mod store;
 #[cfg(test)]
 mod tests;

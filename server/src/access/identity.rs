@@ -24,6 +24,7 @@ impl Access {
             Session::Anonymous => Identity::Anonymous,
             Session::Trusted if self.needs_login() => Identity::User,
             Session::Trusted => Identity::Unchecked,
+            Session::Surplus | Session::Challenged(_) | Session::Peer => return None,
             Session::Tenant(login) if login.is_revoked() => return None,
             Session::Tenant(login) => {
                 Identity::Tenant { name: login.name.clone(), credential_id: login.credential_id }

@@ -157,7 +157,16 @@ impl Connection {
         if bytes.len() < self.awaited_bytes.max(1) {
             return None;
         }
-        let protocol = self.protocol.get_or_insert_with(|| Protocol::detect(bytes[0]));
+        let protocol = match *self.protocol.get_or_insert_with(|| Protocol::detect(bytes[0])) {
+            // Peers speak text even on a port where clients may not.
+            Protocol::Binary
+                if instance.catch_up.is_some()
+                    && bytes.starts_with(text::PEER_COMMAND.as_bytes()) =>
+            {
+                Protocol::Text
+            }
+            protocol => protocol,
+        };
         let resumed = self.transfer.as_ref().filter(|_| self.steps.is_empty());
         let item_bytes =
             resumed.and_then(|one| one.item_bytes()).unwrap_or(instance.limits.item_bytes);

@@ -80,10 +80,11 @@ impl<N: Net> Core<'_, N> {
         inherited: Vec<(NewConnection, Suspended)>,
         worker: &Worker,
     ) {
-        for (NewConnection { socket, service }, suspended) in inherited {
-            readiness::clear_low_water(socket.as_fd());
+        for (connection, suspended) in inherited {
+            let service = connection.service;
+            readiness::clear_low_water(connection.socket.as_fd());
             self.handle.connection_inherited();
-            let Some(id) = self.add_socket(NewConnection { socket, service }) else { continue };
+            let Some(id) = self.add_socket(connection) else { continue };
             match suspended.resume((id, service), self.instance, worker, &mut self.buffers) {
                 Some(connection) => self.connections[id] = Some(connection.into()),
                 None => self.close(id),

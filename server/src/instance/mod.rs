@@ -8,6 +8,7 @@ mod settings;
 mod totals;
 
 use std::net::UdpSocket;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use cluster::Cluster;
@@ -18,6 +19,7 @@ pub use settings::{Limits, Listening};
 use windrow_engine::nonblocking::Store;
 
 use crate::access::Access;
+use crate::catch_up::CatchUp;
 use crate::metrics::Baseline;
 use crate::net::tls_config::Tls;
 use crate::storage::health::HealthMonitor;
@@ -30,6 +32,7 @@ pub struct Instance {
     pub access: Access,
     pub tls: Option<Tls>,
     pub cluster: Option<Cluster>,
+    pub catch_up: Option<Arc<CatchUp>>,
     pub reloads: Reloads,
     pub drive_health: HealthMonitor,
     /// Only the admin port reports latencies, so without one the cores do not measure them.

@@ -56,6 +56,11 @@ impl Listeners {
         })
     }
 
+    /// Those of the TCP listeners come first, in order.
+    pub fn services(&self) -> impl Iterator<Item = Service> {
+        self.streams.iter().map(|&(_, service)| service)
+    }
+
     /// Whether `-s` names the socket from before an upgrade.
     pub fn keeps_unix_socket(&self) -> bool {
         let old = self.old_unix.as_ref().and_then(|socket| socket.local_addr().ok());

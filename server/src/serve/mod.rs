@@ -3,6 +3,7 @@
 mod accept;
 #[cfg(test)]
 mod allocations;
+mod catching_up;
 mod listeners;
 mod prepare;
 mod reloader;
@@ -52,7 +53,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     // Opening the store may take long, and these signals must not end the server meanwhile.
     let (reload, upgrade) =
         (Request::reload().context(SIGNALS)?, Request::upgrade().context(SIGNALS)?);
-    let Prepared { nodes, cpus, tls, users, admin_token, cluster, mut listeners } =
+    let Prepared { nodes, cpus, tls, users, admin_token, cluster, catch_up, mut listeners } =
         Prepared::new(options, &user, sockets)?;
 
     let pinning = Pinning::choose(&cpus);
@@ -79,6 +80,12 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let instance = Arc::new(Instance {
         access: options.security.access(users, admin_token, &store, cpus.cores)?,
         tls,
+        catch_up: catching_up::prepare(
+            (catch_up, cluster.as_ref()),
+            &store,
+            &workers,
+            paused_at_us,
+        ),
         cluster,
         reloads,
         drive_health: Default::default(),
@@ -96,6 +103,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let admin = listeners.admin.as_ref().map(|admin| admin.start(&instance, &pinning.cpus));
     let admin = admin.transpose()?;
     reloader::start(&instance, reload_requests).context("cannot start a thread")?;
+    let links = catching_up::start(&instance, listeners.services(), &pinning.cpus)?;
     let starts = assign(options, (workers, &pinning), connections, &listeners);
     let threads = Threads::start(&instance, starts)?;
     listeners.log();
@@ -111,11 +119,13 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         drop((socket_file, listeners));
         instance.cores.stop();
         threads.join(&instance)?;
+        drop(links);
         tracing::info!("stopped cleanly");
         return Ok(());
     }
 
     let (paused_at_us, connections) = (Now::read().monotonic_us(), threads.join(&instance)?);
+    drop(links);
     let (store, sockets) = (instance.store.hand_over()?, listeners.copy_sockets()?);
     drop(instance);
     signals::set_blocked(true);
@@ -159,7 +169,9 @@ fn assign(
     let mut starts: Vec<_> = workers.into_iter().enumerate().map(start).collect();
     for ((socket, state), core) in connections.into_iter().zip((0..starts.len()).cycle()) {
         if let Some(service) = listeners.plain_service_of(&socket) {
-            starts[core].inherited.push((NewConnection { socket, service }, state));
+            starts[core]
+                .inherited
+                .push((NewConnection { socket, service, is_surplus: false }, state));
         }
     }
     starts

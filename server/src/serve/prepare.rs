@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::listeners::{Listeners, Sockets};
 use crate::access::{AdminToken, Users};
+use crate::catch_up;
 use crate::cli::ServeOptions;
 use crate::instance::Cluster;
 use crate::net::tls_config::Tls;
@@ -19,6 +20,7 @@ pub struct Prepared {
     pub users: Users,
     pub admin_token: Option<AdminToken>,
     pub cluster: Option<Cluster>,
+    pub catch_up: Option<catch_up::Settings>,
     pub listeners: Listeners,
 }
 
@@ -38,6 +40,7 @@ impl Prepared {
             admin_token: user.with_access(|| options.security.admin_token())?,
             cluster: user
                 .with_access(|| options.cluster.as_deref().map(Cluster::load).transpose())?,
+            catch_up: user.with_access(|| options.catch_up())?,
             listeners: Listeners::bind(options, inherited)?,
         })
     }

@@ -7,6 +7,7 @@ mod changing;
 mod commit;
 mod entries;
 mod gauges;
+mod hiding;
 mod pins;
 mod snapshot;
 mod touches;
@@ -19,6 +20,7 @@ pub(crate) use commit::Captured;
 use crossbeam_utils::CachePadded;
 pub(crate) use entries::{OldEntry, Removal};
 pub(crate) use gauges::Gauges;
+use hiding::Hiding;
 use parking_lot::{Mutex, MutexGuard};
 use pins::Pins;
 pub(crate) use pins::{Pin, Use};
@@ -44,6 +46,7 @@ pub(crate) struct Partition {
     index: Index,
     allocator: Arc<SegmentAllocator>,
     tenants: Option<Arc<Tenants>>,
+    hiding: Hiding,
     state: CachePadded<Mutex<PartitionState>>,
     gauges: CachePadded<Gauges>,
 }
@@ -102,7 +105,8 @@ impl Partition {
             pins: Pins::default(),
             is_claimed: false,
         });
-        Self { index, allocator, tenants, state: state.into(), gauges: CachePadded::default() }
+        let (hiding, gauges) = Default::default();
+        Self { index, allocator, tenants, hiding, state: state.into(), gauges }
     }
 
     /// The index, for searches. Only recovery, which runs alone, changes it without the guard.
@@ -246,6 +250,7 @@ impl PartitionGuard<'_> {
         state.live_data.clear();
         state.touches = Touches::default();
         state.logs.clear();
+        self.partition.allocator.count_clearing();
     }
 
     pub fn pins(&self) -> &Pins {
