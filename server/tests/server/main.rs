@@ -32,6 +32,7 @@ mod logins;
 mod meta;
 mod persistent;
 mod protocol;
+mod proxy;
 mod refusals;
 mod refused_values;
 mod reloads;

@@ -1,0 +1,6 @@
+//! Three copies of every key behind memcached's proxy, with `deploy/proxy.lua`.
+
+mod outages;
+mod process;
+mod races;
+mod replies;
