@@ -397,42 +397,56 @@ local function change_command(op, conditions)
     return command(op, op.verb, table.concat(arguments, " "), op.size_bytes and op.request)
 end
 
--- Returns whether the key has a value.
-local function touch_copies(op)
+-- Repairs the key if it needs that, and returns whether it did. Where repairs share a private
+-- connection, reads leave the key for later rather than queue for it.
+local function repair_in_passing(op, view)
+    if not needs_repair(view) or not SHOWS_VALUES and QUEUES.repairs then return false end
+    in_turn(op, "repairs", true, function() repair(op, view) end)
+    return true
+end
+
+-- A touch repairs the key first, so that the third copy gets the new expiry too.
+local function look_before_touch(op)
     local view = look(op)
-    if needs_repair(view) then
-        repair(op, view)
-        view = look(op)
-    end
-    if not view.current then return false end
-    local touched = 0
-    for _, reply in ipairs(ask_two_of(op, view.holders, command(op, "mg", "T" .. op.flags.T))) do
-        if succeeded(reply) then touched = touched + 1 end
-    end
-    return touched >= 2
+    return repair_in_passing(op, view) and look(op) or view
+end
+
+local function touch_holders(op, view)
+    ask_two_of(op, view.holders, command(op, "mg", "T" .. op.flags.T))
 end
 
 local function touch(op)
-    return outcome(op, touch_copies(op) and "HD" or "NF")
+    local view = look_before_touch(op)
+    if view.current then touch_holders(op, view) end
+    return outcome(op, view.current and "HD" or "NF")
+end
+
+-- Only the proxy knows whether a text request is part of a multiget, so its own cache answers.
+local function miss(op)
+    return op.is_text and mcp.internal(op.request) or outcome(op, "EN")
 end
 
 -- The client's own request goes to one copy, between two probes that tell which version it read.
 local function read(op)
-    local may_hit = not op.flags.T or touch_copies(op)
     local source = math.random(#COPIES)
-    while may_hit do
+    if op.flags.T then
+        source = look_before_touch(op).voters[1]
+        if not source then return miss(op) end
+    end
+    while has_attempts_left(op) do
         local view, reply, after = look(op, { source, op.request }, { source, probe(op) })
-        if not view.current then break end
-        if view.versions[source] == view.current and number_in(after, "c") == view.current then
-            if not op.flags.T and needs_repair(view) then repair(op, view) end
+        if not view.current then return miss(op) end
+        -- The request's own expiry may have ended the item.
+        local is_unchanged = number_in(after, "c") == view.current
+            or op.flags.T and after:ok() and not after:hit()
+        if view.versions[source] == view.current and is_unchanged then
+            if op.flags.T then touch_holders(op, view) else repair_in_passing(op, view) end
             return reply
         end
-        if not has_attempts_left(op) then fail(BUSY) end
         -- While changes pass down the list, the middle copy agrees with one of the others.
         source = view.versions[2] == view.current and 2 or view.voters[1]
     end
-    -- Only the proxy knows whether a text request is part of a multiget, so its cache words a miss.
-    return op.is_text and mcp.internal(op.request) or outcome(op, "EN")
+    fail(BUSY)
 end
 
 local function set(op)

@@ -51,6 +51,26 @@ fn what_was_deleted_during_an_outage_can_be_added_after_it() {
 }
 
 #[test]
+fn repairs_that_run_together_copy_each_key_its_own_value() {
+    let Some(mut fleet) = copies() else { return };
+    let proxy = Proxy::start(&fleet);
+    let (mut client, mut node) = (proxy.client(), fleet.node(1).client());
+    let keys: Vec<_> = (0..30).map(|number| format!("key:{number}")).collect();
+    for (number, key) in keys.iter().enumerate() {
+        let value = number.to_string().repeat(number * 10);
+        assert_eq!(client.store(&format!("set {key} {number} 0"), value.as_bytes()), "STORED");
+    }
+    let multiget = format!("gets {}|", keys.join(" "));
+    let whole = node.converse(&multiget);
+    assert_eq!(node.ask("flush_all"), "OK");
+    // Before memcached 1.6.40, each multiget repairs only some of its keys.
+    for _ in &keys {
+        assert_eq!(client.converse(&multiget), whole);
+    }
+    assert_eq!(node.converse(&multiget), whole);
+}
+
+#[test]
 fn a_repair_keeps_the_shortest_life_that_a_copy_has() {
     let Some(mut fleet) = copies() else { return };
     let (whole, cut_off) = (Proxy::start(&fleet), Proxy::cut_off_from(&fleet, 1));

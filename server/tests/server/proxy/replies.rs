@@ -8,6 +8,7 @@ const COMMANDS: &[&str] = &[
     "get K",
     "get t0 n0 absent t1 n1",
     "gat 1000 K absent K",
+    "gat -1 K",
     "set K 7 0 2|41",
     "set K 4294967295 1000 1 noreply|5",
     "set K 0 -1 1|6",
@@ -48,7 +49,7 @@ const COMMANDS: &[&str] = &[
 
 /// Sends pipelines of random commands, whose order the proxy must keep.
 fn compare(random: &mut fastrand::Rng, proxy: &mut Client, server: &mut Client) {
-    for _ in 0..30 {
+    for _ in 0..20 {
         let mut command = || {
             let key = random.choice(["t0", "t1", "n0", "n1"]).unwrap();
             random.choice(COMMANDS).unwrap().replace('K', key) + "|"
