@@ -171,7 +171,7 @@ local ONE_PACKET_BYTES = 1000
 -- This file also runs in the proxy's configuration thread, which has no requests.
 local SHOWS_VALUES = mcp.request and mcp.request("mg key\r\n").raw_line ~= nil
 
--- They also withhold a reply that is an error, unless a callback calls it good.
+-- Release 1.6.38 also withholds a reply that is an error, unless a callback calls it good.
 local function show_errors(context, handles)
     local function accept() return mcp.WAIT_OK end
     for _, list in ipairs(handles) do

@@ -1,5 +1,6 @@
 //! Three copies of every key behind memcached's proxy, with `deploy/proxy.lua`.
 
+mod late_delete;
 mod outages;
 mod process;
 mod races;

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use super::process::{Proxy, bring_back, copies};
+use super::process::{PATIENT, Proxy, bring_back, copies};
 use crate::support::{Fleet, eventually};
 
 #[test]
@@ -112,7 +112,7 @@ fn a_copy_that_missed_changes_while_it_ran_brings_no_old_value_back() {
 #[test]
 fn a_counter_goes_on_from_the_newer_of_two_copies_and_never_from_one_alone() {
     let Some(mut fleet) = copies() else { return };
-    let impatient = [("TIMEOUT_S = 1\n", "TIMEOUT_S = 60\n"), ("_MS = 1000", "_MS = 10")];
+    let impatient = [PATIENT, ("_MS = 1000", "_MS = 10")];
     let (proxy, cut_off) = (Proxy::with(&fleet, &impatient), Proxy::cut_off_from(&fleet, 1));
     let mut client = proxy.client();
     client.set("count", b"10");
@@ -162,5 +162,5 @@ fn a_paused_copy_is_left_out_after_the_timeout() {
     fleet.node(1).signal(Signal::CONT);
     proxy.await_node(&mut fleet, 1);
     assert_eq!(retry("get session|"), "END|");
-    assert_eq!(retry("get other|"), "VALUE other 0 1|1|END|");
+    eventually("the new key hits", || retry("get other|") == "VALUE other 0 1|1|END|");
 }

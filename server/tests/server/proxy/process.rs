@@ -10,7 +10,7 @@ use windrow_testkit::skip;
 use crate::support::{Client, Fleet, TREE, eventually};
 
 /// A busy machine must not make a node seem dead.
-const PATIENT: (&str, &str) = ("TIMEOUT_S = 1\n", "TIMEOUT_S = 60\n");
+pub const PATIENT: (&str, &str) = ("TIMEOUT_S = 1\n", "TIMEOUT_S = 60\n");
 
 /// Each of a proxy's threads has its own connections to the nodes.
 pub const THREADS: usize = 2;
@@ -62,13 +62,17 @@ impl Proxy {
         Client::connect(self.address)
     }
 
-    /// Returns once every thread writes to a node. The proxy retries a failed node each second.
+    /// Returns once every thread repairs a key on a node, which takes all its connections to that
+    /// node. The proxy retries a failed connection each second.
     pub fn await_node(&self, fleet: &mut Fleet, number: usize) {
         let mut node = fleet.node(number).client();
         for mut client in [(); THREADS].map(|()| self.client()) {
             let key = format!("reached:{}", fastrand::u64(..));
             eventually("the proxy reaches the node", || {
-                client.store(&format!("set {key} 0 0"), b"") == "STORED" && node.get(&key).is_some()
+                client.store(&format!("set {key} 0 0"), b"yes");
+                node.ask(&format!("delete {key}"));
+                client.converse(&format!("get {key}|"));
+                node.get(&key).is_some_and(|value| value == b"yes")
             });
         }
     }
@@ -91,10 +95,7 @@ pub fn copies() -> Option<Fleet> {
         skip("target/proxy has no memcached with the proxy, which scripts/fetch-proxy provides");
         return None;
     }
-    let mut fleet = Fleet::running();
-    let list = fleet.node(1).client().ask("config get cluster");
-    assert!(list.contains("ERROR"), "the nodes behind the proxy must run without --cluster");
-    Some(fleet)
+    Some(Fleet::without_catching_up())
 }
 
 /// Starts a node again with `flags`, and returns once the proxies use it.
