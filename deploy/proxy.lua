@@ -1,5 +1,5 @@
 -- memcached's built-in proxy (1.6.38 or later) in front of three copies of every key:
---   memcached -l 127.0.0.1 -p 22122 --disable-flush-all -o proxy_config=proxy.lua
+--   memcached -l 127.0.0.1 -p 22122 -o proxy_config=proxy.lua
 --
 -- A key has a value only while two copies hold it, and a change is acknowledged once two copies
 -- have made it. Each value has a version, which the proxy chooses and every copy stores as the
@@ -702,8 +702,6 @@ end
 -- Pools 1 to 3 are the copies, and pools 4 to 6 are the private connections to them.
 function mcp_config_pools()
     assert(#COPIES == 3, "COPIES must list three copies")
-    assert(mcp.server_stats("settings").flush_enabled == "no",
-        "start memcached with --disable-flush-all, as flush_all would not reach the nodes")
     mcp.backend_connect_timeout(TIMEOUT_S)
     mcp.backend_read_timeout(TIMEOUT_S)
     mcp.backend_retry_waittime(1)

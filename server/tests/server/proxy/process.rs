@@ -32,29 +32,22 @@ impl Proxy {
     }
 
     pub fn with(fleet: &Fleet, changes: &[(&str, &str)]) -> Self {
-        let (mut command, address) = Self::command(fleet, changes);
-        let process = command.arg("--disable-flush-all").spawn().unwrap();
-        let mut proxy = Self { process, address };
-        eventually("the proxy listens", || {
-            assert!(proxy.process.try_wait().unwrap().is_none(), "the proxy ended");
-            TcpStream::connect(address).is_ok()
-        });
-        proxy
-    }
-
-    /// The command without `--disable-flush-all`, and the address that it will listen on.
-    pub fn command(fleet: &Fleet, changes: &[(&str, &str)]) -> (Command, SocketAddr) {
         // The kernel never hands these ports out.
         static NEXT_PORT: AtomicU16 = AtomicU16::new(22122);
         let address = SocketAddr::new(fleet.address(10).ip(), NEXT_PORT.fetch_add(1, Relaxed));
         let file = fleet.deploy("proxy.lua", changes);
         let own = format!("proxy-{}.lua", address.port());
         std::fs::rename(&file, file.with_file_name(&own)).unwrap();
-        let mut command = Command::new(program());
-        // Only root must name a user, and the others' is ignored.
+        // memcached ignores `-u` unless it runs as root, and then requires it.
         let flags = format!("-u root -l {address} -t {THREADS} -o proxy_config={own}");
+        let mut command = Command::new(program());
         command.args(flags.split(' ')).current_dir(file.parent().unwrap());
-        (command, address)
+        let mut proxy = Self { process: command.spawn().unwrap(), address };
+        eventually("the proxy listens", || {
+            assert!(proxy.process.try_wait().unwrap().is_none(), "the proxy ended");
+            TcpStream::connect(address).is_ok()
+        });
+        proxy
     }
 
     /// Successive connections go to successive threads.

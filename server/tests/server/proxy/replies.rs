@@ -81,7 +81,6 @@ fn what_would_make_the_copies_differ_is_refused() {
     let mut client = proxy.client();
     client.set("key", b"word");
     let refused = [
-        "flush_all",
         "mg key v N10",
         "mg key v R10",
         "ms key 1 E5|x",
@@ -103,7 +102,6 @@ fn what_would_make_the_copies_differ_is_refused() {
         assert_eq!(rest, "VALUE key 0 4|word|END|", "{request}");
     }
 
-    let output = Proxy::command(&fleet, &[]).0.output().unwrap();
-    assert!(!output.status.success());
-    assert!(String::from_utf8_lossy(&output.stderr).contains("--disable-flush-all"));
+    client.send("flush_all\r\n");
+    assert!(client.line_unless_closed().is_none_or(|reply| reply.starts_with("CLIENT_ERROR ")));
 }
