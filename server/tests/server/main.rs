@@ -34,6 +34,7 @@ mod memory_limit;
 mod meta;
 mod persistent;
 mod protocol;
+mod proxy;
 mod refusals;
 mod refused_values;
 mod reloads;
