@@ -4,8 +4,6 @@
 -- A key has a value only while two copies hold it, and a change is acknowledged once two copies
 -- have made it. Each value has a version, which the proxy chooses and every copy stores as the
 -- item's CAS value. docs/proxy.md says what each command does, and what remains possible.
---
--- Run the nodes without --cluster. Catching up hides and drops copies that this file counts on.
 
 -- Each line is one copy. To hold more than a node can, give each copy several nodes of its own.
 -- Every proxy must list the same nodes in the same order.
@@ -82,9 +80,10 @@ local function has_attempts_left(op)
     return math.max(table.unpack(op.sent)) + ATTEMPT_REQUESTS <= op.limit
 end
 
--- A meta command for the client's key.
+-- A meta command for the client's key. `Lquorum` exempts its connection from a node's catching up,
+-- which would hide and drop copies that this file counts on.
 local function command(op, name, arguments, value)
-    local line = name .. " " .. op.key .. " " .. arguments .. (op.flags.b and " b\r\n" or "\r\n")
+    local line = ("%s %s %s%s Lquorum\r\n"):format(name, op.key, arguments, op.flags.b and " b" or "")
     local request = mcp.request(line, value)
     op.built[#op.built + 1] = request
     return request

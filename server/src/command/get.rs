@@ -30,7 +30,7 @@ impl Call<'_, '_> {
         let item = lookup.item();
         let value = match item {
             Some(Item { value: Value::Bytes(value), .. }) => value,
-            None if matches!(request.dialect, Dialect::Text { .. }) => &[],
+            None if matches!(request.dialect, Dialect::Text { .. }) && !lookup.is_withheld() => &[],
             _ => return Ok(false),
         };
         if !self.grants(self.output.filling.len() + value.len() + FRAMING_BYTES) {

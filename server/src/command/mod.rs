@@ -237,6 +237,8 @@ pub struct Call<'a, 'b> {
     pub new_session: Option<Session>,
     /// The client has given the connection up, during an outage of this node.
     pub is_abandoned: bool,
+    /// The client outvotes stale copies itself, so nothing is hidden from it or recorded.
+    pub is_quorum_client: bool,
 }
 
 impl Call<'_, '_> {
@@ -258,7 +260,7 @@ impl Call<'_, '_> {
         if step.lookup.is_none() && step.needed_bytes > 0 {
             self.await_memory(step, step.needed_bytes)?;
         }
-        let catch_up = self.cx.instance.catch_up.as_deref();
+        let catch_up = self.cx.instance.catch_up.as_deref().filter(|_| !self.is_quorum_client);
         if let Some(catch_up) = catch_up {
             self.prepare_entry(catch_up, step)?;
         }
@@ -382,6 +384,9 @@ impl Call<'_, '_> {
         let lookup = step.lookup.get_or_insert_with(|| {
             worker.lookup(self.cx.session.key_space(), key, want, self.token)
         });
+        if self.is_quorum_client {
+            lookup.reveal();
+        }
         if worker.resolve(lookup, key) { Ok(lookup) } else { Err(Halt::Read) }
     }
 

@@ -71,6 +71,7 @@ pub struct Connection {
     rate_limit: RateLimit,
     timings: Timings,
     arrival: Arrival,
+    is_quorum_client: bool,
     /// The listener's, or else detected from the first byte of input.
     protocol: Option<Protocol>,
     input: Input,
@@ -325,7 +326,10 @@ impl Connection {
                     !self.rate_limit.may_parse(cx.now_us) && !self.input.bytes().is_empty();
                 return if is_held_back { Halt::Time } else { Halt::Input(self.awaited_bytes) };
             };
-            if let Some(catch_up) = gate
+            if cx.instance.catch_up.is_some() {
+                self.is_quorum_client |= step.request().has_quorum_hint(self.input.bytes());
+            }
+            if let Some(catch_up) = gate.filter(|_| !self.is_quorum_client)
                 && (step.command().key().is_some() || matches!(step.command(), Command::Dump(_)))
                 && !self.arrival.admits(catch_up, self.moved_bytes, cx.now_us)
             {
@@ -339,6 +343,7 @@ impl Connection {
                 transfer: &mut self.transfer,
                 new_session: None,
                 is_abandoned: self.arrival.is_abandoned(),
+                is_quorum_client: self.is_quorum_client,
             };
             if let Err(halt) = call.run(step) {
                 let is_expensive = self.transfer.as_ref().is_some_and(|one| one.is_expensive());

@@ -18,6 +18,7 @@ pub struct Suspended {
     protocol: Option<Protocol>,
     /// It ends once its replies are sent.
     is_closing: bool,
+    is_quorum_client: bool,
     /// How much of the input, and of what follows, is the body of a refused request.
     skip_bytes: usize,
     /// The work that has been done on the input's first request.
@@ -58,6 +59,7 @@ impl Connection {
             identity,
             protocol: self.protocol,
             is_closing: self.phase == Phase::Closing,
+            is_quorum_client: self.is_quorum_client,
             skip_bytes: self.skip_bytes,
             transfer: self.transfer.and_then(|one| one.suspend(instance.limits.item_bytes)),
             input: self.input.bytes().to_vec(),
@@ -85,6 +87,7 @@ impl Suspended {
         connection.begin_session(session, Now::read().monotonic_us());
         connection.protocol = self.protocol.or(service.protocol);
         connection.skip_bytes = self.skip_bytes;
+        connection.is_quorum_client = self.is_quorum_client;
         if self.is_closing {
             connection.phase.close_after_replies();
         }

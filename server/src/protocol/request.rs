@@ -291,6 +291,15 @@ pub struct Request {
     pub dialect: Dialect,
 }
 
+impl Request {
+    /// Whether it has the meta flag `Lquorum`, which memcached ignores. `input` starts with it.
+    #[inline]
+    pub fn has_quorum_hint(&self, input: &[u8]) -> bool {
+        let Dialect::Meta { flags, .. } = self.dialect else { return false };
+        flags.of(input).split(|&byte| byte == b' ').any(|flag| flag == b"Lquorum")
+    }
+}
+
 /// What the start of a client's input holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parsed {

@@ -157,6 +157,7 @@ impl Lookup {
         }
         // Reclaim's lookups must see every item, or it would drop a hidden value's chunks.
         found.is_withheld = matches!(self.target, Target::Key { .. })
+            && !self.sees_withheld
             && partition.withholds(self.hash, found.record_id);
         if let Some(tenants) = cx.store().tenants() {
             found.hidden = tenants.hides(charge.tenant, charge.serial)

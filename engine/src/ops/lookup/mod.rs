@@ -90,6 +90,7 @@ pub struct Lookup {
     pub(crate) ruled_out: Vec<(RecordId, Verdict)>,
     /// The drive was out of service when the lookup was last resolved.
     drive_is_down: bool,
+    sees_withheld: bool,
 }
 
 impl Lookup {
@@ -112,6 +113,11 @@ impl Lookup {
             age_seconds: found.age_seconds,
             value,
         })
+    }
+
+    /// Lets it find an item that is [withheld](Self::is_withheld), when it is next resolved.
+    pub fn reveal(&mut self) {
+        self.sees_withheld = true;
     }
 
     /// Whether the lookup has found no item only because
@@ -151,6 +157,7 @@ impl Lookup {
             progress: Progress::Nothing,
             ruled_out: Vec::new(),
             drive_is_down: false,
+            sees_withheld: false,
         }
     }
 

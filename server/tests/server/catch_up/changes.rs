@@ -159,3 +159,19 @@ fn a_store_that_evicts_nothing_hides_and_drops_nothing_but_keeps_a_record() {
     await_stat(&mut fleet, 1, "peers_in_contact", 1);
     assert_eq!((hits(&mut own, "stored"), own.stat("catch_up_changes")), ("stored".into(), 0));
 }
+
+#[test]
+fn a_client_that_outvotes_stale_copies_sees_hidden_items_and_drops_nobodys() {
+    let mut fleet = pair("");
+    store(&mut fleet.node(1).client(), "voted deleted");
+    fleet.kill(1);
+    assert_eq!(fleet.node(2).client().converse("ms voted 1 Lquorum|2|"), "HD|");
+    delete_on(&mut fleet, 2, "deleted");
+    fleet.node(2).signal(rustix::process::Signal::STOP);
+    fleet.start(1, "");
+    let (mut plain, mut voter) = (fleet.node(1).client(), fleet.node(1).client());
+    assert_eq!(hits(&mut plain, "voted deleted"), "");
+    assert_eq!(voter.converse("mg voted v Lquorum|get voted|"), "VA 1|1|VALUE voted 0 1|1|END|");
+    fleet.node(2).signal(rustix::process::Signal::CONT);
+    await_only(&mut plain, "voted deleted", "voted");
+}

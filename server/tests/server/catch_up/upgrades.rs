@@ -29,7 +29,7 @@ fn hidden_items_stay_hidden_and_a_stand_in_keeps_its_record() {
 fn a_full_cache_under_writes_closes_its_record_and_keeps_its_index() {
     let mut fleet = pair("--durability consistent");
     store(&mut fleet.node(2).client(), "deleted untouched");
-    fleet.kill(2);
+    fleet.stop(2);
     let (address, is_over) = (fleet.address(1), AtomicBool::new(false));
     std::thread::scope(|scope| {
         scope.spawn(|| {

@@ -88,7 +88,7 @@ pub fn copies() -> Option<Fleet> {
         skip("target/proxy has no memcached with the proxy, which scripts/fetch-proxy provides");
         return None;
     }
-    Some(Fleet::without_catching_up())
+    Some(Fleet::running())
 }
 
 /// Starts a node again with `flags`, and returns once the proxies use it.
