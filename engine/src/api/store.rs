@@ -159,6 +159,11 @@ impl Store {
     pub fn read_latencies(&self) -> impl Iterator<Item = &Latencies> + Clone {
         self.state.cores().all_counters().map(|counters| &counters.read_latency)
     }
+
+    /// How long each worker's flushes of a device have taken.
+    pub fn flush_latencies(&self) -> impl Iterator<Item = &Latencies> + Clone {
+        self.state.cores().all_counters().map(|counters| &counters.flush_latency)
+    }
 }
 
 pub(super) fn value_bytes_max<'a>(drives: impl Iterator<Item = &'a Geometry>) -> u64 {

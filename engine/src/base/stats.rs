@@ -137,6 +137,7 @@ pub(crate) struct Counters {
     pub evictions: Counter,
     pub index_evictions: Counter,
     pub read_latency: Latencies,
+    pub flush_latency: Latencies,
     pub expirations: Counter,
     pub copies: Counter,
     pub reclaimed_segments: Counter,

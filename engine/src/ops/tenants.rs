@@ -32,9 +32,9 @@ pub enum TenantError {
     #[error("a store has at most {TENANTS_MAX} tenants; delete one first")]
     TooMany,
     /// The quota is more than is left.
-    #[error("quotas may total 75% of the devices, which leaves this one {left_bytes} bytes")]
+    #[error("quotas may total 75% of the devices, which leaves {left_bytes} bytes")]
     Quota {
-        /// The most that this tenant could have.
+        /// The most that the tenants who were to be saved could have together.
         left_bytes: u64,
     },
     /// The list has no room for the note.
@@ -86,9 +86,15 @@ impl<'a> TenantAdmin<'a> {
     /// A key space for a new tenant. A deleted tenant may have left items under its id, so it must
     /// be [cleared](Self::clear), and that barrier reached, before it is saved.
     pub fn unused_key_space(self) -> Result<KeySpace, TenantError> {
+        self.unused_key_spaces(1).map(|spaces| spaces[0])
+    }
+
+    /// The same for several new tenants.
+    pub fn unused_key_spaces(self, count: usize) -> Result<Vec<KeySpace>, TenantError> {
         let catalog = self.tenants.catalog();
-        let id = self.tenants.ids().find(|id| !catalog.entries.contains_key(id));
-        id.map(|id| self.tenants.key_space(id)).ok_or(TenantError::TooMany)
+        let ids = self.tenants.ids().filter(|id| !catalog.entries.contains_key(id));
+        let spaces: Vec<_> = ids.take(count).map(|id| self.tenants.key_space(id)).collect();
+        (spaces.len() == count).then_some(spaces).ok_or(TenantError::TooMany)
     }
 
     /// Deletes all of a tenant's items.
@@ -108,11 +114,20 @@ impl<'a> TenantAdmin<'a> {
         note: &[u8],
         barrier: &mut Barrier,
     ) -> Result<(), TenantError> {
-        assert!(self.tenants.is_current(space) && note.len() <= u16::MAX.into());
+        self.save_all(&[SavedTenant { space, quota_bytes, note: note.into() }], barrier)
+    }
+
+    /// Like [`Self::save`], for all of these tenants or none.
+    pub fn save_all(self, all: &[SavedTenant], barrier: &mut Barrier) -> Result<(), TenantError> {
         self.change_catalog(barrier, |catalog| {
-            let old_bytes = catalog.entries.remove(&space.id).map_or(0, |old| old.quota_bytes);
+            let old = all.iter().filter_map(|one| catalog.entries.remove(&one.space.id));
+            let old_bytes: u64 = old.map(|old| old.quota_bytes).sum();
             let left_bytes = self.quotas_bytes_max().saturating_sub(catalog.quotas_bytes());
-            catalog.entries.insert(space.id, Entry { quota_bytes, note: note.into() });
+            let quota_bytes = all.iter().map(|one| one.quota_bytes).fold(0, u64::saturating_add);
+            for &SavedTenant { space, quota_bytes, ref note } in all {
+                assert!(self.tenants.is_current(space) && note.len() <= u16::MAX.into());
+                catalog.entries.insert(space.id, Entry { quota_bytes, note: Arc::clone(note) });
+            }
             let drives = self.store.drives().iter();
             let room = drives
                 .map(|drive| catalog::capacity_bytes(drive.geometry()))

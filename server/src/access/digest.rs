@@ -7,7 +7,7 @@ use aws_lc_rs::rand::{SecureRandom, SystemRandom};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
-/// A SHA-256 hash, which is compared in constant time and never shown.
+/// A SHA-256 hash, which is compared in constant time and never logged.
 ///
 /// The secrets whose digests are stored are 160 random bits, which no search can find, so a slow
 /// hash would only slow logins.
@@ -34,7 +34,11 @@ impl Digest {
         u64::from_le_bytes(*self.0.first_chunk().expect("8 of 32 bytes"))
     }
 
-    /// Use this only for the digest of something public, such as a certificate.
+    pub fn from_hex(text: &str) -> Option<Self> {
+        hex::FromHex::from_hex(text).ok().map(Self)
+    }
+
+    /// Use this only for something public, such as a certificate, or for a generated secret.
     pub fn to_hex(self) -> String {
         hex::encode(self.0)
     }

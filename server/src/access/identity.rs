@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::tenants::Rights;
 use super::{Access, Session};
 
 #[derive(Serialize, Deserialize)]
@@ -15,6 +16,10 @@ pub enum Identity {
         name: String,
         credential_id: u32,
     },
+    Operator {
+        name: String,
+        rights: Rights,
+    },
 }
 
 impl Access {
@@ -27,7 +32,11 @@ impl Access {
             Session::Surplus | Session::Challenged(_) | Session::Peer => return None,
             Session::Tenant(login) if login.is_revoked() => return None,
             Session::Tenant(login) => {
-                Identity::Tenant { name: login.name.clone(), credential_id: login.credential_id }
+                let name = login.tenant.name.to_string();
+                match login.credential_id {
+                    Some(credential_id) => Identity::Tenant { name, credential_id },
+                    None => Identity::Operator { name, rights: login.rights() },
+                }
             }
         })
     }
@@ -40,6 +49,9 @@ impl Access {
             Identity::User => self.tenants.is_none().then_some(Session::Trusted),
             Identity::Tenant { name, credential_id } => {
                 self.tenants.as_ref()?.resume(name, *credential_id).map(Session::Tenant)
+            }
+            Identity::Operator { name, rights } => {
+                self.tenants.as_ref()?.resume_operator(name, *rights).map(Session::Tenant)
             }
         }
     }

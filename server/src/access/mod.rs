@@ -1,6 +1,7 @@
 //! Who a connection is, and what it may do.
 
 mod admin_token;
+pub mod audit;
 mod digest;
 mod identity;
 mod password_file;
@@ -8,7 +9,8 @@ mod session;
 pub mod tenants;
 mod users;
 
-pub use admin_token::{AdminToken, TokenSource};
+pub use admin_token::{Role, TokenSource, Tokens};
+use audit::Audit;
 pub use digest::Digest;
 pub use identity::Identity;
 pub use password_file::{PasswordFile, split_login};
@@ -26,8 +28,8 @@ pub struct Access {
     pub sasl_login: bool,
     pub users: Users,
     pub tenants: Option<Registry>,
-    /// None if there is no admin port, or it has no token.
-    pub admin_token: Option<AdminToken>,
+    pub tokens: Tokens,
+    pub audit: Audit,
 }
 
 impl Access {
@@ -38,6 +40,20 @@ impl Access {
 
     fn needs_login(&self) -> bool {
         self.text_login || self.sasl_login
+    }
+
+    /// `name` is logged only if it is a tenant's, as it could be a misplaced password.
+    pub fn audit_failed_login(&self, name: &[u8], fault: Fault, from: impl FnOnce() -> String) {
+        self.audit.log(audit::Kind::FailedLogin, || {
+            let is_tenant = self.tenants.as_ref().is_some_and(|all| all.space_of(name).is_some());
+            let cause = match fault {
+                Fault::Suspended => "suspended",
+                Fault::TooManyConnections => "too_many_connections",
+                _ => "wrong_login",
+            };
+            let tenant = is_tenant.then(|| audit::quoted(name));
+            serde_json::json!({ "tenant": tenant, "cause": cause, "from": from() })
+        });
     }
 
     /// Checks a name and a password. This costs one fast hash, so it runs on the core that serves

@@ -39,10 +39,6 @@ impl Users {
         }
     }
 
-    pub fn has_sasl_file(&self) -> bool {
-        self.files.iter().any(|file| file.is_for_sasl)
-    }
-
     /// Whether the file of `-S` has changed since it was last read.
     pub fn is_outdated(&self) -> bool {
         self.sasl_file_version() != *self.version_read.lock().expect("a panic aborts")

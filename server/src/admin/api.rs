@@ -1,11 +1,13 @@
-//! `/v1/tenants`, as `openapi.json` describes it.
+//! The API under `/v1`, as `openapi.json` describes it.
 
 use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 use windrow_engine::tenants::TenantError;
 
+use super::export;
 use super::fields::{Fields, LIMITS};
 use super::routes::Problem;
+use crate::access::audit::{Kind, quoted};
 use crate::access::tenants::{ChangeError, Credential, Entry, Limits, Registry, Verifier};
 use crate::instance::Instance;
 use crate::net::tls_config::Tls;
@@ -15,49 +17,116 @@ type Answer = Result<(StatusCode, Value), Problem>;
 
 const DONE: Answer = Ok((StatusCode::NO_CONTENT, Value::Null));
 
-pub(super) fn call(instance: &Instance, method: &Method, path: &str, body: &[u8]) -> Answer {
+/// `caller` has the fields with which the call's audit lines begin.
+pub(super) fn call(
+    instance: &Instance,
+    caller: Value,
+    method: &Method,
+    path: &str,
+    body: &[u8],
+) -> Answer {
     let parts: Vec<_> = path.trim_end_matches('/').split('/').skip(2).collect();
-    let ["tenants", rest @ ..] = &parts[..] else { return Err(Problem::no_route()) };
+    let ["tenants" | "export" | "apply", ..] = parts[..] else { return Err(Problem::no_route()) };
     let registry = instance.access.tenants.as_ref();
     let registry = registry.ok_or_else(|| {
         Problem::new(StatusCode::NOT_FOUND, "the server has no tenants; start it with --tenants")
     })?;
-    let api = Api { instance, registry };
-    let answer = match (method, rest) {
-        (&Method::GET, []) => return Ok((StatusCode::OK, api.list())),
-        (&Method::GET, [name]) => {
-            return Ok((StatusCode::OK, api.describe(&registry.changes().entry(name)?)));
+    let api = Api { instance, registry, caller };
+    let answer = match (method, &parts[..]) {
+        (&Method::GET, ["export"]) => {
+            api.audit("export", None, Value::Null);
+            Ok((StatusCode::OK, export::write(&registry.read().entries())))
         }
-        (&Method::POST, []) => api.create(body),
-        (&Method::PATCH, [name]) => api.update(name, body),
-        (&Method::DELETE, [name]) => {
-            registry.changes().delete(name).map_err(Problem::from).and(DONE)
-        }
-        (&Method::POST, [name, "flush"]) => {
-            Fields::parse(body, &[])?;
-            registry.changes().flush(name).map_err(Problem::from).and(DONE)
-        }
-        (&Method::POST, [name, "credentials"]) => api.issue(name, body),
-        (&Method::DELETE, [name, "credentials", id]) => {
-            let id = id.parse().map_err(|_| ChangeError::NoCredential)?;
-            registry.changes().revoke(name, id).map_err(Problem::from).and(DONE)
-        }
-        (_, [] | [_] | [_, "flush" | "credentials"] | [_, "credentials", _]) => {
-            Err(Problem::wrong_method())
-        }
+        (&Method::POST, ["apply"]) => api.apply(body),
+        (_, ["export" | "apply"]) => Err(Problem::wrong_method()),
+        (_, ["tenants", rest @ ..]) => api.route(method, rest, body),
         _ => Err(Problem::no_route()),
     };
-    // Wake the cores, so that they close the connections of revoked credentials.
-    instance.cores.wake();
-    answer.inspect(|_| tracing::info!("the admin API has carried out {method} {path}"))
+    if method != Method::GET {
+        // The cores close the connections of revoked credentials.
+        instance.cores.wake();
+    }
+    answer.inspect_err(|Problem { status, .. }| {
+        if method != Method::GET {
+            let request = quoted(format!("{method} {path}").as_bytes());
+            api.audit("refused", None, json!({ "request": request, "status": status.as_u16() }));
+        }
+    })
 }
 
 struct Api<'a> {
     instance: &'a Instance,
     registry: &'a Registry,
+    caller: Value,
 }
 
 impl Api<'_> {
+    fn route(&self, method: &Method, parts: &[&str], body: &[u8]) -> Answer {
+        match (method, parts) {
+            (&Method::GET, []) => Ok((StatusCode::OK, self.list())),
+            (&Method::GET, [name]) => {
+                Ok((StatusCode::OK, self.describe(&self.registry.changes().entry(name)?)))
+            }
+            (&Method::POST, []) => self.create(body),
+            (&Method::PATCH, [name]) => self.update(name, body),
+            (&Method::DELETE, [name]) => {
+                self.registry.changes().delete(name)?;
+                self.audit("delete", Some(name), Value::Null);
+                DONE
+            }
+            (&Method::POST, [name, "flush"]) => {
+                Fields::parse(body, &[])?;
+                self.registry.changes().flush(name)?;
+                self.audit("flush", Some(name), Value::Null);
+                DONE
+            }
+            (&Method::POST, [name, "credentials"]) => self.issue(name, body),
+            (&Method::DELETE, [name, "credentials", id]) => {
+                let id = id.parse().map_err(|_| ChangeError::NoCredential)?;
+                self.registry.changes().revoke(name, id)?;
+                self.audit("revoke", Some(name), json!({ "credential": id }));
+                DONE
+            }
+            (&Method::POST, [name, "operator-login"]) => {
+                let rights = Fields::parse(body, &["access"])?.rights()?;
+                let password = self.registry.issue_pass(name, rights)?;
+                self.audit("operator_login", Some(name), json!({ "access": rights }));
+                Ok((StatusCode::CREATED, json!({ "username": name, "password": password })))
+            }
+            (
+                _,
+                [] | [_] | [_, "flush" | "credentials" | "operator-login"] | [_, "credentials", _],
+            ) => Err(Problem::wrong_method()),
+            _ => Err(Problem::no_route()),
+        }
+    }
+
+    /// `tenant` must be a valid name, and `details` an object or null.
+    fn audit(&self, action: &str, tenant: Option<&str>, details: Value) {
+        self.instance.access.audit.log(Kind::Admin, || {
+            let mut fields = self.caller.clone();
+            (fields["action"], fields["tenant"]) = (action.into(), tenant.into());
+            let details = details.as_object().into_iter().flatten();
+            details.for_each(|(name, value)| fields[name] = value.clone());
+            fields
+        });
+    }
+
+    fn apply(&self, body: &[u8]) -> Answer {
+        let changes = self.registry.changes();
+        let outcomes = changes.apply(export::read(body)?)?;
+        for (name, outcome) in outcomes.iter().filter(|(_, outcome)| *outcome != "unchanged") {
+            let entry = changes.entry(name)?;
+            let ids: Vec<_> = entry.profile.credentials.iter().map(|one| one.id).collect();
+            let mut details = export::settings(&entry);
+            (details["outcome"], details["credentials"]) = ((*outcome).into(), ids.into());
+            self.audit("apply", Some(name), details);
+        }
+        let described = |(name, outcome)| json!({ "name": name, "outcome": outcome });
+        let tenants: Vec<_> = outcomes.into_iter().map(described).collect();
+        Ok((StatusCode::OK, json!({ "tenants": tenants })))
+    }
+
     fn list(&self) -> Value {
         let entries = self.registry.read().entries();
         json!({
@@ -72,22 +141,29 @@ impl Api<'_> {
         let (name, changes) = (fields.name()?, self.registry.changes());
         let (credential, password) =
             changes.create(name, fields.quota(None)?, fields.limits(Limits::default())?)?;
-        let mut tenant = self.describe(&changes.entry(name)?);
+        let entry = changes.entry(name)?;
+        self.audit("create", Some(name), export::settings(&entry));
+        let mut tenant = self.describe(&entry);
         (tenant["username"], tenant["password"]) = (name.into(), password.into());
         tenant["credential_id"] = credential.id.into();
         Ok((StatusCode::CREATED, tenant))
     }
 
     fn update(&self, name: &str, body: &[u8]) -> Answer {
-        let (fields, changes) =
-            (Fields::parse(body, &[&["quota"][..], &LIMITS].concat())?, self.registry.changes());
+        let (fields, changes) = (
+            Fields::parse(body, &[&["quota", "suspended"][..], &LIMITS].concat())?,
+            self.registry.changes(),
+        );
         let old = changes.entry(name)?;
         changes.update(
             name,
             fields.quota(Some(old.quota_bytes))?,
             fields.limits(old.profile.limits)?,
+            fields.is_suspended(old.profile.is_suspended)?,
         )?;
-        Ok((StatusCode::OK, self.describe(&changes.entry(name)?)))
+        let entry = changes.entry(name)?;
+        self.audit("update", Some(name), export::settings(&entry));
+        Ok((StatusCode::OK, self.describe(&entry)))
     }
 
     fn issue(&self, name: &str, body: &[u8]) -> Answer {
@@ -99,6 +175,7 @@ impl Api<'_> {
             return Err(Problem::in_field(StatusCode::CONFLICT, "certificate", cause));
         }
         let (credential, password) = self.registry.changes().issue(name, rights, certificate)?;
+        self.audit("issue", Some(name), json!({ "credential": credential.id, "access": rights }));
         let mut described = describe_credential(&credential);
         if let Some(password) = password {
             (described["username"], described["password"]) = (name.into(), password.into());
@@ -116,6 +193,8 @@ impl Api<'_> {
             LIMITS[0]: profile.limits.connections,
             LIMITS[1]: profile.limits.operations_per_second,
             LIMITS[2]: profile.limits.bytes_per_second,
+            "suspended": profile.is_suspended,
+            "totals": tenant.lifetime_totals(),
             "usage": {
                 "items": usage.items,
                 "bytes": usage.charged_bytes,

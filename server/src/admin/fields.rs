@@ -18,20 +18,26 @@ const LIMIT_MAX: u64 = 1 << 40;
 pub(super) const LIMITS: [&str; 3] =
     ["max_connections", "max_ops_per_second", "max_bytes_per_second"];
 
-pub(super) struct Fields(Map<String, Value>);
+pub(super) struct Fields(pub Map<String, Value>);
 
-fn bad(field: &str, cause: impl std::fmt::Display) -> Problem {
+pub(super) fn not_an_object(cause: serde_json::Error) -> Problem {
+    bad("body", format!("it is not a JSON object: {cause}"))
+}
+
+pub(super) fn bad(field: &str, cause: impl std::fmt::Display) -> Problem {
     Problem::in_field(StatusCode::BAD_REQUEST, field, cause)
 }
 
 impl Fields {
     /// Parses a JSON object with only `known` fields. An empty body counts as an empty object.
     pub fn parse(body: &[u8], known: &[&str]) -> Result<Self, Problem> {
-        let fields: Map<String, Value> = match body.trim_ascii() {
-            [] => Map::new(),
-            body => serde_json::from_slice(body)
-                .map_err(|cause| bad("body", format!("it is not a JSON object: {cause}")))?,
-        };
+        match body.trim_ascii() {
+            [] => Ok(Self(Map::new())),
+            body => Self::of(serde_json::from_slice(body).map_err(not_an_object)?, known),
+        }
+    }
+
+    pub fn of(fields: Map<String, Value>, known: &[&str]) -> Result<Self, Problem> {
         match fields.keys().find(|name| !known.contains(&name.as_str())) {
             Some(name) => Err(bad(name, format!("there is no such field; use only {known:?}"))),
             None => Ok(Self(fields)),
@@ -71,6 +77,11 @@ impl Fields {
             operations_per_second: limit(LIMITS[1], old.operations_per_second, Value::as_u64)?,
             bytes_per_second: limit(LIMITS[2], old.bytes_per_second, size)?,
         })
+    }
+
+    pub fn is_suspended(&self, old: bool) -> Result<bool, Problem> {
+        let given = self.0.get("suspended").map_or(Some(old), Value::as_bool);
+        given.ok_or_else(|| bad("suspended", "give true or false"))
     }
 
     pub fn rights(&self) -> Result<Rights, Problem> {

@@ -2,17 +2,18 @@
 //!
 //! ```text
 //! routes ─┬─ metrics      the dashboard's files are built in, and it uses these two
-//!         └─ api ── fields
+//!         └─ api ── export ── fields
 //! ```
 
 mod api;
+mod export;
 mod fields;
 mod metrics;
 mod routes;
 
 use std::convert::Infallible;
 use std::io;
-use std::net::{TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -120,7 +121,7 @@ async fn serve(
 
 async fn accept(listener: tokio::net::TcpListener, router: Arc<Router>, places: Arc<Semaphore>) {
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, from)) = listener.accept().await else {
             // Descriptors have run out, which the data port reports.
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
@@ -133,12 +134,12 @@ async fn accept(listener: tokio::net::TcpListener, router: Arc<Router>, places: 
                 .as_ref()
                 .map(|tls| TlsAcceptor::from(tls.config(Verify::Never)))
             {
-                None => serve_connection(stream, router).await,
+                None => serve_connection(stream, from, router).await,
                 Some(acceptor) => {
                     if let Ok(Ok(stream)) =
                         tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await
                     {
-                        serve_connection(stream, router).await;
+                        serve_connection(stream, from, router).await;
                     }
                 }
             }
@@ -147,10 +148,14 @@ async fn accept(listener: tokio::net::TcpListener, router: Arc<Router>, places: 
     }
 }
 
-async fn serve_connection(stream: impl AsyncRead + AsyncWrite + Unpin, router: Arc<Router>) {
+async fn serve_connection(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    from: SocketAddr,
+    router: Arc<Router>,
+) {
     let service = service_fn(|request| {
         let router = Arc::clone(&router);
-        async move { Ok::<_, Infallible>(router.respond(request).await) }
+        async move { Ok::<_, Infallible>(router.respond(request, from).await) }
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HANDSHAKE_TIMEOUT);

@@ -1,5 +1,6 @@
-//! Routes each HTTP request to its handler, and checks the admin token.
+//! Routes each HTTP request to its handler, and checks its token.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http_body_util::{BodyExt, Full, Limited};
@@ -9,9 +10,11 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 use windrow_engine::nonblocking::Status;
 
-use super::{api, metrics};
-use crate::access::TokenSource;
+use super::{api, export, metrics};
+use crate::access::audit::{Kind, quoted};
+use crate::access::{Role, TokenSource};
 use crate::instance::Instance;
+use crate::metrics::Endpoint;
 
 const BODY_BYTES_MAX: usize = 64 << 10;
 const JSON: &str = "application/json";
@@ -58,8 +61,12 @@ pub(super) struct Router {
 }
 
 impl Router {
-    pub async fn respond(self: Arc<Self>, request: Request<Incoming>) -> Response {
-        self.route(request).await.unwrap_or_else(|Problem { status, message, field }| {
+    pub async fn respond(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        from: SocketAddr,
+    ) -> Response {
+        self.route(request, from).await.unwrap_or_else(|Problem { status, message, field }| {
             let mut response = with_json(status, &json!({ "error": message, "field": field }));
             if status == StatusCode::UNAUTHORIZED {
                 response
@@ -70,9 +77,13 @@ impl Router {
         })
     }
 
-    async fn route(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Problem> {
+    async fn route(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        from: SocketAddr,
+    ) -> Result<Response, Problem> {
         if request.uri().path().starts_with("/v1/") {
-            return self.call_api(request).await;
+            return self.call_api(request, from).await;
         }
         let path = request.uri().path();
         let response = match path {
@@ -83,7 +94,7 @@ impl Router {
             }
             "/metrics" => {
                 let shown = request.headers().contains_key(header::AUTHORIZATION);
-                shown.then(|| self.check_token(&request)).transpose()?;
+                shown.then(|| self.check_token(&request, from, Role::ReadOnly)).transpose()?;
                 with_body(
                     StatusCode::OK,
                     metrics::CONTENT_TYPE,
@@ -101,8 +112,16 @@ impl Router {
             .ok_or_else(Problem::wrong_method)
     }
 
-    async fn call_api(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Problem> {
-        self.check_token(&request)?;
+    async fn call_api(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        from: SocketAddr,
+    ) -> Result<Response, Problem> {
+        let path = request.uri().path().trim_end_matches('/');
+        let is_harmless = request.method() == Method::GET && path.starts_with("/v1/tenants");
+        let bytes_max = if path == "/v1/apply" { export::BYTES_MAX } else { BODY_BYTES_MAX };
+        self.check_token(&request, from, if is_harmless { Role::ReadOnly } else { Role::Admin })?;
+        let caller = caller_of(&request, from);
         if !matches!(self.instance.store.status(), Status::Ready)
             || self.instance.cores.is_stopping()
         {
@@ -113,37 +132,57 @@ impl Router {
             ));
         }
         let (head, body) = request.into_parts();
-        let body = Limited::new(body, BODY_BYTES_MAX).collect().await;
+        let body = Limited::new(body, bytes_max).collect().await;
         let body = body.map_err(|_| {
             Problem::in_field(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 "body",
-                "it is cut short, or over 64 KiB",
+                format!("it is cut short, or over {} KiB", bytes_max >> 10),
             )
         })?;
         // A change waits for the drives, and health checks must not wait with it.
-        let call =
-            move || api::call(&self.instance, &head.method, head.uri.path(), &body.to_bytes());
+        let call = move || {
+            api::call(&self.instance, caller, &head.method, head.uri.path(), &body.to_bytes())
+        };
         Ok(match tokio::task::spawn_blocking(call).await.expect("a panic aborts")? {
             (status, Value::Null) => with_body(status, TEXT, ""),
             (status, body) => with_json(status, &body),
         })
     }
 
-    fn check_token(&self, request: &Request<Incoming>) -> Result<(), Problem> {
-        let refuse = |message| Problem::new(StatusCode::UNAUTHORIZED, message);
-        let token = (self.instance.access.admin_token.as_ref())
-            .ok_or_else(|| refuse(format!("the server has no token; {}", TokenSource::ADVICE)))?;
-        let given = request
-            .headers()
-            .get(header::AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.split_once(' '));
-        let holds = |(scheme, given): (&str, &str)| {
-            scheme.eq_ignore_ascii_case("bearer") && token.matches(given.trim())
+    fn check_token(
+        &self,
+        request: &Request<Incoming>,
+        from: SocketAddr,
+        needed: Role,
+    ) -> Result<(), Problem> {
+        let (access, header) =
+            (&self.instance.access, request.headers().get(header::AUTHORIZATION));
+        let given = header.and_then(|value| value.to_str().ok()?.split_once(' '));
+        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let role = given.and_then(|(_, token)| access.tokens.role_of(token.trim()));
+        let (status, message) = match role {
+            Some(role) if role == Role::Admin || role == needed => return Ok(()),
+            Some(_) => {
+                (StatusCode::FORBIDDEN, "this needs the admin token, not the read-only one".into())
+            }
+            None if access.tokens.has(Role::Admin) || access.tokens.has(needed) => (
+                StatusCode::UNAUTHORIZED,
+                "send the admin token, as in `Authorization: Bearer TOKEN`".into(),
+            ),
+            None => (
+                StatusCode::UNAUTHORIZED,
+                format!("the server has no token; {}", TokenSource::ADVICE),
+            ),
         };
-        given.is_some_and(holds).then_some(()).ok_or_else(|| {
-            refuse("send the admin token, as in `Authorization: Bearer TOKEN`".to_owned())
-        })
+        access.audit.log(Kind::WrongToken, || {
+            let mut fields = caller_of(request, from);
+            fields["token"] = header.map_or("none", |_| role.map_or("wrong", Role::name)).into();
+            let line = format!("{} {}", request.method(), request.uri().path());
+            fields["request"] = quoted(line.as_bytes()).into();
+            fields
+        });
+        Err(Problem::new(status, message))
     }
 
     /// Whether the server is alive or, with `for_requests`, ready for requests, and a phrase that
@@ -163,6 +202,12 @@ impl Router {
             },
         }
     }
+}
+
+/// The fields of an audit line that say who has sent a request. The user is only the client's word.
+fn caller_of(request: &Request<Incoming>, from: SocketAddr) -> Value {
+    let user = request.headers().get(header::FROM).map(|user| quoted(user.as_bytes()));
+    json!({ "user": user, "from": Endpoint::Tcp(from).to_string() })
 }
 
 fn with_json(status: StatusCode, body: &Value) -> Response {

@@ -7,7 +7,7 @@ use clap::Args;
 use windrow_engine::nonblocking::Store;
 
 use crate::access::tenants::Registry;
-use crate::access::{Access, AdminToken, PasswordFile, TokenSource, Users};
+use crate::access::{Access, PasswordFile, Role, TokenSource, Tokens, Users};
 use crate::protocol::Protocol;
 
 /// The variable that names the users of `-S`, as in memcached.
@@ -37,6 +37,10 @@ pub struct SecurityOptions {
 
     #[command(flatten)]
     token: TokenSource,
+
+    /// The file that holds a second bearer token, which can read metrics and list tenants only
+    #[arg(long, value_name = "FILE", requires = "admin")]
+    read_token_file: Option<PathBuf>,
 }
 
 impl SecurityOptions {
@@ -66,29 +70,29 @@ impl SecurityOptions {
         Users::load(for_text.into_iter().chain(for_sasl).collect())
     }
 
-    pub fn admin_token(&self) -> Result<Option<AdminToken>> {
+    pub fn tokens(&self) -> Result<Tokens> {
         if self.admin.is_none() {
-            return Ok(None);
+            return Ok(Tokens::default());
         }
-        let token = AdminToken::load(&self.token)?;
+        let tokens = Tokens::load(&self.token, self.read_token_file.as_deref())?;
         ensure!(
-            token.is_some() || !self.tenants,
+            tokens.has(Role::Admin) || !self.tenants,
             "the tenants' API needs a token; {}",
             TokenSource::ADVICE
         );
-        Ok(token)
+        Ok(tokens)
     }
 
     pub fn access(
         &self,
         users: Users,
-        admin_token: Option<AdminToken>,
+        tokens: Tokens,
         store: &Store,
         cores: usize,
     ) -> Result<Access> {
         let tenants = self.tenants.then(|| Registry::load(store, cores)).transpose()?;
         let (text_login, sasl_login) = (self.text_login(), self.sasl_login());
-        Ok(Access { text_login, sasl_login, users, tenants, admin_token })
+        Ok(Access { text_login, sasl_login, users, tenants, tokens, audit: Default::default() })
     }
 
     fn text_login(&self) -> bool {

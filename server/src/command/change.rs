@@ -101,6 +101,7 @@ impl Call<'_, '_> {
             self.cx.worker.clear(self.cx.session.key_space(), at, &mut self.output.barrier);
         self.cx.counters.cmd_flush.add((cleared != Err(Refusal::Busy)).into());
         cleared?;
+        self.audit_flush(self.cx.worker.seconds_left(at).unwrap_or(0));
         Ok(Reply::Ok)
     }
 }

@@ -275,6 +275,13 @@ impl Call<'_, '_> {
         if let Some(catch_up) = catch_up {
             self.record(catch_up, step, reply);
         }
+        match reply {
+            Some(Reply::Fault(Fault::OutOfMemory | Fault::DeviceFailed)) => {
+                self.cx.counters.server_errors.add(1)
+            }
+            Some(Reply::Fault(_)) => self.cx.counters.request_errors.add(1),
+            _ => {}
+        }
         if let Some(reply) = reply {
             self.output.reserve(FRAMING_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), reply);

@@ -240,8 +240,8 @@ impl Connection {
                 Poll::Pending => needs.engine = true,
             }
         }
-        if let Some(latency) = cx.latency.filter(|_| self.output.backlog_bytes() == 0) {
-            self.timings.finish(latency);
+        if cx.latency.is_some() && self.output.backlog_bytes() == 0 {
+            self.timings.finish(cx);
         }
         if self.reception == Reception::Idle && self.phase == Phase::Serving {
             self.receive(id, halt, cx, (net, readiness), &mut needs);
@@ -353,8 +353,8 @@ impl Connection {
                 return halt;
             }
             let new_session = call.new_session;
-            if let Some(latency) = cx.latency {
-                self.timings.add(Latency::kind_of(step.command()), step.parsed_at_us, latency);
+            if cx.latency.is_some() {
+                self.timings.add(Latency::kind_of(step.command()), step.parsed_at_us, cx);
             }
             self.input.consume(step.request_bytes);
             self.parsed_bytes -= step.request_bytes;

@@ -2,7 +2,7 @@
 
 use windrow_engine::nonblocking::Now;
 
-use crate::metrics::Latency;
+use crate::command::Context;
 
 /// Past this many, requests are counted as finished although their replies wait.
 const PENDING_MAX: usize = 256;
@@ -12,19 +12,21 @@ const PENDING_MAX: usize = 256;
 pub struct Timings(Vec<(u8, u64)>);
 
 impl Timings {
-    pub fn add(&mut self, kind: u8, since_us: u64, latency: &Latency) {
+    pub fn add(&mut self, kind: u8, since_us: u64, cx: &Context<'_>) {
         self.0.push((kind, since_us));
         if self.0.len() == PENDING_MAX {
-            self.finish(latency);
+            self.finish(cx);
         }
     }
 
-    pub fn finish(&mut self, latency: &Latency) {
-        if !self.0.is_empty() {
-            let now_us = Now::read().monotonic_us();
-            self.0.drain(..).for_each(|(kind, since_us)| {
-                latency.0[usize::from(kind)].record(now_us - since_us)
-            });
+    pub fn finish(&mut self, cx: &Context<'_>) {
+        let Some(latency) = cx.latency.filter(|_| !self.0.is_empty()) else { return };
+        let (now_us, is_tenant) = (Now::read().monotonic_us(), cx.session.tenant().is_some());
+        for (kind, since_us) in self.0.drain(..) {
+            latency.0[usize::from(kind)].record(now_us - since_us);
+            if is_tenant {
+                cx.counters.latency.record(now_us - since_us);
+            }
         }
     }
 

@@ -28,6 +28,7 @@ use turn_timer::TurnTimer;
 use windrow_engine::nonblocking::{Events, Now, UnstartedWorker, Worker};
 
 use crate::access::Session;
+use crate::access::tenants::Registry;
 use crate::catch_up::TOKEN;
 use crate::command::Context;
 use crate::connection::{Connection, SparePipelines, Suspended};
@@ -90,6 +91,7 @@ pub fn run(instance: &Instance, start: Start) -> Result<Vec<Handed>> {
         }
     };
     instance.cores.stop();
+    instance.access.tenants.iter().for_each(Registry::note_core_stopped);
     worker.close()?;
     served.context("cannot set a core's sockets up (raise `ulimit -l`, or use `--net epoll`)")
 }

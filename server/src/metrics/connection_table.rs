@@ -123,6 +123,12 @@ impl ConnectionTable {
         self.lock().get_mut(id).map(Option::take);
     }
 
+    /// The client's address, for the log.
+    pub fn remote(&self, id: usize) -> String {
+        let remote = self.lock().get(id).and_then(Option::as_ref).map(|one| one.remote.clone());
+        remote.unwrap_or(Endpoint::Unknown).to_string()
+    }
+
     pub fn list(&self) -> Vec<ConnectionInfo> {
         self.lock().iter().flatten().cloned().collect()
     }

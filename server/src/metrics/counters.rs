@@ -12,6 +12,8 @@ macro_rules! counters {
         #[repr(align(128))]
         pub struct Counters {
             $(pub $name: Counter,)*
+            /// Of all requests. It is kept only for tenants.
+            pub latency: Latencies,
         }
 
         impl Counters {
@@ -41,6 +43,7 @@ counters! {
     bytes_read bytes_written
     stalled_kicks idle_kicks
     auth_cmds auth_errors ssl_handshake_errors throttled
+    request_errors server_errors
 }
 
 /// Histograms of the time from parsing a request to sending its reply, on one core.

@@ -4,6 +4,6 @@ mod connection_table;
 mod counters;
 mod counts;
 
-pub use connection_table::{Activity, ConnectionInfo, ConnectionTable, as_word};
+pub use connection_table::{Activity, ConnectionInfo, ConnectionTable, Endpoint, as_word};
 pub use counters::{Counters, Latency};
 pub use counts::{Baseline, Counts};

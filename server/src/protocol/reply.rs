@@ -29,6 +29,8 @@ pub enum Fault {
     LoginFailed,
     /// The tenant has reached its limit on connections.
     TooManyConnections,
+    /// The login is right, but its tenant is suspended.
+    Suspended,
     /// The server has reached `-c`.
     ServerFull,
     /// Its credential does not allow that.
@@ -103,6 +105,7 @@ impl Reply {
                         | Fault::LoginTooLong
                         | Fault::LoginFailed
                         | Fault::TooManyConnections
+                        | Fault::Suspended
                 )
         )
     }

@@ -53,7 +53,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     // Opening the store may take long, and these signals must not end the server meanwhile.
     let (reload, upgrade) =
         (Request::reload().context(SIGNALS)?, Request::upgrade().context(SIGNALS)?);
-    let Prepared { nodes, cpus, tls, users, admin_token, cluster, catch_up, mut listeners } =
+    let Prepared { nodes, cpus, tls, users, tokens, cluster, catch_up, mut listeners } =
         Prepared::new(options, &user, sockets)?;
 
     let pinning = Pinning::choose(&cpus);
@@ -78,7 +78,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
 
     let (reloads, reload_requests) = Reloads::new();
     let instance = Arc::new(Instance {
-        access: options.security.access(users, admin_token, &store, cpus.cores)?,
+        access: options.security.access(users, tokens, &store, cpus.cores)?,
         tls,
         catch_up: catching_up::prepare(
             (catch_up, cluster.as_ref()),

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::listeners::{Listeners, Sockets};
-use crate::access::{AdminToken, Users};
+use crate::access::{Tokens, Users};
 use crate::catch_up;
 use crate::cli::ServeOptions;
 use crate::instance::Cluster;
@@ -18,7 +18,7 @@ pub struct Prepared {
     pub cpus: Cpus,
     pub tls: Option<Tls>,
     pub users: Users,
-    pub admin_token: Option<AdminToken>,
+    pub tokens: Tokens,
     pub cluster: Option<Cluster>,
     pub catch_up: Option<catch_up::Settings>,
     pub listeners: Listeners,
@@ -37,7 +37,7 @@ impl Prepared {
             cpus,
             tls: user.with_access(|| options.tls())?,
             users: user.with_access(|| options.security.users())?,
-            admin_token: user.with_access(|| options.security.admin_token())?,
+            tokens: user.with_access(|| options.security.tokens())?,
             cluster: user
                 .with_access(|| options.cluster.as_deref().map(Cluster::load).transpose())?,
             catch_up: user.with_access(|| options.catch_up())?,

@@ -1,9 +1,10 @@
-//! The thread that reads files again and changes the memory limit, so that no core waits for that.
+//! The thread that reads files again, changes the memory limit and saves the tenants' totals, so that
+//! no core waits for that.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::instance::{Instance, Reload};
 use crate::net::tls_config::Tls;
@@ -11,15 +12,14 @@ use crate::process::log_file;
 
 /// memcached reads the file of `-S` at each login, so nobody sends it a signal for that. The file
 /// is checked this often instead.
-const SASL_PERIOD: Duration = Duration::from_secs(1);
+const PERIOD: Duration = Duration::from_secs(1);
 
 /// The thread ends with the instance. It is not joined, as a read may never return.
 pub fn start(instance: &Arc<Instance>, requests: Receiver<Reload>) -> io::Result<()> {
-    let period = if instance.access.users.has_sasl_file() { SASL_PERIOD } else { Duration::MAX };
-    let instance = Arc::downgrade(instance);
+    let (instance, mut saved) = (Arc::downgrade(instance), Instant::now());
     let body = move || {
         loop {
-            let request = requests.recv_timeout(period);
+            let request = requests.recv_timeout(PERIOD);
             let Some(instance) = instance.upgrade() else { return };
             match request {
                 Ok(Reload::Everything) => reload(&instance),
@@ -35,6 +35,13 @@ pub fn start(instance: &Arc<Instance>, requests: Receiver<Reload>) -> io::Result
                 Err(_) if instance.access.users.is_outdated() => instance.access.users.reload(),
                 Err(_) => {}
             }
+            instance.access.audit.tick();
+            if let Some(tenants) = &instance.access.tenants
+                && saved.elapsed() >= tenants.totals_period()
+            {
+                tenants.save_totals();
+                saved = Instant::now();
+            }
         }
     };
     std::thread::Builder::new().name("reload".to_owned()).spawn(body).map(drop)
@@ -44,9 +51,7 @@ pub fn start(instance: &Arc<Instance>, requests: Receiver<Reload>) -> io::Result
 fn reload(instance: &Instance) {
     log_file::reopen();
     instance.access.users.reload();
-    if let Some(token) = &instance.access.admin_token {
-        token.reload();
-    }
+    instance.access.tokens.reload();
     if let Some(tls) = &instance.tls {
         tls.refresh();
     }

@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper::{Method, Request, Uri, header};
 use hyper_util::rt::TokioIo;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rustls::client::WantsClientCert;
 use rustls::{ClientConfig, ConfigBuilder};
 use serde_json::Value;
@@ -35,9 +36,6 @@ pub struct AdminClient {
         default_value = "127.0.0.1:9150"
     )]
     url: Uri,
-
-    #[command(flatten)]
-    trust: Trust,
 
     #[command(flatten)]
     token: TokenSource,
@@ -68,13 +66,15 @@ impl Trust {
 
 impl AdminClient {
     /// The answer's body, which is null if it has none. A refusal is an error.
-    pub fn call(&self, method: Method, path: &str, body: Value) -> Result<Value> {
+    pub fn call(&self, trust: &Trust, method: Method, path: &str, body: Value) -> Result<Value> {
         let token = self
             .token
             .read()?
             .with_context(|| format!("there is no admin token; {}", TokenSource::ADVICE))?;
         let authority = self.url.authority().context("give --admin a HOST:PORT")?;
+        let user = ["SUDO_USER", "USER"].into_iter().find_map(std::env::var_os).unwrap_or_default();
         let request = Request::builder()
+            .header(header::FROM, user.as_encoded_bytes().escape_ascii().to_string())
             .method(method)
             .uri(path)
             .header(header::HOST, authority.as_str())
@@ -82,8 +82,8 @@ impl AdminClient {
             .header(header::CONTENT_TYPE, "application/json")
             .body(Full::from(if body.is_null() { String::new() } else { body.to_string() }))?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let answer =
-            runtime.block_on(async { tokio::time::timeout(TIMEOUT, self.send(request)).await? });
+        let answer = runtime
+            .block_on(async { tokio::time::timeout(TIMEOUT, self.send(trust, request)).await? });
         let (is_success, body) = answer.with_context(|| {
             format!(
                 "no admin port answers at {} (check --admin, and whether it is https)",
@@ -97,7 +97,7 @@ impl AdminClient {
         }
     }
 
-    async fn send(&self, request: Request<Full<Bytes>>) -> Result<(bool, Value)> {
+    async fn send(&self, trust: &Trust, request: Request<Full<Bytes>>) -> Result<(bool, Value)> {
         let is_secure = self.url.scheme_str() == Some("https");
         let host = self.url.host().unwrap_or_default().trim_matches(['[', ']']);
         let port = self.url.port_u16().unwrap_or(if is_secure { 443 } else { 80 });
@@ -105,11 +105,17 @@ impl AdminClient {
         if !is_secure {
             return exchange(stream, request).await;
         }
-        let connector = TlsConnector::from(Arc::new(self.trust.config()?.with_no_client_auth()));
+        let connector = TlsConnector::from(Arc::new(trust.config()?.with_no_client_auth()));
         let stream = connector.connect(host.to_owned().try_into()?, stream).await;
         let stream = stream.map_err(|cause| anyhow!(failure::describe(&cause)));
         exchange(stream.context("the TLS handshake failed (check --ca-cert)")?, request).await
     }
+}
+
+/// Whatever the name holds, it stays one part of the path.
+pub fn tenant_path(name: &str) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+    format!("/v1/tenants/{}", utf8_percent_encode(name, ESCAPED))
 }
 
 async fn exchange(

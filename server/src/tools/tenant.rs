@@ -1,18 +1,19 @@
 //! `windrow tenant`: the admin API, from a shell.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use hyper::Method;
 use indicatif::HumanBytes;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 
-use super::admin_client::AdminClient;
+use super::admin_client::{AdminClient, Trust, tenant_path};
 use super::report::print;
 use crate::access::tenants::Rights;
-use crate::text_file::read_text;
+use crate::text_file::{normalize, read_all, read_exactly, read_text};
+
+const EXPORT_BYTES_MAX: usize = 32 << 20;
 
 #[derive(Debug, Args)]
 pub struct Options {
@@ -21,6 +22,9 @@ pub struct Options {
 
     #[command(flatten)]
     client: AdminClient,
+
+    #[command(flatten)]
+    trust: Trust,
 
     /// Print the API's own answer
     #[arg(long, global = true)]
@@ -52,6 +56,20 @@ enum Action {
         #[command(flatten)]
         limits: Limits,
     },
+    /// Close a tenant's connections and refuse its logins, but keep its items
+    Suspend(Named),
+    /// Admit a suspended tenant again
+    Resume(Named),
+    /// Print tenants with their limits and their credentials' digests, for `apply` on another node
+    Export {
+        /// Which tenants [default: all]
+        names: Vec<String>,
+    },
+    /// Create or change the tenants of an export, and leave all others as they are
+    Apply {
+        /// What `export` has printed [default: standard input]
+        file: Option<PathBuf>,
+    },
     /// Remove all of a tenant's items
     Flush(Named),
     /// Delete a tenant and its items
@@ -82,10 +100,8 @@ struct Named {
 }
 
 impl Named {
-    /// Whatever the name holds, it stays one part of the path.
     fn path(&self, rest: &str) -> String {
-        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-        format!("/v1/tenants/{}{rest}", utf8_percent_encode(&self.name, ESCAPED))
+        tenant_path(&self.name) + rest
     }
 }
 
@@ -135,6 +151,16 @@ impl Options {
             Action::Resize { tenant, quota, limits } => {
                 (Method::PATCH, tenant.path(""), limits.with_quota(quota.as_ref()))
             }
+            Action::Suspend(tenant) => {
+                (Method::PATCH, tenant.path(""), json!({ "suspended": true }))
+            }
+            Action::Resume(tenant) => {
+                (Method::PATCH, tenant.path(""), json!({ "suspended": false }))
+            }
+            Action::Export { names } => return self.export(names),
+            Action::Apply { file } => {
+                (Method::POST, "/v1/apply".to_owned(), read_export(file.as_deref())?)
+            }
             Action::Flush(tenant) => (Method::POST, tenant.path("/flush"), Value::Null),
             Action::Delete(tenant) => (Method::DELETE, tenant.path(""), Value::Null),
             Action::Issue { tenant, access, certificate } => {
@@ -150,11 +176,24 @@ impl Options {
                 (Method::DELETE, tenant.path(&format!("/credentials/{id}")), Value::Null)
             }
         };
-        match self.client.call(method, &path, body)? {
+        match self.client.call(&self.trust, method, &path, body)? {
             Value::Null => Ok(()),
             answer if self.json => print(&format!("{answer:#}")),
             answer => print(&self.describe(&answer).join("\n")),
         }
+    }
+
+    fn export(&self, names: &[String]) -> Result<()> {
+        let mut export = self.client.call(&self.trust, Method::GET, "/v1/export", Value::Null)?;
+        if !names.is_empty() {
+            let all = export["tenants"].as_array().into_iter().flatten();
+            let find = |name: &String| {
+                let found = all.clone().find(|tenant| tenant["name"] == **name).cloned();
+                found.with_context(|| format!("there is no tenant {name:?}"))
+            };
+            export["tenants"] = names.iter().map(find).collect::<Result<_>>()?;
+        }
+        print(&format!("{export:#}"))
     }
 
     fn describe(&self, answer: &Value) -> Vec<String> {
@@ -174,6 +213,11 @@ impl Options {
                 )],
             ]
             .concat(),
+            Action::Apply { .. } => each(&answer["tenants"], |tenant| {
+                ["name", "outcome"]
+                    .map(|field| tenant[field].as_str().unwrap_or_default())
+                    .join(": ")
+            }),
             Action::Issue { .. } => vec![credential_line(answer)],
             _ => {
                 [vec![tenant_line(answer)], each(&answer["credentials"], credential_line)].concat()
@@ -182,6 +226,18 @@ impl Options {
         lines.extend(login);
         lines
     }
+}
+
+fn read_export(file: Option<&Path>) -> Result<Value> {
+    let file = file.filter(|path| path.as_os_str() != "-");
+    let name = file.map_or("standard input".to_owned(), |path| path.display().to_string());
+    let bytes = match file {
+        Some(path) => read_exactly(path, EXPORT_BYTES_MAX),
+        None => read_all(std::io::stdin(), EXPORT_BYTES_MAX),
+    };
+    let bytes = bytes.with_context(|| format!("cannot read {name}"))?;
+    serde_json::from_slice(&normalize(&bytes))
+        .with_context(|| format!("{name} is not the JSON that `windrow tenant export` prints"))
 }
 
 /// A client's file may hold its private key too, which the server has no need to see.
@@ -195,8 +251,9 @@ fn tenant_line(tenant: &Value) -> String {
     let limits = ["max_connections", "max_ops_per_second", "max_bytes_per_second"].into_iter();
     let limits: String =
         limits.filter_map(|limit| Some(format!(", {limit} {}", tenant[limit].as_u64()?))).collect();
+    let state = if tenant["suspended"] == true { ", suspended" } else { "" };
     format!(
-        "{name}: {} of {}, {} items, {} connections{limits}",
+        "{name}: {} of {}, {} items, {} connections{limits}{state}",
         size(&usage["bytes"]),
         size(&tenant["quota"]),
         usage["items"],

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Admin, Server, Setup, TOKEN, installed, output_of, python};
 
-fn metric(page: &str, series: &str) -> f64 {
+pub fn metric(page: &str, series: &str) -> f64 {
     let line = page.lines().find_map(|line| line.strip_prefix(&format!("windrow_{series} ")));
     line.unwrap_or_else(|| panic!("no {series} in:\n{page}")).parse().unwrap()
 }

@@ -1,6 +1,7 @@
 //! Tests of the real binary, as its users meet it.
 
 mod admin;
+mod audit;
 mod back_ends;
 mod catch_up;
 mod clients;
@@ -32,6 +33,7 @@ mod linearizable;
 mod logins;
 mod memory_limit;
 mod meta;
+mod monitoring;
 mod persistent;
 mod protocol;
 mod proxy;

@@ -1,5 +1,7 @@
 //! `--tenants`: quotas, credentials, limits, and what lasts.
 
+mod across_nodes;
+mod billing;
 mod lifetimes;
 
 use std::net::Shutdown;

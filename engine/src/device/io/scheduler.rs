@@ -408,7 +408,10 @@ impl Scheduler {
                 let reach = offset % self.write_unit_bytes + buffer.len() as u64;
                 counters.written_bytes.add(reach.next_multiple_of(self.write_unit_bytes));
             }
-            Operation::Flush => counters.flushes.add(1),
+            Operation::Flush => {
+                counters.flushes.add(1);
+                counters.flush_latency.record(now_us.saturating_sub(pending.sent_at_us));
+            }
             Operation::Discard { bytes, .. } => counters.discarded_bytes.add(bytes),
         }
         self.changed = true;

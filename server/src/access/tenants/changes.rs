@@ -2,16 +2,17 @@
 //! make one.
 
 use std::sync::MutexGuard;
+use std::sync::atomic::Ordering::Release;
 use std::task::Poll;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use windrow_engine::nonblocking::{Barrier, KeySpace, Refusal};
-use windrow_engine::tenants::TenantError;
+use windrow_engine::tenants::{SavedTenant, TenantError};
 
-use super::{Credential, Entry, Limits, Profile, Registry, Rights, Verifier};
+use super::{Credential, Entry, Limits, Profile, Registry, Rights, Verifier, unix_time};
 use crate::access::Digest;
 
-const CREDENTIALS_MAX: usize = 16;
+pub const CREDENTIALS_MAX: usize = 16;
 const PAUSE: Duration = Duration::from_micros(200);
 
 /// Why a change was not made.
@@ -34,6 +35,18 @@ impl From<TenantError> for ChangeError {
 /// A credential that has just been made, with its password if it has one.
 pub type Issued = (Credential, Option<String>);
 
+/// A tenant as another node has it.
+pub struct Wanted {
+    pub name: String,
+    pub quota_bytes: u64,
+    pub limits: Limits,
+    pub is_suspended: bool,
+    pub credentials: Vec<Credential>,
+}
+
+/// A tenant's key space, quota and profile.
+type Version = (KeySpace, u64, Profile);
+
 /// Exclusive access for changing tenants, which one thread holds at a time.
 pub struct Changes<'a> {
     registry: &'a Registry,
@@ -43,6 +56,10 @@ pub struct Changes<'a> {
 impl Registry {
     pub fn changes(&self) -> Changes<'_> {
         Changes { registry: self, _turn: self.changing.lock().expect("a panic aborts") }
+    }
+
+    pub(super) fn try_changes(&self) -> Option<Changes<'_>> {
+        Some(Changes { registry: self, _turn: self.changing.try_lock().ok()? })
     }
 }
 
@@ -61,25 +78,66 @@ impl Changes<'_> {
             return Err(ChangeError::NameTaken);
         }
         let space = self.registry.admin().unused_key_space()?;
-        self.clear(space)?;
-        let mut profile = Profile {
-            name: name.to_owned(),
-            created_at: unix_time(),
-            limits,
-            last_credential_id: 0,
-            credentials: Vec::new(),
-        };
+        self.clear(&[space])?;
+        let mut profile = Profile::new(name, limits);
         let issued = add_credential(&mut profile, Rights::Full, None);
         self.save(space, quota_bytes, profile).map(|()| issued)
     }
 
-    pub fn update(&self, name: &str, quota_bytes: u64, limits: Limits) -> Result<(), ChangeError> {
+    pub fn update(
+        &self,
+        name: &str,
+        quota_bytes: u64,
+        limits: Limits,
+        is_suspended: bool,
+    ) -> Result<(), ChangeError> {
         let Entry { tenant, profile, .. } = self.entry(name)?;
-        self.save(tenant.space, quota_bytes, Profile { limits, ..profile })
+        self.save(tenant.space, quota_bytes, Profile { limits, is_suspended, ..profile })
+    }
+
+    /// Creates or changes all of these tenants, or none. No name or certificate may occur twice.
+    /// Returns what became of each.
+    pub fn apply(&self, all: Vec<Wanted>) -> Result<Vec<(String, &'static str)>, ChangeError> {
+        self.check_certificates(&all)?;
+        let new = all.iter().filter(|wanted| self.entry(&wanted.name).is_err()).count();
+        let mut spaces = self.registry.admin().unused_key_spaces(new)?;
+        self.clear(&spaces)?;
+        let (mut changed, mut outcomes) = (Vec::new(), Vec::new());
+        for Wanted { name, quota_bytes, limits, is_suspended, credentials } in all {
+            let old = self.entry(&name).ok();
+            let base = old.as_ref().map_or(Profile::new(&name, limits), |old| old.profile.clone());
+            let last_credential_id =
+                credentials.iter().map(|one| one.id).fold(base.last_credential_id, u32::max);
+            let profile = Profile { limits, is_suspended, credentials, last_credential_id, ..base };
+            let (space, outcome) = match old {
+                None => (spaces.pop(), "created"),
+                Some(old) if old.quota_bytes == quota_bytes && old.profile == profile => {
+                    (None, "unchanged")
+                }
+                Some(old) => (Some(old.tenant.space), "changed"),
+            };
+            changed.extend(space.map(|space| (space, quota_bytes, profile)));
+            outcomes.push((name, outcome));
+        }
+        let mut barrier = Barrier::default();
+        self.stage(changed, &mut barrier)?;
+        self.reach(barrier).map(|()| outcomes)
+    }
+
+    /// A certificate may move only between the tenants that are being changed.
+    fn check_certificates(&self, all: &[Wanted]) -> Result<(), ChangeError> {
+        let directory = self.registry.read();
+        let is_taken = |credential: &Credential| {
+            let Verifier::Certificate(digest) = credential.verifier else { return false };
+            let owner = directory.names_by_certificate.get(&digest);
+            owner.is_some_and(|owner| all.iter().all(|wanted| wanted.name != *owner))
+        };
+        let any = all.iter().flat_map(|wanted| &wanted.credentials).any(is_taken);
+        if any { Err(ChangeError::CertificateTaken) } else { Ok(()) }
     }
 
     pub fn flush(&self, name: &str) -> Result<(), ChangeError> {
-        self.clear(self.entry(name)?.tenant.space)
+        self.clear(&[self.entry(name)?.tenant.space])
     }
 
     pub fn delete(&self, name: &str) -> Result<(), ChangeError> {
@@ -87,6 +145,8 @@ impl Changes<'_> {
         self.registry.admin().remove(tenant.space, &mut barrier)?;
         let mut directory = self.registry.directory.write().expect("a panic aborts");
         self.registry.withdraw(&mut directory, name, &[]);
+        tenant.is_deleted.store(true, Release);
+        self.registry.revocations.fetch_add(1, Release);
         tenant.counters.iter().for_each(|counters| directory.retired.add_all(counters));
         drop(directory);
         self.reach(barrier)
@@ -122,20 +182,40 @@ impl Changes<'_> {
 
     fn save(&self, space: KeySpace, quota_bytes: u64, profile: Profile) -> Result<(), ChangeError> {
         let mut barrier = Barrier::default();
-        self.registry.admin().save(space, quota_bytes, &profile.encode(), &mut barrier)?;
-        self.registry.publish(space, quota_bytes, profile);
+        self.stage(vec![(space, quota_bytes, profile)], &mut barrier)?;
         self.reach(barrier)
     }
 
-    fn clear(&self, space: KeySpace) -> Result<(), ChangeError> {
+    /// Puts these versions into effect. They are durable once `barrier` is reached.
+    pub(super) fn stage(
+        &self,
+        all: Vec<Version>,
+        barrier: &mut Barrier,
+    ) -> Result<(), TenantError> {
+        let saved = |&(space, quota_bytes, ref profile): &Version| SavedTenant {
+            space,
+            quota_bytes,
+            note: profile.encode().into(),
+        };
+        if !all.is_empty() {
+            self.registry.admin().save_all(&all.iter().map(saved).collect::<Vec<_>>(), barrier)?;
+        }
+        for (space, quota_bytes, profile) in all {
+            self.registry.publish(space, quota_bytes, profile);
+        }
+        Ok(())
+    }
+
+    fn clear(&self, mut spaces: &[KeySpace]) -> Result<(), ChangeError> {
         let mut barrier = Barrier::default();
-        loop {
-            match self.registry.admin().clear(space, &mut barrier) {
-                Ok(()) => return self.reach(barrier),
+        while let [space, rest @ ..] = spaces {
+            match self.registry.admin().clear(*space, &mut barrier) {
+                Ok(()) => spaces = rest,
                 Err(Refusal::Busy) => std::thread::sleep(PAUSE),
                 Err(_) => return Err(TenantError::Failed.into()),
             }
         }
+        self.reach(barrier)
     }
 
     fn reach(&self, mut barrier: Barrier) -> Result<(), ChangeError> {
@@ -159,8 +239,4 @@ fn add_credential(profile: &mut Profile, rights: Rights, certificate: Option<Dig
         Credential { id: profile.last_credential_id, created_at: unix_time(), rights, verifier };
     profile.credentials.push(credential);
     (credential, password)
-}
-
-fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -4,17 +4,21 @@
 //! are a [`Profile`], which the engine stores beside the quota.
 
 mod changes;
+mod operator;
 mod profile;
 mod throttle;
+mod totals;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-pub use changes::ChangeError;
-pub use profile::{Credential, Limits, Profile, Rights, Verifier};
+pub use changes::{CREDENTIALS_MAX, ChangeError, Wanted};
+use operator::Passes;
+pub use profile::{Credential, Limits, Profile, Rights, Totals, Verifier};
 pub use throttle::Throttle;
 use windrow_engine::nonblocking::{KeySpace, Store};
 use windrow_engine::tenants::{TenantAdmin, Usage};
@@ -34,9 +38,28 @@ pub struct Tenant {
     connections_max: AtomicUsize,
     pub operations: Throttle,
     pub bytes: Throttle,
+    /// Its totals when the server started.
+    earlier: Totals,
+    is_deleted: Arc<AtomicBool>,
 }
 
 impl Tenant {
+    /// It has no limits yet.
+    fn new(name: &str, space: KeySpace, cores: usize, earlier: Totals) -> Arc<Self> {
+        Arc::new(Self {
+            name: name.into(),
+            space,
+            counters: (0..cores).map(|_| Counters::default()).collect(),
+            baseline: Baseline::default(),
+            connections: AtomicUsize::new(0),
+            connections_max: AtomicUsize::new(usize::MAX),
+            operations: Throttle::default(),
+            bytes: Throttle::default(),
+            earlier,
+            is_deleted: Arc::default(),
+        })
+    }
+
     pub fn usage(&self, store: &Store) -> Usage {
         admin_of(store).usage(self.space)
     }
@@ -68,8 +91,8 @@ pub struct Entry {
 /// One connection's login. It counts against its tenant's limit until it is dropped.
 pub struct TenantLogin {
     pub tenant: Arc<Tenant>,
-    pub(super) name: String,
-    pub(super) credential_id: u32,
+    /// None for an operator.
+    pub credential_id: Option<u32>,
     rights: Rights,
     revoked: Arc<AtomicBool>,
 }
@@ -104,7 +127,8 @@ impl Entry {
             .fold(None, |found, one| if one.0.verifier == verifier { Some(one) } else { found });
         let is_counted = current.is_some_and(|own| std::ptr::eq(own, &*self.tenant));
         let most = self.tenant.connections_max().saturating_add(is_counted.into());
-        self.admit(matching.ok_or(Fault::LoginFailed)?, most)
+        let matching = matching.ok_or(Fault::LoginFailed)?;
+        if self.profile.is_suspended { Err(Fault::Suspended) } else { self.admit(matching, most) }
     }
 
     /// Counts a connection, unless the tenant has `most` already.
@@ -120,8 +144,7 @@ impl Entry {
         taken.map_err(|_| Fault::TooManyConnections)?;
         Ok(Arc::new(TenantLogin {
             tenant,
-            name: self.profile.name.clone(),
-            credential_id: credential.id,
+            credential_id: Some(credential.id),
             rights: credential.rights,
             revoked: Arc::clone(revoked),
         }))
@@ -166,6 +189,8 @@ pub struct Registry {
     /// Rises when a credential is revoked, which tells the cores to close its connections.
     revocations: AtomicU64,
     changing: Mutex<()>,
+    passes: Passes,
+    running_cores: AtomicUsize,
 }
 
 impl Registry {
@@ -176,6 +201,8 @@ impl Registry {
             directory: RwLock::default(),
             revocations: AtomicU64::new(0),
             changing: Mutex::default(),
+            passes: Passes::default(),
+            running_cores: AtomicUsize::new(cores),
         };
         for saved in registry.admin().list() {
             let profile = Profile::decode(&saved.note)
@@ -207,9 +234,13 @@ impl Registry {
         password: &[u8],
         current: Option<&Tenant>,
     ) -> Result<Arc<TenantLogin>, Fault> {
-        let (verifier, directory) = (Verifier::Password(Digest::of(&[password])), self.read());
+        let (digest, directory) = (Digest::of(&[password]), self.read());
         let entry = std::str::from_utf8(name).ok().and_then(|name| directory.by_name.get(name));
-        entry.ok_or(Fault::LoginFailed)?.log_in(verifier, current)
+        let entry = entry.ok_or(Fault::LoginFailed)?;
+        entry.log_in(Verifier::Password(digest), current).or_else(|fault| {
+            let rights = self.passes.redeem(&entry.tenant, digest).ok_or(fault)?;
+            Ok(self.operator_login(&entry.tenant, rights))
+        })
     }
 
     /// Logs in a client that has proved in its TLS handshake that it holds the certificate's key.
@@ -230,27 +261,17 @@ impl Registry {
     /// Makes a new or changed tenant visible to the cores.
     fn publish(&self, space: KeySpace, quota_bytes: u64, profile: Profile) {
         let directory = &mut *self.directory.write().expect("a panic aborts");
-        let old = self.withdraw(directory, &profile.name, &profile.credentials);
+        let kept = if profile.is_suspended { &[][..] } else { &profile.credentials };
+        let old = self.withdraw(directory, &profile.name, kept);
         let flag_of = |credential: &Credential| {
             let old = old.as_ref()?;
-            let place =
-                old.profile.credentials.iter().position(|other| other.id == credential.id)?;
-            Some(Arc::clone(&old.revoked[place]))
+            let place = old.profile.credentials.iter().position(|other| other == credential)?;
+            Some(Arc::clone(&old.revoked[place])).filter(|flag| !flag.load(Acquire))
         };
         let revoked =
             profile.credentials.iter().map(|one| flag_of(one).unwrap_or_default()).collect();
-        let tenant = old.map(|old| old.tenant).unwrap_or_else(|| {
-            Arc::new(Tenant {
-                name: profile.name.as_str().into(),
-                space,
-                counters: (0..self.cores).map(|_| Counters::default()).collect(),
-                baseline: Baseline::default(),
-                connections: AtomicUsize::new(0),
-                connections_max: AtomicUsize::new(0),
-                operations: Throttle::default(),
-                bytes: Throttle::default(),
-            })
-        });
+        let new = || Tenant::new(&profile.name, space, self.cores, profile.totals);
+        let tenant = old.map_or_else(new, |old| old.tenant);
         let Limits { connections, operations_per_second, bytes_per_second } = profile.limits;
         tenant.connections_max.store(connections.map_or(usize::MAX, |most| most as usize), Release);
         tenant.operations.set_rate(operations_per_second);
@@ -270,15 +291,22 @@ impl Registry {
         kept: &[Credential],
     ) -> Option<Entry> {
         let entry = directory.by_name.remove(name)?;
-        entry
-            .certificates()
-            .for_each(|digest| drop(directory.names_by_certificate.remove(&digest)));
+        for digest in entry.certificates() {
+            // A change to several tenants may have given it to another already.
+            if directory.names_by_certificate.get(&digest).is_some_and(|owner| owner == name) {
+                directory.names_by_certificate.remove(&digest);
+            }
+        }
         for (credential, revoked) in entry.profile.credentials.iter().zip(&entry.revoked) {
-            if kept.iter().all(|other| other.id != credential.id) {
+            if !kept.contains(credential) {
                 revoked.store(true, Release);
                 self.revocations.fetch_add(1, Release);
             }
         }
         Some(entry)
     }
+}
+
+fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

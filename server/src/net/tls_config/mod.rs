@@ -7,6 +7,7 @@ mod peers;
 
 use std::path::PathBuf;
 use std::sync::{Arc, RwLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
@@ -14,6 +15,8 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{ServerConfig, SupportedCipherSuite};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
 
 /// Whether clients must show a certificate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,6 +88,13 @@ impl Tls {
         let configs = self.configs.read().expect("a panic aborts");
         let found = configs.listeners.iter().find(|(other, _)| *other == verify);
         Arc::clone(&found.expect("it is some listener's").1)
+    }
+
+    /// The Unix time at which the first certificate of the server's chain expires.
+    pub fn expiry(&self) -> Option<Duration> {
+        let identity = Arc::clone(&self.configs.read().expect("a panic aborts").identity);
+        let chain = identity.cert.iter().filter_map(|der| Certificate::from_der(der).ok());
+        chain.map(|one| one.tbs_certificate().validity().not_after.to_unix_duration()).min()
     }
 
     pub fn sees_certificates(&self) -> bool {

@@ -92,6 +92,7 @@ fn describe(fault: Fault) -> [&'static str; 2] {
         Fault::LoginTooLong => client("auth token too long"),
         Fault::LoginFailed => client("authentication failure"),
         Fault::Forbidden => client("permission denied"),
+        Fault::Suspended => server("this tenant is suspended"),
         Fault::TooManyConnections => server("too many connections for this tenant"),
         Fault::ServerFull => [SERVER_FULL, ""],
         Fault::CertsNotRefreshed => server("cannot refresh the certificates; the log says why"),

@@ -25,6 +25,8 @@ const VERSION_MIN: [u32; 3] = [1, 6, 10];
 pub struct Login {
     pub name: Vec<u8>,
     pub password: Vec<u8>,
+    /// It says whose items are meant, so a server that does not ask for it is the wrong one.
+    pub is_required: bool,
 }
 
 trait Stream: Read + Write {}
@@ -50,8 +52,14 @@ impl Client {
         let greeting = "no greeting (check whether it needs tls://, --client-cert or SASL)";
         let mut reply = client.ask("version").context(greeting)?;
         // A server that wants no login would store it as an item, so it is sent only on demand.
-        if reply == b"CLIENT_ERROR unauthenticated" {
-            let Login { name, password } =
+        let wants_login = reply == b"CLIENT_ERROR unauthenticated";
+        ensure!(
+            wants_login || !login.as_ref().is_some_and(|login| login.is_required),
+            "it asks for no login; with --tenant, name the server of --admin, and give no tenant's \
+             --client-cert"
+        );
+        if wants_login {
+            let Login { name, password, .. } =
                 login.with_context(|| format!("it wants a login; {login_advice}"))?;
             let value = [name, password].join(&b' ');
             client.send(&[

@@ -8,11 +8,12 @@ use clap::Args;
 
 use super::address::Address;
 use super::files::PartialFile;
-use super::flags::{LOCAL, SourceFlags, TlsFlags};
+use super::flags::{LOCAL, OperatorFlags, SourceFlags, TlsFlags};
 use super::format::Writer;
 use super::rate_limit::{Rate, RateLimit};
 use super::source::Source;
 use super::summary::Summary;
+use crate::access::tenants::Rights;
 use crate::tools::progress::counter;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -29,6 +30,9 @@ pub struct Options {
 
     #[command(flatten)]
     source: SourceFlags,
+
+    #[command(flatten)]
+    operator: OperatorFlags,
 
     #[command(flatten)]
     rate: Rate,
@@ -49,7 +53,9 @@ impl Options {
                 "a dump is not for a terminal; give --output FILE, or redirect it"
             ),
         }
-        let source = Source::list(self.source.connect(&self.address, &self.tls)?, summary)?;
+        let operator = self.operator.login(Rights::ReadOnly, &self.tls)?;
+        let source =
+            Source::list(self.source.connect(&self.address, &self.tls, operator)?, summary)?;
         let rate_limit = RateLimit::new(&self.rate);
         let Some(path) = path else {
             return write(source, rate_limit, io::stdout().lock(), "standard output", summary);

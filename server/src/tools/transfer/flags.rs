@@ -6,15 +6,17 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use hyper::Method;
 use rustls::ClientConfig;
 use rustls::sign::SingleCertAndKey;
 
 use super::address::Address;
 use super::client::{Client, Login};
 use crate::access::split_login;
+use crate::access::tenants::Rights;
 use crate::net::tls_config::files;
 use crate::text_file::{read_bytes, trim};
-use crate::tools::admin_client::Trust;
+use crate::tools::admin_client::{AdminClient, Trust, tenant_path};
 
 pub const LOCAL: &str = "127.0.0.1:11211";
 
@@ -26,8 +28,14 @@ pub struct SourceFlags {
 }
 
 impl SourceFlags {
-    pub fn connect(&self, address: &Address, tls: &TlsFlags) -> Result<Client> {
-        let login = login(self.from_login.as_deref(), "WINDROW_FROM_LOGIN")?;
+    /// `operator` is used in place of the login of these flags.
+    pub fn connect(
+        &self,
+        address: &Address,
+        tls: &TlsFlags,
+        operator: Option<Login>,
+    ) -> Result<Client> {
+        let login = operator.or(login(self.from_login.as_deref(), "WINDROW_FROM_LOGIN")?);
         let advice = "give NAME:PASSWORD in WINDROW_FROM_LOGIN, or in a file with --from-login";
         Client::open(address, || tls.config(), login, advice)
             .with_context(|| format!("cannot use the source, {address}"))
@@ -46,11 +54,34 @@ pub struct TargetFlags {
 }
 
 impl TargetFlags {
-    pub fn connect(&self, tls: &TlsFlags) -> Result<Client> {
-        let login = login(self.to_login.as_deref(), "WINDROW_TO_LOGIN")?;
+    /// `operator` is used in place of the login of these flags.
+    pub fn connect(&self, tls: &TlsFlags, operator: Option<Login>) -> Result<Client> {
+        let login = operator.or(login(self.to_login.as_deref(), "WINDROW_TO_LOGIN")?);
         let advice = "give NAME:PASSWORD in WINDROW_TO_LOGIN, or in a file with --to-login";
         Client::open(&self.to, || tls.config(), login, advice)
             .with_context(|| format!("cannot use the target, {}", self.to))
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct OperatorFlags {
+    /// Use this tenant's items with the admin token, outside the tenant's limits and totals
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+
+    #[command(flatten)]
+    admin: AdminClient,
+}
+
+impl OperatorFlags {
+    /// A login for one connection, if the flags name a tenant.
+    pub fn login(&self, rights: Rights, tls: &TlsFlags) -> Result<Option<Login>> {
+        let Some(name) = &self.tenant else { return Ok(None) };
+        let (path, body) =
+            (tenant_path(name) + "/operator-login", serde_json::json!({ "access": rights }));
+        let answer = self.admin.call(&tls.trust, Method::POST, &path, body)?;
+        let password = answer["password"].as_str().unwrap_or_default().into();
+        Ok(Some(Login { name: name.as_str().into(), password, is_required: true }))
     }
 }
 
@@ -87,5 +118,5 @@ fn login(file: Option<&Path>, variable: &str) -> Result<Option<Login>> {
     let (name, password) = line
         .and_then(split_login)
         .with_context(|| format!("{origin} must hold one line, NAME:PASSWORD"))?;
-    Ok(Some(Login { name: name.to_owned(), password: password.to_owned() }))
+    Ok(Some(Login { name: name.to_owned(), password: password.to_owned(), is_required: false }))
 }

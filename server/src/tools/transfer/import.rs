@@ -37,9 +37,10 @@ impl Options {
     pub fn run(&self, summary: &mut Summary) -> Result<()> {
         // Try the target now, to fail before the listing. The connection is not kept, as it could
         // time out meanwhile.
-        drop(self.target.connect(&self.tls)?);
-        let mut source = Source::list(self.source.connect(&self.address, &self.tls)?, summary)?;
-        let mut target = Target::new(self.target.connect(&self.tls)?)?;
+        drop(self.target.connect(&self.tls, None)?);
+        let mut source =
+            Source::list(self.source.connect(&self.address, &self.tls, None)?, summary)?;
+        let mut target = Target::new(self.target.connect(&self.tls, None)?)?;
 
         let mut rate_limit = RateLimit::new(&self.rate);
         rate_limit.defer_signals()?;

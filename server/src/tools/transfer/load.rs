@@ -9,12 +9,13 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::batch::Capacity;
-use super::flags::{TargetFlags, TlsFlags};
+use super::flags::{OperatorFlags, TargetFlags, TlsFlags};
 use super::format::Reader;
 use super::item::Item;
 use super::rate_limit::{Rate, RateLimit};
 use super::summary::Summary;
 use super::target::Target;
+use crate::access::tenants::Rights;
 use crate::tools::progress::counter;
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -26,6 +27,9 @@ pub struct Options {
 
     #[command(flatten)]
     target: TargetFlags,
+
+    #[command(flatten)]
+    operator: OperatorFlags,
 
     #[command(flatten)]
     rate: Rate,
@@ -47,7 +51,8 @@ impl Options {
         let size_bytes = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
         // A dump that is piped in starts only after its listing, so the target is not kept waiting.
         let mut reader = Reader::start(BufReader::with_capacity(BUFFER_BYTES, file), name)?;
-        let mut target = Target::new(self.target.connect(&self.tls)?)?;
+        let operator = self.operator.login(Rights::NoFlush, &self.tls)?;
+        let mut target = Target::new(self.target.connect(&self.tls, operator)?)?;
 
         let mut rate_limit = RateLimit::new(&self.rate);
         let bar = counter("loading bytes", size_bytes);

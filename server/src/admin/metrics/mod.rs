@@ -1,25 +1,28 @@
 //! `/metrics`, for Prometheus. `stats reset` does not affect these.
 
+mod page;
+mod tenants;
+
 use std::fmt;
 use std::sync::Arc;
 
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+use page::{Page, histogram, with_whole_names};
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 use windrow_engine::Stats;
 use windrow_engine::host::Health;
-use windrow_engine::metrics::Latencies;
 use windrow_engine::nonblocking::Status;
-use windrow_engine::tenants::Usage;
 
-use crate::access::tenants::Entry;
 use crate::catch_up::Report;
 use crate::instance::Instance;
-use crate::metrics::Counts;
-use crate::metrics::Latency;
+use crate::metrics::{Counts, Latency};
+use crate::net::tls_config::Tls;
 
-pub(super) const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Each command that is counted, and the counts that add up to it.
 const COMMANDS: [(&str, &[&str]); 6] = [
@@ -35,7 +38,7 @@ pub(super) fn render(instance: &Arc<Instance>, with_tenants: bool) -> String {
     let (mut registry, mut out) = (Registry::with_prefix("windrow"), String::new());
     registry.register_collector(Box::new(Scrape { instance: Arc::clone(instance), with_tenants }));
     text::encode(&mut out, &registry).expect("a string takes every write");
-    out
+    with_whole_names(&out)
 }
 
 struct Scrape {
@@ -53,6 +56,7 @@ impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (instance, page) = (&*self.instance, &mut Page(encoder));
         let store = instance.store.stats();
+        process(page, instance)?;
         requests(page, instance, &instance.totals(&store))?;
         storage(page, instance, &store)?;
         drives(page, &instance.drive_health.read().clone())?;
@@ -61,12 +65,24 @@ impl Collector for Scrape {
         let Some(registry) = &instance.access.tenants else { return Ok(()) };
         let entries = registry.read().entries();
         page.gauge("tenants", "Tenants", entries.len() as f64)?;
-        if self.with_tenants { tenants(page, instance, &entries) } else { Ok(()) }
+        if self.with_tenants { tenants::write(page, instance, &entries) } else { Ok(()) }
     }
 }
 
-fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::Result {
-    let count = |name| counts.get(name);
+fn process(page: &mut Page<'_>, instance: &Instance) -> fmt::Result {
+    page.gauges("build_info", "The release", "version", [(env!("CARGO_PKG_VERSION"), 1)])?;
+    page.gauge("cores", "Threads that serve requests", instance.cores.count() as f64)?;
+    if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
+        let seconds = (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6;
+        let help = "CPU time of the whole process";
+        let mut family =
+            page.0.encode_descriptor("cpu_seconds", help, None, MetricType::Counter)?;
+        family.encode_counter::<NoLabelSet, _, u64>(&seconds, None)?;
+    }
+    if let Some(expiry) = instance.tls.as_ref().and_then(Tls::expiry) {
+        let help = "When the first certificate of the server's chain expires";
+        page.gauge("certificate_expiry_timestamp_seconds", help, expiry.as_secs() as f64)?;
+    }
     page.gauge(
         "ready",
         "Whether recovery is over",
@@ -76,7 +92,11 @@ fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::R
         "uptime_seconds",
         "Time since the server started",
         instance.started.elapsed().as_secs_f64(),
-    )?;
+    )
+}
+
+fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::Result {
+    let count = |name| counts.get(name);
     let commands =
         COMMANDS.map(|(command, names)| (command, names.iter().copied().map(count).sum()));
     page.counters("commands", "Commands carried out; a get counts each key", "command", commands)?;
@@ -99,6 +119,11 @@ fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::R
         [("in", count("bytes_read")), ("out", count("bytes_written"))],
     )?;
     page.gauge("connections", "Open connections", instance.cores.connections() as f64)?;
+    page.gauge("connections_limit", "The limit of -c", instance.limits.connections as f64)?;
+    let help = "Connections that were refused at that limit";
+    page.counter("rejected_connections", help, count("rejected_connections"))?;
+    let errors = [("request", count("request_errors")), ("server", count("server_errors"))];
+    page.counters("errors", "Requests that ended with an error, by whose fault", "cause", errors)?;
     page.counter("login_failures", "Logins that were refused", count("auth_errors"))?;
     page.counter(
         "tls_handshake_failures",
@@ -110,7 +135,7 @@ fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::R
         page.0.encode_descriptor("request_seconds", help, None, MetricType::Histogram)?;
     for (number, kind) in Latency::KINDS.into_iter().enumerate() {
         let cores = instance.cores.iter().map(|core| &core.latency.0[number]);
-        histogram(family.encode_family(&[("command", kind)])?, cores)?;
+        histogram(family.encode_family(&[("command", kind)])?, cores, 1)?;
     }
     Ok(())
 }
@@ -178,9 +203,11 @@ fn storage(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resu
     )?;
     page.counter("device_read_errors", "Reads that ended with an error", store.read_errors)?;
     let help = "Reads of the devices for clients";
-    histogram(
-        page.0.encode_descriptor("device_read_seconds", help, None, MetricType::Histogram)?,
-        instance.store.read_latencies(),
+    page.histogram("device_read_seconds", help, instance.store.read_latencies())?;
+    page.histogram(
+        "device_flush_seconds",
+        "Flushes of the devices",
+        instance.store.flush_latencies(),
     )
 }
 
@@ -259,104 +286,6 @@ fn catching_up(page: &mut Page<'_>, report: &Report) -> fmt::Result {
         "The size of the record of changes",
         report.record_bytes as f64,
     )
-}
-
-fn tenants(page: &mut Page<'_>, instance: &Instance, entries: &[Entry]) -> fmt::Result {
-    let with_figures = |entry: &Entry| {
-        let usage = entry.tenant.usage(&instance.store);
-        (usage, entry.tenant.totals(&usage))
-    };
-    let figures: Vec<_> = entries.iter().map(with_figures).collect();
-    let all = || entries.iter().zip(&figures);
-    type Level = fn(&Entry, &Usage) -> u64;
-    let levels: [(_, _, Level); 4] = [
-        ("tenant_quota_bytes", "A tenant's quota", |entry, _| entry.quota_bytes),
-        ("tenant_used_bytes", "Bytes that count against a tenant's quota", |_, usage| {
-            usage.charged_bytes
-        }),
-        ("tenant_items", "A tenant's items", |_, usage| usage.items),
-        ("tenant_connections", "A tenant's open connections", |entry, _| {
-            entry.tenant.connections() as u64
-        }),
-    ];
-    for (name, help, level) in levels {
-        page.gauges(
-            name,
-            help,
-            "tenant",
-            all().map(|(entry, (usage, _))| (&*entry.profile.name, level(entry, usage))),
-        )?;
-    }
-    for (name, help, count) in [
-        ("tenant_gets", "Keys that a tenant asked for", "cmd_get"),
-        ("tenant_hits", "Keys that a tenant asked for and found", "get_hits"),
-        ("tenant_sets", "A tenant's storage commands", "cmd_set"),
-        ("tenant_evictions", "A tenant's items that were evicted", "evictions"),
-        ("tenant_received_bytes", "Bytes of a tenant's requests", "bytes_read"),
-        ("tenant_sent_bytes", "Bytes of the replies to a tenant", "bytes_written"),
-        ("tenant_throttled", "Times that a tenant's rate limit delayed a connection", "throttled"),
-    ] {
-        page.counters(
-            name,
-            help,
-            "tenant",
-            all().map(|(entry, (_, counts))| (&*entry.profile.name, counts.get(count))),
-        )?;
-    }
-    Ok(())
-}
-
-struct Page<'a>(DescriptorEncoder<'a>);
-
-impl Page<'_> {
-    fn gauge(&mut self, name: &str, help: &str, value: f64) -> fmt::Result {
-        self.0.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)
-    }
-
-    fn counter(&mut self, name: &str, help: &str, value: u64) -> fmt::Result {
-        self.0
-            .encode_descriptor(name, help, None, MetricType::Counter)?
-            .encode_counter::<NoLabelSet, _, u64>(&value, None)
-    }
-
-    fn gauges<'v>(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &str,
-        values: impl IntoIterator<Item = (&'v str, u64)>,
-    ) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Gauge)?;
-        values.into_iter().try_for_each(|(part, value)| {
-            family.encode_family(&[(label, part)])?.encode_gauge(&value)
-        })
-    }
-
-    fn counters<'v>(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &str,
-        values: impl IntoIterator<Item = (&'v str, u64)>,
-    ) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, MetricType::Counter)?;
-        values.into_iter().try_for_each(|(part, value)| {
-            family
-                .encode_family(&[(label, part)])?
-                .encode_counter::<NoLabelSet, _, u64>(&value, None)
-        })
-    }
-}
-
-fn histogram<'a>(
-    mut encoder: MetricEncoder<'_>,
-    cores: impl Iterator<Item = &'a Latencies> + Clone,
-) -> fmt::Result {
-    let (total_us, buckets) = Latencies::sum(cores);
-    let buckets =
-        buckets.map(|(end_us, count)| (end_us.map_or(f64::INFINITY, |us| us as f64 / 1e6), count));
-    let count = buckets.iter().map(|(_, count)| count).sum();
-    encoder.encode_histogram::<NoLabelSet>(total_us as f64 / 1e6, count, &buckets, None)
 }
 
 fn ratio(part: u64, whole: u64) -> f64 {
