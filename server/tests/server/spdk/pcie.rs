@@ -49,13 +49,15 @@ fn what_spdk_wrote_over_pcie_opens_whole_through_io_uring() {
     let script = format!(
         "serve windrow {devices} -t 1
         memcaslap -s 127.0.0.1:11211 -T 1 -c 128 -v 1.0 -x 10000
+        kill -USR2 $!
+        until grep upgraded log; do kill -0 $! || {{ cat log; exit 1; }}; sleep 0.2; done
         ask 'set from 0 0 5|guest|stats|'
         stop
         windrow check -m 128 {devices}
         windrow inspect -m 128 --json {devices}"
     );
     let drives = [Drive::new(&files[0]), Drive { sector_bytes: 4096, ..Drive::new(&files[1]) }];
-    let texts = ["STAT io_backend spdk", "sound: no findings", "\"stopped\""];
+    let texts = ["the index was kept", "STAT io_backend spdk", "sound: no findings", "\"stopped\""];
     let output = run(guest.program(memaslap), &drives, &script, &texts);
     check_memaslap_report(&output);
 
