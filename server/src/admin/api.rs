@@ -65,7 +65,7 @@ impl Api<'_> {
         match (method, parts) {
             (&Method::GET, []) => Ok((StatusCode::OK, self.list())),
             (&Method::GET, [name]) => {
-                Ok((StatusCode::OK, self.describe(&self.registry.changes().entry(name)?)))
+                Ok((StatusCode::OK, self.describe(&self.registry.entry(name)?)))
             }
             (&Method::POST, []) => self.create(body),
             (&Method::PATCH, [name]) => self.update(name, body),
@@ -77,6 +77,7 @@ impl Api<'_> {
             (&Method::POST, [name, "flush"]) => {
                 Fields::parse(body, &[])?;
                 self.registry.changes().flush(name)?;
+                self.instance.catch_up.iter().for_each(|catch_up| catch_up.record_flush(name));
                 self.audit("flush", Some(name), Value::Null);
                 DONE
             }

@@ -206,7 +206,8 @@ impl Router {
 
 /// The fields of an audit line that say who has sent a request. The user is only the client's word.
 fn caller_of(request: &Request<Incoming>, from: SocketAddr) -> Value {
-    let user = request.headers().get(header::FROM).map(|user| quoted(user.as_bytes()));
+    let user = request.headers().get(header::FROM).filter(|user| !user.is_empty());
+    let user = user.map(|user| quoted(user.as_bytes()));
     json!({ "user": user, "from": Endpoint::Tcp(from).to_string() })
 }
 

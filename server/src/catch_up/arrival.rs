@@ -26,6 +26,11 @@ pub struct Arrival {
 }
 
 impl Arrival {
+    /// That of a connection from before an upgrade.
+    pub fn resumed(is_abandoned: bool) -> Self {
+        Self { is_abandoned, ..Self::default() }
+    }
+
     /// Returns whether the turn's requests must each be [admitted](Self::admits).
     #[inline]
     pub fn begin_turn(

@@ -202,6 +202,20 @@ impl CatchUp {
         }
     }
 
+    /// Records that an operator has flushed a tenant. It blocks until that is durable, so a core must
+    /// never call it.
+    pub fn record_flush(&self, tenant: &str) {
+        let await_that = |holds: &dyn Fn() -> bool| {
+            while !holds() && !self.is_closed() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        };
+        await_that(&|| self.has_room(0));
+        let (kind, tenant) = (Kind::Flush { due: unix_seconds() }, tenant.as_bytes());
+        let round = self.record(0, Entry { kind, tenant, key: &[], was_absent: false });
+        await_that(&|| self.finished_round() >= round);
+    }
+
     /// The last round of the record that is durable.
     pub fn finished_round(&self) -> u64 {
         self.record.finished()

@@ -83,6 +83,9 @@ pub(super) struct Peer {
     /// In its backlog: the items are hidden until that is read, and also if it does not answer.
     pub hides: bool,
     pub is_awaited: bool,
+    /// The backlog is read although the peer has probably only been down. A gap in it does not empty
+    /// the cache, as a peer that starts empty leaves one.
+    pub is_precaution: bool,
     /// When a duty other than the backlog ends.
     pub until_us: u64,
     /// With a duty: how far its record has been applied.
@@ -111,6 +114,7 @@ impl Peer {
             duty: Duty::None,
             hides: false,
             is_awaited: false,
+            is_precaution: false,
             until_us: 0,
             cursor: Position::default(),
             older_than: None,
@@ -172,6 +176,7 @@ impl Peer {
     pub fn owe_backlog(&mut self, older_than: Option<Moment>, is_awaited: bool, hides: bool) {
         let hid = self.duty == Duty::Backlog && self.hides;
         self.rewind(Duty::Backlog);
+        self.is_precaution = false;
         (self.older_than, self.is_awaited, self.hides) = (older_than, is_awaited, hides || hid);
     }
 

@@ -6,6 +6,7 @@ use windrow_engine::nonblocking::{Now, Worker};
 use super::Connection;
 use super::state::{Phase, Transport};
 use crate::access::Identity;
+use crate::catch_up::Arrival;
 use crate::command::SuspendedTransfer;
 use crate::instance::Instance;
 use crate::net::buffers::BufferPool;
@@ -19,6 +20,7 @@ pub struct Suspended {
     /// It ends once its replies are sent.
     is_closing: bool,
     is_quorum_client: bool,
+    is_abandoned: bool,
     /// How much of the input, and of what follows, is the body of a refused request.
     skip_bytes: usize,
     /// The work that has been done on the input's first request.
@@ -60,6 +62,7 @@ impl Connection {
             protocol: self.protocol,
             is_closing: self.phase == Phase::Closing,
             is_quorum_client: self.is_quorum_client,
+            is_abandoned: self.arrival.is_abandoned(),
             skip_bytes: self.skip_bytes,
             transfer: self.transfer.and_then(|one| one.suspend(instance.limits.item_bytes)),
             input: self.input.bytes().to_vec(),
@@ -88,6 +91,7 @@ impl Suspended {
         connection.protocol = self.protocol.or(service.protocol);
         connection.skip_bytes = self.skip_bytes;
         connection.is_quorum_client = self.is_quorum_client;
+        connection.arrival = Arrival::resumed(self.is_abandoned);
         if self.is_closing {
             connection.phase.close_after_replies();
         }

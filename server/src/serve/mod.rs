@@ -110,7 +110,10 @@ pub fn run(options: &ServeOptions) -> Result<()> {
 
     let supervisor =
         Supervisor { instance: &instance, options, origin: &origin, listeners: &listeners };
-    if supervisor.run(&signals, launch) == End::Upgrade {
+    let end = supervisor.run(&signals, launch);
+    // New connections wait from here on.
+    let paused_at_us = Now::read().monotonic_us();
+    if end == End::Upgrade {
         upgrade::drain(&instance, admin);
         instance.cores.hand_over();
     }
@@ -124,7 +127,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         return Ok(());
     }
 
-    let (paused_at_us, connections) = (Now::read().monotonic_us(), threads.join(&instance)?);
+    let connections = threads.join(&instance)?;
     drop(links);
     let (store, sockets) = (instance.store.hand_over()?, listeners.copy_sockets()?);
     drop(instance);

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use windrow_engine::nonblocking::{Now, Status};
+use windrow_engine::nonblocking::Status;
 
 use super::accept::accept;
 use super::listeners::Listeners;
-use super::upgrade::{Origin, Preparation};
+use super::upgrade::{self, Origin, Preparation};
 use crate::cli::ServeOptions;
 use crate::instance::Instance;
 use crate::process::daemon::Daemon;
@@ -114,12 +114,7 @@ impl Supervisor<'_> {
                 if self.options.daemon {
                     let _ = rustix::process::chdir("/");
                 }
-                tracing::info!(
-                    "upgraded to {} with a pause of {} ms, and the index was {}",
-                    env!("CARGO_PKG_VERSION"),
-                    (Now::read().monotonic_us() - paused_at_us) / 1000,
-                    if self.instance.store.has_inherited_index() { "kept" } else { "rebuilt" }
-                );
+                upgrade::report_end(paused_at_us, self.instance.store.has_inherited_index());
             }
         }
     }

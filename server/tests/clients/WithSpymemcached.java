@@ -9,8 +9,10 @@ import net.spy.memcached.CASResponse;
 import net.spy.memcached.ConnectionFactoryBuilder;
 import net.spy.memcached.ConnectionFactoryBuilder.Protocol;
 import net.spy.memcached.MemcachedClient;
+import net.spy.memcached.auth.AuthDescriptor;
+import net.spy.memcached.auth.PlainCallbackHandler;
 
-/** spymemcached. Arguments: the port, and `text` or `binary`. */
+/** spymemcached. Arguments: the port, `text` or `binary`, and optionally a name and a password. */
 public class WithSpymemcached {
     /** memcached reads this expiry as a time in 1970, which ends an item without any waiting. */
     static final int LONG_AGO = 30 * 24 * 3600 + 1;
@@ -19,6 +21,10 @@ public class WithSpymemcached {
         var address = new InetSocketAddress("127.0.0.1", Integer.parseInt(arguments[0]));
         var protocol = arguments[1].equals("binary") ? Protocol.BINARY : Protocol.TEXT;
         var factory = new ConnectionFactoryBuilder().setProtocol(protocol).setOpTimeout(60_000);
+        if (arguments.length > 2) {
+            var login = new PlainCallbackHandler(arguments[2], arguments[3]);
+            factory.setAuthDescriptor(new AuthDescriptor(new String[] {"PLAIN"}, login));
+        }
         // Otherwise the client's thread would keep the program alive after a failure.
         var cache = new MemcachedClient(factory.setDaemon(true).build(), List.of(address));
         expect(cache.getVersions().get(address).substring(0, 4), "1.6.");

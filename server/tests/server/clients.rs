@@ -1,5 +1,7 @@
 //! Real client libraries. Each has a program in `tests/clients`, which checks a round of commands.
 
+mod hosted;
+
 use std::path::Path;
 use std::process::Command;
 

@@ -54,6 +54,10 @@ pub struct Changes<'a> {
 }
 
 impl Registry {
+    pub fn entry(&self, name: &str) -> Result<Entry, ChangeError> {
+        self.read().by_name.get(name).cloned().ok_or(ChangeError::NoTenant)
+    }
+
     pub fn changes(&self) -> Changes<'_> {
         Changes { registry: self, _turn: self.changing.lock().expect("a panic aborts") }
     }
@@ -65,7 +69,7 @@ impl Registry {
 
 impl Changes<'_> {
     pub fn entry(&self, name: &str) -> Result<Entry, ChangeError> {
-        self.registry.read().by_name.get(name).cloned().ok_or(ChangeError::NoTenant)
+        self.registry.entry(name)
     }
 
     pub fn create(

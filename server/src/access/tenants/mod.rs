@@ -189,6 +189,8 @@ pub struct Registry {
     /// Rises when a credential is revoked, which tells the cores to close its connections.
     revocations: AtomicU64,
     changing: Mutex<()>,
+    /// Held while the totals are saved, so that the last save is not skipped for an earlier one.
+    saving: Mutex<()>,
     passes: Passes,
     running_cores: AtomicUsize,
 }
@@ -201,6 +203,7 @@ impl Registry {
             directory: RwLock::default(),
             revocations: AtomicU64::new(0),
             changing: Mutex::default(),
+            saving: Mutex::default(),
             passes: Passes::default(),
             running_cores: AtomicUsize::new(cores),
         };

@@ -36,7 +36,7 @@ impl Passes {
 impl Registry {
     /// Returns the password.
     pub fn issue_pass(&self, name: &str, rights: Rights) -> Result<String, ChangeError> {
-        let (tenant, password) = (self.changes().entry(name)?.tenant, Digest::generate_secret());
+        let (tenant, password) = (self.entry(name)?.tenant, Digest::generate_secret());
         let mut passes = self.passes.0.lock().expect("a panic aborts");
         if passes.len() == PASSES_MAX {
             passes.pop_front();

@@ -41,10 +41,13 @@ impl Registry {
         (PERIOD_PER_TENANT * self.read().by_name.len() as u32).max(PERIOD_MIN)
     }
 
-    /// Puts the totals that have changed in the drives' next superblocks. It waits for nothing, and
-    /// does nothing while another change is under way.
+    /// Puts the totals that have changed in the drives' next superblocks. It waits for no drive, and
+    /// does nothing while a change to the tenants is under way.
     pub fn save_totals(&self) {
-        let Some(changes) = self.try_changes() else { return };
+        let (_saving, stats) = (self.saving.lock().expect("a panic aborts"), self.store.stats());
+        // A minority of the drives may have an old list, which must not come to seem the newest.
+        let changes = self.try_changes().filter(|_| stats.devices > stats.missing_devices);
+        let Some(changes) = changes else { return };
         let renewed = |Entry { tenant, quota_bytes, profile, .. }| {
             let totals = tenant.lifetime_totals();
             (totals != profile.totals)

@@ -79,7 +79,8 @@ impl Peers {
             Some(format!("{name} has lost its record of the changes that this node has missed"))
         } else if is_wanted
             && answer.end.is_none()
-            && (peer.duty == Duty::Backlog || asked.is_deferred)
+            && (peer.duty >= Duty::Grace || asked.is_deferred)
+            && !peer.is_precaution
         {
             Some(format!(
                 "the record of changes on {name} does not reach back far enough, or was cleared by \
@@ -131,6 +132,7 @@ impl Peers {
         let is_upgraded =
             |at_us| ![0, process].contains(&peer.process) && now_us < at_us + UPGRADE_US;
         let was_apart = matches!(contact, Contact::Lost { at_us, .. } if !is_upgraded(at_us));
+        let was_silent = matches!(contact, Contact::Lost { is_silent: true, .. });
         if contact != Contact::Linked {
             tracing::info!("in contact with {}", peer.node.name);
         }
@@ -164,6 +166,10 @@ impl Peers {
             if peer.hides {
                 self.note_return(now, true);
             }
+        } else if has_returned && was_alone && was_silent && peer.duty != Duty::Backlog {
+            // It may have stood in for this node, before or after an outage of its own.
+            peer.owe_backlog(Some(Moment { at_us: now_us, mark: self.store.mark() }), true, false);
+            peer.is_precaution = true;
         } else if has_returned && peer.duty != Duty::Backlog {
             match peer.duty {
                 Duty::None => peer.rewind(Duty::StandIn),
@@ -209,7 +215,7 @@ impl Peers {
             (None, _) if peer.duty != Duty::None => return false,
             (None, _) => peer.cursor = answer.head,
             (Some(_), Some(end)) => peer.cursor = end,
-            // A flush_all has taken the pages, and its entry is in the last.
+            // A flush_all has taken the pages, which is no concern of a stand-in.
             (Some(from), None) if from < last_page => peer.cursor = last_page,
             (Some(_), None) => peer.cursor = answer.head,
         }

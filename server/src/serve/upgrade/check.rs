@@ -36,9 +36,9 @@ pub fn ask(parcel: Parcel) -> Result<()> {
         return Ok(());
     }
     let log = read(log)?;
-    let lines =
+    let mut lines =
         log.lines().filter_map(|line| line.split_once(" ERROR ").or(line.split_once("error: ")));
-    match lines.last() {
+    match lines.next_back() {
         Some((_, cause)) if cause.contains("--upgrade-check") => {
             bail!("that release cannot take over from a running server, and needs a restart")
         }

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 pub use parcel::{Origin, Parcel};
-use windrow_engine::nonblocking::Handover;
+use windrow_engine::nonblocking::{Handover, Now};
 
 use super::listeners::Listeners;
 use crate::admin::AdminThread;
@@ -32,6 +32,8 @@ use crate::process::{logging, program, systemd};
 
 /// The variable that has the number of the parcel's descriptor.
 const HANDOVER_VARIABLE: &str = "WINDROW_HANDOVER";
+/// The variable that tells the old binary why it runs again in place of the new one.
+const FAILURE_VARIABLE: &str = "WINDROW_UPGRADE_FAILURE";
 /// The check's process takes about this much memory, which the hot cache lends if it can.
 const CHECK_BYTES: usize = 16 << 20;
 /// How long TLS clients have for the requests that they are in the middle of.
@@ -105,6 +107,7 @@ fn prepare(instance: &Instance, parcel: Parcel, files: &[PathBuf]) -> Result<()>
     let store = &instance.store;
     let versions = || files.iter().map(|path| version_of(path)).collect::<Vec<_>>();
     let (checked, loan_bytes) = (versions(), store.resize_loan(0, CHECK_BYTES));
+    let outline = parcel.store.bytes.clone();
     let verdict = check::ask(parcel);
     store.resize_loan(loan_bytes, 0);
     verdict.context("the new binary cannot take over")?;
@@ -120,6 +123,10 @@ fn prepare(instance: &Instance, parcel: Parcel, files: &[PathBuf]) -> Result<()>
     ensure!(
         stats.failed_devices + stats.disconnected_devices == 0,
         "a drive has failed or is disconnected, which needs a restart"
+    );
+    ensure!(
+        !store.is_resizing_index() && store.outline() == outline,
+        "cache_memlimit is still resizing the index; try again"
     );
     ensure!(is_at_rest, "reclaim does not come to rest; check the drives, and try again");
     ensure!(
@@ -145,10 +152,13 @@ pub fn drain(instance: &Instance, mut admin: Option<AdminThread>) {
 /// Returns whether `condition` has come to hold in time.
 fn wait_until(timeout: Duration, condition: impl Fn() -> bool) -> bool {
     let deadline = Instant::now() + timeout;
-    while !condition() && Instant::now() < deadline {
+    while !condition() {
+        if Instant::now() >= deadline {
+            return false;
+        }
         std::thread::sleep(Duration::from_micros(500));
     }
-    condition()
+    true
 }
 
 /// Becomes the new program, or failing that the running one again.
@@ -157,11 +167,25 @@ pub fn exec(parcel: Parcel) -> Result<Infallible> {
     program::close_all_on_exec();
     let packed = parcel.pack().context("cannot write down the connections")?;
     program::keep_open_on_exec(packed.file.as_fd())?;
-    let exec = |program: &program::Program| {
+    let exec = |program: &program::Program, failure: &str| {
         logging::flush_within(LOG_TIMEOUT);
-        program.command(&[]).env(HANDOVER_VARIABLE, packed.file.as_raw_fd().to_string()).exec()
+        let mut command = program.command(&[]);
+        command.env(HANDOVER_VARIABLE, packed.file.as_raw_fd().to_string());
+        command.env(FAILURE_VARIABLE, failure).exec()
     };
-    let cause = exec(&new);
-    report_failure(&anyhow::Error::new(cause).context("cannot run the new binary"));
-    Err(exec(&new.running())).context("cannot run the old binary again either")
+    let failure = format!("cannot run the new binary: {}", exec(&new, ""));
+    Err(exec(&new.running(), &failure)).context(format!("{failure}; nor the old one again"))
+}
+
+/// Says how the upgrade has ended, once this program serves.
+pub fn report_end(paused_at_us: u64, has_kept_index: bool) {
+    match std::env::var(FAILURE_VARIABLE).unwrap_or_default() {
+        failure if !failure.is_empty() => report_failure(&anyhow::anyhow!(failure)),
+        _ => tracing::info!(
+            "upgraded to {} with a pause of {} ms, and the index was {}",
+            env!("CARGO_PKG_VERSION"),
+            (Now::read().monotonic_us() - paused_at_us) / 1000,
+            if has_kept_index { "kept" } else { "rebuilt" }
+        ),
+    }
 }

@@ -114,6 +114,14 @@ fn changes_go_to_the_tenant_of_the_same_name() {
     }
     let metrics = Admin::of(fleet.node(1)).request("GET /metrics", Some(TOKEN), "").1;
     assert!(metrics.contains("windrow_catch_up_drops_total 1\n"), "{metrics}");
+
+    fleet.kill(1);
+    Admin::of(fleet.node(2)).call("POST /v1/tenants/a/flush", serde_json::Value::Null);
+    fleet.start(1, &flags);
+    fleet.await_caught_up(1);
+    for (login, kept) in own.iter().zip(["", "key other"]) {
+        await_only(&mut login.connect(fleet.node(1)), "key other", kept);
+    }
 }
 
 #[test]

@@ -80,6 +80,20 @@ fn a_flush_all_counts_whether_it_is_due_or_still_to_come() {
 }
 
 #[test]
+fn a_flush_all_on_a_busy_peer_reaches_a_node_that_has_just_returned() {
+    let mut fleet = pair("");
+    store(&mut fleet.node(1).client(), "old");
+    fleet.kill(1);
+    fleet.start(1, "");
+    await_only(&mut fleet.node(1).client(), "old", "old");
+    // Each burst fills a page of the record, so the flush's entry is in neither the first nor the last.
+    let burst = format!("delete {} noreply|", "k".repeat(200)).repeat(400);
+    fleet.node(2).client().converse(&format!("{burst}flush_all|{burst}"));
+    let mut own = fleet.node(1).client();
+    eventually("the flush is repeated", || hits(&mut own, "old").is_empty());
+}
+
+#[test]
 fn a_client_that_comes_back_late_finds_its_last_change_applied() {
     let mut fleet = pair("");
     let keys: Vec<_> = (0..30).map(|number| format!("key:{number}")).collect();

@@ -124,6 +124,20 @@ fn two_nodes_that_lose_each_other_keep_serving_and_both_catch_up() {
 }
 
 #[test]
+fn a_node_that_was_cut_off_catches_up_although_its_peer_has_restarted_meanwhile() {
+    let (mut fleet, relay) = behind_a_relay(&[1, 2]);
+    store(&mut fleet.node(1).client(), "deleted kept");
+    relay.cut(true);
+    await_stat(&mut fleet, 1, "peers_out_of_contact", 1);
+    delete_on(&mut fleet, 2, "deleted");
+    fleet.kill(2);
+    fleet.start(2, "--cluster 2.list");
+    relay.cut(false);
+    let mut own = fleet.node(1).client();
+    eventually("the stale copy is dropped", || hits(&mut own, "deleted kept") == "kept");
+}
+
+#[test]
 fn a_whole_fleet_that_is_killed_comes_back_warm() {
     let mut fleet = Fleet::running();
     let keys = |number| (0..50).map(|key| format!("{number}:{key}")).collect::<Vec<_>>().join(" ");
