@@ -19,7 +19,7 @@ pub(crate) const IS_REAL: bool = !cfg!(all(test, feature = "loom"));
 mod model {
     use std::io;
     use std::ops::Range;
-    use std::sync::atomic::Ordering::Release;
+    use std::sync::atomic::Ordering::{Relaxed, Release};
 
     use super::{AtomicU8, AtomicU16, AtomicU64};
     use crate::base::memory::Pages;
@@ -33,7 +33,10 @@ mod model {
         ($($name:ty),*) => {$(
             impl Atom for $name {
                 fn clear(&self) {
-                    self.store(0, Release);
+                    // A store of zero over zero would only double the orders to try.
+                    if self.load(Relaxed) != 0 {
+                        self.store(0, Release);
+                    }
                 }
             }
         )*};
