@@ -198,12 +198,16 @@ fn a_table_is_laid_out_as_handovers_expect() {
 fn check_model(make: fn() -> Index, change: fn(&Index), read: fn(&Index)) {
     let mut model = loom::model::Builder::new();
     (model.preemption_bound, model.max_branches) = (Some(3), 100_000);
-    model.check(move || {
+    let run = move || {
         let index = std::sync::Arc::new(make());
         let shared = std::sync::Arc::clone(&index);
         let reader = loom::thread::spawn(move || read(&shared));
         change(&index);
         reader.join().unwrap();
+    };
+    // Without optimisation, an insert needs more stack than loom gives its first thread.
+    model.check(move || {
+        loom::thread::Builder::new().stack_size(1 << 17).spawn(run).unwrap().join().unwrap()
     });
 }
 

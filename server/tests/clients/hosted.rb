@@ -1,6 +1,7 @@
 # The recipes of docs/clients.md for Dalli. Arguments: the port, and the password of the tenant `shop`.
 require 'dalli'
 require 'openssl'
+require 'uri'
 
 port, password = ARGV
 context = lambda do

@@ -118,7 +118,7 @@ fn changes_go_to_the_tenant_of_the_same_name() {
     fleet.kill(1);
     Admin::of(fleet.node(2)).call("POST /v1/tenants/a/flush", serde_json::Value::Null);
     fleet.start(1, &flags);
-    fleet.await_caught_up(1);
+    fleet.node(1).await_log("caught up");
     for (login, kept) in own.iter().zip(["", "key other"]) {
         await_only(&mut login.connect(fleet.node(1)), "key other", kept);
     }

@@ -71,7 +71,6 @@ fn reach_with_each() -> Option<()> {
     };
 
     run(python("django, pylibmc", "hosted.py")?.args([&port, &certified.1, password]));
-    run(python("meta_memcache", "with_meta_memcache.py")?.arg(&certified.1));
     let has_libraries = succeeds(installed("ruby")?.args(["-e", "require 'dalli'"]))
         && succeeds(installed("php")?.args(["--ri", "memcached"]))
         && Path::new(SPYMEMCACHED).exists();
@@ -81,10 +80,14 @@ fn reach_with_each() -> Option<()> {
     }
     run(installed("ruby")?.arg(format!("{PROGRAMS}/hosted.rb")).args([&port, password]));
     let program = format!("{PROGRAMS}/WithSpymemcached.java");
-    for arguments in [&[&certified.1, "text"][..], &[&anonymous.1, "binary", "shop", password]] {
+    // The program checks its tenant's counters, so each run has a tenant of its own.
+    let created = tool("create blog --quota 8M");
+    let by_sasl = [&anonymous.1, "binary", "blog", created.split_whitespace().last()?];
+    for arguments in [&[&certified.1, "text"][..], &by_sasl] {
         installed("javac")?;
         run(installed("java")?.args(["-cp", SPYMEMCACHED, &program]).args(arguments));
     }
+    run(python("meta_memcache", "with_meta_memcache.py")?.arg(&certified.1));
     let login =
         format!("memcached.sess_sasl_username=shop memcached.sess_sasl_password={password}");
     for (visits, port, login) in [("1", &certified.1, ""), ("2", &anonymous.1, &login)] {

@@ -174,12 +174,14 @@ fn a_stop_at_any_moment_of_an_upgrade_is_clean() {
 
 #[test]
 fn upgrades_leave_no_descriptor_behind() {
-    let mut server = Server::fresh("--admin 127.0.0.1:0 -U -1");
+    let mut server = Server::fresh("--admin 127.0.0.1:0 -U -1 -t 2");
     let mut client = server.client();
     let mut count = |server: &mut Server| {
         server.upgrade();
         client.set("k", b"value");
         fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap().count()
     };
-    assert_eq!(count(&mut server), count(&mut server));
+    let counts = [(); 6].map(|()| count(&mut server));
+    // Each of the two cores holds one more while it is pinned, which depends on other servers.
+    assert!(counts[5] <= counts[0] + 2, "{counts:?}");
 }
