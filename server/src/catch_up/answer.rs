@@ -37,6 +37,9 @@ impl Answering {
     pub const MEMORY_BYTES: usize = ENTRIES_BYTES_MAX + REPLY_BYTES_MAX;
 
     pub fn new(catch_up: &CatchUp, question: Question, core: usize, now_us: u64) -> Self {
+        if question.wants_all {
+            catch_up.signals.note_followed(now_us);
+        }
         Self {
             question,
             asked_us: now_us,

@@ -240,12 +240,17 @@ impl Task<'_> {
             let is_needed = |order: &Order| has_undurable_drops || order.pass == Pass::Deferred;
             if let Some(order) = order.filter(is_needed) {
                 let (is_last, (done, outcome)) = (order.is_last, oneshot::channel());
+                let drops = catch_up.counts.drops.load(SeqCst);
+                let is_live = order.pass == Pass::Drop;
                 catch_up.jobs.push(Job { order, entries, done });
                 if outcome.await != Ok(true) && !give_up_drops(catch_up) {
                     sleep(PERIOD).await;
                     continue;
                 }
                 has_undurable_drops = !is_last;
+                if is_live && catch_up.counts.drops.load(SeqCst) > drops {
+                    catch_up.peers().note_drop(self.id);
+                }
             }
             drop(_permit);
             if catch_up.peers().advance(self.id, asked, &answer, empties) {

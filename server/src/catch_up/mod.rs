@@ -22,6 +22,7 @@ mod link;
 mod messages;
 mod peer;
 mod peers;
+mod recent;
 mod record;
 mod recorder;
 mod reopening;
@@ -67,6 +68,14 @@ pub struct Settings {
     pub durability: Durability,
     /// When the server began to start. Requests may have queued on its ports since.
     pub started: Instant,
+}
+
+/// What decides, besides its entry, whether a change's reply waits for the record.
+pub struct Change {
+    /// That of the key's lookup. A `flush_all` has none.
+    pub fingerprint: Option<u64>,
+    pub is_invalidation: bool,
+    pub now_us: u64,
 }
 
 pub struct CatchUp {
@@ -120,7 +129,8 @@ impl CatchUp {
     /// The links' thread and their buffers, the engine's suspects, and each core's changes on their way
     /// into the record.
     pub fn memory_bytes(limit_bytes: u64, cores: usize) -> u64 {
-        (3 << 20) + limit_bytes / 100 + (cores * 2 * record::PAGE_BYTES_MAX) as u64
+        let core_bytes = 2 * record::PAGE_BYTES_MAX + recent::Recent::MEMORY_BYTES;
+        (3 << 20) + limit_bytes / 100 + (cores * core_bytes) as u64
     }
 
     /// `paused_at_us` is when the program before this one stopped serving, in an upgrade. Any other
@@ -184,21 +194,23 @@ impl CatchUp {
     }
 
     /// Records a client's change. Returns the round of the record that its reply must wait for, or 0.
+    ///
+    /// A peer may have failed a moment ago, unnoticed, so any change may be one that it will need.
     #[inline]
-    pub fn record(&self, core: usize, mut entry: Entry<'_>) -> u64 {
+    pub fn record(&self, core: usize, mut entry: Entry<'_>, change: Change) -> u64 {
         let is_apart = self.signals.is_apart();
         // While all peers are in contact, an absent key is no sign that this node is a stand-in.
         entry.was_absent &= is_apart;
         self.record.add(core, &entry);
-        let is_flush = matches!(entry.kind, Kind::Flush { .. });
         if matches!(entry.kind, Kind::Flush { due } if due <= unix_seconds()) {
             lock(&self.flushed_at_us).insert(entry.tenant.into(), now_us());
         }
-        match self.durability {
-            Durability::Shutdown => 0,
-            Durability::Always => self.record.ask(core),
-            _ if is_apart || is_flush => self.record.ask(core),
-            _ => 0,
+        match (self.durability, change.fingerprint) {
+            (Durability::Shutdown, _) => 0,
+            (Durability::Always, _) | (_, None) => self.record.ask(core),
+            _ if is_apart || self.signals.is_followed(change.now_us) => self.record.ask(core),
+            (Durability::Periodic, _) if !change.is_invalidation => 0,
+            (_, Some(key)) => self.record.ask_unless_recent(core, (key, entry.kind), change.now_us),
         }
     }
 
@@ -212,7 +224,8 @@ impl CatchUp {
         };
         await_that(&|| self.has_room(0));
         let (kind, tenant) = (Kind::Flush { due: unix_seconds() }, tenant.as_bytes());
-        let round = self.record(0, Entry { kind, tenant, key: &[], was_absent: false });
+        let change = Change { fingerprint: None, is_invalidation: true, now_us: now_us() };
+        let round = self.record(0, Entry { kind, tenant, key: &[], was_absent: false }, change);
         await_that(&|| self.finished_round() >= round);
     }
 

@@ -92,6 +92,11 @@ pub(super) struct Peer {
     pub cursor: Position,
     /// Copies from before this are dropped. It is none until a node that is cut off is back.
     pub older_than: Option<Moment>,
+    /// Where its record ended at the first answer in this backlog. Later entries are from after the
+    /// return.
+    pub first_head: Option<Position>,
+    /// When a change of its own last made this node drop a copy, after catching up.
+    pub stood_in_us: Option<u64>,
     /// It lasts only as long as the link.
     pub deferred: Option<Deferred>,
     /// Rises when the cursor is moved, so that answers to earlier questions are ignored.
@@ -118,6 +123,8 @@ impl Peer {
             until_us: 0,
             cursor: Position::default(),
             older_than: None,
+            first_head: None,
+            stood_in_us: None,
             deferred: None,
             generation: 0,
             asked_us: 0,
@@ -176,7 +183,7 @@ impl Peer {
     pub fn owe_backlog(&mut self, older_than: Option<Moment>, is_awaited: bool, hides: bool) {
         let hid = self.duty == Duty::Backlog && self.hides;
         self.rewind(Duty::Backlog);
-        self.is_precaution = false;
+        (self.is_precaution, self.first_head, self.stood_in_us) = (false, None, None);
         (self.older_than, self.is_awaited, self.hides) = (older_than, is_awaited, hides || hid);
     }
 

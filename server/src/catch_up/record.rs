@@ -10,8 +10,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use windrow_engine::nonblocking::Doorbell;
 
-use super::entry::Entry;
+use super::entry::{Entry, Kind};
 use super::lock;
+use super::recent::Recent;
 
 /// A page is one record of the store, and an outbox always fits in one.
 pub(super) const PAGE_BYTES_MAX: usize = 60 << 10;
@@ -49,6 +50,7 @@ pub(super) struct Tail {
 struct Outbox {
     entries: Mutex<Vec<u8>>,
     is_full: AtomicBool,
+    recent: Mutex<Recent>,
     /// The last round that the core has asked for.
     awaited: AtomicU64,
     doorbell: Arc<Doorbell>,
@@ -69,6 +71,7 @@ impl Record {
         let outbox = |doorbell| Outbox {
             entries: Mutex::new(Vec::with_capacity(PAGE_BYTES_MAX)),
             is_full: AtomicBool::new(false),
+            recent: Mutex::new(Recent::new()),
             awaited: AtomicU64::new(0),
             doorbell,
         };
@@ -123,6 +126,12 @@ impl Record {
             self.wake_recorder();
         }
         round
+    }
+
+    /// Like [`Self::ask`], unless the core has lately asked for an entry that says as much.
+    #[inline]
+    pub fn ask_unless_recent(&self, core: usize, entry: (u64, Kind), now_us: u64) -> u64 {
+        lock(&self.outboxes[core].recent).round_for(entry, now_us, || self.ask(core))
     }
 
     pub fn finished(&self) -> u64 {

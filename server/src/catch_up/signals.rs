@@ -7,6 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use tokio::sync::watch;
 use windrow_engine::nonblocking::Doorbell;
 
+use super::now_us;
+
+/// A peer that follows the record asks again well within this time, or else is out of contact.
+const FOLLOWED_US: u64 = 2_000_000;
+
 /// Whether a new connection's requests wait until the peers have been asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Gate {
@@ -35,6 +40,8 @@ pub(super) struct Signals {
     gate: AtomicU8,
     /// A peer is out of contact.
     is_apart: AtomicBool,
+    /// Until then a peer may be reading the record's end, and so have no use for earlier entries.
+    followed_until_us: AtomicU64,
     /// When the node last returned from an outage, or 0.
     returned_us: AtomicU64,
     /// Requests may have waited in the node's sockets through that outage.
@@ -59,6 +66,7 @@ impl Signals {
             is_closed: AtomicBool::new(false),
             gate: AtomicU8::new(Gate::Open as u8),
             is_apart: AtomicBool::new(true),
+            followed_until_us: AtomicU64::new(0),
             returned_us: AtomicU64::new(0),
             had_queue: AtomicBool::new(false),
             asked_us: AtomicU64::new(0),
@@ -89,6 +97,9 @@ impl Signals {
         let Summary { gate, is_apart, returned_us, had_queue, asked_us, nodes } = summary;
         self.had_queue.store(had_queue, SeqCst);
         self.nodes.store(nodes, Relaxed);
+        if self.is_apart() {
+            self.note_followed(now_us());
+        }
         self.is_apart.store(is_apart, SeqCst);
         self.returned_us.store(returned_us, SeqCst);
         let was_asked_us = self.asked_us.swap(asked_us, SeqCst);
@@ -115,6 +126,15 @@ impl Signals {
     #[inline]
     pub fn is_apart(&self) -> bool {
         self.is_apart.load(SeqCst)
+    }
+
+    pub fn note_followed(&self, now_us: u64) {
+        self.followed_until_us.fetch_max(now_us + FOLLOWED_US, SeqCst);
+    }
+
+    #[inline]
+    pub fn is_followed(&self, now_us: u64) -> bool {
+        now_us < self.followed_until_us.load(SeqCst)
     }
 
     #[inline]

@@ -6,7 +6,7 @@
 use windrow_engine::nonblocking::Lookup;
 
 use super::{Call, Halt, Step};
-use crate::catch_up::{CatchUp, Entry, Kind, unix_seconds};
+use crate::catch_up::{CatchUp, Change, Entry, Kind, unix_seconds};
 use crate::protocol::{Command, Exptime, Reply, Retrieval, Storage, StoreMode};
 
 impl Call<'_, '_> {
@@ -52,6 +52,17 @@ impl Call<'_, '_> {
             key: step.request.command.key().map_or(&[], |key| key.of(self.input.bytes())),
             was_absent: step.lookup.as_ref().is_some_and(|lookup| !had_key(lookup)),
         };
-        self.output.round = catch_up.record(self.cx.core, entry).max(self.output.round);
+        let change = Change {
+            fingerprint: step.lookup.as_ref().map(Lookup::fingerprint),
+            is_invalidation: match step.request.command {
+                Command::Store(storage) => {
+                    !matches!(reply, Some(Reply::Stored(_))) || seconds_left(storage.exptime) == Some(0)
+                }
+                Command::Arithmetic(_) => false,
+                _ => !matches!(kind, Kind::Touch { .. }),
+            },
+            now_us: self.cx.now_us,
+        };
+        self.output.round = catch_up.record(self.cx.core, entry, change).max(self.output.round);
     }
 }

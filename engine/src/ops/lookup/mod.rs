@@ -115,6 +115,12 @@ impl Lookup {
         })
     }
 
+    /// 64 bits of the key's hash, which is keyed by the store's secret and the key space.
+    #[inline]
+    pub fn fingerprint(&self) -> u64 {
+        self.hash.place
+    }
+
     /// Lets it find an item that is [withheld](Self::is_withheld), when it is next resolved.
     pub fn reveal(&mut self) {
         self.sees_withheld = true;

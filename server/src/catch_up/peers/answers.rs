@@ -71,6 +71,7 @@ impl Peers {
             self.note_moment();
         }
         self.publish();
+        self.note_reach(id, asked, answer);
         let oldest = self.history.front().cloned();
         let peer = self.list.get(&id)?;
         let is_wanted = peer.generation == asked.generation && asked.question.from.is_some();
@@ -102,6 +103,17 @@ impl Peers {
             unix_seconds: answer.unix_seconds,
             reason_to_empty,
         })
+    }
+
+    /// A backlog's entries from after the return may be newer than any copy here.
+    fn note_reach(&mut self, id: u64, asked: Asked, answer: &Answer) {
+        let lately = self.moment_before(now_us());
+        let is_backlog = |peer: &&mut Peer| peer.duty == Duty::Backlog && !asked.is_deferred;
+        if let Some(peer) = self.list.get_mut(&id).filter(is_backlog)
+            && answer.end > Some(*peer.first_head.get_or_insert(answer.head))
+        {
+            peer.older_than = peer.older_than.take().into_iter().chain(lately).max_by_key(|it| it.at_us);
+        }
     }
 
     /// A peer that seemed to be down all along is waited for if another has seen it run since.
@@ -166,7 +178,10 @@ impl Peers {
             if peer.hides {
                 self.note_return(now, true);
             }
-        } else if has_returned && was_alone && was_silent && peer.duty != Duty::Backlog {
+        } else if peer.duty == Duty::Backlog && was_apart && known == Some(sender) {
+            // It has been running out of reach, so any of its entries may be from after the return.
+            peer.first_head = Some(Position::default());
+        } else if has_returned && was_silent && peer.duty != Duty::Backlog {
             // It may have stood in for this node, before or after an outage of its own.
             peer.owe_backlog(Some(Moment { at_us: now_us, mark: self.store.mark() }), true, false);
             peer.is_precaution = true;
@@ -179,6 +194,13 @@ impl Peers {
             peer.until_us = now_us + GRACE_US;
         }
         Some(false)
+    }
+
+    /// Notes that a peer's entries have made this node drop a copy.
+    pub fn note_drop(&mut self, id: u64) {
+        if let Some(peer) = self.list.get_mut(&id).filter(|peer| peer.duty == Duty::Grace) {
+            peer.stood_in_us = Some(now_us());
+        }
     }
 
     /// Notes that an answer has been acted on. Returns whether there is no more to ask for now.

@@ -2,11 +2,14 @@
 
 use super::{Outage, Peers};
 use crate::catch_up::now_us;
-use crate::catch_up::peer::Contact;
+use crate::catch_up::peer::{Contact, Moment};
 use crate::catch_up::stored::Duty;
 
 /// Peers that fall silent within this time of each other have not failed by chance.
 const TOGETHER_US: u64 = 3_000_000;
+
+/// Clients that have sent a peer this node's keys so lately may still have been at it.
+const STANDING_IN_US: u64 = 3_000_000;
 
 /// Why a link has failed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,7 +61,20 @@ impl Peers {
                 self.signals.note_news();
             }
         }
-        if peer.contact != before {
+        let has_changed = peer.contact != before;
+        if peer.duty == Duty::Grace
+            && peer.stood_in_us.is_some_and(|at_us| began_us < at_us + STANDING_IN_US)
+        {
+            tracing::warn!(
+                "clients were still sending this node's keys to {}, so the items are hidden until it \
+                 has told of its last changes",
+                peer.node.name
+            );
+            let now = Moment { at_us: now_us, mark: self.store.mark() };
+            peer.owe_backlog(Some(now.clone()), true, true);
+            self.note_return(now, false);
+        }
+        if has_changed {
             self.signals.note_news();
             self.check_isolation(now_us);
         }

@@ -136,8 +136,9 @@ fn prepare(instance: &Instance, parcel: Parcel, files: &[PathBuf]) -> Result<()>
     Ok(())
 }
 
+/// The inode's change time would not do, as a new hard link or owner moves it too.
 fn version_of(path: &Path) -> Option<(u64, u64, i64, i64)> {
-    path.metadata().ok().map(|found| (found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
+    path.metadata().ok().map(|found| (found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
 }
 
 /// Ends what cannot be handed over, while plain connections are still served.

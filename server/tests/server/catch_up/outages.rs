@@ -69,12 +69,16 @@ fn a_paused_node_catches_up_before_it_answers_what_has_waited_in_its_sockets() {
 
 /// Node 1 reaches the others, and they reach it, only through the relay.
 fn behind_a_relay(nodes: &[usize]) -> (Fleet, Relay) {
+    with_a_relay(nodes, |pair| pair.contains(&1))
+}
+
+fn with_a_relay(nodes: &[usize], is_between: fn([usize; 2]) -> bool) -> (Fleet, Relay) {
     let (mut fleet, relay) = (Fleet::new(), Relay::default());
     nodes
         .iter()
         .for_each(|&number| relay.forward(fleet.address(20 + number), fleet.address(number)));
     for &number in nodes {
-        let is_relayed = |other: usize| other != number && (other == 1 || number == 1);
+        let is_relayed = |other: usize| other != number && is_between([number, other]);
         let line = |&other: &usize| {
             format!("{}\n", fleet.address(if is_relayed(other) { 20 + other } else { other }))
         };
@@ -124,17 +128,50 @@ fn two_nodes_that_lose_each_other_keep_serving_and_both_catch_up() {
 }
 
 #[test]
-fn a_node_that_was_cut_off_catches_up_although_its_peer_has_restarted_meanwhile() {
-    let (mut fleet, relay) = behind_a_relay(&[1, 2]);
-    store(&mut fleet.node(1).client(), "deleted kept");
+fn a_node_that_has_lost_one_peer_catches_up_although_that_has_restarted_meanwhile() {
+    let (mut fleet, relay) = with_a_relay(&Fleet::NODES, |pair| !pair.contains(&3));
     relay.cut(true);
     await_stat(&mut fleet, 1, "peers_out_of_contact", 1);
+    store(&mut fleet.node(1).client(), "deleted kept");
     delete_on(&mut fleet, 2, "deleted");
     fleet.kill(2);
     fleet.start(2, "--cluster 2.list");
     relay.cut(false);
     let mut own = fleet.node(1).client();
     eventually("the stale copy is dropped", || hits(&mut own, "deleted kept") == "kept");
+}
+
+#[test]
+fn a_key_that_both_sides_change_before_the_returned_node_has_caught_up_is_dropped() {
+    let (mut fleet, relay) = behind_a_relay(&[1, 2]);
+    fleet.stop(1);
+    relay.cut(true);
+    fleet.start(1, "--cluster 1.list");
+    fleet.node(1).await_log("stay hidden until this node hears from");
+    let mut own = fleet.node(1).client();
+    store(&mut own, "both kept");
+    // A copy that is only a second older than a change may be its replica.
+    std::thread::sleep(Duration::from_millis(1500));
+    delete_on(&mut fleet, 2, "both");
+    relay.cut(false);
+    eventually("the stale copy is dropped", || hits(&mut own, "both kept") == "kept");
+}
+
+#[test]
+fn a_stand_in_that_fails_while_clients_still_use_it_is_waited_for() {
+    let mut fleet = pair("");
+    store(&mut fleet.node(1).client(), "first last untouched");
+    fleet.kill(1);
+    fleet.start(1, "");
+    fleet.await_caught_up(1);
+    delete_on(&mut fleet, 2, "first");
+    await_only(&mut fleet.node(1).client(), "first untouched", "untouched");
+    delete_on(&mut fleet, 2, "last");
+    fleet.kill(2);
+    await_stat(&mut fleet, 1, "peers_out_of_contact", 1);
+    assert_eq!(hits(&mut fleet.node(1).client(), "last untouched"), "");
+    fleet.start(2, "");
+    await_only(&mut fleet.node(1).client(), "last untouched", "untouched");
 }
 
 #[test]

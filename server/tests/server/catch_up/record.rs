@@ -1,5 +1,9 @@
 //! The record of changes: what it survives, its bounds, and its gaps.
 
+use std::time::Duration;
+
+use rustix::process::Signal;
+
 use super::{await_only, await_stat, delete_on, hits, pair, store};
 use crate::support::{Client, Fleet, eventually};
 
@@ -41,6 +45,26 @@ fn a_neighbours_crashes_and_resize_lose_nothing_of_its_record() {
     assert_eq!(fleet.node(2).client().stat("devices"), 2);
     fleet.start(1, flags);
     await_only(&mut fleet.node(1).client(), &all, "untouched");
+}
+
+#[test]
+fn a_change_that_a_stand_in_took_just_before_its_crash_counts() {
+    for (flags, change) in [("consistent", "set"), ("consistent", "delete"), ("periodic", "delete")] {
+        let flags = format!("--durability {flags}");
+        let mut fleet = pair(&flags);
+        store(&mut fleet.node(1).client(), "changed untouched");
+        // The stand-in must have got over the start, and has no time to notice the outage.
+        std::thread::sleep(Duration::from_millis(2100));
+        let mut stand_in = fleet.node(2).client();
+        fleet.node(1).signal(Signal::STOP);
+        match change {
+            "set" => store(&mut stand_in, "changed"),
+            _ => assert_eq!(stand_in.ask("delete changed"), "NOT_FOUND"),
+        }
+        [2, 1].into_iter().for_each(|number| fleet.kill(number));
+        [2, 1].into_iter().for_each(|number| fleet.start(number, &flags));
+        await_only(&mut fleet.node(1).client(), "changed untouched", "untouched");
+    }
 }
 
 #[test]
