@@ -65,6 +65,11 @@ fn medians(scenario: &Value, field: &str) -> Vec<Option<f64>> {
 }
 
 #[test]
+fn an_encrypted_store_is_compared_with_one_in_the_clear() {
+    compare(&[], "encryption").iter().for_each(|one| assert_eq!(list(&one["figures"]).len(), 2));
+}
+
+#[test]
 fn a_neighbour_is_held_to_its_limit() {
     for scenario in compare(&[], "neighbour") {
         assert!(number(&scenario["figures"][2]["value"]) < 5500.0, "{scenario}");

@@ -37,9 +37,10 @@ pub use api::db::{Db, Handle, Keys, Swap};
 pub use base::config::{Config, Durability};
 pub use base::device_spec::{DeviceSpec, KernelBackend, parse_size};
 pub use base::error::{Error, Result};
+pub use base::key::EncryptionKey;
 pub use base::limits::KEY_BYTES_MAX;
 pub use base::stats::Stats;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub use format::fuzzing;
 pub use format::record::VALUE_BYTES_MAX;
 

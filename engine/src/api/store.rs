@@ -105,6 +105,11 @@ impl Store {
         value_bytes_max(self.state.drives().iter().map(Drive::geometry))
     }
 
+    /// Whether it was opened with [`Config::key`].
+    pub fn is_encrypted(&self) -> bool {
+        self.state.keyring().is_some()
+    }
+
     /// The way to manage its tenants, if it was opened with [`Config::tenants`].
     pub fn tenants(&self) -> Option<TenantAdmin<'_>> {
         TenantAdmin::new(&self.state)

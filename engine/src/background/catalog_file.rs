@@ -7,7 +7,8 @@ use super::flusher::write_buffer;
 use crate::device::Operation;
 use crate::device::io::Io;
 use crate::format::BLOCK_BYTES;
-use crate::format::catalog::{address, capacity_bytes, decode, encode, stated_bytes};
+use crate::format::catalog::{Stored, address, capacity_bytes, encode, stated_bytes};
+use crate::format::cipher::Cipher;
 use crate::format::superblock::Superblock;
 use crate::log::superblock::flush;
 use crate::state::context::DriveContext;
@@ -19,11 +20,37 @@ const PIECE_BYTES: usize = 64 << 10;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct CatalogFile([u64; 2]);
 
+/// What a drive has in place of one copy.
+pub(crate) enum CatalogCopy {
+    /// `is_outdated` if it must be written again with the master key that is in use.
+    Readable {
+        catalog: Catalog,
+        is_outdated: bool,
+    },
+    /// It is encrypted with a key that was not given.
+    Locked {
+        version: u64,
+    },
+    Damaged,
+}
+
 impl CatalogFile {
-    /// Reads a drive's two copies. A damaged or unreadable copy is returned as none.
-    pub async fn read(io: &Io, superblock: &Superblock) -> (Self, [Option<Catalog>; 2]) {
-        let copies = [read_copy(io, superblock, 0).await, read_copy(io, superblock, 1).await];
-        (Self(copies.each_ref().map(|copy| copy.as_ref().map_or(0, |copy| copy.version))), copies)
+    /// Reads a drive's two copies. `masters` are the keys to try, of which the first is in use. None
+    /// among them stands for a copy in the clear.
+    pub async fn read(
+        io: &Io,
+        superblock: &Superblock,
+        masters: &[Option<&Cipher>],
+    ) -> (Self, [CatalogCopy; 2]) {
+        let read = async |copy| {
+            read_copy(io, superblock, copy, masters).await.unwrap_or(CatalogCopy::Damaged)
+        };
+        let copies = [read(0).await, read(1).await];
+        let version = |copy: &CatalogCopy| match copy {
+            CatalogCopy::Readable { catalog, .. } => catalog.version,
+            _ => 0,
+        };
+        (Self(copies.each_ref().map(version)), copies)
     }
 
     /// Makes the current catalog durable in both copies, unless they already have it. The older
@@ -37,7 +64,8 @@ impl CatalogFile {
         let first = usize::from(self.0[1] < self.0[0]);
         for copy in [first, 1 - first] {
             let start = address(drive.geometry(), copy);
-            let mut bytes = encode(version, &entries, drive.salt(), start);
+            let master = cx.store().keyring().map(|keyring| &keyring.master);
+            let mut bytes = encode((version, &entries), master, drive.salt(), start);
             bytes.resize(bytes.len().next_multiple_of(BLOCK_BYTES), 0);
             drive.writes().budget().spend(bytes.len());
             for (piece, offset) in bytes.chunks(PIECE_BYTES).zip((start.0..).step_by(PIECE_BYTES)) {
@@ -53,17 +81,26 @@ impl CatalogFile {
 }
 
 /// A copy that has never been written is an empty list.
-async fn read_copy(io: &Io, superblock: &Superblock, copy: usize) -> Option<Catalog> {
+async fn read_copy(
+    io: &Io,
+    superblock: &Superblock,
+    copy: usize,
+    masters: &[Option<&Cipher>],
+) -> Option<CatalogCopy> {
     let start = address(&superblock.geometry, copy);
     let mut bytes = io.fetch(start, BLOCK_BYTES).await.ok()?.to_vec();
     let Some(stated) = stated_bytes(&bytes, superblock.salt) else {
-        return Some(Catalog::default());
+        return Some(CatalogCopy::Readable { catalog: Catalog::default(), is_outdated: false });
     };
     let end = stated.next_multiple_of(BLOCK_BYTES).min(capacity_bytes(&superblock.geometry));
     while bytes.len() < end {
         let piece = io.fetch(start.plus(bytes.len()), PIECE_BYTES.min(end - bytes.len()));
         bytes.extend_from_slice(&piece.await.ok()?);
     }
-    let (version, entries) = decode(&bytes, superblock.salt, start)?;
-    Some(Catalog { version, entries })
+    let stored @ Stored { version, .. } = &Stored::decode(&bytes, superblock.salt, start)?;
+    let readable = masters.iter().enumerate().find_map(|(number, &master)| {
+        let catalog = Catalog { version: *version, entries: stored.entries(master)? };
+        Some(CatalogCopy::Readable { catalog, is_outdated: number > 0 })
+    });
+    readable.or(stored.is_encrypted.then_some(CatalogCopy::Locked { version: *version }))
 }

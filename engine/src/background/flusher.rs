@@ -16,6 +16,7 @@ use crate::base::task::until;
 use crate::device::Buffer;
 use crate::format::Generation;
 use crate::format::journal::{Item, JournalRoot, RoundBuffer, TenantFloor};
+use crate::format::secret::Secret;
 use crate::format::superblock::{Root, SUPERBLOCK_BYTES, State};
 use crate::log::Scope;
 use crate::log::group_commit::Round;
@@ -280,6 +281,10 @@ impl<'a> Flusher<'a> {
             store.config().served_until_ms.map_or(reading, |ms| reading.backdated(ms));
         superblock.id_ceiling = drive.ids().next_ceiling(superblock.state == State::Stopped);
         superblock.root = Root::Journal(JournalRoot::clone(&self.journal.root));
+        // A new master key reaches the superblock only after the catalog.
+        if let Some(keyring) = store.keyring() {
+            superblock.secret = Secret::Wrapped(keyring.wrapped.clone());
+        }
         self.file.write(cx.io(), drive.device(), &mut self.buffer).await?;
         drive.ids().note_durable(self.file.superblock.id_ceiling);
         cx.core().stay_awake();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::base::device_spec::{DeviceSpec, KernelBackend};
 use crate::base::error::{Error, Result};
+use crate::base::key::EncryptionKey;
 
 /// A drive that takes no changes still writes 0.66 GiB of superblocks a day.
 const WRITE_BUDGET_BYTES_MIN: u64 = 1 << 30;
@@ -64,12 +65,19 @@ pub struct Config {
     /// Whether the store is shared out among [tenants](crate::tenants). A [`Db`](crate::Db) has
     /// none.
     pub tenants: bool,
+    /// The master key of an encrypted store. A new store is encrypted if there is one, and
+    /// [`tools::encrypt`](crate::tools::encrypt) converts one that is not.
+    pub key: Option<EncryptionKey>,
+    /// The master key that `key` replaces. It is no longer needed once the store has been ready.
+    pub old_key: Option<EncryptionKey>,
     /// Keeps the index where it outlasts an `exec`, so that a
     /// [handover](crate::nonblocking::Store::hand_over) need not rebuild it.
     pub hands_over: bool,
     /// Set for an offline tool. The store's tenants are loaded if it has any, and quotas evict
     /// nothing.
     pub(crate) is_tool: bool,
+    /// Set while a store is converted: the segments of lower generations are rewritten, encrypted.
+    pub(crate) encrypts_below: Option<u64>,
     /// When the store last served. A tool writes this time into superblocks, so that running the
     /// tool does not reset the downtime that `discard_after` measures.
     pub(crate) served_until_ms: Option<u64>,
@@ -125,8 +133,11 @@ impl Config {
             start_empty: false,
             discard_after: None,
             tenants: false,
+            key: None,
+            old_key: None,
             hands_over: false,
             is_tool: false,
+            encrypts_below: None,
             served_until_ms: None,
             resizing: None,
             resized_entries_max: usize::MAX,

@@ -68,6 +68,19 @@ pub enum Error {
     )]
     DamagedRoot(String),
 
+    /// The store is encrypted, and the key is missing or wrong.
+    #[error(
+        "{device} holds an encrypted store, and {}; it was left untouched. Give its key with \
+         --key-file, and after a change of keys the one before with --old-key-file",
+        if *has_key { "the key does not open it" } else { "no key was given" }
+    )]
+    Locked {
+        /// The device's name.
+        device: String,
+        /// Whether a key was tried.
+        has_key: bool,
+    },
+
     /// The size asked for is not the store's.
     #[error(
         "{device} holds a store of {stored_bytes} bytes, but its size is given as {given_bytes} \

@@ -8,6 +8,7 @@ pub mod error;
 pub mod failpoint;
 pub mod hash;
 pub mod ids;
+pub mod key;
 pub mod limits;
 pub mod memory;
 pub mod memory_file;

@@ -100,7 +100,7 @@ pub(super) fn read(
     let body = body.get(..value.end.div_ceil(WORD_BYTES))?;
     let mut bytes = hold(body.len() * WORD_BYTES);
     load(body, bytes.as_chunks_mut().0);
-    Some(Contents { header, bytes, key: 0..key_bytes, value: Some(value) })
+    Some(Contents { header, bytes, key: 0..key_bytes, value: Some(value), is_opaque: false })
 }
 
 fn words(shape: u32, value_bytes: usize) -> usize {

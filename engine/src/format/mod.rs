@@ -9,8 +9,9 @@
 pub(crate) mod block;
 pub(crate) mod catalog;
 mod checksum;
+pub(crate) mod cipher;
 pub(crate) mod compression;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod geometry;
 pub(crate) mod journal;
@@ -18,6 +19,7 @@ pub(crate) mod manifest;
 pub(crate) mod membership;
 pub(crate) mod note;
 pub(crate) mod record;
+pub(crate) mod secret;
 pub(crate) mod summary;
 pub(crate) mod superblock;
 pub(crate) mod version_1;

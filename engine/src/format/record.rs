@@ -5,8 +5,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Binding;
 use super::checksum::crc;
+use super::cipher::RECORD_PREFIX_BYTES;
 use super::manifest::Chunks;
 use crate::base::clock::Expiry;
+use crate::base::hash::KeyHash;
 use crate::base::ids::TenantId;
 use crate::base::limits::KEY_BYTES_MAX;
 
@@ -18,12 +20,13 @@ pub const VALUE_BYTES_MAX: u64 = 512 << 20;
 pub(crate) const ALIGN_BYTES: usize = 8;
 /// Enough bytes to hold any record's header and key, and the whole manifest of a large value.
 pub(crate) const PREFIX_BYTES_MAX: usize =
-    (HEADER_BYTES + SERIAL_BYTES + KEY_BYTES_MAX + size_of::<Chunks>())
+    (HEADER_BYTES + SERIAL_BYTES + RECORD_PREFIX_BYTES + KEY_BYTES_MAX + size_of::<Chunks>())
         .next_multiple_of(ALIGN_BYTES);
 
 const MARKS: u8 = 0b11;
 const HAS_SERIAL: u32 = 1 << 30;
-const IS_NOTE: u32 = 1 << 31;
+/// In a record of kind 3 this bit means a note, and in any other that it is encrypted.
+const IS_NOTE_OR_ENCRYPTED: u32 = 1 << 31;
 const SERIAL_BYTES: usize = size_of::<u64>();
 pub(super) const HEADER_BYTES: usize = size_of::<RawHeader>();
 
@@ -64,7 +67,7 @@ struct RawHeader {
     expiry: U32,
     /// From the low end: the value's length (17 bits), the key's (8), the kind (2), marks (2),
     /// whether the value is compressed (1), whether a serial number follows (1), whether it is a
-    /// note (1).
+    /// note or encrypted (1).
     shape: U32,
     tenant: U16,
 }
@@ -82,6 +85,7 @@ pub(crate) struct RecordHeader {
     pub key_bytes: u8,
     pub marks: u8,
     pub compressed: bool,
+    pub is_encrypted: bool,
     /// The value's stored length, after any compression.
     pub value_bytes: u32,
     pub value_crc: u32,
@@ -99,6 +103,7 @@ impl RecordHeader {
             flags: 0,
             marks: 0,
             compressed: false,
+            is_encrypted: false,
             expiry: Expiry::NEVER,
             key_bytes: key.len() as u8,
             value_bytes: value.len() as u32,
@@ -106,11 +111,19 @@ impl RecordHeader {
         }
     }
 
+    /// For another value of the same length.
+    pub fn with_value(self, value: &[u8]) -> Self {
+        Self { value_crc: crc(value), ..self }
+    }
+
     /// A header with the lengths, kind, marks and compression bit from `shape`. Its other fields are
     /// zero.
     pub fn of_shape(shape: u32) -> Self {
+        let is_special = shape & IS_NOTE_OR_ENCRYPTED != 0;
+        let kind = Kind::from_low_bits((shape >> 25).into(), is_special);
         Self {
-            kind: Kind::from_low_bits((shape >> 25).into(), shape & IS_NOTE != 0),
+            kind,
+            is_encrypted: is_special && kind != Kind::Note,
             tenant: TenantId::NONE,
             serial: 0,
             cas: 0,
@@ -131,7 +144,7 @@ impl RecordHeader {
             | u32::from(self.marks & MARKS) << 27
             | u32::from(self.compressed) << 29
             | if self.serial == 0 { 0 } else { HAS_SERIAL }
-            | if self.kind == Kind::Note { IS_NOTE } else { 0 }
+            | if self.kind == Kind::Note || self.is_encrypted { IS_NOTE_OR_ENCRYPTED } else { 0 }
     }
 
     pub fn has_serial(shape: u32) -> bool {
@@ -187,14 +200,26 @@ impl RecordHeader {
         self.value_range().end.next_multiple_of(ALIGN_BYTES)
     }
 
-    /// The key, in the bytes that this was decoded from.
+    /// The key as stored, in the bytes that this was decoded from. An encrypted one has a prefix.
     pub fn key<'a>(&self, record: &'a [u8]) -> &'a [u8] {
         &record[self.key_range()]
     }
 
     pub fn key_range(&self) -> std::ops::Range<usize> {
         let start = HEADER_BYTES + if self.serial == 0 { 0 } else { SERIAL_BYTES };
-        start..start + usize::from(self.key_bytes)
+        let prefix_bytes = usize::from(self.is_encrypted) * RECORD_PREFIX_BYTES;
+        start..start + prefix_bytes + usize::from(self.key_bytes)
+    }
+
+    /// Where the key is, without any prefix.
+    pub fn bare_key_range(&self) -> std::ops::Range<usize> {
+        self.value_start() - usize::from(self.key_bytes)..self.value_start()
+    }
+
+    /// The hash of the item's key, if the record is encrypted.
+    pub fn stated_hash(&self, record: &[u8]) -> Option<KeyHash> {
+        let bytes = self.key(record).first_chunk().filter(|_| self.is_encrypted);
+        bytes.copied().map(KeyHash::from_bytes)
     }
 
     /// The value, if all of it is there and sound.

@@ -10,6 +10,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 use super::checksum::crc;
 use super::journal::{JournalPosition, JournalRoot};
 use super::membership::{self, Membership};
+use super::secret::{Secret, WRAPPED_BYTES, Wrapped};
 use super::{Address, BLOCK_BYTES, Generation, Geometry, Salt, SegmentId, version_1};
 use crate::base::clock::{Expiry, Now, Reading};
 
@@ -23,6 +24,7 @@ const LABEL_MAGIC: [u8; 8] = *b"windrow>";
 pub(super) const CHECKED_FROM: usize = 12;
 
 /// A new superblock's contents all lie in its first sector, so a power cut cannot tear a format.
+/// Wrapped secrets do not, and so come with a second write.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Raw {
@@ -30,6 +32,7 @@ struct Raw {
     crc: U32,
     version: U32,
     salt: U64,
+    /// The secret of the key hash, or if that is wrapped the store's id.
     secret: [u8; 16],
     size_bytes: U64,
     segment_bytes: U32,
@@ -53,6 +56,8 @@ struct RawJournal {
     /// Those that are not in use are zero.
     segments: [U32; JournalRoot::SEGMENTS_MAX],
     migrated_at: U32,
+    is_encrypted: u8,
+    wrapped: [u8; WRAPPED_BYTES],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -85,8 +90,8 @@ pub(crate) enum Root {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Superblock {
     pub salt: Salt,
-    /// The key for the keyed hash of client keys.
-    pub secret: [u8; 16],
+    /// It is in the clear in format 1.
+    pub secret: Secret,
     pub geometry: Geometry,
     /// Counts writes of the superblock.
     pub counter: u64,
@@ -119,7 +124,7 @@ impl Superblock {
     /// The superblock of an empty drive.
     pub fn new(
         salt: Salt,
-        secret: [u8; 16],
+        secret: Secret,
         geometry: Geometry,
         membership: Membership,
         now: Now,
@@ -163,6 +168,10 @@ impl Superblock {
                 (raw.generation, raw.offset) = (flushed.generation.0.into(), flushed.offset.into());
                 raw.segments.iter_mut().zip(segments).for_each(|(raw, id)| raw.set(id.0));
                 raw.migrated_at.set(*migrated_at);
+                if let Some(wrapped) = self.secret.wrapped() {
+                    raw.is_encrypted = 1;
+                    raw.wrapped.copy_from_slice(&wrapped.message);
+                }
                 raw.write_to_prefix(back).expect("it fits the block");
                 anchor.0.into()
             }
@@ -176,7 +185,10 @@ impl Superblock {
             crc: 0.into(),
             version: self.version().into(),
             salt: self.salt.0.into(),
-            secret: self.secret,
+            secret: match &self.secret {
+                Secret::Clear(secret) => *secret,
+                Secret::Wrapped(wrapped) => wrapped.id,
+            },
             size_bytes: self.geometry.size_bytes.into(),
             segment_bytes: self.geometry.segment_bytes.into(),
             partitions: self.geometry.partitions.into(),
@@ -274,7 +286,12 @@ impl Superblock {
         let states = [State::Stopped, State::Running, State::RunningVolatile, State::Stale];
         Some(Self {
             salt: Salt(raw.salt.get()),
-            secret: raw.secret,
+            secret: match RawJournal::ref_from_prefix(rest).ok()? {
+                (more, _) if raw.version.get() == VERSION && more.is_encrypted != 0 => {
+                    Secret::Wrapped(Wrapped { id: raw.secret, message: more.wrapped.into() })
+                }
+                _ => Secret::Clear(raw.secret),
+            },
             geometry,
             counter: raw.counter.get(),
             id_ceiling: raw.id_ceiling.get(),

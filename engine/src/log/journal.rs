@@ -1,6 +1,7 @@
 //! Writes a drive's journal, and reads it back after a stop or a crash.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::segment_scanner::read_around_errors;
@@ -81,6 +82,22 @@ impl Journal {
         }
         self.head.offset += done as u32;
         Ok(done)
+    }
+
+    /// What the two checkpoints take, which after a clean stop is all that counts. None if one of
+    /// them cannot be read.
+    pub async fn checkpoints(&self, io: &Io) -> Option<Vec<Range<u64>>> {
+        let mut ranges = Vec::new();
+        for half in [0, 1] {
+            let (header, mut offset) = (HalfReader::new(self, io, half).header(0).await?, 0);
+            while offset < header.round_bytes.min(self.half_bytes()) {
+                let (address, room) = self.root.locate(&self.geometry, half, offset);
+                let bytes = room.min(header.round_bytes - offset);
+                ranges.push(address.0..address.plus(bytes).0);
+                offset += bytes;
+            }
+        }
+        Some(ranges)
     }
 
     /// Passes the items of the last checkpoint and of the rounds after it to `each`. Returns false

@@ -7,6 +7,7 @@ pub mod entry_reader;
 pub mod group_commit;
 pub mod id_lease;
 pub mod journal;
+pub mod keyring;
 pub mod ownership;
 mod pair;
 mod record;

@@ -12,8 +12,8 @@ pub(crate) struct Record<'a> {
     /// The hash of the item's key, even if the record is a chunk.
     pub hash: KeyHash,
     pub header: RecordHeader,
+    /// The key and the value as stored, after any compression and encryption.
     pub key: &'a [u8],
-    /// The value as stored, after any compression.
     pub value: &'a [u8],
     /// The chunks, if this is the manifest of a large value.
     pub chunks: Option<Chunks>,

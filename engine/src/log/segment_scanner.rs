@@ -114,6 +114,7 @@ impl<'a> SegmentScanner<'a> {
         let header = RecordHeader::decode(record, binding)
             .filter(|header| header.size_bytes() <= record.len())?;
         let hash = match header.kind {
+            _ if header.is_encrypted => header.stated_hash(record)?,
             Kind::Value | Kind::Large => self.hasher.hash(header.tenant, header.key(record)),
             Kind::Note => Note::hash_in(&header),
             Kind::Version1Tombstone if header.expiry == Expiry::NEVER => {

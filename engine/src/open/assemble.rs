@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::catalog::newest_catalog;
 use super::discovery::StoreDevice;
 use super::inheritance::{Inherited, Snapshot};
 use super::memory_plan::{MemoryPlan, write_pool_bytes};
 use super::provision::Provisioner;
 use super::quorum::Quorum;
+use super::unlock::unlock;
 use crate::background::Background;
-use crate::background::catalog_file::CatalogFile;
 use crate::background::recovery::{Recorded, Recovery, Stored};
 use crate::base::clock::{Clock, Now};
 use crate::base::config::Config;
@@ -17,21 +18,24 @@ use crate::base::error::Error;
 use crate::base::error::{Doing, Result};
 use crate::base::hash::Hasher;
 use crate::base::ids::TenantId;
+use crate::base::limits::TENANTS_MAX;
 use crate::base::memory_file::MemoryFile;
 use crate::cache::HotCache;
 use crate::device::Pool;
 use crate::device::host::Host;
 use crate::device::io::{Scheduler, Tolerance};
+use crate::format::Geometry;
+use crate::format::cipher::Cipher;
 use crate::format::journal::TenantFloor;
+use crate::format::secret::HashSecret;
 use crate::format::superblock::{State, Superblock};
-use crate::format::{Geometry, catalog};
 use crate::index::{Index, IndexMemory};
 use crate::log::ownership::HEARTBEAT_US;
 use crate::log::write_budget::WriteBudget;
 use crate::state::cores::Cores;
 use crate::state::drive::{Allowance, Drive, StoreWide};
 use crate::state::store::{Routing, StoreState};
-use crate::state::tenant::{Capacity, Catalog, SavedTenants, Tenants};
+use crate::state::tenant::{Capacity, SavedTenants, Tenants};
 
 /// A store that has yet to recover.
 pub(crate) struct Assembled {
@@ -51,7 +55,9 @@ pub(crate) fn assemble(
     let Quorum { drives: devices, missing, ids } = quorum;
     let superblocks: Vec<_> = devices.iter().map(|drive| &drive.file.superblock).collect();
     let geometries: Vec<_> = superblocks.iter().map(|superblock| superblock.geometry).collect();
-    let (catalog, catalog_files) = newest_catalog(config, &devices, host)?;
+    let (hash_secret, keyring) = unlock(config, devices.iter().map(StoreDevice::secret))?;
+    let (catalog, catalog_files) =
+        newest_catalog((config, keyring.as_ref()), &devices, &ids, host)?;
     let has_tenants = config.tenants || !catalog.entries.is_empty();
     if has_tenants && !config.tenants && !config.is_tool {
         return Err(Error::Invalid(
@@ -60,7 +66,8 @@ pub(crate) fn assemble(
     }
     let overhead_bytes =
         devices.iter().map(|drive| drive.device.info().overhead_bytes).sum::<usize>()
-            + if has_tenants { Tenants::MEMORY_BYTES } else { 0 };
+            + if has_tenants { Tenants::MEMORY_BYTES } else { 0 }
+            + if has_tenants && keyring.is_some() { TENANTS_MAX * Cipher::MEMORY_BYTES } else { 0 };
     let plan = MemoryPlan::new(config, &geometries, overhead_bytes, has_tenants)?;
     let read_journal = |StoreDevice { device, file, .. }: &StoreDevice| {
         let provisioner = Provisioner::new(&**device, host)?;
@@ -88,7 +95,7 @@ pub(crate) fn assemble(
         tenants.advance(clock.seconds());
         Arc::new(tenants)
     });
-    let store_wide = StoreWide { ids, clock, tenants };
+    let store_wide = StoreWide { ids, clock, tenants, keyring: keyring.map(Arc::new) };
     let cores = Cores::new(config.cores).doing(|| "make an event descriptor".to_owned())?;
 
     let (mut drives, mut indexes) = (Vec::new(), indexes.into_iter());
@@ -118,7 +125,7 @@ pub(crate) fn assemble(
     }
     let queues = (0..config.cores).map(|core| new_queues(config, &plan, &drives, &cores, core));
     let queues = queues.collect::<Result<_>>()?;
-    let routing = routing(config, &superblocks, missing);
+    let routing = routing((config, &hash_secret), &superblocks, missing);
     let hot_cache = HotCache::new(plan.hot_bytes_max, plan.shared_bytes)
         .doing(|| "allocate the hot cache (lower the memory limit)".to_owned())?;
     let mut snapshots = snapshot.into_iter().flat_map(|all| all.drives);
@@ -192,8 +199,12 @@ fn resume_clock(superblocks: &[&Superblock], now: Now) -> Clock {
     Clock::new(resumed.max_by_key(|reading| reading.store_ms).expect("a store has a drive"), now)
 }
 
-fn routing(config: &Config, superblocks: &[&Superblock], missing_drives: usize) -> Routing {
-    let Superblock { secret, membership, .. } = superblocks[0];
+fn routing(
+    (config, secret): (&Config, &HashSecret),
+    superblocks: &[&Superblock],
+    missing_drives: usize,
+) -> Routing {
+    let membership = &superblocks[0].membership;
     let holder = |share| superblocks.iter().position(|one| one.salt == membership.holder(share));
     Routing {
         hasher: Hasher::new(secret, config.tag_mask),
@@ -218,40 +229,4 @@ fn newest_floors(
         *known = TenantFloor { serial: known.serial.max(floor.serial), ..latest };
     }
     floors
-}
-
-/// The newest catalog on any of the drives, and the versions of each drive's copies.
-fn newest_catalog(
-    config: &Config,
-    drives: &[StoreDevice],
-    host: &dyn Host,
-) -> Result<(Catalog, Vec<CatalogFile>)> {
-    let (mut newest, mut files, mut damaged) = (Catalog::default(), Vec::new(), None);
-    for StoreDevice { device, file, spec } in drives {
-        let (catalog_file, copies) = Provisioner::new(&**device, host)?
-            .read_with(async |io| CatalogFile::read(io, &file.superblock).await);
-        // The second copy is not touched until the first is durable, so a crash cannot damage both.
-        damaged = damaged.or(copies.iter().all(Option::is_none).then_some(spec));
-        files.push(catalog_file);
-        newest = copies
-            .into_iter()
-            .flatten()
-            .fold(newest, |a, b| if b.version > a.version { b } else { a });
-    }
-    if let Some(spec) = damaged.filter(|_| newest.version == 0 && !config.accept_damage) {
-        return Err(Error::Invalid(format!(
-            "the list of tenants on {spec} is damaged or unreadable; restore it, or give up the \
-             tenants with --accept-damage"
-        )));
-    }
-    let is_small = |drive: &&StoreDevice| {
-        catalog::capacity_bytes(&drive.file.superblock.geometry)
-            < catalog::size_bytes(&newest.entries)
-    };
-    if let Some(StoreDevice { spec, .. }) = drives.iter().find(is_small) {
-        return Err(Error::Invalid(format!(
-            "{spec} has no room for the list of tenants; use a larger drive"
-        )));
-    }
-    Ok((newest, files))
 }

@@ -10,13 +10,16 @@ use crate::base::error::{Error, Result};
 use crate::base::limits::DRIVES_MAX;
 use crate::device::host::Host;
 use crate::device::{Access, Device};
+use crate::format::cipher::Cipher;
 use crate::format::membership::Membership;
+use crate::format::secret::{Secret, Unwrapped};
 use crate::format::superblock::Superblock;
 use crate::format::{Geometry, Salt};
 use crate::log::ownership::QUIET;
 use crate::log::superblock::SuperblockFile;
 use crate::open::memory_plan::{MemoryPlan, open_options};
 use crate::open::provision::{Overwritten, Provisioner, plan};
+use crate::open::unlock::unlock;
 
 /// A device that holds part of the store.
 #[derive(Clone)]
@@ -24,6 +27,12 @@ pub(crate) struct StoreDevice {
     pub spec: DeviceSpec,
     pub device: Arc<dyn Device>,
     pub file: SuperblockFile,
+}
+
+impl StoreDevice {
+    pub fn secret(&self) -> (&DeviceSpec, &Secret) {
+        (&self.spec, &self.file.superblock.secret)
+    }
 }
 
 /// A device that holds no part of a store that has ever run.
@@ -61,19 +70,24 @@ impl<'a> Discovery<'a> {
         let never_run = superblocks().next().filter(|_| access == Access::Read);
         let has_run = superblocks().find(|(_, superblock)| superblock.has_run());
         let Some((first, Superblock { secret, .. })) = has_run.or(never_run) else {
+            // Formatting them anew without their key would quietly give a store in the clear.
+            let secrets = superblocks().map(|(spec, superblock)| (spec, &superblock.secret));
+            for drive in secrets.filter(|(_, secret)| secret.wrapped().is_some()) {
+                unlock(config, std::iter::once(drive))?;
+            }
             return Ok(discovery);
         };
+        let id = secret.store_id();
         if let Some((other, _)) = superblocks()
-            .find(|(_, superblock)| superblock.has_run() && superblock.secret != *secret)
+            .find(|(_, superblock)| superblock.has_run() && superblock.secret.store_id() != id)
         {
             return Err(Error::Invalid(format!(
                 "{first} and {other} belong to different stores; leave one out, or erase it with \
                  `windrow format --force`"
             )));
         }
-        let secret = *secret;
         let belongs = |candidate: &mut Candidate| {
-            candidate.stored.as_ref().is_some_and(|file| file.superblock.secret == secret)
+            candidate.stored.as_ref().is_some_and(|file| file.superblock.secret.store_id() == id)
         };
         for Candidate { spec, device, stored } in discovery.candidates.extract_if(.., belongs) {
             let (device, file) = device.zip(stored).expect("its superblock was read");
@@ -89,6 +103,7 @@ impl<'a> Discovery<'a> {
             }
             discovery.members.push(StoreDevice { spec, device, file });
         }
+        unlock(config, discovery.members.iter().map(StoreDevice::secret))?;
         Ok(discovery)
     }
 
@@ -108,6 +123,13 @@ impl<'a> Discovery<'a> {
         discovery.check_quiet()?;
         discovery.candidates.iter_mut().for_each(|candidate| candidate.stored = None);
         Ok(discovery)
+    }
+
+    /// The candidates' devices. A file that does not exist has none.
+    pub fn into_devices(
+        self,
+    ) -> impl Iterator<Item = (DeviceSpec, Option<Arc<dyn Device>>)> + use<> {
+        self.candidates.into_iter().map(|candidate| (candidate.spec, candidate.device))
     }
 
     /// Refuses a size that is not the drive's.
@@ -175,7 +197,7 @@ impl<'a> Discovery<'a> {
         }
         let (secret, membership) = match self.members.first() {
             Some(StoreDevice { file, .. }) => (
-                file.superblock.secret,
+                file.superblock.secret.clone(),
                 Membership { epoch: 0, promised: 0, ..file.superblock.membership.clone() },
             ),
             None => {
@@ -183,15 +205,23 @@ impl<'a> Discovery<'a> {
                     u128::from(self.host.random()?) << 64 | u128::from(self.host.random()?);
                 let sizes: Vec<_> =
                     drives.iter().map(|(salt, geometry)| (*salt, geometry.size_bytes)).collect();
-                (secret.to_le_bytes(), Membership::new(&sizes))
+                let (secret, master) =
+                    (secret.to_le_bytes(), self.config.key.as_ref().map(Cipher::new));
+                let wrapped = master.map(|master| Unwrapped::new(secret, false).wrap(&master));
+                (wrapped.map_or(Secret::Clear(secret), Secret::Wrapped), Membership::new(&sizes))
             }
         };
         for (Candidate { spec, device, .. }, (salt, geometry)) in
             std::mem::take(&mut self.candidates).into_iter().zip(drives)
         {
             let device = device.map_or_else(|| self.open(&spec, Access::Create), Ok)?;
-            let superblock =
-                Superblock::new(salt, secret, geometry, membership.clone(), self.host.now());
+            let superblock = Superblock::new(
+                salt,
+                secret.clone(),
+                geometry,
+                membership.clone(),
+                self.host.now(),
+            );
             let file = Provisioner::claim(&*device, self.host)?.format(superblock)?;
             self.members.push(StoreDevice { spec, device, file });
         }

@@ -7,9 +7,11 @@
 //!   superblocks      (placement.rs)
 //! ```
 //!
+//! `unlock.rs` opens the secrets of an encrypted store, and `catalog.rs` finds the list of tenants.
 //! `inheritance.rs` leads a store that is taken over from a running one through the same steps.
 
 pub mod assemble;
+mod catalog;
 pub mod discovery;
 pub mod inheritance;
 pub mod memory_plan;
@@ -17,3 +19,4 @@ pub mod outline;
 pub mod placement;
 pub mod provision;
 pub mod quorum;
+pub mod unlock;

@@ -3,11 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use super::memory_plan::MemoryPlan;
+use super::unlock::unlock;
 use crate::base::config::Config;
 use crate::base::device_spec::DeviceSpec;
 use crate::base::error::{Error, Result};
 use crate::device;
 use crate::format::Geometry;
+use crate::format::secret::{Secret, Wrapped};
 use crate::index::Index;
 use crate::state::drive::Drive;
 use crate::state::store::StoreState;
@@ -25,6 +27,8 @@ pub(crate) struct Outline {
     pub drives: Vec<DriveOutline>,
     has_missing_drives: bool,
     has_tenants: bool,
+    /// The secrets of a store that is encrypted.
+    wrapped: Option<Wrapped>,
     overhead_bytes: usize,
 }
 
@@ -57,6 +61,7 @@ impl Outline {
             drives: store.drives().iter().map(drive).collect(),
             has_missing_drives: store.missing_drives() > 0,
             has_tenants: store.tenants().is_some(),
+            wrapped: store.keyring().map(|keyring| keyring.wrapped.clone()),
             overhead_bytes: plan.overhead_bytes,
         }
     }
@@ -95,6 +100,8 @@ impl Outline {
         if config.tenants != self.has_tenants {
             return Err(needs_restart("--tenants has been added or removed"));
         }
+        let secret = self.wrapped.clone().map_or(Secret::Clear([0; _]), Secret::Wrapped);
+        unlock(config, config.devices.iter().take(1).map(|spec| (spec, &secret)))?;
         if !config.evict && self.has_missing_drives {
             return Err(Error::Invalid("a drive is missing, and -M gives up no keys".to_owned()));
         }

@@ -1,5 +1,6 @@
 //! Reads and writes one device outside any running store.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,9 +8,11 @@ use std::time::{Duration, Instant};
 use crate::base::device_spec::DeviceSpec;
 use crate::base::doorbell::Doorbell;
 use crate::base::error::{Doing, Error, Result};
+use crate::base::task::until;
 use crate::device::host::Host;
-use crate::device::io::{Class, Io, PoolSizes, Scheduler, Tolerance};
+use crate::device::io::{Class, Io, PoolSizes, Scheduler, Ticket, Tolerance};
 use crate::device::{BUFFER_BYTES_MAX, Device, Operation};
+use crate::format::secret::Secret;
 use crate::format::superblock::{Found, SUPERBLOCK_BYTES, Superblock, VERSION};
 use crate::format::{Address, BLOCK_BYTES, Geometry};
 use crate::log::ownership::Probe;
@@ -17,6 +20,7 @@ use crate::log::superblock::{Examination, SuperblockFile, flush};
 
 const DISCARD_BYTES_MAX: u64 = 1 << 30;
 const SCAN_READS: usize = 2;
+const OVERWRITES_IN_FLIGHT: usize = 16;
 const PROBE_ATTEMPTS: u32 = 5;
 const PROBE_PAUSE: Duration = Duration::from_millis(100);
 
@@ -128,7 +132,16 @@ impl<'a> Provisioner<'a> {
     }
 
     pub fn check_blank(&self) -> Result<()> {
-        let offset = self.run("read", self.first_data())?;
+        let (name, mut reported) = (self.name(), Instant::now());
+        let offset = self.first_data(|done| {
+            if reported.elapsed() > Duration::from_secs(2) {
+                reported = Instant::now();
+                let percent = done * 100.0;
+                tracing::info!(
+                    "checking that {name} is blank: {percent:.0}% (--auto-format skips this)"
+                );
+            }
+        })?;
         // That can take hours, in which another host may have made a store here.
         if self.examine(Overwritten::Ignore)?.is_some() {
             return Err(Error::InUse(self.name()));
@@ -139,13 +152,18 @@ impl<'a> Provisioner<'a> {
     /// Makes the device an empty drive. What it held cannot pass the new drive's checksums, so
     /// none of it need be erased.
     pub fn format(&self, superblock: Superblock) -> Result<SuperblockFile> {
-        let geometry = superblock.geometry;
-        let mut file = SuperblockFile::fresh(superblock);
+        let (geometry, secret) = (superblock.geometry, superblock.secret.clone());
+        let first = if secret.wrapped().is_some() { Secret::Clear([0; _]) } else { secret.clone() };
+        let mut file = SuperblockFile::fresh(Superblock { secret: first, ..superblock });
         self.enlarge(&mut file, geometry.size_bytes)?;
+        if file.superblock.secret != secret {
+            file.superblock.secret = secret;
+            self.write_superblock(&mut file)?;
+        }
         let (segment_bytes, anchor) =
             (u64::from(geometry.segment_bytes), file.superblock.copies()[1].0);
         for range in [segment_bytes..anchor, anchor + segment_bytes..geometry.size_bytes] {
-            self.io.block_on(self.host, &self.doorbell, self.discard(range));
+            self.discard(range);
         }
         Ok(file)
     }
@@ -169,19 +187,58 @@ impl<'a> Provisioner<'a> {
         self.run("write to", file.write(&self.io, self.device, &mut buffer))
     }
 
-    /// A discard is only advice, so its failure is none of the format's.
-    async fn discard(&self, Range { start: mut offset, end }: Range<u64>) {
-        while self.device.info().discards && offset < end {
-            let bytes = DISCARD_BYTES_MAX.min(end - offset);
-            if let Err(cause) = self.io.perform(Operation::Discard { offset, bytes }).await {
-                return tracing::debug!("cannot discard {}: {cause}", self.name());
+    /// Writes zeros to ranges of whole blocks, and makes that durable. `progress` is told the share
+    /// that is done.
+    pub fn overwrite(&self, ranges: &[Range<u64>], mut progress: impl FnMut(f64)) -> Result<()> {
+        let zeros = |bytes| {
+            let mut buffer = self.io.scratch(bytes).expect("no read is in flight");
+            buffer.fill(0);
+            Arc::new(buffer)
+        };
+        // Writes share these two, of which the second serves for the ends of ranges.
+        let buffers = [BUFFER_BYTES_MAX, BLOCK_BYTES].map(zeros);
+        let all_bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
+        let (mut tickets, mut done_bytes) = (VecDeque::<Ticket>::new(), 0);
+        self.run("write to", async {
+            for Range { start: mut offset, end } in ranges.iter().cloned() {
+                while let Some(buffer) = buffers.iter().find(|one| offset + one.len() as u64 <= end)
+                {
+                    if tickets.len() == OVERWRITES_IN_FLIGHT {
+                        until(|| tickets[0].outcome()).await?;
+                        tickets.pop_front();
+                    }
+                    let write = Operation::Write { offset, buffer: Arc::clone(buffer) };
+                    tickets.push_back(self.io.submit(write));
+                    offset += buffer.len() as u64;
+                    done_bytes += buffer.len() as u64;
+                    progress(done_bytes as f64 / all_bytes as f64);
+                }
             }
-            offset += bytes;
-        }
+            for ticket in tickets {
+                until(|| ticket.outcome()).await?;
+            }
+            flush(&self.io, self.device).await
+        })
+    }
+
+    /// A discard is only advice, so its failure is no error. Returns whether the device took it.
+    pub fn discard(&self, Range { start, end }: Range<u64>) -> bool {
+        let mut offsets = (start..end).step_by(DISCARD_BYTES_MAX as usize);
+        let discard = |offset: u64| {
+            let bytes = DISCARD_BYTES_MAX.min(end - offset);
+            let outcome =
+                self.run("discard", self.io.perform(Operation::Discard { offset, bytes }));
+            outcome.inspect_err(|error| tracing::debug!("{error}")).is_ok()
+        };
+        self.device.info().discards && offsets.all(discard)
     }
 
     /// The offset of the first byte that is not blank. Erased flash reads as zeros or as ones.
-    async fn first_data(&self) -> std::io::Result<Option<u64>> {
+    pub fn first_data(&self, progress: impl FnMut(f64)) -> Result<Option<u64>> {
+        self.run("read", self.scan(progress))
+    }
+
+    async fn scan(&self, mut progress: impl FnMut(f64)) -> std::io::Result<Option<u64>> {
         let size_bytes = self.device.info().size_bytes;
         let start = |from: u64| {
             let offset = self.device.next_data(from).map(Geometry::whole_blocks)?.max(from);
@@ -189,7 +246,6 @@ impl<'a> Provisioner<'a> {
             (bytes > 0)
                 .then(|| (offset, self.io.read(Address(offset), bytes as usize, Class::Background)))
         };
-        let mut reported = Instant::now();
         let mut next = start(0);
         while let Some((offset, ticket)) = next {
             next = start(offset + BUFFER_BYTES_MAX as u64);
@@ -203,14 +259,7 @@ impl<'a> Provisioner<'a> {
                         .map(|at| start + at as u64));
                 }
             }
-            if reported.elapsed() > Duration::from_secs(2) {
-                reported = Instant::now();
-                tracing::info!(
-                    "checking that {} is blank: {}% (--auto-format skips this)",
-                    self.name(),
-                    offset * 100 / size_bytes
-                );
-            }
+            progress(offset as f64 / size_bytes as f64);
         }
         Ok(None)
     }

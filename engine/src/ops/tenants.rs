@@ -5,8 +5,9 @@ use std::task::Poll;
 
 use crate::base::clock::Expiry;
 use crate::base::ids::{KeySpace, TenantId};
+use crate::base::key::EncryptionKey;
 use crate::base::limits::TENANTS_MAX;
-use crate::format::catalog::{self, Entry};
+use crate::format::catalog::{self, Entries, Entry};
 use crate::ops::barrier::Barrier;
 use crate::ops::refusal::Refusal;
 use crate::state::drive::Drive;
@@ -120,13 +121,18 @@ impl<'a> TenantAdmin<'a> {
     /// Like [`Self::save`], for all of these tenants or none.
     pub fn save_all(self, all: &[SavedTenant], barrier: &mut Barrier) -> Result<(), TenantError> {
         self.change_catalog(barrier, |catalog| {
-            let old = all.iter().filter_map(|one| catalog.entries.remove(&one.space.id));
-            let old_bytes: u64 = old.map(|old| old.quota_bytes).sum();
+            let old = all.iter().filter_map(|one| catalog.entries.remove_entry(&one.space.id));
+            let mut old: Entries = old.collect();
+            let old_bytes: u64 = old.values().map(|old| old.quota_bytes).sum();
             let left_bytes = self.quotas_bytes_max().saturating_sub(catalog.quotas_bytes());
             let quota_bytes = all.iter().map(|one| one.quota_bytes).fold(0, u64::saturating_add);
             for &SavedTenant { space, quota_bytes, ref note } in all {
                 assert!(self.tenants.is_current(space) && note.len() <= u16::MAX.into());
-                catalog.entries.insert(space.id, Entry { quota_bytes, note: Arc::clone(note) });
+                let new_key = || self.store.keyring().map(|_| EncryptionKey::random());
+                let key = old.remove(&space.id).map_or_else(new_key, |old| old.key);
+                catalog
+                    .entries
+                    .insert(space.id, Entry { quota_bytes, note: Arc::clone(note), key });
             }
             let drives = self.store.drives().iter();
             let room = drives
@@ -142,7 +148,7 @@ impl<'a> TenantAdmin<'a> {
         })
     }
 
-    /// Deletes a tenant, and at once all its items.
+    /// Deletes a tenant, and at once all its items. In an encrypted store that destroys its key.
     ///
     /// # Panics
     /// If it has been deleted already.
@@ -173,6 +179,11 @@ impl<'a> TenantAdmin<'a> {
         if count < drives.len() && 2 * count < drives.len() + self.store.missing_drives() {
             return Err(TenantError::Failed);
         }
+        let change = |catalog: &mut Catalog| {
+            change(catalog)?;
+            self.store.keyring().inspect(|keyring| keyring.set_tenants(&catalog.entries));
+            Ok(())
+        };
         // Using an id as the version also orders changes made by runs with different drives.
         self.tenants.change_catalog(|| drives[0].ids().take_for_next_superblock(), change)?;
         sound().for_each(|(number, drive)| {

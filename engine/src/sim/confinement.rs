@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::client::Intent;
 use super::model::{Content, Model};
 use super::process::Process;
-use super::scenario::{Load, Scenario, Trouble};
+use super::scenario::{Encryption, Load, Scenario, Trouble};
 use super::world::{End, SETTLE_US, World};
 use crate::api::store::{Status, Store};
 use crate::base::clock::Expiry;
@@ -17,6 +17,7 @@ use crate::base::ids::TenantId;
 use crate::format::BLOCK_BYTES;
 use crate::format::block::HEADER_BYTES;
 use crate::format::journal::JournalRoot;
+use crate::format::secret::Secret;
 use crate::format::superblock::Superblock;
 use crate::log::contents::Want;
 
@@ -43,6 +44,7 @@ fn crashed_store() -> World {
         budgeted: false,
         compresses: false,
         tenants: false,
+        encryption: Encryption::Never,
     };
     let mut world = World::new(Rng::with_seed(1), scenario);
     let mut process = world.start(false).expect("the power is on");
@@ -98,8 +100,8 @@ fn flip(world: &mut World, aim: impl Fn(&[u8]) -> usize) {
 }
 
 fn tombstone(disk: &[u8]) -> usize {
-    let hash = Hasher::new(&Superblock::decode(disk).unwrap().secret, u32::MAX)
-        .hash(TenantId::NONE, &Model::name(DELETED));
+    let Secret::Clear(secret) = Superblock::decode(disk).unwrap().secret else { unreachable!() };
+    let hash = Hasher::new(&secret, u32::MAX).hash(TenantId::NONE, &Model::name(DELETED));
     places(disk, &hash.place.to_le_bytes()).1
 }
 

@@ -11,6 +11,7 @@
 mod client;
 mod confinement;
 mod disk;
+mod encryption;
 mod machine;
 mod model;
 mod oracle;
@@ -87,6 +88,9 @@ fn every_promise_holds() {
     reached("cuts in a resize", |counts| counts.cuts_in_resize);
     reached("migrations", |counts| counts.migrations);
     reached("cuts in a migration", |counts| counts.cuts_in_migration);
+    reached("conversions", |counts| counts.conversions);
+    reached("cuts in a conversion", |counts| counts.cuts_in_conversion);
+    reached("changes of the master key", |counts| counts.rotations);
     reached("indexes that were taken over", |counts| counts.inherited_indexes);
     reached("resizes of the index", |counts| counts.index_resizes);
     reached("requests", |counts| counts.requests);

@@ -58,6 +58,16 @@ pub(super) struct Scenario {
     /// The keys belong to three tenants, which use the same key names. The first tenant's quota is
     /// too small for its keys.
     pub tenants: bool,
+    pub encryption: Encryption,
+}
+
+/// An encrypted store's master key is now and then replaced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Encryption {
+    Never,
+    Always,
+    /// The store is converted between two runs, through power cuts too.
+    Later,
 }
 
 impl Scenario {
@@ -90,7 +100,7 @@ impl Scenario {
             _ => 1,
         };
         let scale = if partitions == 8 { 2 } else { 1 };
-        Self {
+        let mut scenario = Self {
             load,
             trouble,
             durability: match random.u8(..20) {
@@ -120,7 +130,17 @@ impl Scenario {
                 && trouble != Outages
                 && random.bool(),
             compresses: random.bool(),
-        }
+            encryption: Encryption::Never,
+        };
+        let may_convert = matches!(trouble, Trouble::None | Trouble::Migrations | Clock | Stalls)
+            && matches!(load, Load::Light | Load::Half)
+            && !crowded;
+        scenario.encryption = match random.clone().u8(..4) {
+            0 | 1 if may_convert => Encryption::Later,
+            0 if trouble != Trouble::Migrations => Encryption::Always,
+            _ => Encryption::Never,
+        };
+        scenario
     }
 
     /// The size of each partition's index at a start.

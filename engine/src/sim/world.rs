@@ -6,11 +6,12 @@ use fastrand::Rng;
 
 use super::client::{Client, Intent};
 use super::disk::Disk;
+use super::encryption::{Keys, key};
 use super::machine::Machine;
 use super::model::Content;
 use super::oracle::Oracle;
 use super::process::Process;
-use super::scenario::{Load, Scenario, Trouble};
+use super::scenario::{Encryption, Load, Scenario, Trouble};
 use super::tenants::{Stamps, TENANTS};
 use crate::api::store::Store;
 use crate::api::worker::Worker;
@@ -49,6 +50,9 @@ pub(super) struct EventCounts {
     pub cuts_in_resize: u64,
     pub cuts_in_migration: u64,
     pub migrations: u64,
+    pub cuts_in_conversion: u64,
+    pub conversions: u64,
+    pub rotations: u64,
     pub inherited_indexes: u64,
     pub index_resizes: u64,
     pub requests: u64,
@@ -85,6 +89,7 @@ pub(super) struct World {
     /// The store cannot be opened again, so the simulation is over.
     is_lost: bool,
     pub stamps: [Stamps; TENANTS],
+    pub keys: Keys,
     /// A delayed clearing has been asked for in this run, or was pending at its start.
     pub has_delayed: bool,
     /// What the last run has handed to the next.
@@ -102,6 +107,10 @@ impl World {
         let members = if scenario.trouble == Trouble::Resizes { 1 } else { scenario.disks };
         Self {
             forfeit: vec![false; scenario.keys],
+            keys: Keys {
+                current: (scenario.encryption == Encryption::Always).then_some(0),
+                old: None,
+            },
             oracle: Oracle::new(scenario, machine),
             random,
             counts: EventCounts::default(),
@@ -125,6 +134,7 @@ impl World {
             3 * self.oracle.scenario.keys
         };
         while self.counts.power_cuts < cuts && !self.is_lost {
+            self.change_keys();
             if self.handover.is_none() {
                 self.trouble_between_runs();
             }
@@ -136,6 +146,7 @@ impl World {
             if self.make_tenants(&mut process) {
                 if self.oracle.scenario.trouble == Trouble::Migrations
                     && !self.has_delayed
+                    && self.keys.current.is_none()
                     && self.random.u8(..8) == 0
                 {
                     self.go_back_to_format_1(process);
@@ -152,6 +163,10 @@ impl World {
         }
     }
 
+    pub fn has_handover(&self) -> bool {
+        self.handover.is_some()
+    }
+
     pub fn config(&mut self) -> Config {
         self.random.shuffle(&mut self.members);
         let scenario = &self.oracle.scenario;
@@ -166,6 +181,8 @@ impl World {
             tenants: scenario.tenants,
             accept_damage: scenario.trouble == Trouble::Media,
             start_empty: self.start_empty,
+            key: self.keys.current.map(key),
+            old_key: self.keys.old.map(key),
             hands_over: true,
             tag_mask: scenario.tag_mask,
             shuffles_victims: self.random.bool(),
@@ -236,6 +253,10 @@ impl World {
             (self.oracle.model.clear_at, self.has_delayed) = (at, at != Expiry::NEVER);
         }
         self.is_migrating = false;
+        // A drive that is away keeps the old key, and may be the only one at a later start.
+        if !matches!(self.oracle.scenario.trouble, Trouble::Absences | Trouble::Media) {
+            self.keys.old = None;
+        }
         self.audit_tenants(&mut process);
         self.audit(&mut process);
         Some(process)

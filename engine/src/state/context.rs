@@ -16,6 +16,8 @@ use crate::base::stats::Counters;
 use crate::base::task::{next_turn, until};
 use crate::device::io::Io;
 use crate::format::compression::Compressor;
+use crate::log::Record;
+use crate::log::keyring::CoreKeys;
 
 /// Devices are checked at least this often, and a delayed clearing is due on the second.
 const SLEEP_US_MAX: u64 = 500_000;
@@ -41,6 +43,8 @@ pub(crate) struct CoreContext {
     /// How many new keys the core has stored since a client last read one.
     unread_stores: Cell<u32>,
     compressor: RefCell<Compressor>,
+    keys: Option<CoreKeys>,
+    encrypted: RefCell<Vec<u8>>,
     bucket_prefetches: Prefetches,
     cache_prefetches: Prefetches,
     store: Arc<StoreState>,
@@ -59,6 +63,8 @@ impl CoreContext {
             is_stopping: Cell::new(false),
             unread_stores: Cell::new(0),
             compressor: RefCell::default(),
+            keys: store.keyring().cloned().map(CoreKeys::new),
+            encrypted: RefCell::default(),
             bucket_prefetches: Prefetches::default(),
             cache_prefetches: Prefetches::default(),
             store,
@@ -159,6 +165,25 @@ impl CoreContext {
     /// None unless new values are to be compressed.
     pub fn compressor(&self) -> Option<RefMut<'_, Compressor>> {
         self.store.config().compress.then(|| self.compressor.borrow_mut())
+    }
+
+    /// None unless the store is encrypted.
+    pub fn keys(&self) -> Option<&CoreKeys> {
+        self.keys.as_ref()
+    }
+
+    /// A buffer for [`Self::encrypt`], which must be given up within the turn.
+    pub fn encryption_buffer(&self) -> RefMut<'_, Vec<u8>> {
+        self.encrypted.borrow_mut()
+    }
+
+    /// The record as it is to be stored. None if its tenant has been deleted.
+    #[inline]
+    pub fn encrypt<'a>(&self, record: Record<'a>, buffer: &'a mut Vec<u8>) -> Option<Record<'a>> {
+        match &self.keys {
+            Some(keys) => keys.encrypt(record, buffer),
+            None => Some(record),
+        }
     }
 
     /// The cache lines that new lookups will search.

@@ -27,6 +27,7 @@ use crate::log::Logs;
 use crate::log::allocator::SegmentAllocator;
 use crate::log::group_commit::GroupCommit;
 use crate::log::id_lease::IdLease;
+use crate::log::keyring::Keyring;
 use crate::log::write_budget::WriteBudget;
 use crate::log::write_queue::WriteQueue;
 
@@ -68,6 +69,7 @@ pub(crate) struct StoreWide {
     pub ids: Arc<Ids>,
     pub clock: Arc<Clock>,
     pub tenants: Option<Arc<Tenants>>,
+    pub keyring: Option<Arc<Keyring>>,
 }
 
 impl Drive {

@@ -16,6 +16,7 @@ use crate::base::hash::{Hasher, KeyHash};
 use crate::cache::HotCache;
 use crate::format::membership::SHARES;
 use crate::index::IndexMemory;
+use crate::log::keyring::Keyring;
 
 /// How a key finds its drive.
 pub(crate) struct Routing {
@@ -32,6 +33,7 @@ pub(crate) struct StoreState {
     drives: Box<[Drive]>,
     clock: Arc<Clock>,
     tenants: Option<Arc<Tenants>>,
+    keyring: Option<Arc<Keyring>>,
     hot_cache: HotCache,
     /// What the hot cache has lent to the caller.
     lent_bytes: AtomicUsize,
@@ -49,7 +51,7 @@ impl StoreState {
         config: Config,
         routing: Routing,
         drives: Box<[Drive]>,
-        StoreWide { clock, tenants, .. }: StoreWide,
+        StoreWide { clock, tenants, keyring, .. }: StoreWide,
         hot_cache: HotCache,
         index_memory: IndexMemory,
         cores: Cores,
@@ -61,6 +63,7 @@ impl StoreState {
             drives,
             clock,
             tenants,
+            keyring,
             hot_cache,
             lent_bytes: AtomicUsize::new(0),
             index_memory,
@@ -102,6 +105,11 @@ impl StoreState {
         self.tenants.as_deref()
     }
 
+    /// None unless the store is encrypted.
+    pub fn keyring(&self) -> Option<&Arc<Keyring>> {
+        self.keyring.as_ref()
+    }
+
     pub fn hot_cache(&self) -> &HotCache {
         &self.hot_cache
     }
@@ -131,6 +139,9 @@ impl StoreState {
     /// Lets the cores serve, once every drive has recovered.
     pub fn mark_ready(&self) {
         self.tenants.iter().for_each(|tenants| tenants.enforce_quotas());
+        if self.keyring.as_ref().is_some_and(|keyring| keyring.is_rotating) {
+            tracing::info!("the master key has been replaced, and the old one is no longer needed");
+        }
         self.is_ready.store(true, Ordering::Release);
         self.cores.wake_all();
     }

@@ -12,11 +12,11 @@ use crate::open::discovery::{Discovery, StoreDevice};
 /// Makes the devices an empty store. Unless `force` is set, they must be blank.
 pub fn format(config: &Config, force: bool) -> Result<()> {
     if force {
-        let Some(window) = erase(config)? else { return Ok(()) };
+        let Some(window) = format_over(config)? else { return Ok(()) };
         // A late write could bring the old superblock back, or land on the new store's records.
         tracing::info!("waiting {} s for late writes of an earlier owner", window.as_secs());
         System.sleep(window);
-        return erase(config).map(drop);
+        return format_over(config).map(drop);
     }
     let mut discovery = Discovery::new(config, &System, Access::Write)?;
     discovery.unusable.pop().map_or(Ok(()), Err)?;
@@ -31,7 +31,7 @@ pub fn format(config: &Config, force: bool) -> Result<()> {
 
 /// Returns for how long an earlier owner's writes may still arrive, if they can. That is known only
 /// once the devices have been claimed.
-fn erase(config: &Config) -> Result<Option<Duration>> {
+fn format_over(config: &Config) -> Result<Option<Duration>> {
     let mut discovery = Discovery::unexamined(config, &System)?;
     discovery.format_candidates(false)?;
     Ok(discovery.members.iter().filter_map(|drive| drive.device.late_write_window()).max())

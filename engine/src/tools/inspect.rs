@@ -27,6 +27,10 @@ const WALL_MS_END: u64 = 253_402_300_800_000;
 pub struct Inspection {
     /// The oldest version of the format on its devices.
     pub format: u32,
+    /// Whether it is encrypted.
+    pub is_encrypted: bool,
+    /// A conversion was cut short, so some of it may be in the clear.
+    pub is_converting: bool,
     /// The drives that were named.
     pub drives: Vec<DriveReport>,
     /// How many of the store's drives were not named.
@@ -129,7 +133,10 @@ pub fn inspect(config: &Config, progress: &mut dyn FnMut(f64)) -> Result<Inspect
     let superblocks = store.superblocks();
     let present = PresentDrives::new(&superblocks);
     let drives = store.members.iter().zip(live.into_inner());
+    let keyring = store.members[0].cx.store().keyring();
     Ok(Inspection {
+        is_encrypted: keyring.is_some(),
+        is_converting: keyring.is_some_and(|keyring| keyring.secrets.is_converting),
         format: superblocks
             .iter()
             .map(|superblock| superblock.version())

@@ -7,6 +7,7 @@ mod ignored;
 mod listen_address;
 mod security;
 mod settings;
+mod storage;
 mod stray_words;
 mod tls_option;
 mod values;
@@ -20,10 +21,11 @@ use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand};
 use extended::Extended;
 use ignored::IgnoredFlags;
 use security::SecurityOptions;
+pub use storage::StorageOptions;
 use tls_option::TlsOption;
 pub use values::mebibytes;
 use values::{Port, count, duration, item_size, named, permissions, port};
-use windrow_engine::{Config, DeviceSpec, Durability, KernelBackend, parse_size};
+use windrow_engine::{Config, DeviceSpec, Durability, parse_size};
 
 use crate::catch_up::CatchUp;
 use crate::net::NetKind;
@@ -395,29 +397,5 @@ impl ServeOptions {
             _ => None,
         });
         last.filter(|timeout| !timeout.is_zero())
-    }
-}
-
-#[derive(Debug, Args)]
-pub struct StorageOptions {
-    /// A file or block device as PATH[:SIZE], or spdk:0000:5e:00.0, or spdk:tcp://HOST:PORT/NQN;
-    /// repeat it for several drives
-    #[arg(long)]
-    pub device: Vec<DeviceSpec>,
-
-    /// Kernel storage path; auto tries io_uring, then AIO
-    #[arg(long, default_value = "auto", value_parser = named(&[
-        ("auto", KernelBackend::Auto),
-        ("uring", KernelBackend::Uring),
-        ("aio", KernelBackend::Aio),
-    ]))]
-    pub backend: KernelBackend,
-}
-
-impl StorageOptions {
-    pub fn config(&self) -> Config {
-        let mut config = Config::new(self.device.clone());
-        config.backend = self.backend;
-        config
     }
 }

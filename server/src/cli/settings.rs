@@ -39,8 +39,8 @@ impl ServeOptions {
 
     /// The engine's configuration.
     pub fn config(&self, devices: Vec<DeviceSpec>, cores: usize) -> Result<Config> {
-        let mut config = self.storage.config();
-        config.devices = devices;
+        let mut config = self.storage.config()?;
+        self.set_devices(&mut config, devices);
         config.cores = cores;
         config.memory_bytes = self.engine_bytes(cores)?;
         config.durability = self.durability.unwrap_or_default();
@@ -52,10 +52,14 @@ impl ServeOptions {
         config.hot_cache_bytes = self.hot_cache;
         config.compress = self.compress;
         config.write_budget_bytes = self.write_budget;
-        config.default_file_bytes = default_size::file_bytes(self.memory_limit, &config.devices);
         config.tenants = self.security.tenants;
         config.hands_over = true;
         Ok(config)
+    }
+
+    pub fn set_devices(&self, config: &mut Config, devices: Vec<DeviceSpec>) {
+        config.default_file_bytes = default_size::file_bytes(self.memory_limit, &devices);
+        config.devices = devices;
     }
 
     pub fn limits(&self, cores: usize) -> Limits {

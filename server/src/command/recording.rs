@@ -56,7 +56,8 @@ impl Call<'_, '_> {
             fingerprint: step.lookup.as_ref().map(Lookup::fingerprint),
             is_invalidation: match step.request.command {
                 Command::Store(storage) => {
-                    !matches!(reply, Some(Reply::Stored(_))) || seconds_left(storage.exptime) == Some(0)
+                    !matches!(reply, Some(Reply::Stored(_)))
+                        || seconds_left(storage.exptime) == Some(0)
                 }
                 Command::Arithmetic(_) => false,
                 _ => !matches!(kind, Kind::Touch { .. }),

@@ -24,14 +24,17 @@ pub fn open(
     cores: usize,
     user: &mut RunAs,
 ) -> Result<(Store, Vec<UnstartedWorker>)> {
+    // The keys are read before privileges are dropped.
+    let mut config = user.with_access(|| options.config(devices(options, origin), cores))?;
     if let Some(handover) = handover {
-        return Ok(Store::take_over(&options.config(devices(options, origin), cores)?, handover)?);
+        return Ok(Store::take_over(&config, handover)?);
     }
     // The list depends on what the paths hold, which only the user may be able to see.
     for path in devices(options, origin).iter().filter_map(DeviceSpec::as_path) {
         user.switch_if_denied(path)?;
     }
-    let (config, mut reported) = (options.config(devices(options, origin), cores)?, Instant::now());
+    options.set_devices(&mut config, devices(options, origin));
+    let mut reported = Instant::now();
     let (store, workers) = resize_and_open(&config, &mut |done| {
         if reported.elapsed() >= REPORT_PERIOD {
             reported = Instant::now();

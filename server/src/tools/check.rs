@@ -13,7 +13,8 @@ use super::report::Options;
 const DAMAGED: u8 = 3;
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let verdict = with_bar("checking", |progress| check(&options.config(), progress))?;
+    let config = options.config()?;
+    let verdict = with_bar("checking", |progress| check(&config, progress))?;
     options.print(&to_json(&verdict), &to_lines(&verdict))?;
     Ok(if verdict.found == 0 { ExitCode::SUCCESS } else { ExitCode::from(DAMAGED) })
 }

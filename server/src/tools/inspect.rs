@@ -15,7 +15,8 @@ const BAR_COLUMNS: u64 = 30;
 const DAY_SECONDS: u64 = 86_400;
 
 pub fn run(options: &Options) -> Result<()> {
-    let store = with_bar("reading summaries", |progress| inspect(&options.config(), progress))?;
+    let config = options.config()?;
+    let store = with_bar("reading summaries", |progress| inspect(&config, progress))?;
     options.print(&to_json(&store), &to_lines(&store))
 }
 
@@ -44,6 +45,7 @@ fn to_json(store: &Inspection) -> Value {
     };
     json!({
         "format": store.format,
+        "encryption": encryption(store),
         "items": total(store, |drive| drive.items),
         "live_bytes": total(store, |drive| drive.live_bytes),
         "dead_bytes": total(store, |drive| drive.dead_bytes),
@@ -57,7 +59,7 @@ fn to_json(store: &Inspection) -> Value {
 
 fn to_lines(store: &Inspection) -> Vec<String> {
     let mut lines = vec![
-        format!("format  {}", store.format),
+        format!("format  {}, encryption: {}", store.format, encryption(store)),
         format!("drives  {} named, {} missing", store.drives.len(), store.missing_drives),
         format!("items   {}", total(store, |drive| drive.items)),
     ];
@@ -104,6 +106,14 @@ fn histogram_lines(title: &str, buckets: &[Bucket], unit: impl Fn(u64) -> String
         )
     };
     [format!("\n{title}")].into_iter().chain(buckets.iter().map(line)).collect()
+}
+
+fn encryption(store: &Inspection) -> &'static str {
+    match (store.is_encrypted, store.is_converting) {
+        (false, _) => "none",
+        (true, true) => "partial",
+        (true, false) => "full",
+    }
 }
 
 fn total(store: &Inspection, figure: impl Fn(&DriveReport) -> u64) -> u64 {

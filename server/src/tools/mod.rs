@@ -3,6 +3,8 @@
 mod admin_client;
 mod check;
 mod doctor;
+mod encrypt;
+mod erase;
 mod generate;
 mod inspect;
 mod progress;
@@ -28,6 +30,10 @@ pub enum Tool {
     Format(Format),
     /// Enlarge a stopped store, or add, replace or remove drives, keeping the data
     Resize(resize::Options),
+    /// Encrypt a stopped store in place, keeping the data
+    Encrypt(encrypt::Options),
+    /// Overwrite all of a stopped store's drives, to retire them
+    Erase(erase::Options),
     /// Verify a stopped store, read-only; exits with 0 if it is sound, 3 if it is damaged, and 1 if
     /// it could not be checked
     Check(report::Options),
@@ -48,6 +54,8 @@ impl Tool {
         match self {
             Self::Format(options) => options.run()?,
             Self::Resize(options) => options.run()?,
+            Self::Encrypt(options) => options.run()?,
+            Self::Erase(options) => options.run()?,
             Self::Tenant(options) => options.run()?,
             Self::Transfer(tool) => return tool.run(),
             Self::Manual { folder } => generate::manual(folder)?,
@@ -73,7 +81,7 @@ pub struct Format {
 
 impl Format {
     fn run(&self) -> Result<()> {
-        windrow_engine::tools::format(&self.storage.config(), self.force)?;
+        windrow_engine::tools::format(&self.storage.config()?, self.force)?;
         tracing::info!("formatted an empty store");
         Ok(())
     }

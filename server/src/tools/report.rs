@@ -25,10 +25,10 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn config(&self) -> Config {
-        let mut config = self.storage.config();
+    pub fn config(&self) -> Result<Config> {
+        let mut config = self.storage.config()?;
         config.memory_bytes = self.memory_limit;
-        config
+        Ok(config)
     }
 
     /// Prints whichever form was asked for.

@@ -35,7 +35,7 @@ pub struct Options {
 
 impl Options {
     pub fn run(&self) -> Result<()> {
-        let mut config = self.storage.config();
+        let mut config = self.storage.config()?;
         config.memory_bytes = self.memory_limit;
         config.accept_damage = self.accept_damage;
         let mut resize = Resize::default();

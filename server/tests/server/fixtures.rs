@@ -20,6 +20,12 @@ use history::History;
 const CURRENT: u64 = 2;
 /// The name of the tenant of a [`Fixture`] that has one.
 const TENANT: &str = "shop";
+/// The stores that have a kept, a flushed and a deleted tenant, and the flags that open them.
+const TENANTS: (&str, &str) = ("tenants", "");
+const ENCRYPTED: (&str, &str) = ("encrypted", "--key-file key");
+const KEY_DIGIT: char = '7';
+/// The encrypted store also has a value of this length, in compressed chunks.
+const LARGE_BYTES: usize = 100_000;
 
 struct Fixture {
     name: &'static str,
@@ -82,13 +88,18 @@ impl Fixture {
     }
 
     fn serve(&self, format: u64, setup: &Setup) -> (Server, Client) {
+        self.serve_with(format, setup, "")
+    }
+
+    fn serve_with(&self, format: u64, setup: &Setup, flags: &str) -> (Server, Client) {
+        let arguments = self.devices() + flags;
         if !self.has_tenant {
-            let server = setup.start(&format!("{} -M", self.devices()));
+            let server = setup.start(&format!("{arguments} -M"));
             let client = server.client();
             return (server, client);
         }
         let password = fs::read_to_string(self.file(format, "password")).unwrap();
-        let (server, _) = setup.start_with_tenants(&self.devices());
+        let (server, _) = setup.start_with_tenants(&arguments);
         let client = Login(TENANT.to_owned(), password.trim().to_owned()).connect(&server);
         (server, client)
     }
@@ -111,7 +122,18 @@ fn folder(format: u64) -> PathBuf {
 fn every_fixture_passes_a_check_and_holds_what_it_should() {
     for format in 1..=CURRENT {
         FIXTURES.iter().for_each(|fixture| verify(format, fixture));
-        verify_tenants(format);
+        verify_tenants(format, TENANTS);
+    }
+    verify_tenants(2, ENCRYPTED);
+}
+
+#[test]
+fn stores_of_format_1_are_encrypted_with_nothing_lost() {
+    for fixture in FIXTURES.iter().filter(|fixture| fixture.name != FULL.name) {
+        let setup = unpack(1, fixture.drives);
+        setup.run(&format!("encrypt {} --key-file key", fixture.devices()));
+        let (_server, mut client) = fixture.serve_with(1, &setup, "--key-file key");
+        check_items(&mut client, &fixture.expected(1), fixture.name);
     }
 }
 
@@ -168,24 +190,28 @@ fn check_items(client: &mut Client, expected: &Map<String, Value>, context: &str
     items
 }
 
-fn verify_tenants(format: u64) {
-    let setup = unpack(format, &["tenants"]);
-    setup.run("check --device tenants");
-    let passwords: [String; 3] =
-        serde_json::from_reader(File::open(folder(format).join("tenants.json")).unwrap()).unwrap();
+fn verify_tenants(format: u64, (drive, flags): (&str, &str)) {
+    let (setup, arguments) = (unpack(format, &[drive]), format!("--device {drive} {flags}"));
+    setup.run(&format!("check {arguments}"));
+    let file = File::open(folder(format).join(format!("{drive}.json"))).unwrap();
+    let passwords: [String; 3] = serde_json::from_reader(file).unwrap();
     let login = |name: &str, number: usize| Login(name.to_owned(), passwords[number].clone());
-    let (server, admin) = setup.start_with_tenants("--device tenants");
+    let (server, admin) = setup.start_with_tenants(&arguments);
     let held = |login: Login| login.connect(&server).converse("get before after|");
     assert_eq!(held(login("kept", 0)), "VALUE before 0 4|kept|VALUE after 0 4|kept|END|");
     assert_eq!(held(login("flushed", 1)), "VALUE after 0 7|flushed|END|");
     assert_ne!(login("deleted", 2).attempt(&server).1, "STORED");
     assert_eq!(held(admin.create("deleted", "1M")), "END|");
+    if (drive, flags) == ENCRYPTED {
+        assert!(login("kept", 0).connect(&server).get("large") == Some(vec![7; LARGE_BYTES]));
+    }
     let kept = admin.call("GET /v1/tenants/kept", Value::Null);
     assert_eq!([&kept["quota"], &kept["max_connections"]], [1 << 20, 7]);
 }
 
 fn unpack(format: u64, drives: &[&str]) -> Setup {
     let setup = Setup::new();
+    setup.write_key("key", KEY_DIGIT);
     for drive in drives {
         let packed = File::open(folder(format).join(format!("{drive}.gz"))).unwrap();
         let mut file = File::create(setup.path(drive)).unwrap();

@@ -17,6 +17,8 @@ mod discovery;
 mod doctor;
 mod drives;
 mod dumps;
+mod encryption;
+mod erase;
 mod eviction;
 mod ext_path;
 mod failures;

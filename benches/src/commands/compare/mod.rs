@@ -2,6 +2,7 @@
 
 mod bench;
 mod curves;
+mod encryption;
 mod flash;
 mod hit_ratio;
 mod idle;
@@ -82,6 +83,8 @@ enum Scenario {
     /// The same without pipelining
     #[value(name = "flash-8k-plain")]
     Flash8kPlain,
+    /// Gets of 1 KiB from the device, and sets, with --key-file and without
+    Encryption,
     /// Gets of 1 KiB from more data than RAM holds, against Kvrocks
     Kvrocks,
     /// memcaslap with 128 clients against memcached in RAM, with the hot cache and without
@@ -138,6 +141,7 @@ pub(super) fn run(options: &Options) -> Result<Findings> {
                 Scenario::Flash1kPlain => flash::run(bench, Flash1k, 1, section),
                 Scenario::Flash8k => flash::run(bench, Flash8k, 16, section),
                 Scenario::Flash8kPlain => flash::run(bench, Flash8k, 1, section),
+                Scenario::Encryption => encryption::run(bench, section),
                 Scenario::Kvrocks => flash::kvrocks(bench, section),
                 Scenario::Memaslap => ram::memaslap(bench, section),
                 Scenario::Ram => {

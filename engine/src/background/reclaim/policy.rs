@@ -99,11 +99,12 @@ impl Policy {
                 Job::Reclaim(self.heed_debt(drive, plan, |partition| partition == plan.partition))
             }
             Some(job) => job,
-            None if needs_room => self.make_room(store, drive, &survey, is_in_doubt)?,
+            None if needs_room => (self.make_room(store, drive, &survey, is_in_doubt))
+                .or_else(|| conversion(store, drive, &survey))?,
             None if is_in_doubt => {
                 Job::SweepFrom(self.sweep.next_step(store, drive, &survey, true)?)
             }
-            None => return None,
+            None => conversion(store, drive, &survey)?,
         };
         match &mut job {
             Job::Reclaim(plan) => {
@@ -297,6 +298,14 @@ impl Policy {
         }
         guard.release_claim();
     }
+}
+
+/// The next segment to rewrite, while the store is being encrypted.
+fn conversion(store: &StoreState, drive: &Drive, survey: &Survey) -> Option<Job> {
+    let (below, segment) = (store.config().encrypts_below?, survey.queues.oldest_of_all()?);
+    let oldest = drive.allocator().segment(segment);
+    let plan = Plan { partition: oldest.place().0, segment, keep: Keep::All, for_index: false };
+    (oldest.generation().0 < below).then_some(Job::Reclaim(plan))
 }
 
 /// Whether live data is enough to evict, even without `leaving_bytes` and if `due_bytes` of it have

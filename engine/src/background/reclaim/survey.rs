@@ -47,7 +47,7 @@ impl Queues {
         if from_main { main.or(new) } else { new.or(main) }.map(|(_, id)| id)
     }
 
-    fn oldest_of_all(&self) -> Option<SegmentId> {
+    pub fn oldest_of_all(&self) -> Option<SegmentId> {
         self.oldest
             .into_iter()
             .flatten()

@@ -11,6 +11,7 @@ use crate::format::summary::{ENTRY_BYTES, Entry};
 use crate::format::{Position, Stream};
 use crate::index::{Pointer, Reads};
 use crate::log::entry_reader::EntryReader;
+use crate::log::keyring::CoreKeys;
 use crate::log::record_reader::read_records;
 use crate::log::summary_reader::Unsound;
 use crate::log::{Busy, Record};
@@ -209,6 +210,16 @@ impl<'a> Victim<'a> {
         let (counters, evict) = (self.cx.counters(), self.cx.store().config().evict);
         let is_whole = |record: &Record<'_>| {
             record.chunks.is_none_or(|chunks| self.partition.has_chunks(entry.hash, &chunks))
+        };
+        let (core, buffer) = (self.cx.core(), &mut Vec::new());
+        let record = match record {
+            Some(clear)
+                if !clear.header.is_encrypted
+                    && core.keys().is_some_and(CoreKeys::is_converting) =>
+            {
+                core.encrypt(clear, buffer)
+            }
+            record => record,
         };
         let Some(record) = record.filter(is_whole) else {
             drop(self.lock()?);

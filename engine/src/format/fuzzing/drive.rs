@@ -5,6 +5,7 @@ use crate::base::clock::Now;
 use crate::format::checksum::crc;
 use crate::format::journal::{self, JournalRoot, RoundBuffer, RoundHeader};
 use crate::format::membership::{Membership, SHARES, Share};
+use crate::format::secret::Secret;
 use crate::format::superblock::{
     CHECKED_FROM, Found, LABEL, MAGIC, Root, SUPERBLOCK_BYTES, Superblock, sign,
 };
@@ -82,7 +83,10 @@ fn sound_superblock() -> Superblock {
     let membership = Membership { era: 1, epoch: 1, promised: 1, members, voters: 1, shares };
     let geometry = Geometry::for_size(1 << 30).expect("a usual size");
     let root = Root::Journal(JournalRoot::new(geometry.locate(ADDRESS).0));
-    Superblock { root, ..Superblock::new(SALT, [1; 16], geometry, membership, Now::default()) }
+    Superblock {
+        root,
+        ..Superblock::new(SALT, Secret::Clear([1; 16]), geometry, membership, Now::default())
+    }
 }
 
 fn encoded(superblock: &Superblock) -> Block {
@@ -127,13 +131,17 @@ pub(super) fn round(bytes: &[u8], place: usize) {
 }
 
 pub(super) fn tenants(body: &[u8]) {
-    let mut bytes = catalog::encode(1, &catalog::Entries::new(), SALT, ADDRESS);
+    let mut bytes = catalog::encode((1, &catalog::Entries::new()), None, SALT, ADDRESS);
     bytes.extend_from_slice(body);
     let stated = bytes.len() as u32;
     bytes[4..8].copy_from_slice(&stated.to_le_bytes());
     SALT.at(Generation(0), ADDRESS).sign(&mut bytes);
-    let Some((version, entries)) = catalog::decode(&bytes, SALT, ADDRESS) else { return };
+    let decode = |bytes: &[u8]| {
+        let stored = catalog::Stored::decode(bytes, SALT, ADDRESS)?;
+        Some((stored.version, stored.entries(None)?))
+    };
+    let Some((version, entries)) = decode(&bytes) else { return };
     assert!(catalog::size_bytes(&entries) <= bytes.len());
-    let again = catalog::encode(version, &entries, SALT, ADDRESS);
-    assert_eq!(catalog::decode(&again, SALT, ADDRESS), Some((version, entries)));
+    let again = catalog::encode((version, &entries), None, SALT, ADDRESS);
+    assert_eq!(decode(&again), Some((version, entries)));
 }

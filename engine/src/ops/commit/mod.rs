@@ -138,20 +138,28 @@ pub(crate) fn commit(
         return Ok(cas);
     }
 
-    // Compression and the value's checksum are the slow parts, so they come before the lock.
-    let mut compressor = cx.core().compressor();
-    let (mut record, value) = record_for(lookup, key, new, body, compressor.as_deref_mut());
+    // Compression, encryption and the value's checksum are the slow parts, so they come before the
+    // lock.
+    let (mut compressor, mut buffer) = (cx.core().compressor(), cx.core().encryption_buffer());
+    let (record, value) = record_for(lookup, key, new, body, compressor.as_deref_mut());
+    let mut record = cx.core().encrypt(record, &mut buffer).ok_or(Refusal::Full)?;
     let mut edit = Edit::begin(cx, lookup)?;
     let written = edit.write(&mut record, new.cas.is_none(), reason)?;
     edit.finish(new.invalidates || has_expired, barrier);
     if lookup.is_reserved() {
         if value.len() <= RESERVED_CACHED_BYTES_MAX {
-            offer(cx, written, &record, value, OfferedOn::Write);
+            offer(cx, written, &record, (key, value), OfferedOn::Write);
         }
         return Ok(record.header.cas);
     }
     let is_load = lookup.found().is_none() && cx.core().note_new_key();
-    offer(cx, written, &record, value, if is_load { OfferedOn::Load } else { OfferedOn::Write });
+    offer(
+        cx,
+        written,
+        &record,
+        (key, value),
+        if is_load { OfferedOn::Load } else { OfferedOn::Write },
+    );
     if let Some(body) = body {
         let value_bytes = match body {
             Body::Bytes(value) => value.len() as u64,
@@ -174,12 +182,13 @@ pub(crate) fn renew(cx: &DriveContext, lookup: &Lookup, key: &[u8]) -> bool {
         && cx.drive().writes().budget().admits(true)
         && let Some(item) = lookup.item()
     {
-        let mut compressor = cx.core().compressor();
-        let (mut record, value) =
+        let (mut compressor, mut buffer) = (cx.core().compressor(), cx.core().encryption_buffer());
+        let (record, value) =
             record_for(lookup, key, item.attributes(), None, compressor.as_deref_mut());
+        let Some(mut record) = cx.core().encrypt(record, &mut buffer) else { return true };
         let write = |mut edit: Edit<'_>| edit.write(&mut record, false, Reason::Renewal);
         match Edit::begin(cx, lookup).and_then(write) {
-            Ok(written) => offer(cx, written, &record, value, OfferedOn::Write),
+            Ok(written) => offer(cx, written, &record, (key, value), OfferedOn::Write),
             Err(refusal) => return refusal != Refusal::Busy,
         }
     }
@@ -197,10 +206,10 @@ fn offer(
     cx: &DriveContext,
     record_id: RecordId,
     record: &Record<'_>,
-    value: &[u8],
+    (key, value): (&[u8], &[u8]),
     occasion: OfferedOn,
 ) {
-    let original = RecordView { record_id, header: &record.header, key: record.key, value };
+    let original = RecordView { record_id, header: &record.header, key, value };
     cx.store().hot_cache().offer(record.hash, &original, occasion);
 }
 

@@ -95,15 +95,15 @@ impl SegmentCursor {
                     continue;
                 }
             }
-            let (start, mut end) = (entry.offset as usize, prefix_end(&entry));
+            let (start, mut end) = (entry.offset as usize, prefix_end(at, &entry));
             for (next, _) in &self.live[self.started..last] {
                 let near = (self.live[self.started - 1].0.offset as usize..end + GAP_BYTES_MAX)
                     .contains(&(next.offset as usize));
-                let fits = group_bytes + end - start < GROUP_BYTES_MAX;
+                let fits = group_bytes + prefix_end(at, next).max(end) - start <= GROUP_BYTES_MAX;
                 if !(near && fits && segment.is_written(next.offset)) {
                     break;
                 }
-                (self.started, end) = (self.started + 1, end.max(prefix_end(next)));
+                (self.started, end) = (self.started + 1, end.max(prefix_end(at, next)));
             }
             group_bytes += end - start;
             self.read(at, first..self.started);
@@ -113,7 +113,7 @@ impl SegmentCursor {
     fn read(&mut self, at: &SegmentContext<'_>, run: Range<usize>) {
         let first = &self.live[run.start].0;
         let end =
-            self.live[run.clone()].iter().fold(0, |end, (entry, _)| prefix_end(entry).max(end));
+            self.live[run.clone()].iter().fold(0, |end, (entry, _)| prefix_end(at, entry).max(end));
         let bytes = end - first.offset as usize;
         self.reads.push((run, at.cx.io().read(at.codec.address_of(first), bytes, at.client.class)));
     }
@@ -125,7 +125,16 @@ impl SegmentCursor {
         let Some(header) = RecordHeader::decode(bytes, codec.binding_of(&entry)) else {
             return at.cx.counters().damaged.add(1);
         };
-        let mut value_bytes = header.value_bytes.into();
+        let (mut value_bytes, mut decrypted) = (header.value_bytes.into(), Vec::new());
+        if let Some(keys) = at.cx.core().keys() {
+            decrypted.extend_from_slice(&bytes[..bytes.len().min(header.size_bytes())]);
+            if !header.is_encrypted || !keys.decrypt(&header, &mut decrypted) {
+                // A tenant may have been deleted since the segment was listed.
+                let is_damaged = !at.partition.hides(header.tenant, header.serial);
+                return at.cx.counters().damaged.add(is_damaged.into());
+            }
+        }
+        let bytes = if decrypted.is_empty() { bytes } else { &decrypted };
         if header.kind == Kind::Large {
             let chunks = header.checked_value(bytes).and_then(Chunks::decode);
             let whole = chunks.filter(|chunks| at.partition.has_chunks(entry.hash, chunks));
@@ -137,12 +146,13 @@ impl SegmentCursor {
             let Some(original) = stored.and_then(compression::original_bytes) else { return };
             value_bytes = original as u64;
         }
-        self.keys.extend_from_slice(header.key(bytes));
+        self.keys.extend_from_slice(&bytes[header.bare_key_range()]);
         self.found.push(Found { entry, header, value_bytes, reads });
     }
 }
 
-/// An offset that the record's header and key end before.
-fn prefix_end(entry: &Entry) -> usize {
-    entry.offset as usize + entry.read_bytes().min(PREFIX_BYTES_MAX)
+/// How far to read for the record's key. An encrypted one is authenticated together with its value.
+fn prefix_end(at: &SegmentContext<'_>, entry: &Entry) -> usize {
+    let bytes_max = if at.cx.core().keys().is_some() { usize::MAX } else { PREFIX_BYTES_MAX };
+    entry.offset as usize + entry.read_bytes().min(bytes_max)
 }

@@ -199,6 +199,14 @@ impl Upload {
             let mut record = Record::new(hash, Kind::Chunk, key, value, compressor.as_deref_mut());
             (record.header.tenant, record.header.cas) =
                 (self.space.id, self.large.chunks.id(self.written));
+            // A deleted tenant's id may have another tenant's key by now.
+            let is_current = cx.store().tenants().is_none_or(|all| all.is_current(self.space));
+            let mut buffer = cx.core().encryption_buffer();
+            let record = cx
+                .core()
+                .encrypt(record, &mut buffer)
+                .filter(|_| is_current)
+                .ok_or(Refusal::Full)?;
             let mut guard = drive.partition(hash).lock();
             guard
                 .put(&record, None, Reads::None, Origin::Client)

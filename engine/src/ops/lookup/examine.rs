@@ -64,10 +64,14 @@ impl Lookup {
     ) {
         let record_id = candidate.record_id;
         let binding = cx.drive().salt().at(record_id.generation, record_id.address);
-        let Some(contents) = Contents::decode(cx.io(), binding, bytes, self.want) else {
+        let Some(contents) =
+            Contents::decode((cx.io(), cx.core().keys()), binding, bytes, self.want)
+        else {
             return self.rule_out(cx, record_id, Verdict::Damaged);
         };
-        if let Some(value) = contents.value().filter(|_| self.want != Want::Header) {
+        if let Some(value) =
+            contents.value().filter(|_| self.want != Want::Header && !contents.is_opaque)
+        {
             let original =
                 RecordView { record_id, header: &contents.header, key: contents.key(), value };
             cx.store().hot_cache().offer(self.index_hash, &original, OfferedOn::Read);
@@ -87,6 +91,11 @@ impl Lookup {
     ) {
         let header = contents.header;
         let is_target = match (self.target, header.kind) {
+            (Target::Key { .. } | Target::Hash, Kind::Value | Kind::Large)
+                if contents.is_opaque =>
+            {
+                contents.key() == self.hash.to_bytes()
+            }
             (Target::Key { space }, Kind::Value | Kind::Large) => {
                 (header.tenant, contents.key()) == (space.id, key)
                     || is_enabled(Failpoint::KeyNotCompared)
@@ -108,6 +117,11 @@ impl Lookup {
         let mut is_intact = value.is_some() && (header.kind != Kind::Large || chunks.is_some());
         if !is_intact {
             cx.counters().damaged.add(1);
+        }
+        if is_intact && contents.is_opaque && self.want.includes_value_of(&header) {
+            is_intact = false;
+            // A deleted tenant's records have no key any more, which is no damage.
+            cx.counters().damaged.add((!partition.hides(header.tenant, header.serial)).into());
         }
         is_intact &= chunks.is_none_or(|chunks| partition.has_chunks(self.hash, &chunks));
         if self.want == Want::Hit && reads < Reads::Often {

@@ -9,6 +9,7 @@ mod mover;
 mod replacement;
 
 pub use at_start::resize_and_open;
+pub(super) use replacement::leftover_of;
 
 use crate::api::store::Store;
 use crate::base::config::{Config, ShareCounts};

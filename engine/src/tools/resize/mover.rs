@@ -241,6 +241,8 @@ async fn copy_large(
             let compressor = found.header.compressed.then_some(compressor);
             let mut record = Record::new(hash, Kind::Chunk, key, found.value(), compressor);
             (record.header.tenant, record.header.cas) = (header.header.tenant, id);
+            let buffer = &mut Vec::new();
+            let Some(record) = target.core().encrypt(record, buffer) else { return Ok(()) };
             put(target, &record).await?;
         }
         put(target, &header).await

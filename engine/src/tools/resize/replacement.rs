@@ -29,6 +29,12 @@ pub(super) struct Replacement {
     new: PathBuf,
 }
 
+/// The new file of a replacement of this drive that was cut short.
+pub(in crate::tools) fn leftover_of(spec: &DeviceSpec) -> Option<DeviceSpec> {
+    let is_file = |file: &Replacement| file.new.symlink_metadata().is_ok_and(|it| it.is_file());
+    Replacement::of(spec).filter(is_file).map(|file| DeviceSpec::path(file.new, None))
+}
+
 impl Replacement {
     /// None unless the drive is a regular file.
     pub fn of(spec: &DeviceSpec) -> Option<Self> {

@@ -112,7 +112,8 @@ impl Peers {
         if let Some(peer) = self.list.get_mut(&id).filter(is_backlog)
             && answer.end > Some(*peer.first_head.get_or_insert(answer.head))
         {
-            peer.older_than = peer.older_than.take().into_iter().chain(lately).max_by_key(|it| it.at_us);
+            peer.older_than =
+                peer.older_than.take().into_iter().chain(lately).max_by_key(|it| it.at_us);
         }
     }
 

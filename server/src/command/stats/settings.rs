@@ -33,6 +33,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("auth_enabled_ascii", instance.access.text_login),
         ("auth_enabled_sasl", instance.access.sasl_login),
         ("ssl_enabled", instance.tls.is_some()),
+        ("encryption_enabled", instance.store.is_encrypted()),
         // These two cannot be turned off.
         ("maxconns_fast", true),
         ("track_sizes", true),

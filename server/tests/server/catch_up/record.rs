@@ -49,7 +49,8 @@ fn a_neighbours_crashes_and_resize_lose_nothing_of_its_record() {
 
 #[test]
 fn a_change_that_a_stand_in_took_just_before_its_crash_counts() {
-    for (flags, change) in [("consistent", "set"), ("consistent", "delete"), ("periodic", "delete")] {
+    for (flags, change) in [("consistent", "set"), ("consistent", "delete"), ("periodic", "delete")]
+    {
         let flags = format!("--durability {flags}");
         let mut fleet = pair(&flags);
         store(&mut fleet.node(1).client(), "changed untouched");

@@ -39,6 +39,16 @@ impl Setup {
         self.folder.path().join(name)
     }
 
+    /// Writes a key file whose key is made of `digit`.
+    pub fn write_key(&self, name: &str, digit: char) {
+        std::fs::write(self.path(name), format!("{}\n", digit.to_string().repeat(64))).unwrap();
+    }
+
+    /// Whether a file has these bytes anywhere.
+    pub fn holds(&self, name: &str, bytes: impl AsRef<[u8]>) -> bool {
+        memchr::memmem::find(&std::fs::read(self.path(name)).unwrap(), bytes.as_ref()).is_some()
+    }
+
     /// The binary, to be run in the folder with arguments that are apart by spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(&self.binary);
