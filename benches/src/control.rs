@@ -115,7 +115,16 @@ impl Stats {
 
     /// A field that must be there, and be a whole number.
     pub fn number(&self, name: &str) -> Result<u64> {
+        self.parse(name)
+    }
+
+    /// The same for a field that may have decimals.
+    pub fn fraction(&self, name: &str) -> Result<f64> {
+        self.parse(name)
+    }
+
+    fn parse<T: std::str::FromStr>(&self, name: &str) -> Result<T> {
         let text = self.text(name).with_context(|| format!("`stats` has no {name}"))?;
-        text.parse().with_context(|| format!("{name} in `stats` is {text:?}, not a number"))
+        text.parse().ok().with_context(|| format!("{name} in `stats` is {text:?}, not a number"))
     }
 }

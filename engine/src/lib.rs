@@ -98,6 +98,7 @@ pub mod nonblocking {
     pub use crate::api::worker::{Events, UnstartedWorker, Worker};
     pub use crate::base::clock::{Expiry, Now};
     pub use crate::base::doorbell::Doorbell;
+    pub use crate::base::evictions::{EvictedItem, EvictionListener};
     pub use crate::base::ids::KeySpace;
     pub use crate::format::record::INLINE_BYTES_MAX;
     pub use crate::log::contents::Want;
@@ -121,6 +122,7 @@ pub mod tenants {
 
 /// Counters that one thread raises without a locked instruction, and any thread may read.
 pub mod metrics {
+    pub use crate::base::evictions::EvictionAges;
     pub use crate::base::stats::{Counter, Latencies};
 }
 

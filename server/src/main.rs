@@ -13,11 +13,13 @@
 //! command      what each command does, as calls to the engine     ▼ these three
 //! ─────────────────────────────────────────────────────────────────────────────────
 //! instance     the state that all threads share
+//! history      a day of figures for the dashboard
+//! traffic      the busiest keys, the causes of misses, and watchers
 //! catch_up     the record of changes, and asking a fleet's other nodes for theirs
 //! net          listeners, epoll and io_uring, TLS, UDP, connection buffers
 //! access       logins, permissions and tenants
 //! metrics      counters, latencies and the table of open connections
-//! storage      the store's default path, extstore's files, drive health
+//! storage      the store's default path, extstore's files, drive health, the server's own records
 //! protocol     parsers and reply writers for the text, meta and binary protocols
 //! process      log, signals, daemon, pid file, user, systemd, CPUs, NUMA
 //! text_file    reads the small files that flags name
@@ -30,6 +32,7 @@ mod cli;
 mod command;
 mod connection;
 mod core;
+mod history;
 mod instance;
 mod metrics;
 mod net;
@@ -39,6 +42,7 @@ mod serve;
 mod storage;
 mod text_file;
 mod tools;
+mod traffic;
 
 use std::process::ExitCode;
 

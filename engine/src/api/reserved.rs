@@ -8,10 +8,11 @@ use crate::ops::barrier::Barrier;
 use crate::state::drive::Drive;
 
 impl Store {
-    /// The log space that the records of [`KeySpace::RESERVED`] take. This takes no lock.
+    /// The log space that the records of [`KeySpace::RESERVED`] take, without those that have an
+    /// expiry. This takes no lock.
     pub fn reserved_bytes(&self) -> u64 {
         let partitions = self.state().drives().iter().flat_map(Drive::partitions);
-        partitions.map(|partition| partition.gauges().reserved().bytes).sum()
+        partitions.map(|partition| partition.gauges().lasting_reserved_bytes()).sum()
     }
 
     /// A count that rises after a clearing has removed records of [`KeySpace::RESERVED`].

@@ -8,6 +8,7 @@ use super::worker::UnstartedWorker;
 use crate::background::Background;
 use crate::base::config::Config;
 use crate::base::error::Result;
+use crate::base::evictions::EvictionListener;
 use crate::base::stats::{Latencies, Stats};
 use crate::device::Health;
 use crate::device::host::{Host, System};
@@ -137,6 +138,7 @@ impl Store {
             index_bytes: state.index_bytes() as u64,
             buffer_bytes: self.memory.first_plan.fixed_bytes as u64,
             hot_cache_bytes: state.hot_cache().resident_bytes() as u64,
+            eviction_ages: state.eviction_ages().read(),
             ..Stats::default()
         };
         state
@@ -150,6 +152,17 @@ impl Store {
             stats.evictions += stats.quota_evictions;
         }
         stats
+    }
+
+    /// The second that the store's clock is at. Expiries count on this clock.
+    pub fn seconds(&self) -> u32 {
+        self.state.clock().seconds()
+    }
+
+    /// Has reclaim tell `listener` what it evicts. A store has one listener, so a later call does
+    /// nothing.
+    pub fn listen_to_evictions(&self, listener: Arc<dyn EvictionListener>) {
+        self.state.eviction_listener().get_or_init(|| listener);
     }
 
     /// The name and the health log of each drive that has one. This blocks.
@@ -179,6 +192,7 @@ fn add_drive(drive: &Drive, now: u32, stats: &mut Stats) {
     let (geometry, free) = (drive.geometry(), drive.allocator().free() as u64);
     stats.device_bytes += geometry.size_bytes;
     stats.log_bytes += drive.log_bytes();
+    stats.evicting_bytes += drive.evicting_bytes();
     stats.free_bytes += free * u64::from(geometry.segment_bytes);
     stats.free_segments += free;
     stats.used_segments += (geometry.segments() as u64 - 1).saturating_sub(free);

@@ -12,7 +12,7 @@ const REGION_BITS: u32 = 42;
 const ID_MAX: u64 = 1 << 62;
 
 /// The number that a record carries to name its tenant. A deleted tenant's id is reused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct TenantId(pub u16);
 
 impl TenantId {
@@ -29,7 +29,7 @@ impl TenantId {
 
 /// The keys of one tenant. Once that tenant is deleted, its key space is empty and refuses writes,
 /// even if a new tenant gets the same id.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct KeySpace {
     pub(crate) id: TenantId,
     /// Tells this tenant from others that have had the id.
@@ -40,10 +40,17 @@ impl KeySpace {
     /// The only key space of a store without tenants.
     pub const DEFAULT: Self = Self { id: TenantId::NONE, incarnation: 0 };
     /// The caller's own records, in a store with or without tenants. They are never evicted or
-    /// hidden, count as no items, and may not have large values or an expiry. A crash leaves a key
-    /// that was changing with its old value or its new one. Only a clearing of
-    /// [`Self::DEFAULT`] and a start that empties the store remove them.
+    /// hidden, count as no items, and may not have large values. One that has expired may be found
+    /// until it is reclaimed. A crash leaves a key that was changing with its old value or its new
+    /// one. A clearing of [`Self::DEFAULT`] and a start that empties the store remove them.
     pub const RESERVED: Self = Self { id: TenantId::RESERVED, incarnation: 0 };
+
+    /// 0 for the default key space, and at most [`TENANTS_MAX`](crate::tenants::TENANTS_MAX) for a
+    /// tenant's. A new tenant may get the number of a deleted one.
+    #[inline]
+    pub fn number(self) -> usize {
+        self.id.0.into()
+    }
 }
 
 /// Gives out numbers that never repeat: CAS values, segment generations and the ids of chunks.

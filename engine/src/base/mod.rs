@@ -5,6 +5,7 @@ pub mod config;
 pub mod device_spec;
 pub mod doorbell;
 pub mod error;
+pub(crate) mod evictions;
 pub mod failpoint;
 pub mod hash;
 pub mod ids;

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::evictions::EvictionAges;
+
 /// A store's figures. Counts run from when it was opened.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -16,6 +18,8 @@ pub struct Stats {
     pub device_bytes: u64,
     /// The space for records: `device_bytes` less reclaim's reserve and each log's open segment.
     pub log_bytes: u64,
+    /// The live bytes from which a cache evicts.
+    pub evicting_bytes: u64,
     /// The total size of the free segments.
     pub free_bytes: u64,
     /// Segments that are free.
@@ -50,6 +54,8 @@ pub struct Stats {
     pub index_evictions: u64,
     /// The evictions that made room in a tenant's quota.
     pub quota_evictions: u64,
+    /// How old the evicted items were.
+    pub eviction_ages: EvictionAges,
     /// Expired items dropped by reclaim.
     pub expirations: u64,
     /// Records that reclaim copied to the head of a log.

@@ -196,6 +196,11 @@ impl Drive {
         (geometry.segments() - kept) as u64 * u64::from(geometry.segment_bytes)
     }
 
+    /// Nothing is evicted while live data is under this.
+    pub fn evicting_bytes(&self) -> u64 {
+        self.geometry().size_bytes / 1000 * 802
+    }
+
     /// The space that the live data takes in segments, with the uploads in progress.
     pub fn packed_bytes(&self) -> u64 {
         let (mut live, mut uploading_bytes) = (Totals::default(), 0);

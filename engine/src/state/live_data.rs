@@ -149,6 +149,8 @@ pub(crate) struct LiveData {
     indexed: Totals,
     /// The part of that which is in the reserved key space.
     reserved: Totals,
+    /// The size of those reserved records that never expire.
+    lasting_reserved_bytes: u64,
     sizes: Sizes,
     /// The indexed items whose expiry step has ended.
     lapsed: Totals,
@@ -180,6 +182,7 @@ impl LiveData {
     fn add(&mut self, charge: Charge, since: u32) {
         self.indexed += charge.totals();
         if charge.tenant == TenantId::RESERVED {
+            self.lasting_reserved_bytes += Self::lasting_bytes(charge);
             return self.reserved += charge.totals();
         }
         self.sizes.add(charge.size_bytes, charge.totals().items);
@@ -204,6 +207,7 @@ impl LiveData {
     fn remove(&mut self, charge: Charge, since: u32) {
         self.indexed -= charge.totals();
         if charge.tenant == TenantId::RESERVED {
+            self.lasting_reserved_bytes -= Self::lasting_bytes(charge);
             return self.reserved -= charge.totals();
         }
         self.sizes.remove(charge.size_bytes, charge.totals().items);
@@ -222,6 +226,14 @@ impl LiveData {
 
     pub fn reserved(&self) -> Totals {
         self.reserved
+    }
+
+    pub fn lasting_reserved_bytes(&self) -> u64 {
+        self.lasting_reserved_bytes
+    }
+
+    fn lasting_bytes(charge: Charge) -> u64 {
+        if charge.expiry == Expiry::NEVER { charge.totals().bytes } else { 0 }
     }
 
     pub fn sizes(&self) -> &Sizes {

@@ -1,7 +1,7 @@
 //! The state of a store that all its cores share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -12,6 +12,7 @@ use super::upkeep::Upkeep;
 
 use crate::base::clock::{Clock, Now};
 use crate::base::config::Config;
+use crate::base::evictions::{AgeCounters, EvictionListener};
 use crate::base::hash::{Hasher, KeyHash};
 use crate::cache::HotCache;
 use crate::format::membership::SHARES;
@@ -40,6 +41,9 @@ pub(crate) struct StoreState {
     index_memory: IndexMemory,
     cores: Cores,
     upkeep: Upkeep,
+    /// Apart from what every request reads.
+    eviction_ages: Box<AgeCounters>,
+    eviction_listener: OnceLock<Arc<dyn EvictionListener>>,
     is_ready: AtomicBool,
     /// The second by which the counts of live data judge expiry. It changes only under `counting`.
     counted_at: AtomicU32,
@@ -69,6 +73,8 @@ impl StoreState {
             index_memory,
             cores,
             upkeep: Upkeep::default(),
+            eviction_ages: Box::default(),
+            eviction_listener: OnceLock::new(),
             is_ready,
             counted_at: AtomicU32::new(0),
             counting: Mutex::default(),
@@ -125,6 +131,15 @@ impl StoreState {
 
     pub fn upkeep(&self) -> &Upkeep {
         &self.upkeep
+    }
+
+    /// Tenants keep their own, as reclaim evicts nothing of theirs unless it lacks room.
+    pub fn eviction_ages(&self) -> &AgeCounters {
+        self.tenants().map_or(&self.eviction_ages, Tenants::eviction_ages)
+    }
+
+    pub fn eviction_listener(&self) -> &OnceLock<Arc<dyn EvictionListener>> {
+        &self.eviction_listener
     }
 
     pub fn cores(&self) -> &Cores {

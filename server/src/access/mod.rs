@@ -14,6 +14,7 @@ use audit::Audit;
 pub use digest::Digest;
 pub use identity::Identity;
 pub use password_file::{PasswordFile, split_login};
+use serde_json::json;
 pub use session::Session;
 use tenants::Registry;
 pub use users::Users;
@@ -46,13 +47,19 @@ impl Access {
     pub fn audit_failed_login(&self, name: &[u8], fault: Fault, from: impl FnOnce() -> String) {
         self.audit.log(audit::Kind::FailedLogin, || {
             let is_tenant = self.tenants.as_ref().is_some_and(|all| all.space_of(name).is_some());
-            let cause = match fault {
-                Fault::Suspended => "suspended",
-                Fault::TooManyConnections => "too_many_connections",
-                _ => "wrong_login",
-            };
             let tenant = is_tenant.then(|| audit::quoted(name));
-            serde_json::json!({ "tenant": tenant, "cause": cause, "from": from() })
+            json!({ "tenant": tenant, "cause": cause_of(fault), "from": from() })
+        });
+    }
+
+    pub fn audit_refused_certificate(&self, certificate: Digest, fault: Fault, from: &str) {
+        self.audit.log(audit::Kind::FailedLogin, || {
+            json!({
+                "tenant": self.tenants.as_ref().and_then(|all| all.owner_of(certificate)),
+                "certificate": certificate.to_hex(),
+                "cause": cause_of(fault),
+                "from": from,
+            })
         });
     }
 
@@ -69,5 +76,13 @@ impl Access {
             None if self.users.admits(name, password) => Ok(Session::Trusted),
             None => Err(Fault::LoginFailed),
         }
+    }
+}
+
+fn cause_of(fault: Fault) -> &'static str {
+    match fault {
+        Fault::Suspended => "suspended",
+        Fault::TooManyConnections => "too_many_connections",
+        _ => "wrong_login",
     }
 }

@@ -4,9 +4,9 @@ use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 use windrow_engine::tenants::TenantError;
 
-use super::export;
 use super::fields::{Fields, LIMITS};
 use super::routes::Problem;
+use super::{export, keys};
 use crate::access::audit::{Kind, quoted};
 use crate::access::tenants::{ChangeError, Credential, Entry, Limits, Registry, Verifier};
 use crate::instance::Instance;
@@ -26,7 +26,12 @@ pub(super) fn call(
     body: &[u8],
 ) -> Answer {
     let parts: Vec<_> = path.trim_end_matches('/').split('/').skip(2).collect();
-    let ["tenants" | "export" | "apply", ..] = parts[..] else { return Err(Problem::no_route()) };
+    match parts[..] {
+        ["keys"] if method == Method::GET => return Ok((StatusCode::OK, keys::list(instance)?)),
+        ["keys"] => return Err(Problem::wrong_method()),
+        ["tenants" | "export" | "apply", ..] => {}
+        _ => return Err(Problem::no_route()),
+    }
     let registry = instance.access.tenants.as_ref();
     let registry = registry.ok_or_else(|| {
         Problem::new(StatusCode::NOT_FOUND, "the server has no tenants; start it with --tenants")
@@ -70,13 +75,18 @@ impl Api<'_> {
             (&Method::POST, []) => self.create(body),
             (&Method::PATCH, [name]) => self.update(name, body),
             (&Method::DELETE, [name]) => {
-                self.registry.changes().delete(name)?;
+                let changes = self.registry.changes();
+                let space = changes.entry(name)?.tenant.space;
+                changes.delete(name)?;
+                self.instance.traffic.forget(space);
                 self.audit("delete", Some(name), Value::Null);
                 DONE
             }
             (&Method::POST, [name, "flush"]) => {
                 Fields::parse(body, &[])?;
-                self.registry.changes().flush(name)?;
+                let changes = self.registry.changes();
+                changes.flush(name)?;
+                self.instance.traffic.note_flush(changes.entry(name)?.tenant.space, 0);
                 self.instance.catch_up.iter().for_each(|catch_up| catch_up.record_flush(name));
                 self.audit("flush", Some(name), Value::Null);
                 DONE
@@ -184,29 +194,26 @@ impl Api<'_> {
         Ok((StatusCode::CREATED, described))
     }
 
-    fn describe(&self, Entry { tenant, quota_bytes, profile, .. }: &Entry) -> Value {
+    fn describe(&self, entry: &Entry) -> Value {
+        let Entry { tenant, profile, .. } = entry;
         let usage = tenant.usage(&self.instance.store);
         let counts = tenant.totals(&usage);
-        json!({
-            "name": profile.name,
-            "created_at": profile.created_at,
-            "quota": quota_bytes,
-            LIMITS[0]: profile.limits.connections,
-            LIMITS[1]: profile.limits.operations_per_second,
-            LIMITS[2]: profile.limits.bytes_per_second,
-            "suspended": profile.is_suspended,
-            "totals": tenant.lifetime_totals(),
-            "usage": {
-                "items": usage.items,
-                "bytes": usage.charged_bytes,
-                "evictions": usage.evictions,
-                "connections": tenant.connections(),
-                "gets": counts.get("cmd_get"),
-                "hits": counts.get("get_hits"),
-                "sets": counts.get("cmd_set"),
-            },
-            "credentials": profile.credentials.iter().map(describe_credential).collect::<Vec<_>>(),
-        })
+        let mut described = export::settings(entry);
+        described["name"] = profile.name.as_str().into();
+        described["created_at"] = profile.created_at.into();
+        described["totals"] = json!(tenant.lifetime_totals());
+        described["usage"] = json!({
+            "items": usage.items,
+            "bytes": usage.charged_bytes,
+            "evictions": usage.evictions,
+            "connections": tenant.connections(),
+            "requests": counts.requests(),
+            "gets": counts.gets(),
+            "hits": counts.hits(),
+            "sets": counts.get("cmd_set"),
+        });
+        described["credentials"] = profile.credentials.iter().map(describe_credential).collect();
+        described
     }
 }
 

@@ -1,13 +1,17 @@
 //! The admin port: HTTP on a thread of its own, which no get waits for.
 //!
 //! ```text
-//! routes ─┬─ metrics      the dashboard's files are built in, and it uses these two
-//!         └─ api ── export ── fields
+//! routes ─┬─ metrics      the dashboard's files are built in, and it uses all three
+//!         ├─ history      what the meter has taken
+//!         └─ api ── keys, export ── fields
 //! ```
 
 mod api;
 mod export;
 mod fields;
+mod history;
+mod keys;
+mod meter;
 mod metrics;
 mod routes;
 
@@ -64,8 +68,9 @@ impl AdminThread {
 }
 
 impl Admin {
-    /// The memory of the admin port's threads and connections, and of a thousand tenants' metrics.
-    pub const MEMORY_BYTES: u64 = 6 << 20;
+    /// The memory of the admin port's threads and connections, of the history, and of a thousand
+    /// tenants' metrics.
+    pub const MEMORY_BYTES: u64 = 7 << 20;
 
     pub fn bind(address: &str, inherited: &mut Inherited) -> Result<Self> {
         let mut addresses = address.to_socket_addrs().into_iter().flatten();
@@ -113,6 +118,7 @@ async fn serve(
     stopped: oneshot::Receiver<Duration>,
 ) {
     let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+    tokio::spawn(meter::run(Arc::clone(&router.instance)));
     let accepting = tokio::spawn(accept(listener, router, Arc::clone(&places)));
     let Ok(patience) = stopped.await else { return drop(accepting.await) };
     accepting.abort();

@@ -10,7 +10,7 @@ use hyper::{Method, Request, StatusCode};
 use serde_json::{Value, json};
 use windrow_engine::nonblocking::Status;
 
-use super::{api, export, metrics};
+use super::{api, export, history, metrics};
 use crate::access::audit::{Kind, quoted};
 use crate::access::{Role, TokenSource};
 use crate::instance::Instance;
@@ -21,10 +21,13 @@ const JSON: &str = "application/json";
 const TEXT: &str = "text/plain; charset=utf-8";
 const POLICY: &str =
     "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'none'";
-const FILES: [(&str, &str, &str); 4] = [
+const FILES: [(&str, &str, &str); 7] = [
     ("/", "text/html; charset=utf-8", include_str!("dashboard/index.html")),
     ("/dashboard.css", "text/css", include_str!("dashboard/dashboard.css")),
     ("/dashboard.js", "text/javascript", include_str!("dashboard/dashboard.js")),
+    ("/format.js", "text/javascript", include_str!("dashboard/format.js")),
+    ("/plot.js", "text/javascript", include_str!("dashboard/plot.js")),
+    ("/tenants.js", "text/javascript", include_str!("dashboard/tenants.js")),
     ("/openapi.json", JSON, include_str!("openapi.json")),
 ];
 
@@ -86,6 +89,9 @@ impl Router {
             return self.call_api(request, from).await;
         }
         let path = request.uri().path();
+        let has_token = request.headers().contains_key(header::AUTHORIZATION);
+        let role =
+            || has_token.then(|| self.check_token(&request, from, Role::ReadOnly)).transpose();
         let response = match path {
             "/healthz" | "/readyz" => {
                 let (is_well, words) = self.health(path == "/readyz");
@@ -93,13 +99,13 @@ impl Router {
                 with_body(status, TEXT, words + "\n")
             }
             "/metrics" => {
-                let shown = request.headers().contains_key(header::AUTHORIZATION);
-                shown.then(|| self.check_token(&request, from, Role::ReadOnly)).transpose()?;
-                with_body(
-                    StatusCode::OK,
-                    metrics::CONTENT_TYPE,
-                    metrics::render(&self.instance, shown),
-                )
+                let page = metrics::render(&self.instance, role()?.is_some());
+                with_body(StatusCode::OK, metrics::CONTENT_TYPE, page)
+            }
+            "/history" => {
+                let history = self.instance.history.as_ref().expect("an admin port has a history");
+                let query = request.uri().query().unwrap_or_default();
+                with_body(StatusCode::OK, JSON, history::render(history, query, role()?)?)
             }
             _ => {
                 let (_, kind, text) =
@@ -155,14 +161,14 @@ impl Router {
         request: &Request<Incoming>,
         from: SocketAddr,
         needed: Role,
-    ) -> Result<(), Problem> {
+    ) -> Result<Role, Problem> {
         let (access, header) =
             (&self.instance.access, request.headers().get(header::AUTHORIZATION));
         let given = header.and_then(|value| value.to_str().ok()?.split_once(' '));
         let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let role = given.and_then(|(_, token)| access.tokens.role_of(token.trim()));
         let (status, message) = match role {
-            Some(role) if role == Role::Admin || role == needed => return Ok(()),
+            Some(role) if role == Role::Admin || role == needed => return Ok(role),
             Some(_) => {
                 (StatusCode::FORBIDDEN, "this needs the admin token, not the read-only one".into())
             }

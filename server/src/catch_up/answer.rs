@@ -6,8 +6,9 @@ use windrow_engine::nonblocking::Worker;
 
 use super::messages::{Answer, ENTRIES_BYTES_MAX, Question, REPLY_BYTES_MAX, Reply};
 use super::record::Position;
-use super::stored::{Key, Known, Reader, decode_page};
+use super::stored::{Known, decode_page};
 use super::{CatchUp, unix_seconds};
+use crate::storage::reserved::{Key, Reader};
 
 /// A slow flush must not make this node seem to be out of contact.
 const ROUND_WAIT_US: u64 = 250_000;

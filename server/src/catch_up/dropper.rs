@@ -12,9 +12,9 @@ use windrow_engine::nonblocking::{
 
 use super::entry::{Entry, Kind};
 use super::peer::Moment;
-use super::stored::TOKEN;
 use super::{CatchUp, lock};
 use crate::access::tenants::Registry;
+use crate::storage::reserved::TOKEN;
 
 /// How many lookups are in flight, and how many are finished before clients have a turn.
 const LOOKUPS_MAX: usize = 256;

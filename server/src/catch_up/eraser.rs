@@ -7,7 +7,8 @@ use std::task::{Poll, ready};
 use windrow_engine::nonblocking::Worker;
 
 use super::reopening::Reopening;
-use super::stored::{Key, State, StateReader, Writer};
+use super::stored::{State, StateReader};
+use crate::storage::reserved::{Key, Writer};
 
 const PAGES_PER_TURN: usize = 64;
 
@@ -48,7 +49,7 @@ impl Eraser {
                 tracing::info!("erasing the record of changes, as this run does not catch up");
                 let State { writes, first, settled, stamp, .. } = reopening.state;
                 let mut state = State { writes, first, settled, stamp, ..State::default() };
-                self.writer.save(&mut state);
+                state.save(&mut self.writer);
                 Phase::Marking(state)
             }
             Phase::Marking(state) => {
@@ -60,7 +61,7 @@ impl Eraser {
             }
             Phase::Deleting(state, pages) if pages.is_empty() => {
                 state.first = state.settled;
-                self.writer.save(state);
+                state.save(&mut self.writer);
                 Phase::Ending
             }
             Phase::Deleting(_, pages) => {

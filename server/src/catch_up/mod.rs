@@ -34,8 +34,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
+use crate::process::clock::since_epoch;
 pub use answer::{Answering, Wait};
 pub use arrival::Arrival;
 pub use contact::Links;
@@ -51,7 +52,6 @@ use record::Record;
 pub use recorder::Recorder;
 pub use secret::{Handshake, Role, Secret};
 use signals::Signals;
-pub use stored::TOKEN;
 use windrow_engine::Durability;
 use windrow_engine::nonblocking::{Doorbell, Now, Store};
 
@@ -269,10 +269,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 fn now_us() -> u64 {
     Now::read().monotonic_us()
-}
-
-fn since_epoch() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 /// The time in entries. A reader only compares it with the same node's clock.

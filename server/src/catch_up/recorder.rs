@@ -15,8 +15,9 @@ use super::dropper::empty;
 use super::peers::Outage;
 use super::record::{PAGE_BYTES_MAX, Position, Tail};
 use super::reopening::Reopening;
-use super::stored::{Key, Piece, State, StateReader, Writer, encode_page};
+use super::stored::{Piece, State, StateReader, encode_page};
 use super::{CatchUp, now_us, random};
+use crate::storage::reserved::{Key, Writer};
 
 /// The record may take this fraction of the devices and of the index, up to a limit.
 const DEVICE_BYTES_PER_RECORD_BYTE: u64 = 50;
@@ -295,7 +296,7 @@ impl Recorder {
         (self.state.stamp, self.state.settled, self.state.peers) = (stamp, settled, peers);
         self.state.is_tainted = catch_up.is_tainted.load(SeqCst);
         if std::mem::take(&mut self.must_save) || !is_same {
-            self.writer.save(&mut self.state);
+            self.state.save(&mut self.writer);
         }
         self.saved_us = now_us;
     }

@@ -5,7 +5,8 @@ use std::task::{Poll, ready};
 use windrow_engine::nonblocking::Worker;
 
 use super::record::PAGE_BYTES_MAX;
-use super::stored::{Key, Piece, Reader, State, TOKEN, decode_page};
+use super::stored::{Piece, State, decode_page};
+use crate::storage::reserved::{Key, Reader, TOKEN};
 
 /// Reads the slots, and then the pages that the state does not know to be durable.
 pub(super) struct Reopening {

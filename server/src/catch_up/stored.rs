@@ -1,40 +1,16 @@
-//! What catching up keeps in the store's reserved key space, as `docs/format.md` describes it, and
-//! how that is read and written.
+//! What catching up keeps in the store's reserved key space, as `docs/format.md` describes it.
 
-use std::collections::VecDeque;
 use std::task::Poll;
 
-use arrayvec::ArrayVec;
 use serde::{Deserialize, Serialize};
-use windrow_engine::nonblocking::{
-    Attributes, Barrier, Body, Change, Expiry, KeySpace, Lookup, Refusal, Value, Want, Worker,
-};
+use windrow_engine::nonblocking::Worker;
 
 use super::record::Position;
+use crate::storage::reserved::{Key, Reader, TOKEN, Writer};
 
-/// The token of the reads that belong to no connection.
-pub const TOKEN: u64 = u64::MAX;
 /// The state is kept under several keys, so that it is likely to outlast the loss of a drive.
 pub(super) const STATE_COPIES: u8 = 4;
 const STATE_VERSION: u8 = 1;
-
-#[derive(Clone, Copy)]
-pub(super) enum Key {
-    State(u8),
-    Page(u64),
-    /// Holds a [`Piece`]. The slots are used in turn.
-    Slot(u8),
-}
-
-impl Key {
-    fn bytes(self) -> ArrayVec<u8, 9> {
-        match self {
-            Self::State(copy) => [b's', copy].into_iter().collect(),
-            Self::Page(page) => [b'p'].into_iter().chain(page.to_le_bytes()).collect(),
-            Self::Slot(slot) => [b't', slot].into_iter().collect(),
-        }
-    }
-}
 
 /// What a node remembers from one run to the next.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +72,12 @@ impl State {
         postcard::to_extend(self, vec![STATE_VERSION]).expect("a vector grows")
     }
 
+    pub fn save(&mut self, writer: &mut Writer) {
+        self.writes += 1;
+        let bytes = self.encode();
+        (0..STATE_COPIES).for_each(|copy| writer.put(Key::State(copy), bytes.clone()));
+    }
+
     fn decode(bytes: &[u8]) -> Option<Self> {
         let state: Self = postcard::from_bytes(bytes.strip_prefix(&[STATE_VERSION])?).ok()?;
         let is_sound = state.writes.max(state.stamp).max(state.settled) < 1 << 62;
@@ -133,34 +115,6 @@ pub(super) fn decode_page(bytes: &[u8]) -> Option<(u64, &[u8])> {
     bytes.split_first_chunk().map(|(run, entries)| (u64::from_le_bytes(*run), entries))
 }
 
-/// Reads one key at a time.
-#[derive(Default)]
-pub(super) struct Reader(Option<Lookup>);
-
-impl Reader {
-    /// Passes the key's value to `take`, or none if it is absent or unreadable. While this is
-    /// pending it must be called with the same key.
-    pub fn read<T>(
-        &mut self,
-        (worker, token): (&Worker, u64),
-        key: Key,
-        take: impl FnOnce(Option<&[u8]>) -> T,
-    ) -> Poll<T> {
-        let key = key.bytes();
-        let new = || worker.lookup(KeySpace::RESERVED, &key, Want::Value, token);
-        let lookup = self.0.get_or_insert_with(new);
-        if !worker.resolve(lookup, &key) {
-            return Poll::Pending;
-        }
-        let taken = take(match lookup.item().map(|item| item.value) {
-            Some(Value::Bytes(bytes)) => Some(bytes),
-            _ => None,
-        });
-        self.0 = None;
-        Poll::Ready(taken)
-    }
-}
-
 /// Finds the newest copy of the state.
 #[derive(Default)]
 pub(super) struct StateReader {
@@ -179,60 +133,5 @@ impl StateReader {
             self.copy += 1;
         }
         Poll::Ready(self.newest.take())
-    }
-}
-
-/// Writes and deletes keys, in order.
-#[derive(Default)]
-pub(super) struct Writer {
-    queue: VecDeque<(Key, Option<Vec<u8>>)>,
-    lookup: Option<Lookup>,
-    /// What has been written is durable once this is reached.
-    pub barrier: Barrier,
-    /// The store has refused a page or a piece.
-    pub has_failed: bool,
-    /// The last attempt to commit has found no room.
-    pub lacks_room: bool,
-}
-
-impl Writer {
-    pub fn put(&mut self, key: Key, value: Vec<u8>) {
-        self.queue.push_back((key, Some(value)));
-    }
-
-    pub fn delete(&mut self, key: Key) {
-        self.queue.push_back((key, None));
-    }
-
-    pub fn save(&mut self, state: &mut State) {
-        state.writes += 1;
-        let bytes = state.encode();
-        (0..STATE_COPIES).for_each(|copy| self.put(Key::State(copy), bytes.clone()));
-    }
-
-    /// Returns whether all has been committed.
-    pub fn poll(&mut self, worker: &Worker) -> bool {
-        while let Some((name, value)) = self.queue.front() {
-            let key = name.bytes();
-            let new = || worker.lookup(KeySpace::RESERVED, &key, Want::Header, TOKEN);
-            let lookup = self.lookup.get_or_insert_with(new);
-            if !worker.resolve(lookup, &key) {
-                return false;
-            }
-            let store =
-                |value| Change::Store(Attributes::new(0, Expiry::NEVER), Body::Bytes(value));
-            let change = value.as_deref().map_or(Change::Delete, store);
-            let outcome = worker.commit(lookup, &key, change, &mut self.barrier);
-            self.lacks_room = outcome == Err(Refusal::Busy);
-            match outcome {
-                Err(Refusal::Conflict) => continue,
-                Err(Refusal::Busy) => return false,
-                Err(_) => self.has_failed |= value.is_some() && !matches!(name, Key::State(_)),
-                Ok(_) => {}
-            }
-            self.lookup = None;
-            self.queue.pop_front();
-        }
-        true
     }
 }

@@ -12,16 +12,12 @@ pub struct IgnoredFlags {
     slab_min_size: Option<usize>,
     #[arg(short = 'N', long, hide = true, value_parser = count::<{ i32::MAX as usize }>)]
     napi_ids: Option<usize>,
-    #[arg(short = 'D', hide = true)]
-    prefix_delimiter: Option<String>,
     #[arg(short = 'L', long, hide = true)]
     enable_largepages: bool,
     #[arg(short = 'k', long, hide = true)]
     lock_memory: bool,
     #[arg(short = 'r', long, hide = true)]
     enable_coredumps: bool,
-    #[arg(short = 'W', long, hide = true)]
-    disable_watch: bool,
 }
 
 impl IgnoredFlags {
@@ -31,11 +27,9 @@ impl IgnoredFlags {
             ("-f", self.slab_growth_factor.is_some()),
             ("-n", self.slab_min_size.is_some()),
             ("-N", self.napi_ids.is_some()),
-            ("-D", self.prefix_delimiter.is_some()),
             ("-L", self.enable_largepages),
             ("-k", self.lock_memory),
             ("-r", self.enable_coredumps),
-            ("-W", self.disable_watch),
         ];
         flags.into_iter().filter_map(|(flag, given)| given.then_some(flag))
     }

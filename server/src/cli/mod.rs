@@ -186,9 +186,17 @@ pub struct ServeOptions {
     #[arg(short = 'A', long)]
     pub enable_shutdown: bool,
 
-    /// Refuse the commands that list keys
+    /// Refuse the commands that list or show keys
     #[arg(short = 'X', long)]
     pub disable_dumping: bool,
+
+    /// Refuse the watch command
+    #[arg(short = 'W', long)]
+    pub disable_watch: bool,
+
+    /// Count traffic by key prefix for `stats detail`, where a prefix ends at this character
+    #[arg(short = 'D', value_name = "CHARACTER", value_parser = values::delimiter)]
+    pub prefix_delimiter: Option<u8>,
 
     /// When no device is named, keep the store beside this file, as FILE.windrow
     #[arg(short = 'e', long, value_name = "FILE")]

@@ -14,6 +14,7 @@ use crate::net::tls_config::Tls;
 use crate::process::cpus::Cpus;
 use crate::process::numa::Nodes;
 use crate::storage::default_size;
+use crate::traffic::{Tables, Traffic};
 
 /// The program's code and libraries, and its main thread. SPDK brings OpenSSL with it.
 const BASE_BYTES: u64 = if cfg!(feature = "spdk") { 9 << 20 } else { 6 << 20 };
@@ -80,10 +81,15 @@ impl ServeOptions {
             may_flush: !self.disable_flush_all,
             may_shut_down: self.enable_shutdown,
             may_dump: !self.disable_dumping,
+            may_watch: !self.disable_dumping && !self.disable_watch,
             protocol: self.protocol(),
             requests_per_turn: self.max_reqs_per_event,
             idle_timeout: self.idle_timeout(),
         }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        Traffic::new(self.memory_limit, Tables::new(!self.disable_dumping, self.prefix_delimiter))
     }
 
     /// The limit of `-c`. If `-m` cannot hold that many TLS connections, they get half of it.
@@ -113,7 +119,8 @@ impl ServeOptions {
 
     /// The server's own needs, and the flags that add to them.
     fn own_bytes(&self, cores: usize, connections: usize) -> (u64, Vec<&'static str>) {
-        let tenant_bytes = TENANT_BYTES + (cores * size_of::<Counters>()) as u64;
+        let tenant_bytes =
+            TENANT_BYTES + Traffic::TENANT_BYTES + (cores * size_of::<Counters>()) as u64;
         let catch_up_bytes = CatchUp::memory_bytes(self.memory_limit, cores);
         let extras = [
             (self.catches_up(), "--cluster", catch_up_bytes),

@@ -72,3 +72,8 @@ pub fn item_size(text: &str) -> Result<u64, String> {
     let limits = 1024..=windrow_engine::VALUE_BYTES_MAX;
     Some(bytes).filter(|bytes| limits.contains(bytes)).ok_or("give 1k to 512m".into())
 }
+
+/// As in memcached, only the first byte counts.
+pub fn delimiter(text: &str) -> Result<u8, String> {
+    text.bytes().next().ok_or("give a character, such as `:`".into())
+}

@@ -101,7 +101,10 @@ impl Call<'_, '_> {
             self.cx.worker.clear(self.cx.session.key_space(), at, &mut self.output.barrier);
         self.cx.counters.cmd_flush.add((cleared != Err(Refusal::Busy)).into());
         cleared?;
-        self.audit_flush(self.cx.worker.seconds_left(at).unwrap_or(0));
+        let (instance, seconds) = (self.cx.instance, self.cx.worker.seconds_left(at).unwrap_or(0));
+        let due = instance.store.seconds().saturating_add(seconds);
+        instance.traffic.note_flush(self.cx.session.key_space(), due);
+        self.audit_flush(seconds);
         Ok(Reply::Ok)
     }
 }

@@ -36,12 +36,17 @@ impl Call<'_, '_> {
         if !self.grants(self.output.filling.len() + value.len() + FRAMING_BYTES) {
             return Ok(false);
         }
-        self.count_read(how, item.is_some());
+        self.count_read(how, item.is_some(), lookup.is_from_hot_cache());
+        let metadata = |call: &Self, item: Item<'_>| {
+            call.metadata(Some(&item), &item.attributes(), item.cas, value.len() as u64)
+        };
         if let Some(item) = item {
-            let metadata =
-                self.metadata(Some(&item), &item.attributes(), item.cas, value.len() as u64);
+            let metadata = metadata(self, item);
             self.output.reserve(value.len() + FRAMING_BYTES, self.cx.buffers);
             request.write_hit(&mut self.output.filling, self.input.bytes(), *key, metadata, value);
+        }
+        if self.is_sampled(lookup) {
+            self.observe_read(lookup, *key, how, lookup.item().map(|item| metadata(self, item)));
         }
         Ok(true)
     }
@@ -54,15 +59,22 @@ impl Call<'_, '_> {
         how: Retrieval,
     ) -> Result<Option<Reply>, Stop> {
         let hit = self.transfer.is_some() || self.start_reply(step, key, how)?;
+        if let Some(lookup) = &step.lookup {
+            step.is_from_hot_cache = lookup.is_from_hot_cache();
+        }
         if self.transfer.is_some() {
             self.stream_value(step, how)?;
         }
-        self.count_read(&how, hit);
+        self.count_read(&how, hit, step.is_from_hot_cache);
+        if let Some(lookup) = step.lookup.as_ref().filter(|lookup| !hit && self.is_sampled(lookup))
+        {
+            self.observe_read(lookup, key, &how, None);
+        }
         Ok((!hit).then_some(Reply::Miss))
     }
 
     #[inline(always)]
-    fn count_read(&self, how: &Retrieval, hit: bool) {
+    fn count_read(&self, how: &Retrieval, hit: bool, is_from_hot_cache: bool) {
         let counters = self.cx.counters;
         let (asked, hits, misses) = match how.touch {
             None => (&counters.cmd_get, &counters.get_hits, &counters.get_misses),
@@ -70,6 +82,12 @@ impl Call<'_, '_> {
         };
         asked.add(1);
         if hit { hits } else { misses }.add(1);
+        match how.touch {
+            Some(_) if how.without_value => return,
+            Some(_) => if hit { &counters.gat_hits } else { &counters.gat_misses }.add(1),
+            None => {}
+        }
+        counters.hot_cache_hits.add((hit && is_from_hot_cache).into());
     }
 
     pub(super) fn describe(&mut self, step: &mut Step) -> Result<Reply, Stop> {
@@ -122,6 +140,10 @@ impl Call<'_, '_> {
                 metadata => (metadata?, wanted(&item).then_some(item.value)),
             },
         };
+
+        if self.is_notable(lookup, metadata.value_bytes) {
+            self.observe_read(lookup, key, &how, Some(metadata));
+        }
 
         let whole_bytes = value_bytes as usize + FRAMING_BYTES;
         let withheld = matches!(value, Some(Value::Large(_)))

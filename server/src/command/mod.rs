@@ -9,6 +9,7 @@ mod get;
 mod item;
 mod join;
 mod login;
+mod observing;
 mod peer;
 mod recording;
 mod reload;
@@ -28,6 +29,7 @@ use crate::metrics::{Counters, Latency};
 use crate::net::buffers::{BufferPool, Input, Need, Output};
 use crate::process::logging;
 use crate::protocol::{Command, Fault, Payload, Reply, Request, Span, StoreMode, text};
+use crate::traffic::{Sampler, Watch};
 
 /// Once this many bytes of replies are unsent, steps wait for the client to read them.
 const BACKLOG_BYTES_MAX: usize = 64 << 10;
@@ -35,8 +37,6 @@ const BACKLOG_BYTES_MAX: usize = 64 << 10;
 const BACKLOG_BYTES_MAX_TIGHT: usize = 4 << 10;
 /// A connection need not be admitted for this much of replies.
 const UNADMITTED_BYTES_MAX: usize = 2 << 10;
-/// Room for any report of `stats` but a listing.
-const REPORT_BYTES: usize = 6 << 10;
 /// Room for a reply without its value. Only the longest meta replies need more.
 const FRAMING_BYTES: usize = 320;
 
@@ -52,6 +52,8 @@ pub struct Context<'a> {
     pub counters: &'a Counters,
     /// Where to record how long requests take. There is none without an admin port.
     pub latency: Option<&'a Latency>,
+    /// This core's sampler of the session's key space.
+    pub sampler: &'a mut Sampler,
     pub buffers: &'a mut BufferPool,
     pub now_us: u64,
 }
@@ -114,6 +116,8 @@ pub struct Step {
     pub parsed_at_us: u64,
     /// It is the last key of a multiget, whose list it ends.
     ends_list: bool,
+    /// Kept while a large value streams, as the lookup is dropped then.
+    is_from_hot_cache: bool,
     lookup: Option<Lookup>,
     /// The memory that it is known to need.
     needed_bytes: usize,
@@ -153,6 +157,7 @@ impl Step {
             request_bytes,
             parsed_at_us,
             ends_list,
+            is_from_hot_cache: false,
             lookup,
             needed_bytes: 0,
             lost: None,
@@ -233,6 +238,7 @@ pub struct Call<'a, 'b> {
     pub input: &'a mut Input,
     pub output: &'a mut Output,
     pub transfer: &'a mut Option<Box<Transfer>>,
+    pub watch: &'a mut Option<Watch>,
     /// The session that a login attempt has given the connection.
     pub new_session: Option<Session>,
     /// The client has given the connection up, during an outage of this node.
@@ -275,6 +281,11 @@ impl Call<'_, '_> {
         if let Some(catch_up) = catch_up {
             self.record(catch_up, step, reply);
         }
+        match step.request.command {
+            Command::Delete(_) => self.cx.counters.cmd_delete.add(1),
+            Command::Arithmetic(_) => self.cx.counters.cmd_arithmetic.add(1),
+            _ => {}
+        }
         match reply {
             Some(Reply::Fault(Fault::OutOfMemory | Fault::DeviceFailed)) => {
                 self.cx.counters.server_errors.add(1)
@@ -283,6 +294,7 @@ impl Call<'_, '_> {
             _ => {}
         }
         if let Some(reply) = reply {
+            self.observe_change(step, reply);
             self.output.reserve(FRAMING_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), reply);
         }
@@ -298,14 +310,8 @@ impl Call<'_, '_> {
             Command::Arithmetic(arithmetic) => self.arithmetic(step, arithmetic)?,
             Command::Delete(deletion) => self.delete(step, deletion)?,
             Command::FlushAll { delay } => self.flush_all(delay)?,
-            Command::Stats(arguments) => {
-                let (instance, tenant) = (self.cx.instance, self.cx.session.tenant());
-                let bytes = stats::listing_bytes(instance, arguments.of(self.input.bytes()));
-                self.await_reply_room(step, REPORT_BYTES + bytes)?;
-                stats::report(instance, tenant, arguments.of(self.input.bytes()), |name, value| {
-                    step.request.write_stat(&mut self.output.filling, name, value);
-                })
-            }
+            Command::Stats(arguments) => self.stats(step, arguments)?,
+            Command::Watch(topics) => self.watch(topics),
             Command::Dump(dump) => return Ok(self.dump(dump).map(|()| None)?),
             Command::Version => Reply::Version,
             Command::Verbosity(level) => {

@@ -15,6 +15,7 @@ mod spare;
 mod state;
 mod suspend;
 mod timings;
+mod watching;
 
 use std::collections::VecDeque;
 use std::task::Poll;
@@ -27,7 +28,7 @@ pub use suspend::Suspended;
 use timings::Timings;
 use windrow_engine::nonblocking::Worker;
 
-use crate::access::Session;
+use crate::access::{Digest, Session};
 use crate::catch_up::{Arrival, CatchUp};
 use crate::command::{self, Context, Halt, Step, Transfer};
 use crate::instance::Instance;
@@ -36,6 +37,7 @@ use crate::net::buffers::{BufferPool, Holding, Input, Output};
 use crate::net::listen::Service;
 use crate::net::{Event, Net, RECEIVE_BYTES, Readiness, readiness};
 use crate::protocol::{Command, Fault, Protocol};
+use crate::traffic::Watch;
 
 /// How many requests, or keys of a multiget, are in flight at once.
 const STEPS_MAX: usize = 64;
@@ -64,6 +66,7 @@ pub struct Needs {
 #[derive(Default)]
 pub struct Connection {
     session: Session,
+    refused_certificate: Option<Box<(Digest, Fault)>>,
     transport: Transport,
     reception: Reception,
     parsing: Parsing,
@@ -87,6 +90,7 @@ pub struct Connection {
     skip_bytes: usize,
     /// The first step's work on a large value.
     transfer: Option<Box<Transfer>>,
+    watch: Option<Watch>,
     /// The network has left the rest of a TLS record in the kernel.
     is_mid_record: bool,
     /// How much has been sent since the socket was last known to have room.
@@ -108,6 +112,12 @@ impl Connection {
         &self.session
     }
 
+    /// The certificate that has not logged the client in, and why, unless a password has since.
+    pub fn refused_certificate(&self) -> Option<(Digest, Fault)> {
+        let refused = self.refused_certificate.as_deref().copied();
+        refused.filter(|_| matches!(self.session, Session::Anonymous))
+    }
+
     pub fn is_handshaking(&self) -> bool {
         self.transport == Transport::Handshaking
     }
@@ -126,15 +136,17 @@ impl Connection {
             Event::Secured { certificate } => {
                 self.transport.complete_handshake();
                 let tenants = instance.access.tenants.as_ref().filter(|_| !self.session.is_peer());
-                match tenants
-                    .zip(certificate)
-                    .map(|(tenants, digest)| tenants.log_in_by_certificate(digest))
-                {
-                    Some(Ok(login)) => self.begin_session(Session::Tenant(login), now_us),
-                    Some(Err(Fault::TooManyConnections)) => self.phase.abort(),
-                    // The certificate is not a credential, but the client may still log in with a
-                    // password.
-                    _ => {}
+                if let Some((tenants, digest)) = tenants.zip(certificate) {
+                    match tenants.log_in_by_certificate(digest) {
+                        Ok(login) => self.begin_session(Session::Tenant(login), now_us),
+                        // The client may still log in with a password.
+                        Err(fault) => {
+                            self.refused_certificate = Some(Box::new((digest, fault)));
+                            if fault == Fault::TooManyConnections {
+                                self.phase.abort();
+                            }
+                        }
+                    }
                 }
             }
             Event::Received(bytes) => {
@@ -202,6 +214,7 @@ impl Connection {
             Phase::Broken => Halt::Broken,
             Phase::Closing => Halt::Quit,
             Phase::Serving if is_blocked => Halt::Output,
+            Phase::Serving if self.is_watching() => self.send_events(id, cx),
             Phase::Serving => self.advance(id, cx, gate),
         };
         let has_ended = self.reception == Reception::Ended;
@@ -341,6 +354,7 @@ impl Connection {
                 input: &mut self.input,
                 output: &mut self.output,
                 transfer: &mut self.transfer,
+                watch: &mut self.watch,
                 new_session: None,
                 is_abandoned: self.arrival.is_abandoned(),
                 is_quorum_client: self.is_quorum_client,
@@ -362,6 +376,9 @@ impl Connection {
             self.transfer = None;
             self.finished_steps += 1;
             if self.steps.is_empty() {
+                if self.is_watching() {
+                    return Halt::Yield;
+                }
                 self.parsing.lift_fence();
             }
             if let Some(session) = new_session {
@@ -408,5 +425,6 @@ impl Connection {
             + self.output.capacity(self.transport != Transport::Plain)
             + self.pipeline_bytes()
             + self.transfer.as_ref().map_or(0, |transfer| transfer.capacity())
+            + self.watch.as_ref().map_or(0, |_| Watch::MEMORY_BYTES)
     }
 }

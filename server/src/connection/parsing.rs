@@ -23,7 +23,7 @@ pub(super) enum Parsing {
     /// From the next key of a multiget.
     Multiget(Keys),
     /// There is none until every step has finished, because the last one decides what the input
-    /// after it means: it is a login, a value that streams, or the connection's last request.
+    /// after it means: it is a login, a value that streams, a `watch`, or the connection's last request.
     Fenced,
 }
 

@@ -1,9 +1,12 @@
 //! A connection on its way through an upgrade in place: as bytes, which any release can parse.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
-use windrow_engine::nonblocking::{Now, Worker};
+use windrow_engine::nonblocking::{Doorbell, Now, Worker};
 
 use super::Connection;
+use super::parsing::Parsing;
 use super::state::{Phase, Transport};
 use crate::access::Identity;
 use crate::catch_up::Arrival;
@@ -12,6 +15,8 @@ use crate::instance::Instance;
 use crate::net::buffers::BufferPool;
 use crate::net::listen::Service;
 use crate::protocol::Protocol;
+use crate::protocol::text::Topics;
+use crate::traffic::Watch;
 
 #[derive(Serialize, Deserialize)]
 pub struct Suspended {
@@ -25,6 +30,7 @@ pub struct Suspended {
     skip_bytes: usize,
     /// The work that has been done on the input's first request.
     transfer: Option<SuspendedTransfer>,
+    watched: Option<Topics>,
     /// The requests that are not answered, and the replies that are not sent. These may acknowledge
     /// any change, as the store is stopped cleanly before they go.
     #[serde(skip)]
@@ -57,6 +63,9 @@ impl Connection {
         let identity =
             instance.access.identify(&self.session).filter(|_| self.phase != Phase::Broken)?;
         self.unparse();
+        if let Some(watch) = &self.watch {
+            watch.take_lines(|lines| self.output.filling.extend_from_slice(lines));
+        }
         Some(Suspended {
             identity,
             protocol: self.protocol,
@@ -65,6 +74,7 @@ impl Connection {
             is_abandoned: self.arrival.is_abandoned(),
             skip_bytes: self.skip_bytes,
             transfer: self.transfer.and_then(|one| one.suspend(instance.limits.item_bytes)),
+            watched: self.watch.as_ref().map(Watch::topics),
             input: self.input.bytes().to_vec(),
             output: self.output.into_bytes(unsent),
         })
@@ -76,6 +86,7 @@ impl Suspended {
     pub fn resume(
         self,
         (id, service): (usize, Service),
+        doorbell: &Arc<Doorbell>,
         instance: &Instance,
         worker: &Worker,
         buffers: &mut BufferPool,
@@ -86,6 +97,12 @@ impl Suspended {
         if let Some(transfer) = &self.transfer {
             connection.transfer =
                 Some(transfer.resume(worker, session.key_space(), id as u64)?.into());
+        }
+        if let Some(topics) = self.watched {
+            instance.limits.may_watch.then_some(())?;
+            connection.watch =
+                Some(instance.traffic.watch(session.key_space(), topics, doorbell)?);
+            connection.parsing = Parsing::Fenced;
         }
         connection.begin_session(session, Now::read().monotonic_us());
         connection.protocol = self.protocol.or(service.protocol);

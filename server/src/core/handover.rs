@@ -85,7 +85,13 @@ impl<N: Net> Core<'_, N> {
             readiness::clear_low_water(connection.socket.as_fd());
             self.handle.connection_inherited();
             let Some(id) = self.add_socket(connection) else { continue };
-            match suspended.resume((id, service), self.instance, worker, &mut self.buffers) {
+            match suspended.resume(
+                (id, service),
+                &self.handle.doorbell,
+                self.instance,
+                worker,
+                &mut self.buffers,
+            ) {
                 Some(connection) => self.connections[id] = Some(connection.into()),
                 None => self.close(id),
             }

@@ -4,6 +4,7 @@
 mod catching_up;
 mod connection_set;
 mod handover;
+mod history;
 mod loan;
 mod stalls;
 mod timeouts;
@@ -29,17 +30,19 @@ use windrow_engine::nonblocking::{Events, Now, UnstartedWorker, Worker};
 
 use crate::access::Session;
 use crate::access::tenants::Registry;
-use crate::catch_up::TOKEN;
 use crate::command::Context;
 use crate::connection::{Connection, SparePipelines, Suspended};
+use crate::history::Archivist;
 use crate::instance::{CoreHandle, Drain, Instance, NewConnection};
-use crate::metrics::ConnectionInfo;
+use crate::metrics::{Activity, ConnectionInfo};
 use crate::net::buffers::BufferPool;
 use crate::net::listen::Service;
 use crate::net::{
     Epoll, Net, NetKind, RECEIVE_BYTES, Readiness, ReceiveLimit, Uring, WithTls, WithUdp,
 };
 use crate::process::heap;
+use crate::storage::reserved::TOKEN;
+use crate::traffic::Samplers;
 
 /// A core keeps polling this long after its last work, because sleeping and waking cost about as
 /// much.
@@ -141,6 +144,10 @@ struct Core<'a, N> {
     runnable: ConnectionSet,
     await_engine: ConnectionSet,
     await_time: ConnectionSet,
+    /// The connections that have sent `watch`.
+    watchers: Vec<usize>,
+    samplers: Samplers,
+    archivist: Option<Box<Archivist>>,
     throttle_check_at_us: u64,
     /// The registry's count of revocations when the core last looked for revoked logins.
     revocations: u64,
@@ -176,6 +183,9 @@ impl<'a, N: Net> Core<'a, N> {
             number,
             net: WithTls::new(net, Rc::clone(&receive_limit)),
             await_time: ConnectionSet::default(),
+            watchers: Vec::new(),
+            samplers: Samplers::new(instance.cores.count()),
+            archivist: (number == 0 && instance.history.is_some()).then(Box::default),
             throttle_check_at_us: 0,
             revocations: 0,
             opened_at_us: Vec::new(),
@@ -230,6 +240,7 @@ impl<'a, N: Net> Core<'a, N> {
             }
             worked |= self.catch_up(worker);
             self.check_tenants();
+            self.keep_history(worker);
             if self.spare_bytes != self.instance.store.spare_bytes() {
                 self.size_buffers();
             }
@@ -243,6 +254,7 @@ impl<'a, N: Net> Core<'a, N> {
             if drain != Drain::Nothing || drain != self.draining.drain {
                 self.drain(drain);
             }
+            self.wake_watchers();
             // Only serving frees memory after this, so the core never sleeps on a queue that could move.
             self.buffers.budget.admit(|id| self.runnable.add(id));
             worked |= self.serve(worker);
@@ -252,12 +264,14 @@ impl<'a, N: Net> Core<'a, N> {
 
             if self.instance.cores.is_stopping() {
                 if self.instance.cores.is_handing_over() {
+                    self.close_history(worker);
                     self.close_record(worker);
                     return self.suspend_connections();
                 }
                 let until_us = *drain_until_us.get_or_insert_with(|| self.stop_receiving());
                 let drained = self.handle.connections() == 0 && self.net.plain.is_quiet();
                 if drained || !worker.is_ready() || self.now_us >= until_us {
+                    self.close_history(worker);
                     self.close_record(worker);
                     return Vec::new();
                 }
@@ -383,7 +397,8 @@ impl<'a, N: Net> Core<'a, N> {
             core: self.number,
             session,
             counters: self.handle.counters_for(session, self.number),
-            latency: self.instance.records_latency.then_some(&self.handle.latency),
+            latency: self.instance.history.is_some().then_some(&self.handle.latency),
+            sampler: self.samplers.of(session.key_space(), self.now_us),
             buffers: &mut self.buffers,
             now_us: self.now_us,
         };
@@ -391,6 +406,9 @@ impl<'a, N: Net> Core<'a, N> {
         let needs = connection.serve(id, &mut cx, sockets, &mut self.spare_pipelines);
         if needs.close {
             return self.close(id);
+        }
+        if connection.is_watching() && !self.watchers.contains(&id) {
+            self.watchers.push(id);
         }
         self.handle.connection_table.update(id, connection.activity(), self.now_us);
         let sets = [&mut self.runnable, &mut self.await_engine, &mut self.await_time];
@@ -422,6 +440,16 @@ impl<'a, N: Net> Core<'a, N> {
         }
     }
 
+    fn wake_watchers(&mut self) {
+        for &id in &self.watchers {
+            // One that waits for memory or for its tenant's rate gets its turn from those.
+            let is_due = |one: &Connection| one.has_events() && one.activity() == Activity::Idle;
+            if self.connections[id].as_deref().is_some_and(is_due) {
+                self.runnable.add(id);
+            }
+        }
+    }
+
     /// Stops taking requests. Returns the deadline for sending the replies to those already taken.
     fn stop_receiving(&mut self) -> u64 {
         self.net.plain.stop_receiving();
@@ -435,11 +463,17 @@ impl<'a, N: Net> Core<'a, N> {
     }
 
     fn close(&mut self, id: usize) {
-        if self.connections[id].take().is_some() {
+        if let Some(connection) = self.connections[id].take() {
+            if let Some((certificate, fault)) = connection.refused_certificate() {
+                self.handle.counters.auth_errors.add(1);
+                let from = self.handle.connection_table.remote(id);
+                self.instance.access.audit_refused_certificate(certificate, fault, &from);
+            }
             self.handle.connection_table.remove(id);
             self.buffers.budget.close(id);
             self.readiness.reset(id);
             self.stalls.forget(id);
+            self.watchers.retain(|&other| other != id);
             self.draining.connections.remove(&id);
             self.net.close(id, &[]);
             if self.net.plain.is_stream(id) {

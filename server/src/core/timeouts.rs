@@ -75,6 +75,7 @@ impl<N: Net> Core<'_, N> {
             }) && connection.activity() == Activity::Idle
                 && !self.runnable.contains(id)
                 && !connection.session().is_peer()
+                && !connection.is_watching()
             {
                 tracing::debug!("closing an idle connection");
                 self.handle.counters.idle_kicks.add(1);

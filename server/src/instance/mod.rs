@@ -7,6 +7,7 @@ mod reloads;
 mod settings;
 mod totals;
 
+use std::collections::HashMap;
 use std::net::UdpSocket;
 use std::sync::Arc;
 use std::time::Instant;
@@ -16,13 +17,15 @@ pub use cores::{CoreHandle, Cores, Drain, NewConnection};
 pub use memory_limit::MemoryLimit;
 pub use reloads::{Outcome, Reload, Reloads};
 pub use settings::{Limits, Listening};
-use windrow_engine::nonblocking::Store;
+use windrow_engine::nonblocking::{KeySpace, Store};
 
 use crate::access::Access;
 use crate::catch_up::CatchUp;
+use crate::history::History;
 use crate::metrics::Baseline;
 use crate::net::tls_config::Tls;
 use crate::storage::health::HealthMonitor;
+use crate::traffic::Traffic;
 
 /// No field is assigned after the start. State that changes is private to the type that guards it.
 pub struct Instance {
@@ -35,8 +38,9 @@ pub struct Instance {
     pub catch_up: Option<Arc<CatchUp>>,
     pub reloads: Reloads,
     pub drive_health: HealthMonitor,
-    /// Only the admin port reports latencies, so without one the cores do not measure them.
-    pub records_latency: bool,
+    pub traffic: Arc<Traffic>,
+    /// It is kept only with an admin port. The cores measure no latencies without one either.
+    pub history: Option<History>,
     pub listening: Listening,
     /// `uring` or `epoll`.
     pub net_backend: &'static str,
@@ -45,4 +49,11 @@ pub struct Instance {
     pub udp_sockets: Vec<UdpSocket>,
     pub started: Instant,
     pub baseline: Baseline,
+}
+
+impl Instance {
+    pub fn tenant_names(&self) -> HashMap<KeySpace, Box<str>> {
+        let tenants = self.access.tenants.iter().flat_map(|registry| registry.read().tenants());
+        tenants.map(|tenant| (tenant.space, tenant.name.clone())).collect()
+    }
 }

@@ -20,6 +20,8 @@ pub struct Limits {
     pub may_shut_down: bool,
     /// Whether keys may be listed, which `-X` turns off.
     pub may_dump: bool,
+    /// Whether `watch` is allowed, which `-W` and `-X` turn off.
+    pub may_watch: bool,
     /// The protocol that clients must speak (`-B`), or none if it is detected.
     pub protocol: Option<Protocol>,
     /// How many requests a connection has carried out before the others have their turn (`-R`).

@@ -29,7 +29,6 @@ impl Instance {
             ("extstore_page_reclaims", store.reclaimed_segments),
             ("badcrc_from_extstore", store.damaged),
             ("stored_bytes", store.stored_bytes),
-            ("hot_cache_hits", store.hot_cache_hits),
             ("joined_reads", store.joined_reads),
             ("write_budget_drops", store.unadmitted),
             ("device_reads", store.reads),

@@ -129,6 +129,11 @@ impl ConnectionTable {
         remote.unwrap_or(Endpoint::Unknown).to_string()
     }
 
+    /// A request over UDP has none.
+    pub fn descriptor(&self, id: usize) -> Option<RawFd> {
+        self.lock().get(id)?.as_ref().map(|one| one.descriptor)
+    }
+
     pub fn list(&self) -> Vec<ConnectionInfo> {
         self.lock().iter().flatten().cloned().collect()
     }

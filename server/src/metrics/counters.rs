@@ -33,17 +33,37 @@ macro_rules! counters {
 
 counters! {
     conn_yields
-    cmd_get cmd_set cmd_flush cmd_touch
+    cmd_get cmd_set cmd_flush cmd_touch cmd_delete cmd_arithmetic
     get_hits get_misses
+    get_never_stored get_expired get_evicted get_deleted get_flushed
+    model_misses_half model_misses_same model_misses_2x model_misses_4x
     delete_misses delete_hits
     incr_misses incr_hits decr_misses decr_hits
     cas_misses cas_hits cas_badval
     touch_hits touch_misses
+    gat_hits gat_misses hot_cache_hits
     store_too_large store_no_memory
     bytes_read bytes_written
     stalled_kicks idle_kicks
     auth_cmds auth_errors ssl_handshake_errors throttled
     request_errors server_errors
+}
+
+impl Counters {
+    /// The causes of misses. Each one's count is its name after `get_`.
+    pub const MISS_CAUSES: [&str; 5] = ["never_stored", "expired", "evicted", "deleted", "flushed"];
+
+    /// The misses that have yet to be put down to a cause.
+    pub fn unexplained_misses(&self) -> u64 {
+        let causes = [
+            &self.get_never_stored,
+            &self.get_expired,
+            &self.get_evicted,
+            &self.get_deleted,
+            &self.get_flushed,
+        ];
+        self.get_misses.get() + self.gat_misses.get() - causes.map(Counter::get).iter().sum::<u64>()
+    }
 }
 
 /// Histograms of the time from parsing a request to sending its reply, on one core.

@@ -13,6 +13,28 @@ impl Counts {
     pub fn get(&self, name: &str) -> u64 {
         self.iter().find(|&(other, _)| other == name).expect("the name is a count's").1
     }
+
+    /// The count of each kind of command. A `gat` is a touch, as in memcached.
+    pub fn commands(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.iter().filter_map(|(name, count)| Some((name.strip_prefix("cmd_")?, count)))
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.commands().map(|(_, count)| count).sum()
+    }
+
+    /// The keys that were asked for and found, also by a `gat`.
+    pub fn hits(&self) -> u64 {
+        self.get("get_hits") + self.get("gat_hits")
+    }
+
+    pub fn misses(&self) -> u64 {
+        self.get("get_misses") + self.get("gat_misses")
+    }
+
+    pub fn gets(&self) -> u64 {
+        self.hits() + self.misses()
+    }
 }
 
 impl FromIterator<(&'static str, u64)> for Counts {

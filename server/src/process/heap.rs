@@ -1,4 +1,4 @@
-//! The allocator's free memory.
+//! The process's memory, and the allocator's free part of it.
 
 #![allow(unsafe_code)]
 
@@ -9,4 +9,14 @@ pub fn trim() {
     unsafe {
         libc::malloc_trim(0);
     }
+}
+
+/// The RAM that the process holds, with its huge pages. It is 0 without `/proc`.
+pub fn resident_bytes() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kib = |line: &str| match line.split_once(':')? {
+        ("VmRSS" | "HugetlbPages", size) => size.split_whitespace().next()?.parse::<u64>().ok(),
+        _ => None,
+    };
+    status.lines().filter_map(kib).sum::<u64>() << 10
 }

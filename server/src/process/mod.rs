@@ -1,5 +1,6 @@
 //! The server as a Unix process: its log, signals, user, CPUs and service manager.
 
+pub mod clock;
 pub mod cpus;
 pub mod daemon;
 pub mod file_limit;

@@ -119,6 +119,16 @@ impl Request {
         }
     }
 
+    /// Writes the lines of `stats detail dump`, which are a single statistic in the binary protocol.
+    pub fn write_detail(&self, out: &mut Vec<u8>, lines: &str) {
+        match self.dialect {
+            Dialect::Binary { .. } => {
+                self.write_stat(out, "detailed", &format_args!("{lines}END\r\n"))
+            }
+            _ => out.extend_from_slice(lines.as_bytes()),
+        }
+    }
+
     /// What follows a value, in a request or a reply.
     #[inline]
     pub fn value_end(&self) -> &'static [u8] {

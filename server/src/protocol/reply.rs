@@ -31,6 +31,7 @@ pub enum Fault {
     TooManyConnections,
     /// The login is right, but its tenant is suspended.
     Suspended,
+    TooManyWatchers,
     /// The server has reached `-c`.
     ServerFull,
     /// Its credential does not allow that.

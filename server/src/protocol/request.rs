@@ -209,6 +209,7 @@ pub enum Command {
     /// `stats`, with its arguments.
     Stats(Span),
     Dump(super::text::Dump),
+    Watch(super::text::Topics),
     Version,
     Verbosity(u32),
     /// `cache_memlimit`, with its number of MiB.
@@ -249,6 +250,7 @@ impl Command {
             self,
             Self::Store(Storage { payload: Payload::Streamed(_), .. })
                 | Self::Login(_)
+                | Self::Watch(_)
                 | Self::Peer(_)
         ) || self.is_last()
     }

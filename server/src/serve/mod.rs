@@ -77,6 +77,8 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let pid_file = options.pidfile.as_deref().and_then(PidFile::write);
 
     let (reloads, reload_requests) = Reloads::new();
+    let traffic = Arc::new(options.traffic());
+    store.listen_to_evictions(traffic.clone());
     let instance = Arc::new(Instance {
         access: options.security.access(users, tokens, &store, cpus.cores)?,
         tls,
@@ -89,7 +91,8 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         cluster,
         reloads,
         drive_health: Default::default(),
-        records_latency: listeners.admin.is_some(),
+        traffic,
+        history: listeners.admin.is_some().then(Default::default),
         store,
         limits: options.limits(cpus.cores),
         memory_limit: MemoryLimit::new(options.memory_limit, options.engine_bytes(cpus.cores)?),

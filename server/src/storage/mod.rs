@@ -1,9 +1,11 @@
-//! Where the store lives, how large it is by default, and how its drives are.
+//! Where the store lives, how large it is by default, how its drives are, and the server's own
+//! records in it.
 
 pub mod default_path;
 pub mod default_size;
 mod ext_path;
 pub mod health;
+pub mod reserved;
 
 use std::path::Path;
 

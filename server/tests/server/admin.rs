@@ -1,8 +1,8 @@
-//! The admin port: its API, its metrics, its dashboard, and `windrow tenant`.
+//! The admin port: its API, its metrics, and `windrow tenant`.
 
 use serde_json::{Value, json};
 
-use crate::support::{Admin, Server, Setup, TOKEN, installed, output_of, python};
+use crate::support::{Admin, Server, Setup, TOKEN};
 
 pub fn metric(page: &str, series: &str) -> f64 {
     let line = page.lines().find_map(|line| line.strip_prefix(&format!("windrow_{series} ")));
@@ -42,6 +42,26 @@ fn a_server_without_tenants_has_health_and_metrics() {
         assert!(metric(&page, series) > 0.0, "{series}");
     }
     assert_eq!(admin.request("GET /v1/tenants", Some(TOKEN), "").0, 401);
+}
+
+#[test]
+fn every_command_is_counted_and_a_touch_is_no_hit_from_ram() {
+    let setup = Setup::new();
+    let (server, admin) = setup.start_with_tenants("--device store:64M");
+    let mut client = admin.create("shop", "8M").connect(&server);
+    client.converse("set k 0 0 1|v|get k|touch k 0|touch k 0|gat 0 k j|ma n N0|md k I|incr k 1|");
+    let (_, page) = admin.request("GET /metrics", Some(TOKEN), "");
+    for (series, value) in [
+        ("gets_total{result=\"hit\"}", 2.0),
+        ("gets_total{result=\"miss\"}", 1.0),
+        ("hot_cache_hits_total", 2.0),
+        ("commands_total{command=\"arithmetic\"}", 2.0),
+        ("commands_total{command=\"delete\"}", 1.0),
+        ("tenant_requests_total{tenant=\"shop\"}", 9.0),
+        ("tenant_gets_total{tenant=\"shop\"}", 3.0),
+    ] {
+        assert_eq!(metric(&page, series), value, "{series}");
+    }
 }
 
 #[test]
@@ -174,17 +194,4 @@ fn the_tenant_tool_does_what_the_api_does() {
     );
     run("delete shop");
     assert_eq!(run("list"), "quotas total 0 B of 48.00 MiB\n");
-}
-
-#[test]
-fn the_dashboard_works_in_a_browser() {
-    let (Some(_), Some(mut python)) =
-        (installed("chromedriver"), python("selenium", "dashboard.py"))
-    else {
-        return;
-    };
-    let setup = Setup::new();
-    let (server, admin) = setup.start_with_tenants("--device store:64M");
-    let (shop, _) = (admin.create("shop", "8M"), admin.create("blog", "1M"));
-    output_of(python.args([&server.address().port().to_string(), &admin.url, TOKEN, &shop.1]));
 }

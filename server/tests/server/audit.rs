@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Login, Setup, TOKEN, eventually, output_of};
+use crate::support::{Login, Setup, TLS, TOKEN, eventually, make_certificates, output_of};
 
 const FLAGS: &str = "--device store:64M --read-token-file reader";
 
@@ -59,6 +59,43 @@ fn the_log_says_who_did_what_to_which_tenant_and_from_where() {
             .iter()
             .for_each(|(name, value)| assert_eq!(&found[name], value, "{found}"));
     }
+}
+
+#[test]
+fn a_certificate_that_logs_nobody_in_is_a_failed_login() {
+    let setup = setup();
+    let Some(()) = make_certificates(&setup) else { return };
+    let flags = format!("{FLAGS} {TLS},ssl_ca_cert=ca.pem,ssl_verify_mode=1");
+    let (mut server, admin) = setup.start_with_tenants(&flags);
+    let tenant = |arguments: &str| {
+        let access = format!("--admin {} --ca-cert ca.pem --admin-token-file token", admin.url);
+        serde_json::from_str::<Value>(&setup.run(&format!("tenant {arguments} {access} --json")))
+    };
+    let login = Login::of(&tenant("create shop --quota 4M").unwrap());
+    let issued = tenant("issue shop --certificate alice.pem").unwrap();
+    let address = server.address();
+    let dump = |name: &str, login: Option<String>| {
+        let files = ["pem", "key"].map(|kind| fs::read(setup.path(&format!("{name}.{kind}"))));
+        fs::write(setup.path("own"), files.map(Result::unwrap).concat()).unwrap();
+        let line = format!("dump tls://{address} --ca-cert ca.pem --client-cert own");
+        let login = login.map(|login| ("WINDROW_FROM_LOGIN", login));
+        setup.command(&line).envs(login).output().unwrap().status.success()
+    };
+    assert!(dump("alice", None) && dump("bob", Some(format!("shop:{}", login.1))));
+    assert!(!dump("bob", None));
+    server.await_log("wrong_login");
+    tenant("suspend shop").unwrap();
+    assert!(!dump("alice", None));
+    server.await_log(r#""cause":"suspended""#);
+
+    let mut failures = events(&server.whole_log());
+    failures.retain(|one| one["event"] == "login_failed");
+    failures.dedup_by_key(|one| one["certificate"].clone());
+    let [unknown, suspended] = &failures[..] else { panic!("{failures:?}") };
+    assert_eq!((&unknown["tenant"], &unknown["cause"]), (&Value::Null, &json!("wrong_login")));
+    assert!(unknown["from"].as_str().unwrap().starts_with("tcp:127.0.0.1:"));
+    assert_eq!(suspended["tenant"], "shop");
+    assert_eq!(suspended["certificate"], issued["fingerprint"]);
 }
 
 #[test]

@@ -13,6 +13,8 @@ fn no_module_imports_a_higher_one() {
         "access",
         "net",
         "catch_up",
+        "traffic",
+        "history",
         "instance",
         "command",
         "connection",

@@ -22,6 +22,9 @@ use crate::peers::{Server, memcached};
 use trace::{Format, Trace};
 
 const KEY_BYTES: usize = 16;
+/// The stats of windrow's estimates, and their devices in halves of the real one.
+const ESTIMATES: [(&str, u64); 3] =
+    [("hit_ratio_half", 1), ("hit_ratio_2x", 4), ("hit_ratio_4x", 8)];
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Options {
@@ -48,6 +51,9 @@ pub(super) struct Options {
     /// How many times each server replays the trace, starting empty
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=100))]
     rounds: u32,
+    /// Also replay with half, twice and four times the device, to check windrow's estimates
+    #[arg(long)]
+    estimates: bool,
     /// The memcached to run
     #[arg(long, value_name = "PATH", default_value = "memcached")]
     memcached: PathBuf,
@@ -70,6 +76,16 @@ pub(super) struct Results {
     write_amplification: f64,
     /// Sets that memcached had no room for, in its worst round. Each may have cost it a miss.
     memcached_refusals: u64,
+    estimates: Vec<Estimate>,
+}
+
+/// The hit ratio with another size of device.
+#[derive(Serialize)]
+struct Estimate {
+    device_bytes: u64,
+    /// By the server that had `--device-size`, in each round.
+    estimated: Vec<f64>,
+    measured: f64,
 }
 
 pub(super) fn run(options: &Options) -> Result<Results> {
@@ -90,21 +106,36 @@ pub(super) fn run(options: &Options) -> Result<Results> {
 
     let cores = options.host.cores()?;
     let _pinned = Pinned::among(&cores.client)?;
-    let needed_mib = memory_needed_mib(options.device_size, dataset.record_bytes());
-    let mut amplifications = Vec::new();
-    let own = Side::new("windrow", |_| {
-        let (_scratch, place) = options.host.store(options.device_size)?;
-        let mut server = options.windrow.start(&windrow::Setup {
+    let start = |device_bytes| -> Result<_> {
+        let needed_mib = memory_needed_mib(device_bytes, dataset.record_bytes());
+        let (scratch, place) = options.host.store(device_bytes)?;
+        let server = options.windrow.start(&windrow::Setup {
             place: &place,
             memory_mib: options.memory.map_or(needed_mib, u64::from),
             cores: &cores.server,
             flags: &[],
         })?;
+        Ok((scratch, server))
+    };
+    let mut estimates = Vec::new();
+    for (_, halves) in ESTIMATES.into_iter().filter(|_| options.estimates) {
+        let device_bytes = options.device_size / 2 * halves;
+        let (_scratch, mut server) = start(device_bytes)?;
+        replay(&mut server)?;
+        let measured = server.stats()?.number("get_hits")? as f64 / requests.len() as f64;
+        estimates.push(Estimate { device_bytes, estimated: Vec::new(), measured });
+    }
+    let mut amplifications = Vec::new();
+    let own = Side::new("windrow", |_| {
+        let (_scratch, mut server) = start(options.device_size)?;
         let sample = replay(&mut server)?;
         interrupt::sleep(WRITE_DELAY)?;
         let stats = server.stats()?;
         let written_bytes = stats.number("extstore_bytes_written")?;
         amplifications.push(written_bytes as f64 / stats.number("stored_bytes")? as f64);
+        for (estimate, (name, _)) in estimates.iter_mut().zip(ESTIMATES) {
+            estimate.estimated.push(stats.fraction(name)?);
+        }
         Ok(sample)
     });
     let mut memcached_refusals = 0;
@@ -129,6 +160,7 @@ pub(super) fn run(options: &Options) -> Result<Results> {
         misses: windrow.misses_over(&memcached, "memcached's misses"),
         write_amplification: median(amplifications.into_iter()).unwrap_or(f64::NAN),
         memcached_refusals,
+        estimates,
         windrow,
         memcached,
     })
@@ -161,6 +193,19 @@ impl fmt::Display for Results {
         writeln!(f, "| memcached | {:.2}% | |\n", percent(&self.memcached))?;
         if let refusals @ 1.. = self.memcached_refusals {
             writeln!(f, "memcached refused up to {refusals} sets in a round, for lack of room.")?;
+        }
+        for Estimate { device_bytes, estimated, measured } in &self.estimates {
+            let errors = || estimated.iter().map(|ratio| 100.0 * (ratio - measured));
+            let worst = errors().map(f64::abs).fold(0.0, f64::max);
+            writeln!(
+                f,
+                "With {} MiB {:.2}% hit. The estimate is off by {:+.2} points, and at worst by \
+                 {worst:.2} (target: 2, {}).",
+                device_bytes >> 20,
+                100.0 * measured,
+                median(errors()).unwrap_or(f64::NAN),
+                if worst <= 2.0 { "met" } else { "missed" }
+            )?;
         }
         let verdict = if misses.value <= 1.0 { "met" } else { "missed" };
         writeln!(f, "windrow has {misses} (target: at most 1×, {verdict})")

@@ -10,8 +10,12 @@ use crate::ops::item::Value;
 use crate::ops::refusal::Refusal;
 
 fn write(store: &mut Running<'_>, key: &[u8], value: &[u8]) {
+    write_until(store, key, value, Expiry::NEVER);
+}
+
+fn write_until(store: &mut Running<'_>, key: &[u8], value: &[u8], expiry: Expiry) {
     let mut lookup = store.worker.lookup(KeySpace::RESERVED, key, Want::Header, 0);
-    let change = Change::Store(Attributes::new(0, Expiry::NEVER), Body::Bytes(value));
+    let change = Change::Store(Attributes::new(0, expiry), Body::Bytes(value));
     let mut barrier = Barrier::default();
     let written = store.insist(|worker| match worker.resolve(&mut lookup, key) {
         true => worker.commit(&lookup, key, change, &mut barrier),
@@ -39,6 +43,10 @@ fn reserved_records_are_no_items_and_outlast_restarts_with_or_without_tenants() 
         write(&mut store, b"key", b"new");
         let bytes = store.worker.store().reserved_bytes();
         assert!(bytes > 0);
+        let expiry = store.worker.expiry_in(1000);
+        write_until(&mut store, b"passing", b"old", expiry);
+        write_until(&mut store, b"passing", b"new", expiry);
+        assert_eq!(store.worker.store().reserved_bytes(), bytes);
         store.stop();
 
         let mut store = machine.boot_with(TODAY, |config| config.tenants = has_tenants);
@@ -48,6 +56,7 @@ fn reserved_records_are_no_items_and_outlast_restarts_with_or_without_tenants() 
         assert!(store.find("key").item().is_none());
         whole.hide_before(Some(&whole.mark()));
         assert_eq!(read(&mut store, b"key").unwrap(), b"new");
+        assert_eq!(read(&mut store, b"passing").unwrap(), b"new");
         store.stop();
     }
 }
@@ -63,4 +72,27 @@ fn reserved_records_are_never_evicted() {
     assert!(store.worker.store().stats().evictions > 500);
     assert_eq!(read(&mut store, b"key").unwrap(), [7; 5000]);
     store.stop();
+}
+
+#[test]
+fn a_reserved_record_that_has_expired_goes_in_reclaim_or_at_a_start() {
+    let machine = Machine::new();
+    for has_restart in [false, true] {
+        let mut store = machine.boot(TODAY);
+        for (key, seconds) in [(b"old", 10), (b"new", 100_000)] {
+            let expiry = store.worker.expiry_in(seconds);
+            write_until(&mut store, key, &[7; 5000], expiry);
+        }
+        store.wait(20);
+        if has_restart {
+            store.stop();
+            store = machine.boot(TODAY + 100);
+        }
+        for number in 0..1500 {
+            store.store(&number.to_string(), &[0; 30_000], Expiry::NEVER).unwrap();
+        }
+        assert_eq!([b"old", b"new"].map(|key| read(&mut store, key).is_some()), [false, true]);
+        assert_eq!(store.worker.store().reserved_bytes(), 0);
+        store.stop();
+    }
 }

@@ -7,6 +7,7 @@
 //! Evicted items leave the index only when a crash can no longer bring them back. So a key that has
 //! no entry has no record either, and a set of a new key need not wait for anything.
 
+mod announce;
 mod liveness;
 mod policy;
 mod survey;

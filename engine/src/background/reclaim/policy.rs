@@ -13,9 +13,7 @@ use crate::state::drive::Drive;
 use crate::state::partition::Partition;
 use crate::state::store::StoreState;
 
-/// Nothing is evicted while live data is under this share of the device, or while expired items
-/// take this share of it.
-const LIVE_PERMILLE_MIN: u64 = 802;
+/// Nothing is evicted while expired items take this share of the device.
 const EXPIRED_PERCENT_MAX: u64 = 8;
 /// A segment is compacted even in a full cache if its copies would take less than this share of it.
 const CHEAP_COST: f64 = 0.25;
@@ -314,7 +312,7 @@ fn is_full(drive: &Drive, survey: &Survey, leaving_bytes: u64, due_bytes: u64) -
     let size_bytes = drive.geometry().size_bytes;
     let expired_bytes = survey.expired_bytes + drive.allocator().expired_bytes() + due_bytes;
     let item_bytes = survey.live.bytes.saturating_sub(survey.reserved_bytes);
-    item_bytes >= size_bytes / 1000 * LIVE_PERMILLE_MIN + leaving_bytes + due_bytes
+    item_bytes >= drive.evicting_bytes() + leaving_bytes + due_bytes
         && expired_bytes < size_bytes / 100 * EXPIRED_PERCENT_MAX
 }
 

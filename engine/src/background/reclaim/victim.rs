@@ -2,6 +2,7 @@
 
 use parking_lot::Mutex;
 
+use super::announce::{Evicted, announce};
 use super::liveness::{ENTRIES_PER_TURN, Liveness};
 use super::policy::{Keep, Plan, Policy};
 use crate::base::failpoint::{Failpoint, is_enabled};
@@ -279,20 +280,26 @@ impl<'a> Victim<'a> {
     }
 
     async fn drop_some(&mut self, entries: &[Entry]) {
+        let listener = self.cx.store().eviction_listener().get();
         let mut pinned = Vec::new();
         for turn in entries.chunks(ENTRIES_PER_TURN) {
             self.partition.index().prefetch(turn.iter().map(Entry::index_hash));
-            let mut guard = self.partition.lock();
+            let (mut guard, mut evicted) = (self.partition.lock(), Vec::new());
             for entry in
                 turn.iter().filter(|entry| entry.kind.is_item() || entry.kind == Kind::Chunk)
             {
                 // A client may have begun to read the value since the chunk was passed over.
                 match entry.kind == Kind::Chunk && guard.pins().holds(entry) {
                     true => pinned.extend(self.indexed(entry).map(|_| *entry)),
-                    false => self.drop_entry(&mut guard, entry),
+                    false => evicted.extend(self.drop_entry(&mut guard, entry)),
                 }
             }
             drop(guard);
+            let age_seconds = self.age_seconds();
+            self.cx.store().eviction_ages().add(evicted.len() as u64, age_seconds);
+            if let Some(listener) = listener.filter(|one| one.is_listening()) {
+                announce(self.cx, &self.liveness.codec, &evicted, age_seconds, &**listener).await;
+            }
             self.cx.pause().await;
         }
         let (cx, codec) = (self.cx, self.liveness.codec);
@@ -308,8 +315,14 @@ impl<'a> Victim<'a> {
         }
     }
 
-    fn drop_entry(&self, guard: &mut PartitionGuard<'_>, entry: &Entry) {
-        let Some(old) = guard.entry_in(&self.liveness.codec, entry) else { return };
+    fn age_seconds(&self) -> u32 {
+        let opened_at = self.cx.drive().allocator().segment(self.plan.segment).opened_at();
+        self.cx.seconds().saturating_sub(opened_at)
+    }
+
+    /// Returns the item if this has evicted one.
+    fn drop_entry(&self, guard: &mut PartitionGuard<'_>, entry: &Entry) -> Option<Evicted> {
+        let old = guard.entry_in(&self.liveness.codec, entry)?;
         guard.remove(old, Removal::Unrecoverable);
         let (counters, index) = (self.cx.counters(), self.partition.index());
         if entry.kind == Kind::Chunk {
@@ -320,7 +333,10 @@ impl<'a> Victim<'a> {
             if self.plan.for_index { &counters.index_evictions } else { &counters.evictions }
                 .add(1);
             index.ghosts().add(entry.hash, index.len());
+            let (expiry, reads) = (old.charge.expiry, old.pointer.reads);
+            return Some(Evicted { entry: *entry, expiry, reads });
         }
+        None
     }
 
     fn count_lost(&self) {

@@ -33,6 +33,7 @@ pub(crate) struct Found {
     pub(super) hidden: bool,
     /// The caller has hidden it for now, as it is older than a mark.
     pub(super) is_withheld: bool,
+    pub(super) is_from_hot_cache: bool,
     pub reads: Reads,
     pub(super) age_seconds: u32,
 }
@@ -142,6 +143,7 @@ impl Lookup {
             is_intact,
             hidden: false,
             is_withheld: false,
+            is_from_hot_cache: false,
             reads,
             age_seconds,
         });

@@ -121,9 +121,23 @@ impl Lookup {
         self.hash.place
     }
 
+    /// The length of the item's value, whatever was wanted. It is the stored length of a compressed
+    /// value that was not read.
+    pub fn value_bytes(&self) -> Option<u64> {
+        let (item, found) = self.item().zip(self.found())?;
+        let is_known = self.want != Want::Header || found.chunks.is_some();
+        Some(if is_known { item.value.size_bytes() } else { found.header.value_bytes.into() })
+    }
+
     /// Lets it find an item that is [withheld](Self::is_withheld), when it is next resolved.
     pub fn reveal(&mut self) {
         self.sees_withheld = true;
+    }
+
+    /// Whether the item's record has come from the hot cache.
+    #[inline]
+    pub fn is_from_hot_cache(&self) -> bool {
+        self.found().is_some_and(|found| found.is_from_hot_cache)
     }
 
     /// Whether the lookup has found no item only because
@@ -251,6 +265,9 @@ impl Lookup {
             {
                 cx.counters().hot_cache_hits.add((self.want == Want::Hit).into());
                 self.examine(cx, partition, candidate, copy, key);
+                if let Progress::Found(found) = &mut self.progress {
+                    found.is_from_hot_cache = true;
+                }
             } else if !self.fetch(cx, candidate, key) {
                 return false;
             }

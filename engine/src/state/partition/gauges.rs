@@ -17,6 +17,7 @@ pub(crate) struct Gauges {
     squares: AtomicU64,
     reserved_records: AtomicU64,
     reserved_bytes: AtomicU64,
+    lasting_reserved_bytes: AtomicU64,
     expired_bytes: AtomicU64,
     due_bytes: AtomicU64,
     uploading_bytes: AtomicU64,
@@ -45,6 +46,7 @@ impl Gauges {
         self.squares.store(live.squares, Relaxed);
         self.reserved_records.store(live_data.reserved().items, Relaxed);
         self.reserved_bytes.store(live_data.reserved().bytes, Relaxed);
+        self.lasting_reserved_bytes.store(live_data.lasting_reserved_bytes(), Relaxed);
         self.expired_bytes.store(live_data.expired().bytes, Relaxed);
         self.due_bytes.store(live_data.due().bytes, Relaxed);
         self.uploading_bytes.store(pins.growth_bytes(), Relaxed);
@@ -75,6 +77,11 @@ impl Gauges {
         let (items, bytes) =
             (self.reserved_records.load(Relaxed), self.reserved_bytes.load(Relaxed));
         Totals { items, bytes, ..Totals::default() }
+    }
+
+    /// The size of those reserved records that never expire.
+    pub fn lasting_reserved_bytes(&self) -> u64 {
+        self.lasting_reserved_bytes.load(Relaxed)
     }
 
     /// The items that have expired and are still in the index.

@@ -32,6 +32,8 @@ pub struct Usage {
     pub quota_bytes: u64,
     /// Items evicted to keep the tenant within its quota, since the store was opened.
     pub evictions: u64,
+    /// The time from the last write or renewal of the item that was evicted last, to its eviction.
+    pub evicted_age_seconds: u32,
 }
 
 /// One tenant's floor and usage. The atomics change only under the lock.
@@ -69,6 +71,7 @@ struct AccountState {
     /// The total size of the tenant's uploads in progress.
     uploading_bytes: u64,
     evictions: u64,
+    evicted_age_seconds: u32,
 }
 
 /// An account, for the program that takes the store over.
@@ -164,6 +167,7 @@ impl<'a> AccountGuard<'a> {
             charged_bytes: weight,
             quota_bytes: self.account.quota_bytes(),
             evictions: *evictions,
+            evicted_age_seconds: self.state.evicted_age_seconds,
         }
     }
 
@@ -255,11 +259,13 @@ impl<'a> AccountGuard<'a> {
         let set_aside_bytes = if self.tenants.uploads_need_room() { others_bytes } else { 0 };
         let room_bytes = self.account.quota_bytes().saturating_sub(set_aside_bytes + bytes);
         while self.state.groups.total.weight > room_bytes {
+            let age_seconds = self.state.groups.oldest_seconds();
             let Some(dropped) = self.drop_oldest() else { break };
             // A deleted tenant's items do not count as evictions.
             if self.account.quota_bytes() > 0 {
                 self.state.evictions += dropped.items;
-                self.tenants.count_evictions(dropped.items);
+                self.state.evicted_age_seconds = age_seconds;
+                self.tenants.count_evictions(dropped.items, age_seconds);
             }
         }
     }
@@ -307,6 +313,6 @@ impl<'a> AccountGuard<'a> {
         self.account.incarnation.fetch_add(1, Relaxed);
         self.clear(Expiry::PAST, Expiry::PAST.0);
         self.account.quota_bytes.store(0, Relaxed);
-        self.state.evictions = 0;
+        (self.state.evictions, self.state.evicted_age_seconds) = (0, 0);
     }
 }

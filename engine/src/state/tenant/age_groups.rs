@@ -47,6 +47,9 @@ struct AgeGroup {
     load: Load,
     /// The part of the load that expires, by the second in which it does.
     expiring: Intervals<Load>,
+    /// The second of its last addition, or of the start if that is later. It is 0 until then.
+    #[serde(skip)]
+    written_at: u32,
 }
 
 impl Bin for AgeGroup {
@@ -54,6 +57,7 @@ impl Bin for AgeGroup {
 
     fn merge(&mut self, other: Self) {
         self.load.merge(other.load);
+        self.written_at = self.written_at.max(other.written_at);
         self.expiring.merge(other.expiring);
     }
 
@@ -102,6 +106,9 @@ impl AgeGroups {
         } else {
             self.group_of(serial).load.merge(load);
         }
+        if let Some(newest) = self.groups.iter_mut().next_back().filter(|one| one.first <= serial) {
+            newest.bin.written_at = self.now;
+        }
         if expiry != Expiry::NEVER {
             let expiring = &mut self.group_of(serial).expiring;
             match expiring.containing(expiry.0.into()) {
@@ -110,6 +117,12 @@ impl AgeGroups {
             }
         }
         self.total.merge(load);
+    }
+
+    /// The age of the youngest item in the oldest group.
+    pub fn oldest_seconds(&self) -> u32 {
+        let oldest = self.groups.iter().next().map(|oldest| oldest.bin.written_at);
+        oldest.filter(|&at| at > 0).map_or(0, |at| self.now.saturating_sub(at))
     }
 
     /// Subtracts an item, unless its group has been dropped.

@@ -24,6 +24,7 @@ pub(crate) use deferred::{Adjustment, DeferredCharges, Origin};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::base::clock::Expiry;
+use crate::base::evictions::AgeCounters;
 use crate::base::ids::{Ids, KeySpace, TenantId};
 use crate::base::limits::TENANTS_MAX;
 use crate::format::journal::TenantFloor;
@@ -69,6 +70,7 @@ pub(crate) struct Tenants {
     enforces: bool,
     are_renewals_paused: AtomicBool,
     evictions: AtomicU64,
+    eviction_ages: Box<AgeCounters>,
     /// The total size of all tenants' uploads in progress.
     uploading_bytes: AtomicU64,
     hidden_bytes: AtomicU64,
@@ -101,6 +103,7 @@ impl Tenants {
             ids,
             enforces,
             are_renewals_paused: AtomicBool::new(false),
+            eviction_ages: Box::default(),
             evictions: AtomicU64::new(0),
             uploading_bytes: AtomicU64::new(0),
             hidden_bytes: AtomicU64::new(0),
@@ -293,7 +296,12 @@ impl Tenants {
             > self.quotas_bytes_max / 100 * UPLOADS_PERCENT_MAX
     }
 
-    fn count_evictions(&self, items: u64) {
+    pub fn eviction_ages(&self) -> &AgeCounters {
+        &self.eviction_ages
+    }
+
+    fn count_evictions(&self, items: u64, age_seconds: u32) {
+        self.eviction_ages.add(items, age_seconds);
         self.evictions.fetch_add(items, Ordering::Relaxed);
     }
 }

@@ -9,8 +9,9 @@ use std::time::Duration;
 use windrow_engine::nonblocking::{Barrier, KeySpace, Refusal};
 use windrow_engine::tenants::{SavedTenant, TenantError};
 
-use super::{Credential, Entry, Limits, Profile, Registry, Rights, Verifier, unix_time};
+use super::{Credential, Entry, Limits, Profile, Registry, Rights, Verifier};
 use crate::access::Digest;
+use crate::process::clock::since_epoch;
 
 pub const CREDENTIALS_MAX: usize = 16;
 const PAUSE: Duration = Duration::from_micros(200);
@@ -239,8 +240,12 @@ fn add_credential(profile: &mut Profile, rights: Rights, certificate: Option<Dig
         None => (Verifier::Password(Digest::of(&[password.as_bytes()])), Some(password)),
     };
     profile.last_credential_id += 1;
-    let credential =
-        Credential { id: profile.last_credential_id, created_at: unix_time(), rights, verifier };
+    let credential = Credential {
+        id: profile.last_credential_id,
+        created_at: since_epoch().as_secs(),
+        rights,
+        verifier,
+    };
     profile.credentials.push(credential);
     (credential, password)
 }

@@ -13,7 +13,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
-use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 pub use changes::{CREDENTIALS_MAX, ChangeError, Wanted};
@@ -172,6 +171,10 @@ impl Directory {
         self.by_name.values().cloned().collect()
     }
 
+    pub fn tenants(&self) -> Vec<Arc<Tenant>> {
+        self.by_name.values().map(|entry| Arc::clone(&entry.tenant)).collect()
+    }
+
     /// The counters of every tenant, including those that were deleted.
     pub fn counters(&self) -> impl Iterator<Item = &Counters> + Clone {
         self.by_name.values().flat_map(|entry| &entry.tenant.counters).chain([&self.retired])
@@ -185,6 +188,8 @@ fn admin_of(store: &Store) -> TenantAdmin<'_> {
 pub struct Registry {
     store: Store,
     cores: usize,
+    /// Whether most of the store's drives were there at the start.
+    has_majority: bool,
     directory: RwLock<Directory>,
     /// Rises when a credential is revoked, which tells the cores to close its connections.
     revocations: AtomicU64,
@@ -197,9 +202,11 @@ pub struct Registry {
 
 impl Registry {
     pub fn load(store: &Store, cores: usize) -> Result<Self> {
+        let stats = store.stats();
         let registry = Self {
             store: store.clone(),
             cores,
+            has_majority: stats.devices > stats.missing_devices,
             directory: RwLock::default(),
             revocations: AtomicU64::new(0),
             changing: Mutex::default(),
@@ -251,6 +258,11 @@ impl Registry {
         let directory = self.read();
         let name = directory.names_by_certificate.get(&certificate).ok_or(Fault::LoginFailed)?;
         directory.by_name[name].log_in(Verifier::Certificate(certificate), None)
+    }
+
+    /// The tenant that has a certificate as a credential.
+    pub(super) fn owner_of(&self, certificate: Digest) -> Option<String> {
+        self.read().names_by_certificate.get(&certificate).cloned()
     }
 
     /// Logs in a connection that had this login before an upgrade, whatever the limit is now.
@@ -308,8 +320,4 @@ impl Registry {
         }
         Some(entry)
     }
-}
-
-fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

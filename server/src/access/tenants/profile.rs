@@ -73,7 +73,7 @@ impl Profile {
     pub fn new(name: &str, limits: Limits) -> Self {
         Self {
             name: name.to_owned(),
-            created_at: super::unix_time(),
+            created_at: crate::process::clock::since_epoch().as_secs(),
             limits,
             last_credential_id: 0,
             credentials: Vec::new(),

@@ -11,24 +11,17 @@ use super::{Entry, Profile, Registry, Tenant, Totals};
 const PERIOD_MIN: Duration = Duration::from_secs(2);
 /// The whole list is written each time, so a longer one is written less often.
 const PERIOD_PER_TENANT: Duration = Duration::from_millis(60);
-const OTHERS: [&str; 7] = [
-    "cmd_touch",
-    "delete_hits",
-    "delete_misses",
-    "incr_hits",
-    "incr_misses",
-    "decr_hits",
-    "decr_misses",
-];
 
 impl Tenant {
     pub fn lifetime_totals(&self) -> Totals {
         let (counts, earlier) = (self.totals(&Usage::default()), self.earlier);
+        let is_other = |(command, _): &(_, u64)| !matches!(*command, "get" | "set" | "flush");
+        let others: u64 = counts.commands().filter(is_other).map(|(_, count)| count).sum();
         Totals {
             gets: earlier.gets + counts.get("cmd_get"),
             hits: earlier.hits + counts.get("get_hits"),
             sets: earlier.sets + counts.get("cmd_set"),
-            others: earlier.others + OTHERS.iter().map(|name| counts.get(name)).sum::<u64>(),
+            others: earlier.others + others,
             received_bytes: earlier.received_bytes + counts.get("bytes_read"),
             sent_bytes: earlier.sent_bytes + counts.get("bytes_written"),
         }
@@ -44,10 +37,9 @@ impl Registry {
     /// Puts the totals that have changed in the drives' next superblocks. It waits for no drive, and
     /// does nothing while a change to the tenants is under way.
     pub fn save_totals(&self) {
-        let (_saving, stats) = (self.saving.lock().expect("a panic aborts"), self.store.stats());
+        let _saving = self.saving.lock().expect("a panic aborts");
         // A minority of the drives may have an old list, which must not come to seem the newest.
-        let changes = self.try_changes().filter(|_| stats.devices > stats.missing_devices);
-        let Some(changes) = changes else { return };
+        let Some(changes) = self.try_changes().filter(|_| self.has_majority) else { return };
         let renewed = |Entry { tenant, quota_bytes, profile, .. }| {
             let totals = tenant.lifetime_totals();
             (totals != profile.totals)

@@ -1,140 +1,148 @@
-// Plots /metrics, and with the token lists /v1/tenants. All text goes in as text, never as markup.
+// Asks the server for its history, its state and its tenants once a second, and shows them.
 
-/** @typedef {Map<string, number>} Scrape  Each series' value, by its name and labels. */
-/** @typedef {{now: Scrape, rise: (prefix: string) => number, seconds: number, before: Scrape}} Step */
-/** @typedef {{name: string, of: (step: Step) => number}} Series */
-/** @typedef {{title: string, show: (value: number) => string, top?: number, series: Series[]}} Plot */
+import { byId, bytes, clock, count, duration, element, micros, percent, perSecond } from "./format.js";
+import { mount } from "./plot.js";
+import { showTenants } from "./tenants.js";
+
+/** @typedef {{tenant: string | null, key?: string, requests: number}} Busy */
+/**
+ * A period of `/history`, with its counts and levels by name.
+ * @typedef {{time: number, measured_ms: number, starts: number, figures: Record<string, number>,
+ *   latency_us: number[], hit_ratios: number[] | null, tenants: Busy[] | null, keys: Busy[] | null}} Period
+ */
+/** @typedef {{periods: Period[], step: number, from: number, to: number, chosen?: Period}} View */
+/** @typedef {(period: Period) => number} Figure */
 
 const PERIOD_MS = 1000;
-const POINTS = 60;
-const ROWS_MAX = 100;
+const STALE_MS = 3000;
+const BUSIEST = 5;
 
-/** @type {(id: string) => HTMLElement} */
-const byId = (id) => document.getElementById(id);
-
-/** @type {(base: number, units: string[]) => (value: number) => string} */
-const scaled = (base, units) => (value) => {
-  const power = Math.min(Math.max(Math.floor(Math.log(value) / Math.log(base)), 0), units.length - 1);
-  const rest = value / base ** power;
-  return `${rest >= 100 ? Math.round(rest) : Number(rest.toPrecision(3))}${units[power]}`;
-};
-const count = scaled(1000, ["", "K", "M", "G"]);
-const bytes = scaled(1024, [" B", " KiB", " MiB", " GiB", " TiB"]);
-const micros = scaled(1000, [" µs", " ms", " s"]);
-/** @type {(share: number) => string} */
-const percent = (share) => `${Number((share * 100).toFixed(1))}%`;
-/** @type {(show: (value: number) => string, value: number) => string} */
-const orDash = (show, value) => (Number.isFinite(value) ? show(value) : "–");
-
-/** @type {(prefix: string) => (step: Step) => number} */
-const rate = (prefix) => (step) => step.rise(prefix) / step.seconds;
-/** @type {(part: string, whole: string) => (step: Step) => number} */
-const share = (part, whole) => (step) => step.rise(part) / step.rise(whole);
-/** @type {(part: string, whole: string) => (step: Step) => number} */
-const level = (part, whole) => (step) => step.now.get(part) / (whole ? step.now.get(whole) : 1);
-
+/** @type {(name: string) => Figure} */
+const level = (name) => (period) => period.figures[name];
+/** @type {(name: string) => Figure} */
+const rate = (name) => (period) => (1000 * period.figures[name]) / period.measured_ms;
 /**
- * A quantile of the gets in the last step, in microseconds, interpolated within its bucket.
- * @type {(quantile: number) => (step: Step) => number}
+ * A core may have counted the part and not yet the whole.
+ * @type {(part: string, whole: string) => Figure}
  */
-const latency = (quantile) => (step) => {
-  const wanted = quantile * step.rise('request_seconds_count{command="get"}');
-  let [start, below] = [0, 0];
-  for (const [name, value] of step.now) {
-    if (!name.startsWith("request_seconds_bucket") || !name.includes('"get"')) continue;
-    const end = Number(name.match(/le="([^"]+)"/)[1]) || start;
-    const within = value - step.before.get(name);
-    if (within >= wanted) return 1e6 * (start + ((end - start) * (wanted - below)) / (within - below));
-    [start, below] = [end, within];
-  }
-  return NaN;
-};
+const share = (part, whole) => ({ figures }) => (figures[whole] ? Math.min(figures[part] / figures[whole], 1) : NaN);
+/** @type {(list: "latency_us" | "hit_ratios", place: number) => Figure} */
+const entry = (list, place) => (period) => period[list]?.[place] ?? NaN;
 
-/** @type {Plot[]} */
+/** @type {import("./plot.js").Plot[]} */
 const PLOTS = [
-  { title: "Throughput", show: (value) => `${count(value)}/s`, series: [
-    { name: "gets", of: rate('commands_total{command="get"}') },
-    { name: "sets", of: rate('commands_total{command="set"}') },
-  ] },
-  { title: "Latency of gets", show: micros, series: [
-    { name: "median", of: latency(0.5) },
-    { name: "p99", of: latency(0.99) },
-  ] },
-  { title: "Hit ratio", show: percent, top: 1, series: [
-    { name: "hits", of: share('gets_total{result="hit"}', "gets_total") },
-    { name: "from RAM", of: share("hot_cache_hits_total", "gets_total") },
-  ] },
-  { title: "Fill", show: percent, top: 1, series: [
-    { name: "flash", of: level('flash_bytes{part="live"}', 'flash_bytes{part="log"}') },
-    { name: "index", of: level("items", "index_capacity_items") },
-  ] },
-  { title: "Wear", show: (value) => `${bytes(value)}/s`, series: [
-    { name: "written", of: rate('device_bytes_total{operation="write"}') },
-    { name: "stored", of: rate("stored_bytes_total") },
-  ] },
-  { title: "Memory", show: bytes, series: [
-    { name: "hot cache", of: level('memory_bytes{use="hot_cache"}', "") },
-    { name: "index", of: level('memory_bytes{use="index"}', "") },
-  ] },
+  { title: "Throughput", show: perSecond(count), series: {
+    requests: rate("requests"), gets: rate("gets"), sets: rate("cmd_set"),
+  } },
+  { title: "Latency of gets", show: micros, series: { median: entry("latency_us", 0), p99: entry("latency_us", 1) } },
+  { title: "Hit ratio", show: percent, top: 1, series: {
+    hits: share("hits", "gets"), "from RAM": share("hot_cache_hits", "gets"),
+  } },
+  { title: "Misses", show: perSecond(count), series: {
+    "never stored": rate("get_never_stored"), expired: rate("get_expired"), evicted: rate("get_evicted"),
+    deleted: rate("get_deleted"), flushed: rate("get_flushed"),
+  } },
+  { title: "Estimated hit ratio", show: percent, top: 1, series: {
+    "with half the flash": entry("hit_ratios", 0), twice: entry("hit_ratios", 1), "four times": entry("hit_ratios", 2),
+  } },
+  { title: "Age of evicted items", show: duration, series: {
+    "since their last write": ({ figures }) => (figures.evictions ? figures.evicted_age : NaN),
+  } },
+  { title: "Fill", show: percent, top: 1, series: {
+    flash: share("bytes", "log_bytes"), index: share("curr_items", "index_capacity"),
+  } },
+  { title: "Wear", show: perSecond(bytes), series: {
+    written: rate("extstore_bytes_written"), stored: rate("stored_bytes"),
+  } },
+  { title: "Memory", show: bytes, series: {
+    total: level("resident_bytes"), "limit (-m)": level("memory_limit_bytes"),
+    "hot cache": level("hot_cache_bytes"), index: level("index_bytes"),
+  } },
 ];
 
-/**
- * Adds a plot to the page, and returns what takes it a step on.
- * @type {(plot: Plot) => (step: Step) => void}
- */
-function mount({ title, show, top, series }) {
-  const figure = byId("plots").appendChild(byId("plot").content.firstElementChild.cloneNode(true));
-  const svg = figure.querySelector("svg");
-  figure.querySelector("h2").textContent = title;
-  figure.querySelector(".axis span").textContent = `${(POINTS * PERIOD_MS) / 1000} s ago`;
-  const lines = series.map(({ name, of }, place) => {
-    const item = figure.querySelector("ul").appendChild(document.createElement("li"));
-    const value = document.createElement("b");
-    const path = svg.appendChild(document.createElementNS(svg.namespaceURI, "path"));
-    item.append(value, ` ${name}`);
-    [item, path].forEach((element) => element.classList.add(`series-${place}`));
-    return { of, value, path, points: Array(POINTS + 1).fill(NaN) };
-  });
-  return (step) => {
-    for (const line of lines) line.points = [...line.points.slice(1), line.of(step)];
-    const highest = top ?? (1.1 * Math.max(0, ...lines.flatMap((line) => line.points.filter(Number.isFinite))) || 1);
-    figure.querySelector(".top").textContent = show(highest);
-    for (const { value, path, points } of lines) {
-      value.textContent = orDash(show, points.at(-1));
-      const moves = points.map((point, at) => {
-        if (!Number.isFinite(point)) return "";
-        const verb = Number.isFinite(points[at - 1]) ? "L" : "M";
-        return `${verb}${(600 * at) / POINTS},${200 * (1 - Math.min(point / highest, 1))}`;
-      });
-      path.setAttribute("d", moves.join(""));
-    }
-  };
+// The token lives only in this page's memory.
+let token = "";
+/** The last answer, and when it came. */
+let history = { now: 0, step: 1, periods: [], at: -Infinity };
+/** The time under the cursor. */
+let cursor = null;
+let status = { text: "Connecting…", isTrouble: false };
+
+/** @type {() => View} */
+function view() {
+  // The axis moves on while the server does not answer.
+  const to = history.now + Math.floor((performance.now() - history.at) / 1000);
+  const { step } = history;
+  const from = to - Number(byId("range").value);
+  const periods = history.periods.filter(({ time }) => time + step > from);
+  const distance = ({ time }) => Math.abs(time + step / 2 - cursor);
+  const near = cursor === null ? [] : periods.filter((period) => distance(period) <= 1.5 * step);
+  return { periods, step, from, to, chosen: near.sort((a, b) => distance(a) - distance(b))[0] };
 }
 
-/** @type {(path: string, headers?: object) => Promise<Response>} */
-const get = (path, headers) => fetch(path, { headers, signal: AbortSignal.timeout(5000) });
+/** @type {(list: "tenants" | "keys", periods: Period[]) => void} */
+function showBusiest(list, periods) {
+  const sums = new Map();
+  for (const { tenant, key, requests } of periods.flatMap((period) => period[list] ?? [])) {
+    const name = [tenant, key].filter(Boolean).join(": ");
+    sums.set(name, (sums.get(name) ?? 0) + requests);
+  }
+  const busiest = [...sums].sort((a, b) => b[1] - a[1]).slice(0, BUSIEST);
+  const items = busiest.map(([name, sum]) => element("li", element("span", name), " ", element("b", count(sum))));
+  // Text that stays the same can be selected and copied.
+  if (byId(`busiest-${list}`).textContent !== items.map((item) => item.textContent).join("")) {
+    byId(`busiest-${list}`).replaceChildren(...items);
+  }
+}
 
-/** @type {() => Promise<Scrape>} */
-async function scrape() {
+/** @type {() => void} */
+function draw() {
+  const isStale = performance.now() - history.at > STALE_MS;
+  const since = history.now ? ` These figures are from ${clock(history.now)}.` : "";
+  byId("status").textContent = isStale ? `The server does not answer.${since}` : status.text;
+  byId("status").classList.toggle("trouble", isStale || status.isTrouble);
+  document.body.classList.toggle("stale", isStale);
+  if (!history.now) return;
+  const shown = view();
+  const { chosen, periods, step } = shown;
+  plots.forEach((plot) => plot(shown));
+  byId("moment").textContent = chosen
+    ? `Requests in the ${duration(step)} from ${clock(chosen.time)}${chosen.starts ? ", when the server started" : ""}`
+    : "Requests in the whole range. Point at a plot for one moment. A dashed line marks a start.";
+  ["tenants", "keys"].forEach((list) => showBusiest(list, chosen ? [chosen] : periods));
+}
+
+const plots = PLOTS.map((plot) =>
+  mount(plot, (place) => {
+    const { from, to } = view();
+    cursor = place === null ? null : from + place * (to - from);
+    draw();
+  }),
+);
+
+byId("plots").addEventListener("keydown", (event) => {
+  const move = { ArrowLeft: -1, ArrowRight: 1, Escape: Infinity }[event.key];
+  if (!move) return;
+  const { periods, chosen, step } = view();
+  const next = periods[Math.max((chosen ? periods.indexOf(chosen) : periods.length) + move, 0)];
+  cursor = next ? next.time + step / 2 : null;
+  draw();
+});
+
+/** @type {(path: string, isPrivate?: boolean) => Promise<Response>} */
+async function get(path, isPrivate = false) {
+  const headers = isPrivate && token ? { Authorization: `Bearer ${token}` } : {};
+  const response = await fetch(path, { headers, signal: AbortSignal.timeout(5000) });
+  if (response.status !== 401 || !headers.Authorization) return response;
+  token = "";
+  byId("refusal").textContent = "That is not one of the server's tokens.";
+  return get(path);
+}
+
+/** @type {() => Promise<Map<string, number>>} */
+async function readState() {
   const lines = (await (await get("metrics")).text()).matchAll(/^windrow_(\S+) (\S+)$/gm);
-  return new Map([...lines].map(([, name, value]) => [name, Number(value)]));
-}
-
-/** @type {(now: Scrape, before: Scrape) => Step} */
-function stepOf(now, before) {
-  const rise = (prefix) =>
-    [...now].reduce((sum, [name, value]) => sum + (name.startsWith(prefix) ? value - before.get(name) : 0), 0);
-  return { now, before, rise, seconds: rise("uptime_seconds") };
-}
-
-/** @type {(id: string, text: string, isTrouble?: boolean) => void} */
-function say(id, text, isTrouble = false) {
-  byId(id).textContent = text;
-  byId(id).classList.toggle("trouble", isTrouble);
-}
-
-/** @type {(now: Scrape) => void} */
-function showStatus(now) {
+  const now = new Map([...lines].map(([, name, value]) => [name, Number(value)]));
   const lost = now.get('devices{state="failed"}') + now.get('devices{state="missing"}');
   const facts = [
     now.get("ready") ? "Serving" : "Recovering",
@@ -144,69 +152,41 @@ function showStatus(now) {
     `${now.get("checksum_errors_total")} checksum errors`,
     ...(lost ? [`${lost} devices failed or missing`] : []),
   ];
-  say("status", facts.join(" · "), lost > 0 || now.get("checksum_errors_total") > 0);
+  status = { text: facts.join(" · "), isTrouble: lost > 0 || now.get("checksum_errors_total") > 0 };
+  return now;
 }
-
-// The token lives only in this page's memory.
-let token = "";
-/** Each tenant's count of requests at the last look, and when that was. */
-let seen = { requests: new Map(), at: 0 };
 
 /** @type {() => Promise<void>} */
-async function showTenants() {
-  const response = token ? await get("v1/tenants", { Authorization: `Bearer ${token}` }) : null;
-  byId("login").hidden = Boolean(response?.ok);
-  byId("table").hidden = byId("filter").hidden = !response?.ok;
-  if (response?.status === 401) token = "";
-  if (!response?.ok) {
-    if (response) say("tenant-note", token ? (await response.json()).error : "That is not the admin token.", true);
-    return;
+async function refresh() {
+  const state = await readState();
+  const { now, step, counts, levels, periods } = await (await get(`history?seconds=${byId("range").value}`, true)).json();
+  const named = (names, values) => names.map((name, place) => [name, values[place]]);
+  for (const period of periods) {
+    period.figures = Object.fromEntries([...named(counts, period.counts), ...named(levels, period.levels)]);
   }
-  const { tenants, quotas_bytes: sold, quotas_bytes_max: most } = await response.json();
-  const requests = new Map(tenants.map(({ name, usage }) => [name, usage.gets + usage.sets]));
-  const seconds = (performance.now() - seen.at) / 1000;
-  const matching = tenants.filter(({ name }) => name.includes(byId("filter").value.trim()));
-  const rows = matching.slice(0, ROWS_MAX).map(({ name, quota, usage }) => {
-    const row = document.createElement("tr");
-    const cells = [
-      name,
-      `${bytes(usage.bytes)} of ${bytes(quota)}`,
-      count(usage.items),
-      orDash(count, Math.max(requests.get(name) - seen.requests.get(name), 0) / seconds),
-      orDash(percent, usage.hits / usage.gets),
-      count(usage.evictions),
-      usage.connections,
-    ];
-    cells.forEach((text) => (row.insertCell().textContent = text));
-    row.cells[1].prepend(Object.assign(document.createElement("progress"), { value: usage.bytes / quota }));
-    return row;
-  });
-  byId("table").tBodies[0].replaceChildren(...rows);
-  seen = { requests, at: performance.now() };
-  const shown = rows.length < tenants.length ? `${rows.length} of ${tenants.length} shown · ` : "";
-  say("tenant-note", `${shown}${bytes(sold)} of ${bytes(most)} given out in quotas`);
+  history = { now, step, periods, at: performance.now() };
+  const list = token && state.has("tenants") ? await get("v1/tenants", true) : null;
+  byId("tenants").hidden = !list?.ok;
+  byId("login").hidden = Boolean(token);
+  byId("busiest").hidden = !token;
+  if (list?.ok) showTenants(await list.json(), state.get("uptime_seconds"));
 }
 
+/** Ends the pause between two refreshes. */
+let wake = () => {};
+byId("range").addEventListener("change", () => wake());
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   // A header can hold no other characters, and no token has any.
   token = byId("token").value.trim().replace(/[^!-~]/g, "?");
-  byId("token").value = "";
+  byId("token").value = byId("refusal").textContent = "";
+  wake();
 });
 
-const advances = PLOTS.map(mount);
-for (let before = null; ; await new Promise((wake) => setTimeout(wake, PERIOD_MS))) {
-  try {
-    const now = await scrape();
-    // After a restart the counts begin again.
-    const isSameRun = before && now.get("uptime_seconds") > before.get("uptime_seconds");
-    const step = stepOf(now, isSameRun ? before : now);
-    advances.forEach((advance) => advance(step));
-    showStatus(now);
-    before = now;
-    byId("tenants").hidden = !now.has("tenants");
-    await showTenants();
-  } catch {
-    say("status", "The server does not answer.", true);
-  }
+// A request to a server that hangs takes longer to fail than the figures take to go stale.
+setInterval(() => performance.now() - history.at > STALE_MS && draw(), PERIOD_MS);
+for (;;) {
+  await refresh().catch(() => {});
+  draw();
+  await new Promise((resolve) => setTimeout((wake = resolve), PERIOD_MS));
 }

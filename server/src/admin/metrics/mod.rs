@@ -1,5 +1,6 @@
 //! `/metrics`, for Prometheus. `stats reset` does not affect these.
 
+mod misses;
 mod page;
 mod tenants;
 
@@ -21,18 +22,9 @@ use crate::catch_up::Report;
 use crate::instance::Instance;
 use crate::metrics::{Counts, Latency};
 use crate::net::tls_config::Tls;
+use crate::process::heap;
 
 pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-
-/// Each command that is counted, and the counts that add up to it.
-const COMMANDS: [(&str, &[&str]); 6] = [
-    ("get", &["cmd_get"]),
-    ("set", &["cmd_set"]),
-    ("touch", &["cmd_touch"]),
-    ("delete", &["delete_hits", "delete_misses"]),
-    ("arithmetic", &["incr_hits", "incr_misses", "decr_hits", "decr_misses"]),
-    ("flush", &["cmd_flush"]),
-];
 
 pub(super) fn render(instance: &Arc<Instance>, with_tenants: bool) -> String {
     let (mut registry, mut out) = (Registry::with_prefix("windrow"), String::new());
@@ -57,7 +49,9 @@ impl Collector for Scrape {
         let (instance, page) = (&*self.instance, &mut Page(encoder));
         let store = instance.store.stats();
         process(page, instance)?;
-        requests(page, instance, &instance.totals(&store))?;
+        let counts = instance.totals(&store);
+        requests(page, instance, &counts)?;
+        misses::write(page, &counts, &store.eviction_ages)?;
         storage(page, instance, &store)?;
         drives(page, &instance.drive_health.read().clone())?;
         memory(page, instance, &store)?;
@@ -97,19 +91,18 @@ fn process(page: &mut Page<'_>, instance: &Instance) -> fmt::Result {
 
 fn requests(page: &mut Page<'_>, instance: &Instance, counts: &Counts) -> fmt::Result {
     let count = |name| counts.get(name);
-    let commands =
-        COMMANDS.map(|(command, names)| (command, names.iter().copied().map(count).sum()));
+    let commands = counts.commands();
     page.counters("commands", "Commands carried out; a get counts each key", "command", commands)?;
     page.counters(
         "gets",
-        "Keys asked for",
+        "Keys asked for, also by a gat",
         "result",
-        [("hit", count("get_hits")), ("miss", count("get_misses"))],
+        [("hit", counts.hits()), ("miss", counts.misses())],
     )?;
     page.gauge(
         "hit_ratio",
         "Hits over gets, since the start",
-        ratio(count("get_hits"), count("cmd_get")),
+        ratio(counts.hits(), counts.gets()),
     )?;
     page.counter("hot_cache_hits", "Hits that were served from RAM", count("hot_cache_hits"))?;
     page.counters(
@@ -265,6 +258,7 @@ fn memory(page: &mut Page<'_>, instance: &Instance, store: &Stats) -> fmt::Resul
         ("connections", connections),
     ];
     page.gauges("memory_bytes", "RAM in use", "use", uses)?;
+    page.gauge("memory_resident_bytes", "RAM of the whole process", heap::resident_bytes() as f64)?;
     page.gauge("memory_limit_bytes", "The limit of -m", instance.memory_limit.bytes() as f64)
 }
 

@@ -8,6 +8,7 @@ use windrow_engine::tenants::Usage;
 use super::page::{Page, histogram};
 use crate::access::tenants::Entry;
 use crate::instance::Instance;
+use crate::metrics::Counts;
 
 /// A tenant's histogram has a third of the buckets, as a thousand tenants make many series.
 const BUCKET_STEP: usize = 3;
@@ -38,20 +39,25 @@ pub(super) fn write(page: &mut Page<'_>, instance: &Instance, entries: &[Entry])
             all().map(|(entry, (usage, _))| (&*entry.profile.name, level(entry, usage))),
         )?;
     }
-    for (name, help, count) in [
-        ("tenant_gets", "Keys that a tenant asked for", "cmd_get"),
-        ("tenant_hits", "Keys that a tenant asked for and found", "get_hits"),
-        ("tenant_sets", "A tenant's storage commands", "cmd_set"),
-        ("tenant_evictions", "A tenant's items that were evicted", "evictions"),
-        ("tenant_received_bytes", "Bytes of a tenant's requests", "bytes_read"),
-        ("tenant_sent_bytes", "Bytes of the replies to a tenant", "bytes_written"),
-        ("tenant_throttled", "Times that a tenant's rate limit delayed a connection", "throttled"),
-    ] {
+    type Count = fn(&Counts) -> u64;
+    let counts: [(_, _, Count); 8] = [
+        ("tenant_requests", "A tenant's commands; a get counts each key", Counts::requests),
+        ("tenant_gets", "Keys that a tenant asked for", Counts::gets),
+        ("tenant_hits", "Keys that a tenant asked for and found", Counts::hits),
+        ("tenant_sets", "A tenant's storage commands", |all| all.get("cmd_set")),
+        ("tenant_evictions", "A tenant's items that were evicted", |all| all.get("evictions")),
+        ("tenant_received_bytes", "Bytes of a tenant's requests", |all| all.get("bytes_read")),
+        ("tenant_sent_bytes", "Bytes of the replies to a tenant", |all| all.get("bytes_written")),
+        ("tenant_throttled", "Times that a tenant's rate limit delayed a connection", |all| {
+            all.get("throttled")
+        }),
+    ];
+    for (name, help, count) in counts {
         page.counters(
             name,
             help,
             "tenant",
-            all().map(|(entry, (_, counts))| (&*entry.profile.name, counts.get(count))),
+            all().map(|(entry, (_, counts))| (&*entry.profile.name, count(counts))),
         )?;
     }
     let help = "Time from parsing a tenant's request to sending its reply";

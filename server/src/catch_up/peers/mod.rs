@@ -22,7 +22,8 @@ pub(super) use losses::Loss;
 use super::peer::{Contact, Moment, Node, Peer};
 use super::signals::Signals;
 use super::stored::{Duty, SavedPeer, State};
-use super::{PAUSE, arrival, now_us, since_epoch};
+use super::{PAUSE, arrival, now_us};
+use crate::process::clock::since_epoch;
 
 pub(super) const NODES_MAX: usize = 256;
 /// How long the records are followed after a return. Dalli and twemproxy keep a node ejected for

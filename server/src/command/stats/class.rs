@@ -30,6 +30,7 @@ pub(super) fn items(instance: &Instance, stat: Stat<'_>) {
         ("age", store.oldest_seconds),
         ("mem_requested", store.live_bytes),
         ("evicted", counts.get("evictions")),
+        ("evicted_time", store.eviction_ages.latest_seconds.into()),
         ("outofmemory", counts.get("store_no_memory")),
         ("reclaimed", counts.get("reclaimed")),
     ] {

@@ -1,7 +1,6 @@
 //! `stats` with no argument.
 
 use std::fmt::Display;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeVal;
@@ -10,13 +9,14 @@ use super::Stat;
 use crate::catch_up::CatchUp;
 use crate::instance::Instance;
 use crate::metrics::as_word;
+use crate::process::clock::since_epoch;
 use crate::protocol::MEMCACHED_VERSION;
 
 /// What every client may know of the server.
 pub(super) fn identity(instance: &Instance, stat: Stat<'_>) {
     stat("pid", &std::process::id());
     stat("uptime", &instance.started.elapsed().as_secs());
-    stat("time", &SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
+    stat("time", &since_epoch().as_secs());
     stat("version", &MEMCACHED_VERSION);
     stat("windrow_version", &env!("CARGO_PKG_VERSION"));
     stat("pointer_size", &usize::BITS);
@@ -59,6 +59,8 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
         ("hot_cache_bytes", store.hot_cache_bytes),
         ("log_bytes", store.log_bytes),
         ("longest_turn_us", instance.cores.longest_turn_us()),
+        ("evicted_age", store.eviction_ages.latest_seconds.into()),
+        ("log_watchers", instance.traffic.watchers() as u64),
         ("devices", store.devices),
         ("devices_missing", store.missing_devices),
         ("devices_failed", store.failed_devices),
@@ -66,6 +68,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     ];
     let counts = instance.baseline.since(instance.totals(&store));
     levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
+    super::hit_ratios(&counts, stat);
     catching_up(instance, stat);
     drives(instance, stat);
 }

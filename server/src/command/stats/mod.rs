@@ -2,26 +2,64 @@
 
 mod class;
 mod general;
+mod keys;
 mod settings;
 mod tenant;
 
 use std::fmt::Display;
 
+use super::{Call, Halt, Step};
 use crate::access::tenants::Tenant;
 use crate::instance::Instance;
-use crate::protocol::{Fault, Reply};
+use crate::metrics::Counts;
+use crate::protocol::text::words;
+use crate::protocol::{Fault, Reply, Span};
+use crate::traffic::HitRatios;
+
+/// Room for any report but a listing, and for each connection in `stats conns`.
+const REPORT_BYTES: usize = 6 << 10;
+const CONNECTION_BYTES: usize = 160;
 
 /// Takes a field's name and its value, which holds no space.
 type Stat<'a> = &'a mut dyn FnMut(&str, &dyn Display);
 
-/// Gives `stat` the fields of the group that `arguments` name, and returns what ends the reply.
-pub(super) fn report(
+impl Call<'_, '_> {
+    pub(super) fn stats(&mut self, step: &mut Step, arguments: Span) -> Result<Reply, Halt> {
+        let (instance, session) = (self.cx.instance, self.cx.session);
+        let word = |place| words(arguments.of(self.input.bytes())).nth(place).unwrap_or_default();
+        let refuse = |text| Ok(Reply::Fault(Fault::Client(text)));
+        let listing_bytes = match (word(0), word(1)) {
+            (b"hotkeys", _) => return self.list_keys(step, false),
+            (b"bigkeys", _) => return self.list_keys(step, true),
+            (b"detail", _) if !instance.limits.may_dump => {
+                return refuse("stats detail not allowed");
+            }
+            (b"detail", b"on") => return self.detail(step, Some(true)),
+            (b"detail", b"off") => return self.detail(step, Some(false)),
+            (b"detail", b"dump") => return self.detail(step, None),
+            (b"detail", _) => return refuse("usage: stats detail on|off|dump"),
+            (b"conns", _) => instance.cores.connections() * CONNECTION_BYTES,
+            _ => 0,
+        };
+        self.await_reply_room(step, REPORT_BYTES + listing_bytes)?;
+        let group = words(arguments.of(self.input.bytes())).next().unwrap_or_default();
+        let reply = report(instance, session.tenant(), group, |name, value| {
+            step.request.write_stat(&mut self.output.filling, name, value);
+        });
+        if reply == Reply::Reset {
+            instance.traffic.tables.reset(session.key_space());
+        }
+        Ok(reply)
+    }
+}
+
+/// Gives `stat` the fields of a group, and returns what ends the reply.
+fn report(
     instance: &Instance,
     tenant: Option<&Tenant>,
-    arguments: &[u8],
+    group: &[u8],
     mut stat: impl FnMut(&str, &dyn Display),
 ) -> Reply {
-    let group = group(arguments);
     if let Some(tenant) = tenant {
         return tenant::report(instance, tenant, group, &mut stat);
     }
@@ -42,14 +80,12 @@ pub(super) fn report(
     Reply::End
 }
 
-/// Estimates the size of `stats conns`, which grows with the connections. Other reports count as 0.
-pub fn listing_bytes(instance: &Instance, arguments: &[u8]) -> usize {
-    const CONNECTION_BYTES: usize = 160;
-    if group(arguments) == b"conns" { instance.cores.connections() * CONNECTION_BYTES } else { 0 }
-}
-
-fn group(arguments: &[u8]) -> &[u8] {
-    arguments.split(|&byte| byte == b' ').find(|word| !word.is_empty()).unwrap_or_default()
+fn hit_ratios(counts: &Counts, stat: Stat<'_>) {
+    let ratios = HitRatios::of(counts).map_or([0.0; 3], |HitRatios(ratios)| ratios);
+    for (name, ratio) in ["hit_ratio_half", "hit_ratio_2x", "hit_ratio_4x"].into_iter().zip(ratios)
+    {
+        stat(name, &format_args!("{ratio:.4}"));
+    }
 }
 
 fn connections(instance: &Instance, stat: Stat<'_>) {

@@ -2,11 +2,14 @@
 
 use std::net::SocketAddr;
 
+use windrow_engine::nonblocking::KeySpace;
+
 use super::Stat;
 use crate::instance::{Instance, Listening};
 use crate::metrics::as_word;
 use crate::process::logging;
 use crate::protocol::Protocol;
+use crate::traffic::escape;
 
 pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     let limits = &instance.limits;
@@ -25,6 +28,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     };
     stat("binding_protocol", &protocol);
     stat("item_size_max", &limits.item_bytes);
+    prefixes(instance, KeySpace::DEFAULT, stat);
     for (name, is_on) in [
         ("shutdown_command", limits.may_shut_down),
         ("cas_enabled", limits.cas),
@@ -40,6 +44,12 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     ] {
         stat(name, &if is_on { "yes" } else { "no" });
     }
+}
+
+pub(super) fn prefixes(instance: &Instance, space: KeySpace, stat: Stat<'_>) {
+    let tables = &instance.traffic.tables;
+    stat("stat_key_prefix", &escape(&[tables.delimiter()]));
+    stat("detail_enabled", &if tables.counts_prefixes(space) { "yes" } else { "no" });
 }
 
 fn listening(Listening { tcp, udp, unix, unix_mask, backlog }: &Listening, stat: Stat<'_>) {

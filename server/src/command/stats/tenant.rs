@@ -19,14 +19,18 @@ pub(super) fn report(instance: &Instance, tenant: &Tenant, group: &[u8], stat: S
                 ("bytes", usage.bytes),
                 ("charged_bytes", usage.charged_bytes),
                 ("curr_items", usage.items),
+                ("evicted_age", usage.evicted_age_seconds.into()),
             ];
-            levels.into_iter().chain(counts().iter()).for_each(|(name, value)| stat(name, &value));
+            let counts = counts();
+            levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
+            super::hit_ratios(&counts, stat);
         }
         b"settings" => {
             stat("maxbytes", &usage.quota_bytes);
             stat("maxconns", &connections_max);
             stat("item_size_max", &instance.limits.item_bytes);
             stat("evictions", &"on");
+            super::settings::prefixes(instance, tenant.space, stat);
         }
         b"items" if usage.items > 0 => {
             let evicted = counts().get("evictions");

@@ -122,7 +122,7 @@ fn describe(fault: Fault) -> Status {
         | Fault::Forbidden => (0x20, "Auth failure."),
         Fault::Suspended => (0x20, "This tenant is suspended"),
         Fault::TooManyConnections => (0x20, "Too many connections for this tenant"),
-        Fault::ServerFull => (0x85, "Too many open connections"),
+        Fault::ServerFull | Fault::TooManyWatchers => (0x85, "Too many open connections"),
         Fault::Unknown | Fault::BadLengths | Fault::CertsNotRefreshed => (0x81, "Unknown command"),
         Fault::OutOfMemory => (0x82, "Out of memory allocating item"),
         Fault::DeviceFailed => (0x84, "Storage device failed"),

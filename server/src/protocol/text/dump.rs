@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, percent_encode};
 use windrow_engine::nonblocking::ScannedItem;
 
 use super::numbers::{lenient_unsigned, unsigned_32};
@@ -11,8 +11,13 @@ use crate::protocol::{CLASS, item_bytes, meta};
 
 /// memcached's slab classes are numbered below this.
 const CLASSES: u64 = 64;
+
 /// As in memcached, a key is percent-encoded except for a URI's unreserved characters.
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+pub fn encode_key(key: &[u8]) -> PercentEncode<'_> {
+    const ESCAPED: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    percent_encode(key, ESCAPED)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listing {
@@ -90,7 +95,7 @@ impl Listing {
         match self {
             Self::Metadata => {
                 out.extend_from_slice(b"key=");
-                percent_encode(key, ESCAPED).for_each(|piece| out.extend_from_slice(piece.as_bytes()));
+                encode_key(key).for_each(|piece| out.extend_from_slice(piece.as_bytes()));
                 let (expiry, size) = (expires_at.map_or(-1, |at| at as i64), item_bytes(key.len(), flags, value_bytes));
                 let fetch = if was_read { "yes" } else { "no" };
                 writeln!(out, " exp={expiry} la={written_at} cas={cas} fetch={fetch} cls={CLASS} size={size} flags={flags}")

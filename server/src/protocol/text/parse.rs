@@ -7,7 +7,7 @@ use super::numbers::{
     exptime, lenient_exptime, lenient_unsigned, unsigned_32, unsigned_64, value_length,
 };
 use super::words::{WORDS_MAX, checked_key, next_word};
-use super::{Dump, refusal};
+use super::{Dump, Topics, refusal};
 use crate::protocol::{
     Arithmetic, Command, Deletion, Dialect, Exptime, Fault, Parsed, Payload, Request, Retrieval,
     Span, Storage, StoreMode, meta,
@@ -105,6 +105,9 @@ impl Line<'_> {
             b"delete" => self.delete(),
             b"stats" => Ok(Dump::of_stats(self.rest.of(self.input))
                 .map_or(Command::Stats(self.rest), Command::Dump)),
+            b"watch" => {
+                Topics::parse(self.rest.of(self.input)).map(Command::Watch).ok_or(Fault::Unknown)
+            }
             b"version" => Ok(Command::Version),
             b"quit" => Ok(Command::Quit),
             _ => self.administration(),

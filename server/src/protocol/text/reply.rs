@@ -94,6 +94,7 @@ fn describe(fault: Fault) -> [&'static str; 2] {
         Fault::Forbidden => client("permission denied"),
         Fault::Suspended => server("this tenant is suspended"),
         Fault::TooManyConnections => server("too many connections for this tenant"),
+        Fault::TooManyWatchers => ["WATCHER_TOO_MANY", " log watcher limit reached"],
         Fault::ServerFull => [SERVER_FULL, ""],
         Fault::CertsNotRefreshed => server("cannot refresh the certificates; the log says why"),
         Fault::TooLarge => server("object too large for cache"),

@@ -1,0 +1,326 @@
+//! Follows every request for a sample of the keys, which their fingerprints choose (as in SHARDS).
+//! A key's last change tells why a get of it misses, and miniature caches of four sizes tell what
+//! another size would miss.
+
+mod cache;
+mod estimate;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+
+use cache::{Cache, Queues, Slot};
+pub use estimate::HitRatios;
+use windrow_engine::nonblocking::KeySpace;
+
+use super::{Action, Event};
+use crate::metrics::Counters;
+
+/// The flash of each miniature, over the real one's.
+const SIZES: [f64; 4] = [0.5, 1.0, 2.0, 4.0];
+/// There is one slot for this much of `-m`, within these bounds.
+const MEMORY_BYTES_PER_SLOT: u64 = 8 << 10;
+const SLOTS: (u64, u64) = (3584, 14_336);
+/// The sample is thinned when it has more requests a second than this, after a burst of ten seconds' worth.
+const REQUESTS_PER_SECOND: u32 = 20_000;
+const REQUESTS_SAVED: u32 = 10 * REQUESTS_PER_SECOND;
+/// Each request looks at this many slots for items that have expired.
+const SWEPT_SLOTS: usize = 16;
+const NEVER: u32 = u32::MAX;
+
+/// How many items of its present mean size a key space has room for.
+#[derive(Clone, Copy, Default)]
+pub struct Capacity {
+    pub on_flash: f64,
+    pub in_index: f64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    /// The slot is free.
+    Unknown,
+    Stored,
+    /// It is stored, and the real cache has missed it since.
+    Missed,
+    Deleted,
+    Flushed,
+}
+
+#[derive(Clone, Copy)]
+struct Key {
+    fingerprint: u64,
+    space: KeySpace,
+    expires_at: u32,
+    /// The model's count of requests at the last one for it.
+    used_at: u32,
+    fate: Fate,
+}
+
+struct Space {
+    queues: [Queues; SIZES.len()],
+    capacity: Capacity,
+    /// The second at which the capacity was taken.
+    measured_at: Option<u32>,
+    flush_at: u32,
+}
+
+pub(super) struct Model {
+    /// One key in this many is sampled.
+    interval: u64,
+    keys: Vec<Key>,
+    free: Vec<Slot>,
+    slots: HashMap<u64, Slot>,
+    caches: [Cache; SIZES.len()],
+    spaces: HashMap<KeySpace, Space>,
+    requests: u32,
+    credit: u32,
+    now: u32,
+    swept: usize,
+}
+
+impl Model {
+    pub fn new(memory_bytes: u64) -> Self {
+        let slots = (memory_bytes / MEMORY_BYTES_PER_SLOT).clamp(SLOTS.0, SLOTS.1) as usize;
+        // A hash map is full at 7/8 of a power of two.
+        let slots = 7 << (slots / 7).ilog2();
+        let (space, fate) = (KeySpace::DEFAULT, Fate::Unknown);
+        Self {
+            interval: 1,
+            keys: vec![Key { fingerprint: 0, space, expires_at: NEVER, used_at: 0, fate }; slots],
+            free: (0..slots as Slot).rev().collect(),
+            slots: HashMap::with_capacity(slots),
+            caches: SIZES.map(|_| Cache::new(slots)),
+            spaces: HashMap::new(),
+            requests: 0,
+            credit: REQUESTS_SAVED,
+            now: 0,
+            swept: 0,
+        }
+    }
+
+    /// The highest fingerprint that is sampled.
+    pub fn threshold(&self) -> u64 {
+        u64::MAX / self.interval
+    }
+
+    pub fn apply(
+        &mut self,
+        event: &Event<'_>,
+        counters: &Counters,
+        capacity: impl FnOnce() -> Capacity,
+    ) {
+        self.keep_budgets(event.now);
+        if event.fingerprint > self.threshold() {
+            return;
+        }
+        let now = self.now;
+        let space = self.space(event.space);
+        // A new key space's mean size is not known at once.
+        if space.measured_at.replace(now) != Some(now) || !space.capacity.on_flash.is_normal() {
+            space.capacity = capacity();
+        }
+        if space.flush_at <= now {
+            self.carry_out_flush(event.space);
+        }
+        self.sweep();
+        let slot = self.find(event);
+        let expires_at = event
+            .value
+            .map(|value| value.seconds_left.map_or(NEVER, |left| event.now.saturating_add(left)));
+        match (event.action, expires_at) {
+            (Action::Get, _) => self.get(event, slot, expires_at, counters),
+            (Action::Touch, Some(expires_at)) => {
+                slot.inspect(|&slot| self.keys[usize::from(slot)].expires_at = expires_at);
+            }
+            (Action::Store { .. }, Some(expires_at)) => {
+                // A larger cache that has the item would not have been sent it after a miss.
+                let is_refill = slot.is_some_and(|slot| self.key(slot).fate == Fate::Missed);
+                let slot = self.note_stored(event, slot, expires_at);
+                self.store(slot, is_refill);
+            }
+            (Action::Delete { .. } | Action::Store { drops_old: true, .. }, _) => {
+                slot.inspect(|&slot| self.drop_item(slot, Fate::Deleted));
+            }
+            (Action::Touch | Action::Store { .. }, None) => {}
+        }
+    }
+
+    /// `expires_at` is that of a hit.
+    fn get(
+        &mut self,
+        event: &Event<'_>,
+        slot: Option<Slot>,
+        expires_at: Option<u32>,
+        counters: &Counters,
+    ) {
+        let key = slot.map(|slot| *self.key(slot));
+        let cause = match key.map(|key| (key.fate, key.expires_at <= event.now)) {
+            None | Some((Fate::Unknown, _)) => Some(&counters.get_never_stored),
+            Some((Fate::Deleted, _)) => Some(&counters.get_deleted),
+            Some((Fate::Flushed, _)) => Some(&counters.get_flushed),
+            Some((Fate::Stored | Fate::Missed, true)) => Some(&counters.get_expired),
+            Some((Fate::Stored | Fate::Missed, false)) => None,
+        };
+        let misses = [
+            &counters.model_misses_half,
+            &counters.model_misses_same,
+            &counters.model_misses_2x,
+            &counters.model_misses_4x,
+        ];
+        let queues = &mut self.spaces.get_mut(&event.space).expect("it was opened").queues;
+        for ((cache, queues), misses) in self.caches.iter_mut().zip(queues).zip(misses) {
+            // A hit that the model cannot explain is of an item from before the start.
+            let is_hit = match slot.filter(|_| cause.is_none()) {
+                Some(slot) => cache.read(queues, slot),
+                None => expires_at.is_some(),
+            };
+            misses.add(if is_hit { 0 } else { self.interval });
+        }
+        match (expires_at, slot) {
+            // The client would have filled a smaller cache again.
+            (Some(expires_at), _) => {
+                let slot = self.note_stored(event, slot, expires_at);
+                self.store(slot, true);
+            }
+            (None, Some(slot)) if cause.is_none() => self.key(slot).fate = Fate::Missed,
+            (None, Some(slot)) => self.drop_item(slot, self.keys[usize::from(slot)].fate),
+            (None, None) => {}
+        }
+        if expires_at.is_none() {
+            // The misses of other keys since the last sampled one are put down to its cause.
+            cause.unwrap_or(&counters.get_evicted).add(counters.unexplained_misses());
+        }
+    }
+
+    fn key(&mut self, slot: Slot) -> &mut Key {
+        &mut self.keys[usize::from(slot)]
+    }
+
+    fn space(&mut self, space: KeySpace) -> &mut Space {
+        self.spaces.entry(space).or_insert_with(|| Space {
+            queues: SIZES.map(|_| Queues::new(space != KeySpace::DEFAULT)),
+            capacity: Capacity::default(),
+            measured_at: None,
+            flush_at: NEVER,
+        })
+    }
+
+    fn find(&mut self, event: &Event<'_>) -> Option<Slot> {
+        let slot = *self.slots.get(&event.fingerprint)?;
+        // A deleted tenant's keys have the same fingerprints as those of the next one with its id.
+        if self.key(slot).space != event.space {
+            self.release(slot);
+            return None;
+        }
+        self.key(slot).used_at = self.requests;
+        Some(slot)
+    }
+
+    fn note_stored(&mut self, event: &Event<'_>, slot: Option<Slot>, expires_at: u32) -> Slot {
+        let Event { fingerprint, space, .. } = *event;
+        let slot = slot.unwrap_or_else(|| {
+            let slot = self.free.pop().expect("the budgets leave a slot");
+            self.slots.insert(fingerprint, slot);
+            slot
+        });
+        let (used_at, fate) = (self.requests, Fate::Stored);
+        *self.key(slot) = Key { fingerprint, space, expires_at, used_at, fate };
+        slot
+    }
+
+    fn store(&mut self, slot: Slot, only_if_absent: bool) {
+        let space = self.spaces.get_mut(&self.keys[usize::from(slot)].space);
+        let Space { queues, capacity, .. } = space.expect("it was opened");
+        for ((cache, queues), size) in self.caches.iter_mut().zip(queues).zip(SIZES) {
+            let items = (capacity.on_flash * size).min(capacity.in_index) / self.interval as f64;
+            if !(only_if_absent && cache.holds(slot)) {
+                cache.store(queues, slot, items.round() as u32);
+            }
+        }
+    }
+
+    fn drop_item(&mut self, slot: Slot, fate: Fate) {
+        let key = &mut self.keys[usize::from(slot)];
+        key.fate = fate;
+        let queues = &mut self.spaces.get_mut(&key.space).expect("it was opened").queues;
+        self.caches.iter_mut().zip(queues).for_each(|(cache, queues)| cache.remove(queues, slot));
+    }
+
+    fn release(&mut self, slot: Slot) {
+        self.drop_item(slot, Fate::Unknown);
+        self.slots.remove(&self.keys[usize::from(slot)].fingerprint);
+        self.free.push(slot);
+    }
+
+    fn release_all(&mut self, is_unwanted: impl Fn(&Self, Slot, &Key) -> bool) {
+        for slot in 0..self.keys.len() as Slot {
+            let key = &self.keys[usize::from(slot)];
+            if key.fate != Fate::Unknown && is_unwanted(self, slot, key) {
+                self.release(slot);
+            }
+        }
+    }
+
+    fn is_held(&self, slot: Slot) -> bool {
+        self.caches.iter().any(|cache| cache.holds(slot))
+    }
+
+    /// Expired items go before live ones, as in the real cache.
+    fn sweep(&mut self) {
+        self.swept = (self.swept + SWEPT_SLOTS) % self.keys.len();
+        for slot in (self.swept..self.swept + SWEPT_SLOTS).map(|slot| slot as Slot) {
+            let Key { expires_at, fate, .. } = *self.key(slot);
+            if expires_at <= self.now && self.is_held(slot) {
+                self.drop_item(slot, fate);
+            }
+        }
+    }
+
+    /// Leaves a free slot, and credit for a request.
+    fn keep_budgets(&mut self, now: u32) {
+        let earned = now.saturating_sub(self.now).saturating_mul(REQUESTS_PER_SECOND);
+        self.credit = self.credit.saturating_add(earned).min(REQUESTS_SAVED) - 1;
+        (self.now, self.requests) = (self.now.max(now), self.requests.wrapping_add(1));
+        if self.credit == 0 {
+            self.credit = REQUESTS_PER_SECOND;
+            self.thin();
+        }
+        while self.free.is_empty() {
+            // Up to half of the slots remember the keys that even the largest cache has lost.
+            let age = |model: &Self, key: &Key| model.requests.wrapping_sub(key.used_at);
+            let lost = (0..).zip(&self.keys).filter(|&(slot, _)| !self.is_held(slot));
+            let mut ages: Vec<_> = lost.map(|(_, key)| age(self, key)).collect();
+            if ages.len() < self.keys.len() / 2 {
+                self.thin();
+                continue;
+            }
+            let kept = ages.len() - self.keys.len() / 8;
+            let oldest = *ages.select_nth_unstable(kept).1;
+            self.release_all(|model, slot, key| !model.is_held(slot) && age(model, key) >= oldest);
+        }
+    }
+
+    fn thin(&mut self) {
+        self.interval = self.interval.saturating_add(self.interval.div_ceil(3));
+        self.release_all(|model, _, key| key.fingerprint > model.threshold());
+    }
+
+    pub fn flush(&mut self, space: KeySpace, due: u32) {
+        if self.space(space).flush_at <= self.now {
+            self.carry_out_flush(space);
+        }
+        self.space(space).flush_at = due;
+    }
+
+    fn carry_out_flush(&mut self, space: KeySpace) {
+        self.space(space).flush_at = NEVER;
+        while let Some(slot) = self.space(space).queues.iter().find_map(Queues::oldest) {
+            self.drop_item(slot, Fate::Flushed);
+        }
+    }
+
+    pub fn forget(&mut self, space: KeySpace) {
+        self.release_all(|_, _, key| key.space == space);
+        self.spaces.remove(&space);
+    }
+}
