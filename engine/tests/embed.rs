@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 use windrow_engine::{
-    Config, Db, DeviceSpec, Durability, Error, KEY_BYTES_MAX, KernelBackend, Swap,
+    Config, Db, DeviceSpec, Durability, EncryptionKey, Error, KEY_BYTES_MAX, KernelBackend, Swap,
 };
 
 /// On the build's file system, as the temporary one may be RAM.
@@ -363,4 +363,22 @@ fn a_db_with_tenants_is_refused() {
     let mut config = config(folder.path(), 1);
     config.tenants = true;
     assert!(Db::open(&config).unwrap_err().to_string().contains("has no tenants"));
+}
+
+#[test]
+fn an_encrypted_store_opens_only_with_its_key() {
+    let folder = folder();
+    let keyed = |byte: Option<u8>| {
+        let mut config = config(folder.path(), 1);
+        config.key = byte.map(|byte| EncryptionKey::from([byte; 32]));
+        config
+    };
+    let db = Db::open(&keyed(Some(1))).unwrap();
+    db.handle().put(b"secret-key", b"secret-value", None).unwrap();
+    db.close().unwrap();
+    let stored = std::fs::read(folder.path().join("drive-0")).unwrap();
+    assert!(!stored.windows(7).any(|bytes| bytes == b"secret-"));
+    assert!([None, Some(2)].into_iter().all(|other| Db::open(&keyed(other)).is_err()));
+    let db = Db::open(&keyed(Some(1))).unwrap();
+    assert_eq!(db.handle().get(b"secret-key").unwrap().unwrap(), b"secret-value");
 }

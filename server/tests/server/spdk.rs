@@ -52,6 +52,26 @@ fn what_spdk_wrote_over_tcp_opens_whole_through_io_uring() {
 }
 
 #[test]
+fn a_namespace_is_encrypted_and_erased() {
+    let Some(target) = NvmfTarget::start(64 << 20, 4096) else { return };
+    let (setup, device) = (Setup::new(), format!("--device {}", target.device()));
+    setup.write_key("key", '5');
+    let flags = format!("{device} --key-file key --hot-cache 0 -t 1");
+    let values = [b"secret".repeat(100), b"secret".repeat(100_000)];
+    let server = setup.start(&flags);
+    (0..2).for_each(|n| server.client().set(&format!("secret-{n}"), &values[n]));
+    server.client().settle();
+    server.kill();
+    let server = setup.start(&flags);
+    assert!((0..2).all(|n| server.client().get(&format!("secret-{n}")).unwrap() == values[n]));
+    server.stop();
+    let stored = || std::fs::read(target.path()).unwrap();
+    assert!(memchr::memmem::find(&stored(), b"secret").is_none());
+    setup.run(&format!("erase {device} --force"));
+    assert!(stored().iter().all(|&byte| byte == 0));
+}
+
+#[test]
 fn an_upgrade_in_place_attaches_the_drive_again_while_requests_wait() {
     let Some(target) = NvmfTarget::start(64 << 20, 512) else { return };
     let setup = Setup::new();

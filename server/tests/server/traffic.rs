@@ -113,8 +113,9 @@ fn a_tenant_sees_only_its_own_traffic_and_none_of_a_deleted_ones() {
     );
     assert_eq!(blog.converse(all), "STAT b:2 1|END|END|END|");
 
+    let mut keys = 0..;
     eventually("the first item is evicted at an age", || {
-        (0..40).for_each(|key| blog.set(&key.to_string(), &[0; 30_000]));
+        keys.by_ref().take(10).for_each(|key| blog.set(&key.to_string(), &[0; 30_000]));
         std::thread::sleep(std::time::Duration::from_millis(500));
         blog.stat("evicted_age") > 0
     });
