@@ -16,9 +16,16 @@ use crate::state::tenant::Catalog;
 
 const PIECE_BYTES: usize = 64 << 10;
 
-/// The versions of a drive's two copies of the catalog. A missing or damaged copy has version 0.
+/// A drive's two copies of the catalog.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct CatalogFile([u64; 2]);
+pub(crate) struct CatalogFile {
+    /// A missing or damaged copy has version 0.
+    versions: [u64; 2],
+    /// The length of what this run has last written to both.
+    written_bytes: Option<usize>,
+    /// The version of the empty catalog, in a run without tenants.
+    pub empty_version: u64,
+}
 
 /// What a drive has in place of one copy.
 pub(crate) enum CatalogCopy {
@@ -50,23 +57,27 @@ impl CatalogFile {
             CatalogCopy::Readable { catalog, .. } => catalog.version,
             _ => 0,
         };
-        (Self(copies.each_ref().map(version)), copies)
+        (Self { versions: copies.each_ref().map(version), ..Self::default() }, copies)
     }
 
     /// Makes the current catalog durable in both copies, unless they already have it. The older
     /// copy is written first.
     pub async fn update(&mut self, cx: &DriveContext) -> io::Result<()> {
-        let (drive, Some(tenants)) = (cx.drive(), cx.store().tenants()) else { return Ok(()) };
-        if self.0 == [tenants.catalog().version; 2] {
+        let (drive, tenants) = (cx.drive(), cx.store().tenants());
+        if self.versions == [tenants.map_or(self.empty_version, |all| all.catalog().version); 2] {
             return Ok(());
         }
-        let Catalog { version, entries } = tenants.catalog().clone();
-        let first = usize::from(self.0[1] < self.0[0]);
+        let empty = || Catalog { version: self.empty_version, ..Catalog::default() };
+        let Catalog { version, entries } = tenants.map_or_else(empty, |all| all.catalog().clone());
+        let master = cx.store().keyring().map(|keyring| &keyring.master);
+        // The end of a longer list would still give a deleted tenant's key to the master key's owner.
+        let old_bytes = self.written_bytes.take().unwrap_or(capacity_bytes(drive.geometry()));
+        let (first, mut new_bytes) = (usize::from(self.versions[1] < self.versions[0]), 0);
         for copy in [first, 1 - first] {
             let start = address(drive.geometry(), copy);
-            let master = cx.store().keyring().map(|keyring| &keyring.master);
             let mut bytes = encode((version, &entries), master, drive.salt(), start);
-            bytes.resize(bytes.len().next_multiple_of(BLOCK_BYTES), 0);
+            new_bytes = bytes.len().next_multiple_of(BLOCK_BYTES);
+            bytes.resize(master.map_or(new_bytes, |_| new_bytes.max(old_bytes)), 0);
             drive.writes().budget().spend(bytes.len());
             for (piece, offset) in bytes.chunks(PIECE_BYTES).zip((start.0..).step_by(PIECE_BYTES)) {
                 let mut buffer = write_buffer(cx, piece.len()).await?;
@@ -74,8 +85,9 @@ impl CatalogFile {
                 cx.io().perform(Operation::Write { offset, buffer: Arc::new(buffer) }).await?;
             }
             flush(cx.io(), drive.device()).await?;
-            self.0[copy] = version;
+            self.versions[copy] = version;
         }
+        self.written_bytes = Some(new_bytes);
         Ok(())
     }
 }

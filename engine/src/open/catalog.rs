@@ -73,5 +73,6 @@ pub(super) fn newest_catalog(
             "{spec} has no room for the list of tenants; use a larger drive"
         )));
     }
+    files.iter_mut().for_each(|file| file.empty_version = newest.version);
     Ok((newest, files))
 }

@@ -104,6 +104,13 @@ impl<'a> Discovery<'a> {
             discovery.members.push(StoreDevice { spec, device, file });
         }
         unlock(config, discovery.members.iter().map(StoreDevice::secret))?;
+        // A drive that was missing when the key was replaced must not bring the old key back.
+        let epoch = |drive: &StoreDevice| drive.file.superblock.membership.epoch;
+        let newest = discovery.members.iter().map(epoch).max();
+        let current = discovery.members.iter().filter(|drive| Some(epoch(drive)) == newest);
+        if current.clone().any(|drive| drive.file.superblock.secret.wrapped().is_some()) {
+            unlock(config, current.map(StoreDevice::secret))?;
+        }
         Ok(discovery)
     }
 

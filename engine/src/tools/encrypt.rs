@@ -57,6 +57,13 @@ pub(crate) fn encrypt_on(
     let Some(keyring) = unlock(&config, drives.iter().map(StoreDevice::secret))?.1 else {
         return Err(Error::Invalid("give the key to encrypt with, in --key-file".to_owned()));
     };
+    if !keyring.secrets.is_converting && keyring.is_rotating {
+        return Err(Error::Invalid(
+            "the store is encrypted already, and keeps its old key; to replace that, start the \
+             server with both keys"
+                .to_owned(),
+        ));
+    }
     if !keyring.secrets.is_converting {
         return Ok(());
     }

@@ -86,7 +86,7 @@ impl Api<'_> {
                 Fields::parse(body, &[])?;
                 let changes = self.registry.changes();
                 changes.flush(name)?;
-                self.instance.traffic.note_flush(changes.entry(name)?.tenant.space, 0);
+                self.instance.traffic.note_flush(changes.entry(name)?.tenant.space, 0, 0);
                 self.instance.catch_up.iter().for_each(|catch_up| catch_up.record_flush(name));
                 self.audit("flush", Some(name), Value::Null);
                 DONE

@@ -53,6 +53,8 @@ impl Meter {
             "requests" => totals.requests(),
             "gets" => totals.gets(),
             "hits" => totals.hits(),
+            "aged_evictions" => store.eviction_ages.counts.iter().sum(),
+            "evicted_age_seconds" => store.eviction_ages.total_seconds,
             _ => totals.get(name),
         });
         let levels: [u64; LEVELS.len()] = [
@@ -65,7 +67,6 @@ impl Meter {
             store.hot_cache_bytes,
             store.index_bytes,
             instance.cores.connections() as u64,
-            store.eviction_ages.latest_seconds.into(),
         ];
         let (_, buckets) = Latencies::sum(instance.cores.iter().map(|core| &core.latency.0[0]));
         let names = instance.tenant_names();

@@ -102,8 +102,7 @@ impl Call<'_, '_> {
         self.cx.counters.cmd_flush.add((cleared != Err(Refusal::Busy)).into());
         cleared?;
         let (instance, seconds) = (self.cx.instance, self.cx.worker.seconds_left(at).unwrap_or(0));
-        let due = instance.store.seconds().saturating_add(seconds);
-        instance.traffic.note_flush(self.cx.session.key_space(), due);
+        instance.traffic.note_flush(self.cx.session.key_space(), instance.store.seconds(), seconds);
         self.audit_flush(seconds);
         Ok(Reply::Ok)
     }

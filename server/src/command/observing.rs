@@ -74,6 +74,12 @@ impl Call<'_, '_> {
             }
         };
         self.observe(lookup, key, action, value);
+        if let Some(tenant) = self.cx.session.tenant() {
+            self.cx
+                .instance
+                .traffic
+                .note_usage(tenant.space, || tenant.usage(&self.cx.instance.store));
+        }
     }
 
     #[cold]
@@ -106,7 +112,9 @@ impl Call<'_, '_> {
             }
             None => {
                 let stats = store.stats();
-                ((stats.evicting_bytes, stats.live_bytes, stats.items), stats.index_capacity as f64)
+                // A full cache holds more than the least from which it evicts.
+                let room_bytes = stats.evicting_bytes.max(stats.live_bytes);
+                ((room_bytes, stats.live_bytes, stats.items), stats.index_capacity as f64)
             }
         };
         let share = used_bytes as f64 / room_bytes as f64;
@@ -122,8 +130,7 @@ impl Call<'_, '_> {
         if !instance.limits.may_watch {
             return Reply::Fault(Fault::Client("watch commands not allowed"));
         }
-        let doorbell = &instance.cores.handle(self.cx.core).doorbell;
-        *self.watch = instance.traffic.watch(self.cx.session.key_space(), topics, doorbell);
+        *self.watch = instance.watch(self.cx.session, topics, self.cx.core);
         if self.watch.is_some() { Reply::Ok } else { Reply::Fault(Fault::TooManyWatchers) }
     }
 }

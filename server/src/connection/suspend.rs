@@ -1,9 +1,7 @@
 //! A connection on its way through an upgrade in place: as bytes, which any release can parse.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
-use windrow_engine::nonblocking::{Doorbell, Now, Worker};
+use windrow_engine::nonblocking::{Now, Worker};
 
 use super::Connection;
 use super::parsing::Parsing;
@@ -86,7 +84,7 @@ impl Suspended {
     pub fn resume(
         self,
         (id, service): (usize, Service),
-        doorbell: &Arc<Doorbell>,
+        core: usize,
         instance: &Instance,
         worker: &Worker,
         buffers: &mut BufferPool,
@@ -100,8 +98,7 @@ impl Suspended {
         }
         if let Some(topics) = self.watched {
             instance.limits.may_watch.then_some(())?;
-            connection.watch =
-                Some(instance.traffic.watch(session.key_space(), topics, doorbell)?);
+            connection.watch = Some(instance.watch(&session, topics, core)?);
             connection.parsing = Parsing::Fenced;
         }
         connection.begin_session(session, Now::read().monotonic_us());

@@ -87,7 +87,7 @@ impl<N: Net> Core<'_, N> {
             let Some(id) = self.add_socket(connection) else { continue };
             match suspended.resume(
                 (id, service),
-                &self.handle.doorbell,
+                self.number,
                 self.instance,
                 worker,
                 &mut self.buffers,

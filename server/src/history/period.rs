@@ -6,13 +6,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 /// The names of a period's counts and levels. The order is stored, so new ones go at the end.
-pub const COUNTS: [&str; 17] = [
+pub const COUNTS: [&str; 18] = [
     "requests",
     "gets",
     "hits",
     "hot_cache_hits",
     "cmd_set",
-    "evictions",
+    "aged_evictions",
+    "evicted_age_seconds",
     "extstore_bytes_written",
     "stored_bytes",
     "get_never_stored",
@@ -25,7 +26,7 @@ pub const COUNTS: [&str; 17] = [
     "model_misses_2x",
     "model_misses_4x",
 ];
-pub const LEVELS: [&str; 10] = [
+pub const LEVELS: [&str; 9] = [
     "curr_items",
     "index_capacity",
     "bytes",
@@ -35,7 +36,6 @@ pub const LEVELS: [&str; 10] = [
     "hot_cache_bytes",
     "index_bytes",
     "curr_connections",
-    "evicted_age",
 ];
 /// How many tenants and keys a period lists, and how many it follows while it is open.
 pub const BUSIEST: usize = 5;

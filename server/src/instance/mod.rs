@@ -19,13 +19,14 @@ pub use reloads::{Outcome, Reload, Reloads};
 pub use settings::{Limits, Listening};
 use windrow_engine::nonblocking::{KeySpace, Store};
 
-use crate::access::Access;
+use crate::access::{Access, Session};
 use crate::catch_up::CatchUp;
 use crate::history::History;
 use crate::metrics::Baseline;
 use crate::net::tls_config::Tls;
+use crate::protocol::text::Topics;
 use crate::storage::health::HealthMonitor;
-use crate::traffic::Traffic;
+use crate::traffic::{Traffic, Watch};
 
 /// No field is assigned after the start. State that changes is private to the type that guards it.
 pub struct Instance {
@@ -52,6 +53,16 @@ pub struct Instance {
 }
 
 impl Instance {
+    /// None if there are too many watchers. `core` is the connection's.
+    pub fn watch(&self, session: &Session, topics: Topics, core: usize) -> Option<Watch> {
+        let evictions = session.tenant().map_or(0, |tenant| tenant.usage(&self.store).evictions);
+        self.traffic.watch(
+            (session.key_space(), evictions),
+            topics,
+            &self.cores.handle(core).doorbell,
+        )
+    }
+
     pub fn tenant_names(&self) -> HashMap<KeySpace, Box<str>> {
         let tenants = self.access.tenants.iter().flat_map(|registry| registry.read().tenants());
         tenants.map(|tenant| (tenant.space, tenant.name.clone())).collect()

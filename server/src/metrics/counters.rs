@@ -12,6 +12,8 @@ macro_rules! counters {
         #[repr(align(128))]
         pub struct Counters {
             $(pub $name: Counter,)*
+            /// The misses that will never be put down to a cause.
+            pub written_off_misses: Counter,
             /// Of all requests. It is kept only for tenants.
             pub latency: Latencies,
         }
@@ -53,8 +55,10 @@ impl Counters {
     /// The causes of misses. Each one's count is its name after `get_`.
     pub const MISS_CAUSES: [&str; 5] = ["never_stored", "expired", "evicted", "deleted", "flushed"];
 
-    /// The misses that have yet to be put down to a cause.
-    pub fn unexplained_misses(&self) -> u64 {
+    /// Puts a sampled miss, which stands for `weight` of them, down to its cause. The causes never add
+    /// up to more than the misses, and those of a busy key outside the sample get none.
+    pub fn explain_miss(&self, cause: &Counter, weight: u64) {
+        const BACKLOG_SAMPLES: u64 = 64;
         let causes = [
             &self.get_never_stored,
             &self.get_expired,
@@ -62,7 +66,10 @@ impl Counters {
             &self.get_deleted,
             &self.get_flushed,
         ];
-        self.get_misses.get() + self.gat_misses.get() - causes.map(Counter::get).iter().sum::<u64>()
+        let settled = causes.map(Counter::get).iter().sum::<u64>() + self.written_off_misses.get();
+        let backlog = self.get_misses.get() + self.gat_misses.get() - settled;
+        cause.add(weight.min(backlog));
+        self.written_off_misses.add(backlog.saturating_sub(weight.saturating_mul(BACKLOG_SAMPLES)));
     }
 }
 

@@ -29,6 +29,7 @@ pub use tables::{Row, Tables, escape};
 pub use watchers::Watch;
 use watchers::Watchers;
 use windrow_engine::nonblocking::{Doorbell, EvictedItem, EvictionListener, KeySpace};
+use windrow_engine::tenants::Usage;
 
 use crate::metrics::Counters;
 use crate::protocol::text::Topics;
@@ -84,9 +85,12 @@ impl Traffic {
         self.watchers.tell_request(event, descriptor);
     }
 
-    /// Notes a `flush_all` that is due at this second of the store's clock.
-    pub fn note_flush(&self, space: KeySpace, due: u32) {
-        self.model().flush(space, due);
+    /// Notes a `flush_all` that is due `seconds` after `now`, on the store's clock.
+    pub fn note_flush(&self, space: KeySpace, now: u32, seconds: u32) {
+        self.model().flush(space, now.saturating_add(seconds));
+        if seconds == 0 {
+            self.tables.forget_values(space);
+        }
     }
 
     /// Drops all that is known of a deleted tenant's keys.
@@ -98,13 +102,20 @@ impl Traffic {
     /// None if there are too many watchers. `doorbell` is rung when there are lines to take.
     pub fn watch(
         self: &Arc<Self>,
-        space: KeySpace,
+        (space, evictions): (KeySpace, u64),
         topics: Topics,
         doorbell: &Arc<Doorbell>,
     ) -> Option<Watch> {
-        let watch = Watch::begin(self, space, topics, doorbell);
+        let watch = Watch::begin(self, (space, evictions), topics, doorbell);
         self.set_thresholds(&self.model());
         watch
+    }
+
+    /// Tells a tenant's watchers of its evictions, after one of its stores.
+    pub fn note_usage(&self, space: KeySpace, usage: impl FnOnce() -> Usage) {
+        if self.watchers.want(Topics::EVICTIONS) {
+            self.watchers.tell_usage(space, &usage());
+        }
     }
 
     pub fn watchers(&self) -> usize {
@@ -113,7 +124,7 @@ impl Traffic {
 
     /// The model's lock orders these changes.
     fn set_thresholds(&self, model: &MutexGuard<'_, Model>) {
-        let is_watched = self.watchers.want(Topics::REQUESTS);
+        let is_watched = self.watchers.want_requests();
         self.model_threshold.store(model.threshold(), Relaxed);
         self.threshold.store(if is_watched { u64::MAX } else { model.threshold() }, Relaxed);
     }

@@ -113,15 +113,21 @@ impl Tables {
         state.open(space);
         let (State { spaces, rows_max, random, .. }, weight) = (state, u64::from(weight));
         let (tables, rows_max) = (spaces.get_mut(&space).expect("it was opened"), *rows_max);
-        let floor = &self.floors[space.number()];
-        if size_bytes > 0 && size_bytes >= floor.load(Relaxed).into() {
+        // A store that was turned down says nothing of the key's value.
+        if value.is_some() || !matches!(action, Action::Store { drops_old: false, .. }) {
             let rows_max = rows_max.min(LISTED_MAX);
-            if let Some(seen_at) = tables.largest.raise((key, fingerprint), size_bytes, rows_max) {
+            if let Some(seen_at) = tables.largest.set((key, fingerprint), size_bytes, rows_max) {
                 *seen_at = now;
             }
-            if is_large {
-                floor.store(tables.largest.floor(rows_max) as u32, Relaxed);
-                self.memo_of(fingerprint).store(fingerprint >> 32 << 32 | size_bytes, Relaxed);
+            // These are written only if they change, as every core reads them.
+            let (floor, memo) = (&self.floors[space.number()], self.memo_of(fingerprint));
+            let (lowest, offered) =
+                (tables.largest.floor(rows_max) as u32, fingerprint >> 32 << 32 | size_bytes);
+            if floor.load(Relaxed) != lowest {
+                floor.store(lowest, Relaxed);
+            }
+            if is_large || (1..=u64::from(u32::MAX)).contains(&(memo.load(Relaxed) ^ offered)) {
+                memo.store(offered, Relaxed);
             }
         }
         if weight == 0 {
@@ -207,9 +213,16 @@ impl Tables {
 
     /// Empties a key space's tables.
     pub fn reset(&self, space: KeySpace) {
+        if let Some(tables) = self.lock(0).spaces.get_mut(&space) {
+            (tables.busiest, tables.prefixes) = Default::default();
+        }
+        self.forget_values(space);
+    }
+
+    pub(super) fn forget_values(&self, space: KeySpace) {
         let mut state = self.lock(0);
         if let Some(tables) = state.spaces.get_mut(&space) {
-            *tables = Space { counts_prefixes: tables.counts_prefixes, ..Space::default() };
+            tables.largest = Top::default();
         }
         self.floors[space.number()].store(0, Relaxed);
         self.memo.iter().for_each(|slot| slot.store(0, Relaxed));
@@ -292,5 +305,8 @@ mod tests {
         assert_eq!(figures(tables.largest(None, 3700)), [1150]);
         get(3, 3, 3700, 0);
         assert_eq!(figures(tables.largest(None, 3700)), [1150, 3]);
+        get(150, 2, 3700, 1);
+        get(3, 0, 3700, 1);
+        assert_eq!(figures(tables.largest(None, 3700)), [2]);
     }
 }

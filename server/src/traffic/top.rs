@@ -27,15 +27,19 @@ impl<T: Default> Top<T> {
         Some(row)
     }
 
-    /// Raises a name's score to `score`, if that is enough for a row.
-    pub fn raise(
+    /// Gives a name a score, if it has a row or that is enough for one. A score of 0 removes it.
+    pub fn set(
         &mut self,
         (name, hash): (&[u8], u64),
         score: u64,
         rows_max: usize,
     ) -> Option<&mut T> {
+        if score == 0 {
+            self.remove(self.heads.iter().position(|head| head.0 == hash)?);
+            return None;
+        }
         let (own, row) = self.row(name, hash, rows_max, |lowest| score > lowest)?;
-        *own = score.max(*own);
+        *own = score;
         Some(row)
     }
 

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
 use windrow_engine::nonblocking::{Doorbell, EvictedItem, KeySpace};
+use windrow_engine::tenants::Usage;
 
 use super::{Action, Event, Traffic};
 use crate::process::clock::since_epoch;
@@ -24,6 +25,8 @@ struct Watcher {
     space: KeySpace,
     topics: Topics,
     doorbell: Arc<Doorbell>,
+    /// Its tenant's count of evictions, as last told.
+    evictions: AtomicU64,
     has_lines: AtomicBool,
     backlog: Mutex<Backlog>,
 }
@@ -36,6 +39,10 @@ struct Backlog {
 }
 
 impl Watcher {
+    fn follows(&self, space: KeySpace, topic: Topics) -> bool {
+        self.space == space && self.topics.overlap(topic)
+    }
+
     fn tell(&self, fields: fmt::Arguments<'_>) {
         let backlog = &mut *self.backlog.lock().expect("a panic aborts");
         backlog.events += 1;
@@ -64,6 +71,13 @@ impl Watchers {
         Topics(self.topics.load(Relaxed)).overlap(topics)
     }
 
+    /// A tenant's evictions are noticed by its stores.
+    pub fn want_requests(&self) -> bool {
+        self.read()
+            .iter()
+            .any(|one| one.topics != Topics::EVICTIONS || one.space != KeySpace::DEFAULT)
+    }
+
     pub fn count(&self) -> usize {
         self.read().len()
     }
@@ -80,8 +94,7 @@ impl Watchers {
     }
 
     fn tell(&self, space: KeySpace, topic: Topics, fields: fmt::Arguments<'_>) {
-        let is_interested = |one: &&Arc<Watcher>| one.space == space && one.topics.overlap(topic);
-        self.read().iter().filter(is_interested).for_each(|watcher| watcher.tell(fields));
+        self.read().iter().filter(|one| one.follows(space, topic)).for_each(|one| one.tell(fields));
     }
 
     pub fn tell_request(&self, event: &Event<'_>, descriptor: impl FnOnce() -> i32) {
@@ -117,6 +130,19 @@ impl Watchers {
         }
     }
 
+    /// A tenant loses many items at once, and nobody looks at their keys.
+    pub fn tell_usage(&self, space: KeySpace, usage: &Usage) {
+        for watcher in self.read().iter().filter(|one| one.follows(space, Topics::EVICTIONS)) {
+            let told = watcher.evictions.fetch_max(usage.evictions, Relaxed);
+            if let count @ 1.. = usage.evictions.saturating_sub(told) {
+                watcher.tell(format_args!(
+                    "type=evictions count={count} la={}",
+                    usage.evicted_age_seconds
+                ));
+            }
+        }
+    }
+
     pub fn tell_eviction(&self, item: &EvictedItem<'_>) {
         let (key, fetch) = (encode_key(item.key), if item.was_read { "yes" } else { "no" });
         let (ttl, age, size) =
@@ -143,7 +169,7 @@ impl Watch {
 
     pub(super) fn begin(
         traffic: &Arc<Traffic>,
-        space: KeySpace,
+        (space, evictions): (KeySpace, u64),
         topics: Topics,
         doorbell: &Arc<Doorbell>,
     ) -> Option<Self> {
@@ -155,7 +181,14 @@ impl Watch {
                     Backlog { lines: Vec::with_capacity(Self::MEMORY_BYTES), ..Backlog::default() };
                 let (doorbell, has_lines, backlog) =
                     (Arc::clone(doorbell), false.into(), backlog.into());
-                let watcher = Arc::new(Watcher { space, topics, doorbell, has_lines, backlog });
+                let watcher = Arc::new(Watcher {
+                    space,
+                    topics,
+                    doorbell,
+                    evictions: evictions.into(),
+                    has_lines,
+                    backlog,
+                });
                 list.push(Arc::clone(&watcher));
                 Self { traffic: Arc::clone(traffic), watcher }
             })

@@ -228,3 +228,70 @@ fn a_full_cache_is_converted_only_if_it_may_lose_items() {
     let is_right = |(number, value): (u32, Vec<u8>)| value == format!("{number:0100}").as_bytes();
     assert_eq!(values.map(is_right).reduce(|all, one| all && one), Some(true));
 }
+
+#[test]
+fn a_list_of_no_tenants_is_converted_and_gets_the_new_key() {
+    let setup = with_keys();
+    let (server, admin) = setup.start_with_tenants("--device a:16M");
+    admin.create("shop", "1M");
+    admin.call("DELETE /v1/tenants/shop", Value::Null);
+    server.stop();
+    setup.run("encrypt --device a --key-file key");
+    let both = "--device a --key-file new --old-key-file key";
+    assert!(setup.refusal(&format!("encrypt {both}")).contains("keeps its old key"));
+    let mut server = setup.start(both);
+    server.await_log("the old one is no longer needed");
+    server.kill();
+    setup.start_with_tenants("--device a --key-file new").1.create("shop", "1M");
+}
+
+#[test]
+fn a_shorter_list_of_tenants_leaves_nothing_of_the_longer_one() {
+    let setup = with_keys();
+    // The superblock and the two copies of the list are in the first segment.
+    let used_bytes =
+        || fs::read(setup.path("a")).unwrap()[..1 << 18].iter().filter(|&&byte| byte != 0).count();
+    let (_server, admin) = setup.start_with_tenants("--device a:128M --key-file key");
+    let before = used_bytes();
+    (0..70).for_each(|number| drop(admin.create(&number.to_string(), "1M")));
+    assert!(used_bytes() > before + 13_000);
+    for number in 0..70 {
+        admin.call(&format!("DELETE /v1/tenants/{number}"), Value::Null);
+    }
+    assert!(used_bytes() < before + 1000);
+}
+
+#[test]
+fn a_drive_that_has_missed_a_new_key_does_not_bring_the_old_one_back() {
+    let setup = with_keys();
+    let all = "--device a:16M --device b:16M --device c:16M";
+    for flags in [
+        &format!("{all} --key-file key"),
+        "--device a --device b --key-file new --old-key-file key",
+    ] {
+        let mut server = setup.start(flags);
+        server.await_log("ready after");
+        server.stop();
+    }
+    assert!(setup.refusal(&format!("-p -1 {all} --key-file key")).contains("does not open"));
+    assert_eq!(setup.start(&format!("{all} --key-file new")).client().stat("devices"), 3);
+}
+
+#[test]
+fn a_conversion_stops_at_a_damaged_item() {
+    let setup = with_keys();
+    let server = setup.start("--device a:16M -M");
+    ["sound", "broken"]
+        .into_iter()
+        .for_each(|key| server.client().set(key, key.repeat(50).as_bytes()));
+    server.stop();
+    let mut bytes = fs::read(setup.path("a")).unwrap();
+    let places = Vec::from_iter(memchr::memmem::find_iter(&bytes, &b"broken".repeat(40)));
+    places.into_iter().for_each(|at| bytes[at + 100] ^= 1);
+    fs::write(setup.path("a"), bytes).unwrap();
+    assert!(setup.refusal("encrypt --device a --key-file key").contains("--accept-damage"));
+    assert!(setup.holds("a", b"broken".repeat(10)));
+    setup.run("encrypt --device a --key-file key --accept-damage");
+    let server = setup.start("--device a -M --key-file key");
+    assert_eq!(["sound", "broken"].map(|key| server.client().get(key).is_some()), [true, false]);
+}

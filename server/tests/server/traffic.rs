@@ -29,7 +29,12 @@ fn the_busiest_keys_and_the_largest_values_come_first_as_text() {
     let mut binary = server.client();
     binary.send(packet(0x10, 0, 0, [b"", b"hotkeys", b""]));
     assert_eq!(&binary.packet()[24..], b"small6");
-    assert_eq!(client.converse("stats reset|stats hotkeys|stats bigkeys|"), "RESET|END|END|");
+    client.converse("set large 0 0 3|vvv|add large 0 0 1|v|delete small|md YSBiDQolw6k= b|");
+    assert_eq!(
+        client.converse("stats bigkeys|flush_all|stats bigkeys|"),
+        "STAT large 3|END|OK|END|"
+    );
+    assert_eq!(client.converse("stats reset|stats hotkeys|"), "RESET|END|");
 }
 
 #[test]

@@ -131,8 +131,19 @@ fn a_tenant_watches_only_its_own_keys_until_its_login_is_revoked() {
     let [shop, blog] = ["shop", "blog"].map(|name| admin.create(name, "1M"));
     let mut watchers: Vec<_> = (0..4).map(|_| watch(shop.connect(&server), "")).collect();
     assert!(shop.connect(&server).ask("watch").starts_with("WATCHER_TOO_MANY"));
-    let _other = watch(blog.connect(&server), "");
-    blog.connect(&server).get("theirs");
+    let (mut evictions, mut client) =
+        (watch(blog.connect(&server), "evictions"), blog.connect(&server));
+    client.get("theirs");
+    (0..50).for_each(|key| client.set(&key.to_string(), &[0; 30_000]));
+    let mut untold = client.stat("evictions");
+    assert!(untold > 10);
+    while untold > 0 {
+        untold -= event(&mut evictions)
+            .strip_prefix("type=evictions count=")
+            .unwrap()
+            .parse::<u64>()
+            .unwrap();
+    }
     shop.connect(&server).get("ours");
     assert!(event(&mut watchers[0]).contains("key=ours"));
     admin.call("DELETE /v1/tenants/shop/credentials/1", serde_json::Value::Null);

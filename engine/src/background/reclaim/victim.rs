@@ -33,7 +33,7 @@ pub(super) struct Evacuated {
 enum Stop {
     /// A clearing has taken the victim.
     Cleared,
-    /// Neither its summary nor its batches can be read.
+    /// Neither its summary nor its batches can be read, or a record that may not be lost.
     Unsound,
     /// A record that must be kept has no segment to go to.
     NoRoom,
@@ -208,7 +208,12 @@ impl<'a> Victim<'a> {
     }
 
     async fn copy(&mut self, entry: &Entry, record: Option<Record<'_>>) -> Result<(), Stop> {
-        let (counters, evict) = (self.cx.counters(), self.cx.store().config().evict);
+        let (counters, config) = (self.cx.counters(), self.cx.store().config());
+        let evict = config.evict;
+        // A conversion would go on to overwrite what might yet be read or repaired.
+        if record.is_none() && config.encrypts_below.is_some() && !evict && !config.accept_damage {
+            return Err(Stop::Unsound);
+        }
         let is_whole = |record: &Record<'_>| {
             record.chunks.is_none_or(|chunks| self.partition.has_chunks(entry.hash, &chunks))
         };

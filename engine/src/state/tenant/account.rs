@@ -264,7 +264,8 @@ impl<'a> AccountGuard<'a> {
             // A deleted tenant's items do not count as evictions.
             if self.account.quota_bytes() > 0 {
                 self.state.evictions += dropped.items;
-                self.state.evicted_age_seconds = age_seconds;
+                self.state.evicted_age_seconds =
+                    age_seconds.unwrap_or(self.state.evicted_age_seconds);
                 self.tenants.count_evictions(dropped.items, age_seconds);
             }
         }

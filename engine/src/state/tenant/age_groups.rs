@@ -47,8 +47,7 @@ struct AgeGroup {
     load: Load,
     /// The part of the load that expires, by the second in which it does.
     expiring: Intervals<Load>,
-    /// The second of its last addition, or of the start if that is later. It is 0 until then.
-    #[serde(skip)]
+    /// The second of its last addition, or 0 if it has only what recovery has found.
     written_at: u32,
 }
 
@@ -106,7 +105,9 @@ impl AgeGroups {
         } else {
             self.group_of(serial).load.merge(load);
         }
-        if let Some(newest) = self.groups.iter_mut().next_back().filter(|one| one.first <= serial) {
+        if let Some(newest) = self.groups.iter_mut().next_back().filter(|one| one.first <= serial)
+            && quota_bytes > 0
+        {
             newest.bin.written_at = self.now;
         }
         if expiry != Expiry::NEVER {
@@ -119,10 +120,10 @@ impl AgeGroups {
         self.total.merge(load);
     }
 
-    /// The age of the youngest item in the oldest group.
-    pub fn oldest_seconds(&self) -> u32 {
+    /// The age of the youngest item in the oldest group, if that is known.
+    pub fn oldest_seconds(&self) -> Option<u32> {
         let oldest = self.groups.iter().next().map(|oldest| oldest.bin.written_at);
-        oldest.filter(|&at| at > 0).map_or(0, |at| self.now.saturating_sub(at))
+        oldest.filter(|&at| at > 0).map(|at| self.now.saturating_sub(at))
     }
 
     /// Subtracts an item, unless its group has been dropped.

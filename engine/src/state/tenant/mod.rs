@@ -300,8 +300,8 @@ impl Tenants {
         &self.eviction_ages
     }
 
-    fn count_evictions(&self, items: u64, age_seconds: u32) {
-        self.eviction_ages.add(items, age_seconds);
+    fn count_evictions(&self, items: u64, age_seconds: Option<u32>) {
+        age_seconds.inspect(|&age_seconds| self.eviction_ages.add(items, age_seconds));
         self.evictions.fetch_add(items, Ordering::Relaxed);
     }
 }

@@ -40,13 +40,13 @@ const PLOTS = [
   } },
   { title: "Misses", show: perSecond(count), series: {
     "never stored": rate("get_never_stored"), expired: rate("get_expired"), evicted: rate("get_evicted"),
-    deleted: rate("get_deleted"), flushed: rate("get_flushed"),
+    deleted: rate("get_deleted"), flushed: rate("get_flushed"), unknown: rate("get_unknown"),
   } },
   { title: "Estimated hit ratio", show: percent, top: 1, series: {
     "with half the flash": entry("hit_ratios", 0), twice: entry("hit_ratios", 1), "four times": entry("hit_ratios", 2),
   } },
   { title: "Age of evicted items", show: duration, series: {
-    "since their last write": ({ figures }) => (figures.evictions ? figures.evicted_age : NaN),
+    "mean, since their last write": ({ figures }) => figures.evicted_age_seconds / figures.aged_evictions,
   } },
   { title: "Fill", show: percent, top: 1, series: {
     flash: share("bytes", "log_bytes"), index: share("curr_items", "index_capacity"),
@@ -163,6 +163,9 @@ async function refresh() {
   const named = (names, values) => names.map((name, place) => [name, values[place]]);
   for (const period of periods) {
     period.figures = Object.fromEntries([...named(counts, period.counts), ...named(levels, period.levels)]);
+    const { figures } = period;
+    const explained = counts.filter((name) => name.startsWith("get_")).reduce((sum, name) => sum + figures[name], 0);
+    figures.get_unknown = Math.max(figures.gets - figures.hits - explained, 0);
   }
   history = { now, step, periods, at: performance.now() };
   const list = token && state.has("tenants") ? await get("v1/tenants", true) : null;

@@ -25,7 +25,7 @@ pub(super) fn write(page: &mut Page<'_>, counts: &Counts, ages: &EvictionAges) -
     let help = "The hit ratio since the start, with this many times the flash";
     let mut family =
         page.0.encode_descriptor("estimated_hit_ratio", help, None, MetricType::Gauge)?;
-    let ratios = HitRatios::of(counts).map_or([0.0; 3], |HitRatios(ratios)| ratios);
+    let ratios = HitRatios::of(counts).into_iter().flat_map(|HitRatios(ratios)| ratios);
     for (flash, ratio) in ["0.5", "2", "4"].into_iter().zip(ratios) {
         family.encode_family(&[("flash", flash)])?.encode_gauge(&ratio)?;
     }

@@ -68,7 +68,7 @@ pub(super) fn report(instance: &Instance, stat: Stat<'_>) {
     ];
     let counts = instance.baseline.since(instance.totals(&store));
     levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
-    super::hit_ratios(&counts, stat);
+    super::estimates(&counts, stat);
     catching_up(instance, stat);
     drives(instance, stat);
 }

@@ -11,7 +11,7 @@ use std::fmt::Display;
 use super::{Call, Halt, Step};
 use crate::access::tenants::Tenant;
 use crate::instance::Instance;
-use crate::metrics::Counts;
+use crate::metrics::{Counters, Counts};
 use crate::protocol::text::words;
 use crate::protocol::{Fault, Reply, Span};
 use crate::traffic::HitRatios;
@@ -80,8 +80,11 @@ fn report(
     Reply::End
 }
 
-fn hit_ratios(counts: &Counts, stat: Stat<'_>) {
-    let ratios = HitRatios::of(counts).map_or([0.0; 3], |HitRatios(ratios)| ratios);
+/// What follows from the sample of keys.
+fn estimates(counts: &Counts, stat: Stat<'_>) {
+    let causes = Counters::MISS_CAUSES.map(|cause| counts.get(&format!("get_{cause}")));
+    stat("get_unknown", &counts.misses().saturating_sub(causes.iter().sum()));
+    let ratios = HitRatios::of(counts).into_iter().flat_map(|HitRatios(ratios)| ratios);
     for (name, ratio) in ["hit_ratio_half", "hit_ratio_2x", "hit_ratio_4x"].into_iter().zip(ratios)
     {
         stat(name, &format_args!("{ratio:.4}"));

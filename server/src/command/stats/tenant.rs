@@ -23,7 +23,7 @@ pub(super) fn report(instance: &Instance, tenant: &Tenant, group: &[u8], stat: S
             ];
             let counts = counts();
             levels.into_iter().chain(counts.iter()).for_each(|(name, value)| stat(name, &value));
-            super::hit_ratios(&counts, stat);
+            super::estimates(&counts, stat);
         }
         b"settings" => {
             stat("maxbytes", &usage.quota_bytes);

@@ -13,8 +13,6 @@ impl Topics {
     pub const MUTATIONS: Self = Self(2);
     pub const DELETIONS: Self = Self(4);
     pub const EVICTIONS: Self = Self(8);
-    /// All but evictions.
-    pub const REQUESTS: Self = Self(7);
 
     pub(super) fn parse(arguments: &[u8]) -> Option<Self> {
         let all = words(arguments).try_fold(0, |all, word| {

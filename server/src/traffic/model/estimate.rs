@@ -15,7 +15,7 @@ impl HitRatios {
     }
 
     /// The model errs alike at every size, so its misses are scaled to the real ones. None if there
-    /// were no gets.
+    /// were no gets, or the sample has none of the misses.
     pub fn new(gets: u64, misses: u64, [half, same, twice, fourfold]: [u64; 4]) -> Option<Self> {
         let [gets, misses, same] = [gets, misses, same].map(|count| count as f64);
         let ratio = |modelled: u64| {
@@ -26,6 +26,7 @@ impl HitRatios {
             };
             (1.0 - misses / gets).clamp(0.0, 1.0)
         };
-        (gets > 0.0).then(|| Self([half, twice, fourfold].map(ratio)))
+        (gets > 0.0 && (same > 0.0 || misses == 0.0))
+            .then(|| Self([half, twice, fourfold].map(ratio)))
     }
 }

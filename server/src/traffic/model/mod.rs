@@ -26,6 +26,12 @@ const REQUESTS_PER_SECOND: u32 = 20_000;
 const REQUESTS_SAVED: u32 = 10 * REQUESTS_PER_SECOND;
 /// Each request looks at this many slots for items that have expired.
 const SWEPT_SLOTS: usize = 16;
+/// The sample is thinned in order to remember lost keys for this long, but not if a miniature of the
+/// real size would then have room for fewer items than this.
+const REMEMBERED_SECONDS: u32 = 3600;
+const ITEMS_MIN: f64 = 512.0;
+/// How often a sample that has become needlessly thin may be widened.
+const REVIEW_SECONDS: u32 = 60;
 const NEVER: u32 = u32::MAX;
 
 /// How many items of its present mean size a key space has room for.
@@ -51,7 +57,7 @@ struct Key {
     fingerprint: u64,
     space: KeySpace,
     expires_at: u32,
-    /// The model's count of requests at the last one for it.
+    /// The second of the last request for it.
     used_at: u32,
     fate: Fate,
 }
@@ -72,7 +78,9 @@ pub(super) struct Model {
     slots: HashMap<u64, Slot>,
     caches: [Cache; SIZES.len()],
     spaces: HashMap<KeySpace, Space>,
+    /// The requests since `reviewed_at`.
     requests: u32,
+    reviewed_at: u32,
     credit: u32,
     now: u32,
     swept: usize,
@@ -92,6 +100,7 @@ impl Model {
             caches: SIZES.map(|_| Cache::new(slots)),
             spaces: HashMap::new(),
             requests: 0,
+            reviewed_at: 0,
             credit: REQUESTS_SAVED,
             now: 0,
             swept: 0,
@@ -187,8 +196,7 @@ impl Model {
             (None, None) => {}
         }
         if expires_at.is_none() {
-            // The misses of other keys since the last sampled one are put down to its cause.
-            cause.unwrap_or(&counters.get_evicted).add(counters.unexplained_misses());
+            counters.explain_miss(cause.unwrap_or(&counters.get_evicted), self.interval);
         }
     }
 
@@ -212,7 +220,7 @@ impl Model {
             self.release(slot);
             return None;
         }
-        self.key(slot).used_at = self.requests;
+        self.key(slot).used_at = self.now;
         Some(slot)
     }
 
@@ -223,7 +231,7 @@ impl Model {
             self.slots.insert(fingerprint, slot);
             slot
         });
-        let (used_at, fate) = (self.requests, Fate::Stored);
+        let (used_at, fate) = (self.now, Fate::Stored);
         *self.key(slot) = Key { fingerprint, space, expires_at, used_at, fate };
         slot
     }
@@ -280,23 +288,46 @@ impl Model {
     fn keep_budgets(&mut self, now: u32) {
         let earned = now.saturating_sub(self.now).saturating_mul(REQUESTS_PER_SECOND);
         self.credit = self.credit.saturating_add(earned).min(REQUESTS_SAVED) - 1;
-        (self.now, self.requests) = (self.now.max(now), self.requests.wrapping_add(1));
+        (self.now, self.requests) = (self.now.max(now), self.requests.saturating_add(1));
         if self.credit == 0 {
             self.credit = REQUESTS_PER_SECOND;
             self.thin();
         }
+        if self.now - self.reviewed_at >= REVIEW_SECONDS {
+            self.review();
+        }
         while self.free.is_empty() {
-            // Up to half of the slots remember the keys that even the largest cache has lost.
-            let age = |model: &Self, key: &Key| model.requests.wrapping_sub(key.used_at);
-            let lost = (0..).zip(&self.keys).filter(|&(slot, _)| !self.is_held(slot));
-            let mut ages: Vec<_> = lost.map(|(_, key)| age(self, key)).collect();
-            if ages.len() < self.keys.len() / 2 {
-                self.thin();
-                continue;
-            }
-            let kept = ages.len() - self.keys.len() / 8;
-            let oldest = *ages.select_nth_unstable(kept).1;
-            self.release_all(|model, slot, key| !model.is_held(slot) && age(model, key) >= oldest);
+            self.make_room();
+        }
+    }
+
+    /// Thins the sample, or forgets some of the keys that even the largest cache has lost.
+    fn make_room(&mut self) {
+        let lost = (0..).zip(&self.keys).filter(|&(slot, _)| !self.is_held(slot));
+        let mut times: Vec<_> = lost.map(|(_, key)| key.used_at).collect();
+        if times.len() < self.keys.len() / 2 {
+            return self.thin();
+        }
+        let until = *times.select_nth_unstable(self.keys.len() / 8).1;
+        let room = |Space { capacity, .. }: &Space| capacity.on_flash.min(capacity.in_index);
+        let items: f64 = self.spaces.values().map(room).filter(|items| items.is_finite()).sum();
+        if self.now - until < REMEMBERED_SECONDS && items / self.interval as f64 > ITEMS_MIN {
+            return self.thin();
+        }
+        self.release_all(|model, slot, key| !model.is_held(slot) && key.used_at <= until);
+    }
+
+    /// Doubles the sample if it is far within both budgets. Its new keys are unknown, as at a start.
+    fn review(&mut self) {
+        let seconds = self.now - std::mem::replace(&mut self.reviewed_at, self.now);
+        let is_quiet = std::mem::take(&mut self.requests) / seconds < REQUESTS_PER_SECOND / 8;
+        let is_wanted = |&(slot, key): &(Slot, &Key)| {
+            key.fate != Fate::Unknown
+                && (self.is_held(slot) || self.now - key.used_at < REMEMBERED_SECONDS)
+        };
+        let wanted = || (0..).zip(&self.keys).filter(is_wanted).count();
+        if self.interval > 1 && is_quiet && wanted() < self.keys.len() / 8 {
+            self.interval /= 2;
         }
     }
 

@@ -69,7 +69,7 @@ fn uniform_gets_hit_in_proportion_to_the_flash_until_the_index_is_full() {
 }
 
 #[test]
-fn endless_new_keys_neither_thin_the_sample_out_nor_hide_the_causes_of_misses() {
+fn endless_new_keys_neither_thin_the_sample_to_nothing_nor_hide_the_causes_of_misses() {
     let mut rig = Rig::new();
     for key in 0..2_000_000 {
         rig.now = key as u32 / 10_000;
@@ -82,12 +82,12 @@ fn endless_new_keys_neither_thin_the_sample_out_nor_hide_the_causes_of_misses() 
     let counts = rig.counts();
     for (cause, share) in [("get_never_stored", 0.2), ("get_expired", 0.4), ("get_evicted", 0.4)] {
         let found = counts.get(cause) as f64 / counts.misses() as f64;
-        assert!((found - share).abs() < 0.02, "{cause}: {found}");
+        assert!((found - share).abs() < 0.03, "{cause}: {found}");
     }
 }
 
 #[test]
-fn a_flood_of_requests_thins_the_sample_to_its_budget() {
+fn a_flood_of_requests_thins_the_sample_only_for_a_while() {
     let mut rig = Rig::new();
     for request in 0..4_000_000 {
         rig.now = request / 400_000;
@@ -95,4 +95,32 @@ fn a_flood_of_requests_thins_the_sample_to_its_budget() {
     }
     assert!((15..50).contains(&rig.model.interval), "{}", rig.model.interval);
     assert_eq!(HitRatios::of(&rig.counts()).unwrap().0, [1.0; 3]);
+    for request in 0..60_000 {
+        rig.now = 10 + request / 100;
+        rig.apply(Action::Get, u64::from(request % 1000), Some(1000));
+    }
+    assert_eq!(rig.model.interval, 1);
+}
+
+#[test]
+fn keys_that_live_briefly_are_remembered_as_expired() {
+    let mut rig = Rig::new();
+    for key in 0..100_000 {
+        rig.now = key as u32 / 100;
+        rig.apply(SET, key, Some(1));
+    }
+    rig.now += 10;
+    (0..100_000).for_each(|key| rig.apply(Action::Get, key, None));
+    assert!(rig.counts().get("get_expired") > 93_000);
+}
+
+#[test]
+fn a_busy_key_outside_the_sample_lends_its_misses_to_no_cause() {
+    let mut rig = Rig::new();
+    (0..40_000).for_each(|key| rig.apply(SET, key, Some(1000)));
+    (0..2000).for_each(|key| rig.apply(Action::Delete { command: "delete" }, key, Some(0)));
+    rig.counters.get_misses.add(50_000);
+    assert!(HitRatios::of(&rig.counts()).is_none());
+    (0..2000).for_each(|key| rig.apply(Action::Get, key, None));
+    assert!((1600..2400).contains(&rig.counts().get("get_deleted")));
 }
