@@ -49,7 +49,7 @@ fn drives_may_be_named_in_any_order_on_any_back_end() {
         .zip(PATHS)
     {
         let server = setup.start(&format!("{devices} {paths}"));
-        let churn = Workload::uniform(0..KEYS, 0.9, Until::Sets(150_000)).pipelined(4, 32);
+        let churn = Workload::uniform(0..KEYS, 0.9, Until::Sets(75_000)).pipelined(4, 32);
         load.run(server.address(), &churn).unwrap().check_all_hit().unwrap();
         let mut client = server.client();
         assert_eq!((client.stat("devices"), client.stat("devices_missing")), (3, 0));

@@ -250,7 +250,7 @@ fn a_shorter_list_of_tenants_leaves_nothing_of_the_longer_one() {
     let setup = with_keys();
     // The superblock and the two copies of the list are in the first segment.
     let used_bytes =
-        || fs::read(setup.path("a")).unwrap()[..1 << 18].iter().filter(|&&byte| byte != 0).count();
+        || fs::read(setup.path("a")).unwrap()[..1 << 19].iter().filter(|&&byte| byte != 0).count();
     let (_server, admin) = setup.start_with_tenants("--device a:128M --key-file key");
     let before = used_bytes();
     (0..70).for_each(|number| drop(admin.create(&number.to_string(), "1M")));

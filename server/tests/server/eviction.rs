@@ -11,19 +11,19 @@ fn generator(keys: u32, value_bytes: usize) -> Generator {
 #[test]
 fn ten_times_the_device_is_written_with_no_wrong_or_older_value() {
     for paths in PATHS {
-        let (setup, flags) = (Setup::new(), format!("--device store:32M {paths}"));
-        let mut load = generator(60_000, 1000);
+        let (setup, flags) = (Setup::new(), format!("--device store:16M {paths}"));
+        let mut load = generator(30_000, 1000);
         let server = setup.start(&flags);
-        let churn = Workload::uniform(0..60_000, 0.7, Until::Sets(330_000)).pipelined(8, 16);
+        let churn = Workload::uniform(0..30_000, 0.7, Until::Sets(165_000)).pipelined(8, 16);
         load.run(server.address(), &churn).unwrap().check().unwrap();
         let items = server.client().stat("curr_items");
         server.stop();
 
         let server = setup.start(&flags);
-        let report = load.run(server.address(), &Workload::read_back(0..60_000)).unwrap();
+        let report = load.run(server.address(), &Workload::read_back(0..30_000)).unwrap();
         report.check().unwrap();
         assert!(
-            report.hits > 16_000 && report.hits.abs_diff(items) < 1000,
+            report.hits > 8000 && report.hits.abs_diff(items) < 500,
             "{} of {items}",
             report.hits
         );
@@ -140,7 +140,7 @@ fn items_that_are_read_get_another_lap() {
 
 #[test]
 fn a_full_index_evicts_the_oldest_within_the_memory_limit() {
-    let (setup, mib) = (Setup::new(), CODE_MIB + 14);
+    let (setup, mib) = (Setup::new(), CODE_MIB + 12);
     let server = setup.start(&format!("--device store:256M -m {mib} -t 1"));
     let capacity = server.client().stat("index_capacity") as u32;
     let mut load = generator(2 * capacity, 16);

@@ -121,9 +121,9 @@ fn tight(mode: &str, mib: u64, devices: &str) -> String {
 }
 
 /// A stopped store whose index is nine tenths full, and the number of its keys.
-fn with_full_index(mode: &str) -> (Setup, Generator, u32) {
+fn with_full_index(mode: &str, mib: u64) -> (Setup, Generator, u32) {
     let setup = Setup::new();
-    let server = setup.start(&tight(mode, 14, "--device a:128M"));
+    let server = setup.start(&tight(mode, mib, "--device a:128M"));
     let keys = server.client().stat("index_capacity") as u32 / 10 * 9;
     let mut load = Generator::new(Dataset::new(keys, 16, 16).unwrap(), 1);
     load.run(server.address(), &Workload::fill(0..keys)).unwrap();
@@ -134,19 +134,19 @@ fn with_full_index(mode: &str) -> (Setup, Generator, u32) {
 #[test]
 fn a_full_index_loses_no_key_when_most_of_them_move() {
     for mode in ["", "-M"] {
-        let (setup, mut load, keys) = with_full_index(mode);
+        let (setup, mut load, keys) = with_full_index(mode, 12);
         // The 6 MiB more are for the second drive's buffers.
-        let server = setup.start(&tight(mode, 20, "--device a --device b:256M"));
+        let server = setup.start(&tight(mode, 18, "--device a --device b:256M"));
         let report = load.run(server.address(), &Workload::read_back(0..keys)).unwrap();
         report.check().unwrap();
         assert_eq!(report.hits, u64::from(keys), "{mode}");
-        server.check_peak_memory(CODE_MIB + 20);
+        server.check_peak_memory(CODE_MIB + 18);
     }
 }
 
 #[test]
 fn a_drive_that_would_leave_no_room_for_the_keys_is_refused_before_they_move() {
-    let (setup, _, keys) = with_full_index("-M");
+    let (setup, _, keys) = with_full_index("-M", 14);
     // The resize has one core, so it has room for them all.
     let flags = format!("-M -t 2 -m {} --device a --device b:128M", CODE_MIB + 19);
     let log = setup.refusal(&flags);

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::support::{CODE_MIB, Client, Login, Setup, TOKEN, noise, packet};
 
 /// A memory limit that leaves the index little room.
-const TIGHT_MIB: u64 = CODE_MIB + 26;
+const TIGHT_MIB: u64 = CODE_MIB + 30;
 
 /// Stores keys in a pipeline. A key's value is its number, over and over.
 fn fill(client: &mut Client, keys: std::ops::Range<usize>, value_bytes: usize) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use super::failover::{Dalli, Failover, Proxied, signpost};
-use crate::support::{Fleet, eventually};
+use crate::support::{Client, Fleet, eventually};
 
 const CLIENTS: usize = 2;
 const KEYS: usize = 60;
@@ -99,7 +99,7 @@ impl Run {
                 let victim = self.random.usize(1..=3);
                 self.take(action, victim);
                 self.fleet.await_caught_up(victim);
-                self.await_reads(|tally| &tally.at_home[victim]);
+                self.await_reads(|tally| &tally.at_home[victim], || false);
                 if let Some(story) = self.stale.lock().unwrap().take() {
                     return Some(format!("after {action:?} of node {victim}, {story}"));
                 }
@@ -139,14 +139,28 @@ impl Run {
 
     /// Returns at some moment after every client has gone on without the victim.
     fn await_failover(&mut self, victim: usize) {
-        self.await_reads(|tally| &tally.elsewhere[victim]);
+        // A client may have been sending the victim another node's keys. That node then hides its
+        // items, the signposts too, until the victim is back.
+        let others = Fleet::NODES.into_iter().filter(|&number| number != victim);
+        let mut others: Vec<_> = others.map(|number| self.fleet.node(number).client()).collect();
+        let mut is_hiding = |other: &mut Client| {
+            other.stats().get("peers_awaited").is_some_and(|count| count != "0")
+        };
+        self.await_reads(
+            |tally| &tally.elsewhere[victim],
+            || others.iter_mut().any(&mut is_hiding),
+        );
         std::thread::sleep(Duration::from_millis(self.random.u64(..400)));
     }
 
-    fn await_reads(&self, count: impl Fn(&Tally) -> &AtomicU64) {
+    fn await_reads(
+        &self,
+        count: impl Fn(&Tally) -> &AtomicU64,
+        mut is_futile: impl FnMut() -> bool,
+    ) {
         let goals = self.tallies.each_ref().map(|tally| count(tally).load(SeqCst) + 20);
         for (tally, goal) in self.tallies.iter().zip(goals) {
-            eventually("a client is served", || count(tally).load(SeqCst) >= goal);
+            eventually("a client is served", || count(tally).load(SeqCst) >= goal || is_futile());
         }
     }
 }

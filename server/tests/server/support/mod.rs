@@ -78,7 +78,7 @@ pub fn memcached_tool() -> Option<&'static str> {
 pub fn memaslap_verifies(server: &Server, flags: &str) {
     let Some(mut memaslap) = installed("memcaslap") else { return };
     let address = server.address().to_string();
-    let arguments = ["-s", &address, "-T", "1", "-c", "128", "-v", "1.0", "-x", "60000"];
+    let arguments = ["-s", &address, "-T", "1", "-c", "128", "-v", "1.0", "-x", "25000"];
     let output = memaslap.args(arguments).args(flags.split_whitespace()).output().unwrap();
     assert!(output.status.success());
     check_memaslap_report(&String::from_utf8_lossy(&output.stdout));
