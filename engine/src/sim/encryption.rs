@@ -43,7 +43,8 @@ impl World {
             let requests = 1 << self.random.u32(3..12);
             machine.state().fuse = (self.random.u8(..4) != 0).then(|| self.random.u32(1..requests));
             let config = Config { evict: false, ..self.config() };
-            let outcome = encrypt_on(&config, &machine, &mut |_| {});
+            // The conversion looks at its progress by the clock.
+            let outcome = encrypt_on(&config, &machine, &mut |_| machine.state().now_us += 500);
             if machine.state().has_power() {
                 outcome.unwrap();
                 break machine.state().halt(self.random.bool());
