@@ -29,7 +29,7 @@ impl TenantId {
 
 /// The keys of one tenant. Once that tenant is deleted, its key space is empty and refuses writes,
 /// even if a new tenant gets the same id.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct KeySpace {
     pub(crate) id: TenantId,
     /// Tells this tenant from others that have had the id.

@@ -88,8 +88,12 @@ impl ServeOptions {
         }
     }
 
-    pub fn traffic(&self) -> Traffic {
-        Traffic::new(self.memory_limit, Tables::new(!self.disable_dumping, self.prefix_delimiter))
+    pub fn traffic(&self, cores: usize) -> Traffic {
+        Traffic::new(
+            self.memory_limit,
+            cores,
+            Tables::new(!self.disable_dumping, self.prefix_delimiter),
+        )
     }
 
     /// The limit of `-c`. If `-m` cannot hold that many TLS connections, they get half of it.

@@ -294,7 +294,7 @@ impl Call<'_, '_> {
             _ => {}
         }
         if let Some(reply) = reply {
-            self.observe_change(step, reply);
+            self.observe_change(step, &reply);
             self.output.reserve(FRAMING_BYTES, self.cx.buffers);
             step.request.write_reply(&mut self.output.filling, self.input.bytes(), reply);
         }

@@ -15,6 +15,7 @@ impl Call<'_, '_> {
     }
 
     /// The same, for a request whose value may be among the largest.
+    #[inline(always)]
     pub(super) fn is_notable(&mut self, lookup: &Lookup, value_bytes: u64) -> bool {
         let (tables, space) = (&self.cx.instance.traffic.tables, self.cx.session.key_space());
         self.is_sampled(lookup) || tables.may_be_largest(space, lookup.fingerprint(), value_bytes)
@@ -38,23 +39,32 @@ impl Call<'_, '_> {
     }
 
     /// Observes a step that has finished with `reply`, if it was to change an item.
-    pub(super) fn observe_change(&mut self, step: &Step, reply: Reply) {
-        let command = step.request.command;
-        let (
-            Command::Store(_) | Command::Arithmetic(_) | Command::Delete(_),
-            Some(key),
-            Some(lookup),
-        ) = (command, command.key(), &step.lookup)
+    #[inline(always)]
+    pub(super) fn observe_change(&mut self, step: &Step, reply: &Reply) {
+        let command = &step.request.command;
+        let (Command::Store(_) | Command::Arithmetic(_) | Command::Delete(_), Some(lookup)) =
+            (command, &step.lookup)
         else {
             return;
         };
         let stored = match reply {
-            Reply::Stored(metadata) | Reply::Number { metadata, .. } => Some(value_of(metadata)),
+            Reply::Stored(metadata) | Reply::Number { metadata, .. } => Some(value_of(*metadata)),
             _ => None,
         };
-        if !self.is_notable(lookup, stored.map_or(0, |value| value.size_bytes)) {
-            return;
+        if self.is_notable(lookup, stored.map_or(0, |value| value.size_bytes)) {
+            self.describe_change(step, lookup, *reply, stored);
         }
+    }
+
+    #[cold]
+    fn describe_change(
+        &mut self,
+        step: &Step,
+        lookup: &Lookup,
+        reply: Reply,
+        stored: Option<Value>,
+    ) {
+        let command = step.request.command;
         let store =
             |command, drops_old| Action::Store { command, status: status_of(reply), drops_old };
         let (action, value) = match command {
@@ -73,7 +83,7 @@ impl Call<'_, '_> {
                 (Action::Delete { command: if is_meta { "md" } else { "delete" } }, value)
             }
         };
-        self.observe(lookup, key, action, value);
+        self.observe(lookup, command.key().expect("a change has a key"), action, value);
         if let Some(tenant) = self.cx.session.tenant() {
             self.cx
                 .instance

@@ -77,7 +77,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let pid_file = options.pidfile.as_deref().and_then(PidFile::write);
 
     let (reloads, reload_requests) = Reloads::new();
-    let traffic = Arc::new(options.traffic());
+    let traffic = Arc::new(options.traffic(cpus.cores));
     store.listen_to_evictions(traffic.clone());
     let instance = Arc::new(Instance {
         access: options.security.access(users, tokens, &store, cpus.cores)?,

@@ -50,12 +50,12 @@ impl Traffic {
     pub const TENANT_BYTES: u64 = 2 << 10;
 
     /// `memory_bytes` is `-m`.
-    pub fn new(memory_bytes: u64, tables: Tables) -> Self {
+    pub fn new(memory_bytes: u64, cores: usize, tables: Tables) -> Self {
         Self {
             threshold: AtomicU64::new(u64::MAX),
             model_threshold: AtomicU64::new(u64::MAX),
             tables: tables.into(),
-            model: Mutex::new(Model::new(memory_bytes)).into(),
+            model: Mutex::new(Model::new(memory_bytes, cores)).into(),
             watchers: Box::default(),
         }
     }

@@ -4,9 +4,9 @@ use windrow_engine::nonblocking::KeySpace;
 
 /// How often a sampler adjusts its interval.
 const PERIOD_US: u64 = 100_000;
-/// The samples a second of all cores together, and the least that one core gets.
+/// The samples a second of all cores together, and the least and the most that one core gets.
 const RATE: u64 = 4000;
-const CORE_RATE_MIN: u64 = 500;
+const CORE_RATES: (u64, u64) = (500, 2000);
 /// Unused samples are saved for this long.
 const SAVED_SECONDS: f64 = 5.0;
 const INTERVAL_MAX: u32 = 1 << 20;
@@ -76,7 +76,7 @@ pub struct Samplers {
 
 impl Samplers {
     pub fn new(cores: usize) -> Self {
-        let rate = (RATE / cores as u64).max(CORE_RATE_MIN) as f64;
+        let rate = (RATE / cores as u64).clamp(CORE_RATES.0, CORE_RATES.1) as f64;
         Self { by_space: Vec::new(), rate, period: 0, in_use: [0; 2] }
     }
 

@@ -7,7 +7,7 @@ mod estimate;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use cache::{Cache, Queues, Slot};
 pub use estimate::HitRatios;
@@ -21,9 +21,12 @@ const SIZES: [f64; 4] = [0.5, 1.0, 2.0, 4.0];
 /// There is one slot for this much of `-m`, within these bounds.
 const MEMORY_BYTES_PER_SLOT: u64 = 8 << 10;
 const SLOTS: (u64, u64) = (3584, 14_336);
-/// The sample is thinned when it has more requests a second than this, after a burst of ten seconds' worth.
-const REQUESTS_PER_SECOND: u32 = 20_000;
-const REQUESTS_SAVED: u32 = 10 * REQUESTS_PER_SECOND;
+/// The sample is thinned when it has more requests a second than this for each core, up to four cores.
+/// Each takes about a microsecond, most of it in cache misses.
+const RATE_PER_CORE: u32 = 6000;
+const RATE_MAX: u32 = 4 * RATE_PER_CORE;
+/// Unused requests are saved, up to this many.
+const REQUESTS_SAVED: u32 = 200_000;
 /// Each request looks at this many slots for items that have expired.
 const SWEPT_SLOTS: usize = 16;
 /// The sample is thinned in order to remember lost keys for this long, but not if a miniature of the
@@ -77,17 +80,20 @@ pub(super) struct Model {
     free: Vec<Slot>,
     slots: HashMap<u64, Slot>,
     caches: [Cache; SIZES.len()],
-    spaces: HashMap<KeySpace, Space>,
+    spaces: BTreeMap<KeySpace, Space>,
     /// The requests since `reviewed_at`.
     requests: u32,
     reviewed_at: u32,
+    rate: u32,
     credit: u32,
     now: u32,
+    /// The sweep's place, and how many slots it has yet to look at in this second.
     swept: usize,
+    unswept: usize,
 }
 
 impl Model {
-    pub fn new(memory_bytes: u64) -> Self {
+    pub fn new(memory_bytes: u64, cores: usize) -> Self {
         let slots = (memory_bytes / MEMORY_BYTES_PER_SLOT).clamp(SLOTS.0, SLOTS.1) as usize;
         // A hash map is full at 7/8 of a power of two.
         let slots = 7 << (slots / 7).ilog2();
@@ -98,12 +104,14 @@ impl Model {
             free: (0..slots as Slot).rev().collect(),
             slots: HashMap::with_capacity(slots),
             caches: SIZES.map(|_| Cache::new(slots)),
-            spaces: HashMap::new(),
+            spaces: BTreeMap::new(),
             requests: 0,
             reviewed_at: 0,
+            rate: (RATE_PER_CORE * cores as u32).min(RATE_MAX),
             credit: REQUESTS_SAVED,
             now: 0,
             swept: 0,
+            unswept: 0,
         }
     }
 
@@ -275,6 +283,8 @@ impl Model {
 
     /// Expired items go before live ones, as in the real cache.
     fn sweep(&mut self) {
+        let Some(unswept) = self.unswept.checked_sub(SWEPT_SLOTS) else { return };
+        self.unswept = unswept;
         self.swept = (self.swept + SWEPT_SLOTS) % self.keys.len();
         for slot in (self.swept..self.swept + SWEPT_SLOTS).map(|slot| slot as Slot) {
             let Key { expires_at, fate, .. } = *self.key(slot);
@@ -286,11 +296,14 @@ impl Model {
 
     /// Leaves a free slot, and credit for a request.
     fn keep_budgets(&mut self, now: u32) {
-        let earned = now.saturating_sub(self.now).saturating_mul(REQUESTS_PER_SECOND);
+        if now > self.now {
+            self.unswept = self.keys.len();
+        }
+        let earned = now.saturating_sub(self.now).saturating_mul(self.rate);
         self.credit = self.credit.saturating_add(earned).min(REQUESTS_SAVED) - 1;
         (self.now, self.requests) = (self.now.max(now), self.requests.saturating_add(1));
         if self.credit == 0 {
-            self.credit = REQUESTS_PER_SECOND;
+            self.credit = self.rate / 2;
             self.thin();
         }
         if self.now - self.reviewed_at >= REVIEW_SECONDS {
@@ -320,7 +333,7 @@ impl Model {
     /// Doubles the sample if it is far within both budgets. Its new keys are unknown, as at a start.
     fn review(&mut self) {
         let seconds = self.now - std::mem::replace(&mut self.reviewed_at, self.now);
-        let is_quiet = std::mem::take(&mut self.requests) / seconds < REQUESTS_PER_SECOND / 8;
+        let is_quiet = std::mem::take(&mut self.requests) / seconds < self.rate / 8;
         let is_wanted = |&(slot, key): &(Slot, &Key)| {
             key.fate != Fate::Unknown
                 && (self.is_held(slot) || self.now - key.used_at < REMEMBERED_SECONDS)

@@ -17,7 +17,7 @@ const ITEMS: u64 = 20_000;
 
 impl Rig {
     fn new() -> Self {
-        Self { model: Model::new(64 << 20), counters: Counters::default(), now: 1 }
+        Self { model: Model::new(64 << 20, 4), counters: Counters::default(), now: 1 }
     }
 
     /// `value` is the seconds left of what is stored or found.
