@@ -14,7 +14,7 @@ use super::small_pages::with_small_pages;
 
 /// Resident tables and code, apart from any controller. The tests hold this against the kernel's
 /// count.
-const RESIDENT_BYTES: usize = 3584 << 10;
+const RESIDENT_BYTES: usize = 4608 << 10;
 /// DPDK's lists of huge pages, which it clears for every NUMA node.
 const NODE_BYTES: usize = 1600 << 10;
 
