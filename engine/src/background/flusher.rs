@@ -278,7 +278,7 @@ impl<'a> Flusher<'a> {
 
         let (superblock, reading) = (&mut self.file.superblock, store.clock().reading(cx.now()));
         superblock.written_at =
-            store.config().served_until_ms.map_or(reading, |ms| reading.backdated(ms));
+            store.config().served_until_ms.map_or(reading, |ms| store.clock().backdated(cx.now(), ms));
         superblock.id_ceiling = drive.ids().next_ceiling(superblock.state == State::Stopped);
         superblock.root = Root::Journal(JournalRoot::clone(&self.journal.root));
         // A new master key reaches the superblock only after the catalog.

@@ -79,14 +79,6 @@ impl Reading {
         Self { store_ms: later(self.store_ms), wall_ms }
     }
 
-    /// What the store's clock, as it now runs, would have read at an earlier wall time.
-    pub fn backdated(self, wall_ms: u64) -> Self {
-        Self {
-            store_ms: self.store_ms.saturating_sub(self.wall_ms.saturating_sub(wall_ms)),
-            wall_ms,
-        }
-    }
-
     /// How long before `now` this reading was taken, or none if the wall clock has gone back since.
     pub fn age(self, now: Now) -> Option<Duration> {
         now.wall_ms.checked_sub(self.wall_ms).map(Duration::from_millis)
@@ -95,6 +87,8 @@ impl Reading {
 
 pub(crate) struct Clock {
     start_monotonic_us: u64,
+    /// The latest time that the run before this one may have reached.
+    pub reached_ms: u64,
     /// What the store's clock and the wall clock read at the start, as far as is known by now.
     start_store_ms: AtomicU64,
     start_wall_ms: AtomicU64,
@@ -108,6 +102,7 @@ impl Clock {
     pub fn new(start: Reading, now: Now) -> Self {
         Self {
             start_monotonic_us: now.monotonic_us,
+            reached_ms: 0,
             start_store_ms: start.store_ms.into(),
             start_wall_ms: start.wall_ms.into(),
             awaits_wall_clock: (is_set(start.wall_ms) && !is_set(now.wall_ms)).into(),
@@ -123,6 +118,14 @@ impl Clock {
         let is_trusted = is_set(now.wall_ms) && !self.awaits_wall_clock.load(Ordering::Relaxed);
         let wall_ms = if is_trusted { now.wall_ms } else { since(&self.start_wall_ms) };
         Reading { store_ms: since(&self.start_store_ms), wall_ms }
+    }
+
+    /// What the clock, as it now runs, would have read at an earlier wall time. That is never before
+    /// what the last run reached, as the wall clock may yet be set back.
+    pub fn backdated(&self, now: Now, wall_ms: u64) -> Reading {
+        let reading = self.reading(now);
+        let store_ms = reading.store_ms.saturating_sub(reading.wall_ms.saturating_sub(wall_ms));
+        Reading { store_ms: store_ms.max(self.reached_ms), wall_ms }
     }
 
     fn elapsed_ms(&self, now: Now) -> u64 {

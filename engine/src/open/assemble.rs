@@ -196,7 +196,11 @@ fn resume_clock(superblocks: &[&Superblock], now: Now) -> Clock {
     let unrecorded_ms = |state| if state == State::Stopped { 0 } else { HEARTBEAT_US / 900 };
     let resumed =
         superblocks.iter().map(|one| one.written_at.resumed(unrecorded_ms(one.state), now));
-    Clock::new(resumed.max_by_key(|reading| reading.store_ms).expect("a store has a drive"), now)
+    let start = resumed.max_by_key(|reading| reading.store_ms).expect("a store has a drive");
+    let reached = |one: &&Superblock| one.written_at.store_ms.saturating_add(unrecorded_ms(one.state));
+    let mut clock = Clock::new(start, now);
+    clock.reached_ms = superblocks.iter().map(reached).max().unwrap_or(0);
+    clock
 }
 
 fn routing(

@@ -197,6 +197,8 @@ impl World {
     pub fn start(&mut self, cut_short: bool) -> Option<Process> {
         let (config, machine) = (self.config(), self.oracle.machine.clone());
         let first = self.counts.requests == 0;
+        // A handover has the drives of the last run, with their clock and their delayed clearing.
+        let may_differ = self.diverged && self.handover.is_none();
         machine.state().instant = true;
         machine.state().fuse = (cut_short && self.random.bool())
             .then(|| self.random.u32(1..12 * config.devices.len() as u32));
@@ -228,7 +230,7 @@ impl World {
         self.oracle.store = Some(store);
         // Diverged drives may have an older clock, which is harmless as none of their items is
         // served.
-        if self.diverged {
+        if may_differ {
             self.oracle.model.seconds = 0;
         }
         let mut process = Process::new(cores, self.random.usize(1..=6));
@@ -246,7 +248,7 @@ impl World {
         }
         // Diverged drives may not know of each other's delayed clearing either, but must now agree
         // on it.
-        if self.diverged {
+        if may_differ {
             let drives = &process.worker().state().drives();
             let at = drives[0].clear_at();
             assert!(drives.iter().all(|drive| drive.clear_at() == at), "only some will be cleared");
