@@ -277,8 +277,10 @@ impl<'a> Flusher<'a> {
         self.file.superblock.copies().iter().for_each(|_| budget.spend(SUPERBLOCK_BYTES));
 
         let (superblock, reading) = (&mut self.file.superblock, store.clock().reading(cx.now()));
-        superblock.written_at =
-            store.config().served_until_ms.map_or(reading, |ms| store.clock().backdated(cx.now(), ms));
+        superblock.written_at = store
+            .config()
+            .served_until_ms
+            .map_or(reading, |ms| store.clock().backdated(cx.now(), ms));
         superblock.id_ceiling = drive.ids().next_ceiling(superblock.state == State::Stopped);
         superblock.root = Root::Journal(JournalRoot::clone(&self.journal.root));
         // A new master key reaches the superblock only after the catalog.

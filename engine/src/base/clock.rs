@@ -180,6 +180,16 @@ mod tests {
     }
 
     #[test]
+    fn a_tool_leaves_the_clock_no_earlier_than_a_crashed_run_may_have_reached() {
+        let (crashed, now) =
+            (Reading { store_ms: TODAY_MS, wall_ms: TODAY_MS }, at(0, TODAY_MS + 9000));
+        let mut clock = Clock::new(crashed.resumed(1000, now), now);
+        clock.reached_ms = TODAY_MS + 1000;
+        let left = clock.backdated(at(5, TODAY_MS + 14_000), TODAY_MS);
+        assert_eq!(left.resumed(0, at(0, TODAY_MS - 60_000)).store_ms, TODAY_MS + 1000);
+    }
+
+    #[test]
     fn a_run_in_1970_costs_only_the_time_that_has_passed() {
         let stopped = Reading { store_ms: TODAY_MS, wall_ms: TODAY_MS };
         let clock = Clock::new(stopped.resumed(0, at(0, 5000)), at(0, 5000));

@@ -197,7 +197,8 @@ fn resume_clock(superblocks: &[&Superblock], now: Now) -> Clock {
     let resumed =
         superblocks.iter().map(|one| one.written_at.resumed(unrecorded_ms(one.state), now));
     let start = resumed.max_by_key(|reading| reading.store_ms).expect("a store has a drive");
-    let reached = |one: &&Superblock| one.written_at.store_ms.saturating_add(unrecorded_ms(one.state));
+    let reached =
+        |one: &&Superblock| one.written_at.store_ms.saturating_add(unrecorded_ms(one.state));
     let mut clock = Clock::new(start, now);
     clock.reached_ms = superblocks.iter().map(reached).max().unwrap_or(0);
     clock

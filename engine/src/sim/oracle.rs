@@ -5,6 +5,7 @@ use super::machine::Machine;
 use super::model::{Model, Version};
 use super::scenario::{Load, Scenario};
 use crate::api::store::Store;
+use crate::format::superblock::{SUPERBLOCK_BYTES, Superblock};
 use crate::ops::refusal::Refusal;
 
 pub(super) struct Oracle {
@@ -71,6 +72,19 @@ impl Oracle {
             self.damage_counted + counted > 0,
             "key {key} was lost to damage that was never counted"
         );
+    }
+
+    /// Damage to a superblock can look as if another program had overwritten it, and the engine then
+    /// gives the drive up.
+    pub fn note_wiped_disks(&self) {
+        let stores = self.store.iter().filter(|_| self.harmed);
+        for drive in stores.flat_map(|store| store.state().drives()).filter(|one| one.has_failed())
+        {
+            let disk =
+                &mut self.machine.state().disks[drive.name().parse::<usize>().expect("a disk")];
+            let mut copy = [0; SUPERBLOCK_BYTES];
+            disk.failed |= disk.read(0, &mut copy).is_err() || Superblock::decode(&copy).is_none();
+        }
     }
 
     /// Checks a request that the device gave no answer to.

@@ -103,6 +103,7 @@ impl Process {
                     sleep.map_or(0, |timeout| now.monotonic_us + timeout.as_micros() as u64);
                 self.wake_clients(actor, oracle);
                 self.follow_clock(oracle);
+                oracle.note_wiped_disks();
             }
         }
     }

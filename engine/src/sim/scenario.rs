@@ -132,7 +132,8 @@ impl Scenario {
             compresses: random.bool(),
             encryption: Encryption::Never,
         };
-        let may_convert = matches!(trouble, Trouble::None | Trouble::Migrations | Clock | Stalls)
+        // The model cannot tell what has expired during a tool's run, once the clock is set back.
+        let may_convert = matches!(trouble, Trouble::None | Trouble::Migrations | Stalls)
             && matches!(load, Load::Light | Load::Half)
             && !crowded;
         scenario.encryption = match random.clone().u8(..4) {
