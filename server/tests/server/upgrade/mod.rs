@@ -182,6 +182,7 @@ fn upgrades_leave_no_descriptor_behind() {
         fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap().count()
     };
     let counts = [(); 6].map(|()| count(&mut server));
-    // Each of the two cores holds one more while it is pinned, which depends on other servers.
-    assert!(counts[5] <= counts[0] + 2, "{counts:?}");
+    // Each of the two cores holds one more while it is pinned, which depends on other servers. A
+    // count may also take in a file that is open for a moment.
+    assert!(counts[3..].iter().any(|&count| count <= counts[0] + 2), "{counts:?}");
 }
