@@ -6,9 +6,10 @@ use crate::base::clock::Expiry;
 use crate::base::hash::KeyHash;
 use crate::base::ids::TenantId;
 use crate::device::io::Io;
+use crate::format::block::BlockHeader;
 use crate::format::journal::{Item, TenantFloor};
 use crate::format::superblock::{Root, State, Superblock};
-use crate::format::{Address, BLOCK_BYTES, Generation, Position, Sequence};
+use crate::format::{Address, BLOCK_BYTES, Generation, Position, Salt, Sequence};
 use crate::log::journal::Journal;
 use crate::state::partition::Touches;
 
@@ -61,6 +62,17 @@ impl Recorded {
             recorded.migrated_at = root.migrated_at;
         }
         recorded
+    }
+
+    /// The header of the latest batch at each address. An earlier one, of any partition, may be from
+    /// before the segment was reclaimed and used again.
+    pub(super) fn batch_headers(&self, salt: Salt) -> BTreeMap<Address, BlockHeader> {
+        let batches = self.partitions.iter().flat_map(|partition| &partition.batches);
+        let mut headers: Vec<_> = batches
+            .filter_map(|(at, bytes)| Some((*at, BlockHeader::decode(bytes, salt, *at)?)))
+            .collect();
+        headers.sort_by_key(|(_, header)| header.identity.generation);
+        headers.into_iter().collect()
     }
 
     /// `partition` is the one that the items are about.
@@ -117,5 +129,40 @@ impl RecordedPartition {
     pub fn unsettled(&self, end: Position) -> impl Iterator<Item = KeyHash> {
         let (position, settled) = &self.settled;
         self.changing.iter().chain(settled.iter().filter(move |_| end < *position)).copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::Stream;
+    use crate::format::block::{HEADER_BYTES, Identity, Layout, Origin, Role};
+
+    #[test]
+    fn a_segment_that_is_used_again_belongs_to_its_latest_batch() {
+        let (salt, address) = (Salt(7), Address(1 << 20));
+        for partitions in [[0, 0], [0, 1], [1, 0]] {
+            let empty = vec![RecordedPartition::default(), RecordedPartition::default()];
+            let mut recorded = Recorded { partitions: empty, ..Recorded::default() };
+            for (partition, generation) in partitions.into_iter().zip(1..) {
+                let identity = Identity {
+                    partition,
+                    stream: Stream::New,
+                    sequence: Sequence(generation),
+                    generation: Generation(generation),
+                    previous_end: 0,
+                    opened_at: 0,
+                    layout: Layout::new(false, BLOCK_BYTES),
+                };
+                let role = Role::Batch { bytes: HEADER_BYTES as u32, origin: Origin::Log };
+                let mut bytes = [0; HEADER_BYTES];
+                let header = BlockHeader { identity, flushed: Position::default(), role };
+                header.encode(salt, address, &mut bytes);
+                let batch = Item::Batch { address, from: 0, bytes: &bytes };
+                recorded.add(&mut partition.into(), batch);
+            }
+            let found = recorded.batch_headers(salt)[&address].identity;
+            assert_eq!((found.partition, found.generation), (partitions[1], Generation(2)));
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! The survey: reads the first and last block headers of every segment, to find which log it
 //! belongs to.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use super::{Recorded, Recovery};
 use crate::device::io::Class;
@@ -31,8 +31,7 @@ pub(super) async fn survey(
 ) -> Vec<Vec<FoundSegment>> {
     let (drive, io) = (cx.drive(), cx.io());
     // A segment's first batch may be only in the journal.
-    let batches = recorded.partitions.iter().flat_map(|partition| &partition.batches);
-    let journaled: BTreeMap<_, _> = batches.map(|(address, bytes)| (*address, bytes)).collect();
+    let journaled = recorded.batch_headers(drive.salt());
     let is_in_journal =
         |id| recorded.journal.iter().any(|journal| journal.root.taken().any(|own| own == id));
     let mut segments = drive.geometry().log_segments().filter(|&id| !is_in_journal(id));
@@ -48,9 +47,7 @@ pub(super) async fn survey(
             ));
         }
         let Some((id, ends)) = reads.pop_front() else { return found };
-        let start = drive.geometry().start(id);
-        let mut latest =
-            journaled.get(&start).and_then(|bytes| BlockHeader::decode(bytes, drive.salt(), start));
+        let mut latest = journaled.get(&drive.geometry().start(id)).copied();
         for (address, ticket) in ends {
             let bytes = ticket.wait().await;
             let header =
