@@ -199,7 +199,7 @@ impl<'a> AccountGuard<'a> {
     fn add_within(&mut self, charge: Charge, quota_bytes: u64) {
         if charge.serial >= self.account.floor() {
             let member = self.member_of(charge);
-            self.state.groups.add(member, quota_bytes);
+            self.state.groups.add(member, quota_bytes, self.tenants.expiry_bins.load(Relaxed));
         }
     }
 
@@ -307,6 +307,7 @@ impl<'a> AccountGuard<'a> {
             self.set_clear_at(Expiry::NEVER);
         }
         self.state.groups.expire(now);
+        self.state.groups.trim_expiries(self.tenants.expiry_bins.load(Relaxed));
     }
 
     /// Deletes the tenant's items, and invalidates its [`KeySpace`](crate::base::ids::KeySpace).

@@ -6,10 +6,15 @@ use serde::{Deserialize, Serialize};
 
 use super::intervals::{Bin, Interval, Intervals};
 use crate::base::clock::Expiry;
+use crate::base::limits::TENANTS_MAX;
 
 /// A new group starts when the newest holds this fraction of the quota, so eviction works in steps
 /// of that size.
 const GROUPS_PER_QUOTA: u64 = 20;
+const GROUPS_MAX: usize = 22;
+/// How many bins of expiry times a group has if the store has all its tenants, and if it has few.
+const EXPIRY_BINS_MIN: usize = 6;
+const EXPIRY_BINS_MAX: usize = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Load {
@@ -28,17 +33,22 @@ impl Load {
 }
 
 impl Bin for Load {
-    const COUNT_MAX: usize = 6;
-
     fn merge(&mut self, other: Self) {
         self.items += other.items;
         self.bytes += other.bytes;
         self.weight += other.weight;
     }
 
-    /// The earlier items would count for that much longer than they live.
-    fn merge_cost(&self, _: &Self, gap: u64) -> u128 {
-        u128::from(self.weight) * u128::from(gap)
+    /// Bins are aligned powers of two, so those of two groups are nested or apart. If they could
+    /// overlap, merging the groups would chain all their bins into one.
+    fn hull(first: u64, last: u64) -> (u64, u64) {
+        let mask = u64::MAX >> (first ^ last).leading_zeros();
+        (first & !mask, last | mask)
+    }
+
+    /// The items would count for that much longer than they live.
+    fn merge_cost(interval: &Interval<Self>, last: u64) -> u128 {
+        u128::from(interval.bin.weight + 1) * u128::from(last - interval.last)
     }
 }
 
@@ -52,16 +62,14 @@ struct AgeGroup {
 }
 
 impl Bin for AgeGroup {
-    const COUNT_MAX: usize = 22;
-
     fn merge(&mut self, other: Self) {
         self.load.merge(other.load);
         self.written_at = self.written_at.max(other.written_at);
         self.expiring.merge(other.expiring);
     }
 
-    fn merge_cost(&self, later: &Self, _: u64) -> u128 {
-        (self.load.weight + later.load.weight).into()
+    fn merge_cost(interval: &Interval<Self>, _: u64) -> u128 {
+        interval.bin.load.weight.into()
     }
 }
 
@@ -82,12 +90,19 @@ pub(super) struct AgeGroups {
 }
 
 impl AgeGroups {
-    pub const MEMORY_BYTES_MAX: usize = (AgeGroup::COUNT_MAX + 1)
-        * (size_of::<Interval<AgeGroup>>() + (Load::COUNT_MAX + 1) * size_of::<Interval<Load>>());
+    /// The most that they take, on average over the tenants that a store could have.
+    pub const MEMORY_BYTES_MAX: usize = (GROUPS_MAX + 1)
+        * (size_of::<Interval<AgeGroup>>() + (EXPIRY_BINS_MIN + 1) * size_of::<Interval<Load>>());
+
+    /// A group's bins of expiry times, if this many tenants share the memory of all.
+    pub fn expiry_bins_for(tenants: usize) -> usize {
+        ((EXPIRY_BINS_MIN + 1) * TENANTS_MAX / tenants.max(1) - 1).min(EXPIRY_BINS_MAX)
+    }
 
     /// Adds an item. Those that recovery finds come in no order, so it gives a `quota_bytes` of 0,
     /// which keeps the newest group from stretching over them.
-    pub fn add(&mut self, Member { serial, expiry, load }: Member, quota_bytes: u64) {
+    pub fn add(&mut self, member: Member, quota_bytes: u64, expiry_bins: usize) {
+        let Member { serial, expiry, load } = member;
         if expiry.has_passed(self.now) {
             return;
         }
@@ -102,6 +117,8 @@ impl AgeGroups {
             let first = newest.map_or(serial, |newest| serial.min(newest.last + 1));
             let bin = AgeGroup { load, ..AgeGroup::default() };
             self.groups.insert(Interval { first, last: serial, bin });
+            self.groups.trim(GROUPS_MAX);
+            self.trim_expiries(expiry_bins);
         } else {
             self.group_of(serial).load.merge(load);
         }
@@ -116,8 +133,13 @@ impl AgeGroups {
                 Some(bin) => bin.merge(load),
                 None => expiring.insert(Interval::at(expiry.0.into(), load)),
             }
+            expiring.trim(expiry_bins);
         }
         self.total.merge(load);
+    }
+
+    pub fn trim_expiries(&mut self, bins: usize) {
+        self.groups.iter_mut().for_each(|group| group.bin.expiring.trim(bins));
     }
 
     /// The age of the youngest item in the oldest group, if that is known.
@@ -182,6 +204,8 @@ impl AgeGroups {
 
 #[cfg(test)]
 mod tests {
+    use std::cmp::Reverse;
+
     use super::*;
 
     #[test]
@@ -203,7 +227,7 @@ mod tests {
                 assert!(dropped.weight < 50_000 / 8);
             }
             held.retain(|member| member.serial >= floor);
-            groups.add(member, 50_000);
+            groups.add(member, 50_000, EXPIRY_BINS_MIN);
             held.push(member);
             let live = held.iter().filter(|member| !member.expiry.has_passed(now));
             let live_weight: u64 = live.map(|member| member.load.weight).sum();
@@ -213,5 +237,30 @@ mod tests {
         let lasting = held.iter().filter(|member| member.expiry == Expiry::NEVER);
         assert_eq!(groups.total.items, lasting.count() as u64);
         assert!(floor > 0);
+    }
+
+    #[test]
+    fn items_whose_expiries_are_spread_over_a_day_overstay_by_a_small_part_of_the_quota() {
+        const QUOTA: u64 = 10_000;
+        for (tenants, overstaying_max) in
+            [(50, QUOTA / 40), (250, QUOTA / 8), (TENANTS_MAX, QUOTA / 2)]
+        {
+            let (mut random, mut groups) = (fastrand::Rng::with_seed(1), AgeGroups::default());
+            let (mut expiries, mut worst) = (std::collections::BinaryHeap::new(), 0);
+            // An item every 5 s, which lives for half a day on average, nearly fills the quota.
+            for (serial, now) in (1..60_000).zip((1000..).step_by(5)) {
+                let expiry = Expiry(now + random.u32(1..86_400));
+                let load = Load { items: 1, bytes: 1, weight: 1 };
+                groups.expire(now);
+                let bins = AgeGroups::expiry_bins_for(tenants);
+                groups.add(Member { serial, expiry, load }, QUOTA, bins);
+                expiries.push(Reverse(expiry.0));
+                while expiries.peek().is_some_and(|&Reverse(at)| Expiry(at).has_passed(now)) {
+                    expiries.pop();
+                }
+                worst = worst.max(groups.total.weight - expiries.len() as u64);
+            }
+            assert!(worst <= overstaying_max, "{worst} with {tenants} tenants");
+        }
     }
 }

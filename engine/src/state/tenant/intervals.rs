@@ -3,14 +3,16 @@
 
 use serde::{Deserialize, Serialize};
 
-pub(super) trait Bin {
-    /// The most bins in one histogram.
-    const COUNT_MAX: usize;
-
+pub(super) trait Bin: Sized {
     fn merge(&mut self, other: Self);
 
-    /// What merging two neighbours would cost. `gap` is how much further the later one reaches.
-    fn merge_cost(&self, later: &Self, gap: u64) -> u128;
+    /// The first and last points of a merged bin that must hold these two.
+    fn hull(first: u64, last: u64) -> (u64, u64) {
+        (first, last)
+    }
+
+    /// What it would cost to merge the interval into one that ends at `last`.
+    fn merge_cost(interval: &Interval<Self>, last: u64) -> u128;
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -52,15 +54,28 @@ impl<T: Bin> Intervals<T> {
         }
         self.0.reserve_exact(1);
         self.0.insert(at, new);
-        if self.0.len() > T::COUNT_MAX {
-            let cost = |&at: &usize| {
-                let (earlier, later) = (&self.0[at], &self.0[at + 1]);
-                earlier.bin.merge_cost(&later.bin, later.last - earlier.last)
-            };
-            let at = (0..T::COUNT_MAX).min_by_key(cost).expect("there are pairs");
+    }
+
+    /// Merges neighbours until `count_max` bins are left, and keeps memory for one more.
+    pub fn trim(&mut self, count_max: usize) {
+        while self.0.len() > count_max {
+            let merges = (0..self.0.len() - 1).filter_map(|at| Some((self.merge_cost(at)?, at)));
+            let (_, at) = merges.min().expect("the smallest hull holds only its pair");
             let later = self.0.remove(at + 1);
-            self.0[at].absorb(later);
+            let merged = &mut self.0[at];
+            (merged.first, merged.last) = T::hull(merged.first, later.last);
+            merged.bin.merge(later.bin);
         }
+        self.0.shrink_to(count_max + 1);
+    }
+
+    /// What merging a bin with the next would cost, unless their hull holds a third.
+    fn merge_cost(&self, at: usize) -> Option<u128> {
+        let pair = &self.0[at..at + 2];
+        let (first, last) = T::hull(pair[0].first, pair[1].last);
+        let is_alone = self.0[..at].last().is_none_or(|before| before.last < first)
+            && self.0.get(at + 2).is_none_or(|after| after.first > last);
+        is_alone.then(|| pair.iter().map(|one| T::merge_cost(one, last)).sum())
     }
 
     pub fn merge(&mut self, other: Self) {

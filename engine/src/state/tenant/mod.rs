@@ -14,11 +14,12 @@ mod intervals;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use account::Account;
 pub use account::Usage;
 pub(crate) use account::{AccountGuard, AccountSnapshot};
+use age_groups::AgeGroups;
 pub(crate) use catalog::Catalog;
 pub(crate) use deferred::{Adjustment, DeferredCharges, Origin};
 use parking_lot::{Mutex, MutexGuard};
@@ -64,6 +65,8 @@ pub(crate) struct Tenants {
     item_bytes_min: u64,
     /// An item is light if its tenant's quota could hold this many like it.
     light_items_min: u64,
+    /// How finely each tenant's expiry times are kept.
+    expiry_bins: AtomicUsize,
     ids: Arc<Ids>,
     /// Whether quotas evict. This is false for an offline tool, which must not evict the records
     /// that it moves.
@@ -100,6 +103,7 @@ impl Tenants {
             quotas_bytes_max,
             item_bytes_min: (quotas_bytes_max * 100).div_ceil(index_entries * INDEX_PERCENT_MAX),
             light_items_min: deferred_max * QUOTA_BYTES_PER_DEFERRED_BYTE,
+            expiry_bins: AtomicUsize::new(0),
             ids,
             enforces,
             are_renewals_paused: AtomicBool::new(false),
@@ -275,6 +279,8 @@ impl Tenants {
 
     /// While a drive is missing the quotas may not fit, and then each shrinks in proportion.
     fn apply_quotas(&self, catalog: &Catalog) {
+        let expiry_bins = AgeGroups::expiry_bins_for(catalog.entries.len());
+        self.expiry_bins.store(expiry_bins, Ordering::Relaxed);
         let whole = u128::from(catalog.quotas_bytes().max(self.quotas_bytes_max));
         for (id, entry) in &catalog.entries {
             let share = u128::from(entry.quota_bytes) * u128::from(self.quotas_bytes_max) / whole;
