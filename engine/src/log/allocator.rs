@@ -118,6 +118,12 @@ impl SegmentAllocator {
         target.is_in(self.segments.get(id.0 as usize)?.generation()).then_some(id)
     }
 
+    /// Whether the record that a note names will still be there when this segment is freed. Segments
+    /// are told apart by address, as two may agree in the half of the generation that a note has.
+    pub fn outlasts(&self, target: Target, segment: &Codec) -> bool {
+        self.segment_of(target).is_some_and(|id| self.geometry.start(id) != segment.start)
+    }
+
     /// The bytes of expired items that have left the index, in all segments that are in use.
     pub fn expired_bytes(&self) -> u64 {
         self.expired_bytes.load(Ordering::Relaxed)
@@ -257,5 +263,43 @@ impl SegmentAllocator {
             Purpose::Delete => self.reserve - 1,
             Purpose::Reclaim => 0,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::clock::{Now, Reading};
+    use crate::base::doorbell::Doorbell;
+    use crate::base::ids::Ids;
+    use crate::format::block::Layout;
+    use crate::format::{BLOCK_BYTES, Sequence};
+    use crate::log::group_commit::GroupCommit;
+
+    #[test]
+    fn a_record_outlasts_a_segment_that_is_four_billion_ids_younger() {
+        let group_commit = GroupCommit::new(Arc::new(Doorbell::new().unwrap()));
+        let ids = IdLease::new(Arc::new(Ids::resume(0, None)), Arc::new(group_commit));
+        let clock = Clock::new(Reading { store_ms: 0, wall_ms: 0 }, Now::read());
+        let geometry = Geometry::for_size(Geometry::SIZE_BYTES_MIN).unwrap();
+        let allocator = SegmentAllocator::new(Salt(1), geometry, Arc::new(ids), Arc::new(clock));
+        let [old, young] = [(1, 7), (2, 7 + (1 << 32))].map(|(number, generation)| {
+            let identity = Identity {
+                partition: 0,
+                stream: Stream::New,
+                sequence: Sequence(number.into()),
+                generation: Generation(generation),
+                previous_end: 0,
+                opened_at: 0,
+                layout: Layout::new(false, BLOCK_BYTES),
+            };
+            allocator.segment(SegmentId(number)).begin(&identity, 0, 0);
+            allocator.codec(SegmentId(number), identity)
+        });
+        let target = allocator.record_at(old.start.plus(64)).into();
+        assert!(allocator.outlasts(target, &young));
+        assert!(!allocator.outlasts(target, &old));
+        allocator.forget(SegmentId(1));
+        assert!(!allocator.outlasts(target, &young));
     }
 }

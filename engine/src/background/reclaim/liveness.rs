@@ -49,8 +49,7 @@ impl<'a> Liveness<'a> {
         let note @ Note::Tombstone { target, .. } = Note::of(entry, &self.codec)? else {
             return None;
         };
-        let is_needed = self.cx.drive().allocator().segment_of(target).is_some()
-            && !target.is_in(self.codec.identity.generation);
+        let is_needed = self.cx.drive().allocator().outlasts(target, &self.codec);
         (is_needed && !is_enabled(Failpoint::TombstoneDroppedEarly)).then_some(note)
     }
 
