@@ -166,7 +166,7 @@ impl<'a> Flusher<'a> {
         };
         if round.superblock {
             // Read before the partitions: a clearing that is no longer pending has emptied them.
-            self.file.superblock.clear_at = drive.clear_at();
+            self.file.superblock.clear_at = drive.settled_clear_at();
         }
         let scope_of = |number: usize| match round.partitions >> number & 1 {
             1 => Some(Scope::Changes),

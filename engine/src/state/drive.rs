@@ -242,6 +242,12 @@ impl Drive {
         Expiry(self.clear_at.load(Ordering::Acquire))
     }
 
+    /// Like [`Self::clear_at`], but waits for a clearing that another core is in the middle of.
+    pub fn settled_clear_at(&self) -> Expiry {
+        let _one_at_a_time = self.clearing.lock();
+        self.clear_at()
+    }
+
     /// Empties the drive at `at`, in place of any clearing that is pending. Returns the commit round
     /// that makes this durable.
     pub fn clear(&self, at: Expiry, clock: &Clock) -> u64 {
@@ -264,6 +270,9 @@ impl Drive {
 
     fn clear_locked(&self, mut at: Expiry, now: u32) -> u64 {
         if at.has_passed(now) {
+            // Other cores change keys meanwhile. Their replies must wait for the superblock too, or
+            // a recovery would carry out a delayed clearing again.
+            self.group_commit.ask_for_superblock();
             self.partitions.iter().for_each(|partition| partition.lock().clear());
             at = Expiry::NEVER;
         }
