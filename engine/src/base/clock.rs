@@ -4,7 +4,7 @@
 //! rate, and across a restart moves on by the wall clock's difference, but never back. A wall
 //! clock that is not set, as when a host boots into 1970, is ignored until it is.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -92,20 +92,22 @@ pub(crate) struct Clock {
     /// What the store's clock and the wall clock read at the start, as far as is known by now.
     start_store_ms: AtomicU64,
     start_wall_ms: AtomicU64,
-    /// The wall clock has not been set since the start, so the outage before it is not counted yet.
-    awaits_wall_clock: AtomicBool,
+    /// Until the wall clock is set, its last known time, from which the outage has yet to be
+    /// counted. Otherwise 0.
+    uncounted_since_ms: AtomicU64,
     /// Shared, so that an item that one core has seen expire has expired for all.
     seconds: AtomicU32,
 }
 
 impl Clock {
     pub fn new(start: Reading, now: Now) -> Self {
+        let awaits_wall_clock = is_set(start.wall_ms) && !is_set(now.wall_ms);
         Self {
             start_monotonic_us: now.monotonic_us,
             reached_ms: 0,
             start_store_ms: start.store_ms.into(),
             start_wall_ms: start.wall_ms.into(),
-            awaits_wall_clock: (is_set(start.wall_ms) && !is_set(now.wall_ms)).into(),
+            uncounted_since_ms: if awaits_wall_clock { start.wall_ms } else { 0 }.into(),
             seconds: whole_seconds(start.store_ms).into(),
         }
     }
@@ -115,7 +117,8 @@ impl Clock {
         let since = |start_ms: &AtomicU64| {
             start_ms.load(Ordering::Relaxed).saturating_add(self.elapsed_ms(now))
         };
-        let is_trusted = is_set(now.wall_ms) && !self.awaits_wall_clock.load(Ordering::Relaxed);
+        let is_trusted =
+            is_set(now.wall_ms) && self.uncounted_since_ms.load(Ordering::Relaxed) == 0;
         let wall_ms = if is_trusted { now.wall_ms } else { since(&self.start_wall_ms) };
         Reading { store_ms: since(&self.start_store_ms), wall_ms }
     }
@@ -134,9 +137,8 @@ impl Clock {
 
     fn follow_wall_clock(&self, now: Now) {
         let start_wall_ms = now.wall_ms.saturating_sub(self.elapsed_ms(now));
-        if self.awaits_wall_clock.swap(false, Ordering::Relaxed) {
-            let outage_ms =
-                start_wall_ms.saturating_sub(self.start_wall_ms.load(Ordering::Relaxed));
+        if let since_ms @ 1.. = self.uncounted_since_ms.swap(0, Ordering::Relaxed) {
+            let outage_ms = start_wall_ms.saturating_sub(since_ms);
             self.start_store_ms.fetch_add(outage_ms, Ordering::Relaxed);
         }
         self.start_wall_ms.store(start_wall_ms, Ordering::Relaxed);
