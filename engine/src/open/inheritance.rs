@@ -29,7 +29,7 @@ use crate::state::tenant::AccountSnapshot;
 
 /// A program that finds another layout rebuilds the index. It must rise with any change to how a
 /// table places its entries, or to what a [`Snapshot`] holds or means.
-const SNAPSHOT_LAYOUT: u8 = 2;
+const SNAPSHOT_LAYOUT: u8 = 3;
 
 /// A store that has been stopped, on its way to another program.
 #[derive(Debug)]

@@ -2,6 +2,7 @@
 
 mod clock;
 mod cores;
+mod large;
 mod marks;
 mod reserved;
 mod room;

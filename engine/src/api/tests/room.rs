@@ -1,18 +1,16 @@
 //! What makes room, and what may be refused or evicted for lack of it.
 
+use super::large::CHUNK;
 use super::{HOUR, Machine, Running, TODAY};
 use crate::base::clock::Expiry;
 use crate::base::device_spec::DeviceSpec;
 use crate::base::ids::KeySpace;
-use crate::format::manifest::CHUNK_BYTES;
 use crate::ops::barrier::Barrier;
 use crate::ops::commit::{Attributes, Body, Change};
-use crate::ops::large::Upload;
 use crate::ops::refusal::Refusal;
 
 /// A hundred such values take 1% of the device.
 const VALUE: &[u8] = &[7; 1610];
-const CHUNK: &[u8] = &[7; CHUNK_BYTES];
 
 impl Running<'_> {
     fn fill(&mut self, name: &str, count: u32, expiry: Expiry) {
@@ -31,20 +29,6 @@ impl Running<'_> {
 
     fn wait_for(&mut self, expiry: Expiry) {
         self.wait(self.worker.seconds_left(expiry).unwrap().into());
-    }
-
-    /// Begins a value of two chunks for a key, and uploads the first.
-    fn begin_large(&mut self, key: &str) -> Result<Upload, Refusal> {
-        let lookup = self.find(key);
-        let mut upload =
-            self.insist(|worker| worker.begin_replacement(&lookup, 2 * CHUNK.len() as u64))?;
-        self.insist(|worker| worker.upload(&mut upload, CHUNK)).unwrap();
-        Ok(upload)
-    }
-
-    fn finish_large(&mut self, key: &str, mut upload: Upload) -> Result<u64, Refusal> {
-        self.insist(|worker| worker.upload(&mut upload, CHUNK)).unwrap();
-        self.change(key, Change::Store(Attributes::new(0, Expiry::NEVER), Body::Upload(&upload)))
     }
 }
 

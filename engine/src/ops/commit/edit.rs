@@ -194,7 +194,7 @@ impl<'a> Edit<'a> {
     /// lookup saw.
     fn check_tenant(&self) -> Result<(), Refusal> {
         let space = self.lookup.space();
-        let tenants = self.cx.store().tenants().filter(|_| !self.lookup.is_reserved());
+        let tenants = self.cx.store().tenants().filter(|_| self.lookup.is_of_a_client());
         let Some(tenants) = tenants else { return Ok(()) };
         let seen = self.lookup.found().filter(|_| self.lookup.item().is_some());
         if !tenants.is_current(space) {

@@ -11,6 +11,8 @@ use crate::base::hash::KeyHash;
 use crate::device::io::Class;
 use crate::format::manifest::CHUNK_BYTES;
 use crate::log::contents::Want;
+use crate::ops::barrier::Barrier;
+use crate::ops::commit::{Change, commit};
 use crate::ops::item::Value;
 use crate::ops::lookup::{Lookup, Target};
 use crate::state::context::DriveContext;
@@ -34,6 +36,8 @@ pub struct LargeReader {
     depth: usize,
     retries: u8,
     pinned: Option<Pinned>,
+    /// The lookup of its manifest, once a chunk is known to be lost.
+    manifest: Option<Box<Lookup>>,
 }
 
 impl LargeReader {
@@ -44,7 +48,16 @@ impl LargeReader {
     /// reader's reads finishes.
     pub fn new(large: Large, token: u64) -> Self {
         let (unstarted, started) = (0..large.chunks.count(), VecDeque::new());
-        Self { large, token, unstarted, started, depth: READ_AHEAD, retries: 0, pinned: None }
+        Self {
+            large,
+            token,
+            unstarted,
+            started,
+            depth: READ_AHEAD,
+            retries: 0,
+            pinned: None,
+            manifest: None,
+        }
     }
 
     /// Leaves out the [`Upload::kept_bytes`](super::Upload::kept_bytes) of an append.
@@ -123,6 +136,9 @@ impl LargeReader {
     pub(crate) fn chunk(&mut self, cx: &DriveContext) -> Poll<Result<&[u8], Lost>> {
         let (hash, class) = (self.large.hash, Class::Client { token: self.token });
         let chunks = self.large.chunks;
+        if self.manifest.is_some() {
+            return self.give_up(cx).map(Err);
+        }
         self.pin(cx);
         let numbers = self.unstarted.by_ref().take(self.depth.saturating_sub(self.started.len()));
         for id in numbers.map(|number| chunks.id(number)) {
@@ -130,8 +146,8 @@ impl LargeReader {
             lookup.start(cx);
             self.started.push_back(lookup);
         }
-        let Some(lookup) = self.started.front_mut() else { return Poll::Ready(Ok(&[])) };
         loop {
+            let Some(lookup) = self.started.front_mut() else { return Poll::Ready(Ok(&[])) };
             if !lookup.resolve(cx, &[]) {
                 return Poll::Pending;
             } else if lookup.item().is_some() {
@@ -142,14 +158,35 @@ impl LargeReader {
                 // Dropping the chunk makes the item a miss, instead of failing every reader
                 // halfway.
                 lookup.drop_damaged_chunk(cx);
-                return Poll::Ready(Err(Lost::ForGood));
+                return self.give_up(cx).map(Err);
             }
             self.retries += 1;
             lookup.restart();
         }
-        let Some(Value::Bytes(bytes)) = lookup.item().map(|item| item.value) else {
+        let Some(Value::Bytes(bytes)) = self.started[0].item().map(|item| item.value) else {
             unreachable!("a chunk is one record");
         };
         Poll::Ready(Ok(bytes))
+    }
+
+    /// Deletes the item if it still seems whole, as it does when another entry of the index has the
+    /// lost chunk's tag.
+    fn give_up(&mut self, cx: &DriveContext) -> Poll<Lost> {
+        let Large { hash, chunks } = self.large;
+        // The other chunks give their read buffers up.
+        self.unstarted.start -= self.started.drain(..).count() as u64;
+        if cx.drive().partition(hash).has_chunks(hash, &chunks) {
+            let class = Class::Client { token: self.token };
+            let new = || Box::new(Lookup::new(hash, Target::Hash, Want::Header, class));
+            let lookup = self.manifest.get_or_insert_with(new);
+            if !lookup.resolve(cx, &[]) {
+                return Poll::Pending;
+            }
+            if lookup.found().is_some_and(|found| found.chunks == Some(chunks)) {
+                // If the log is busy, the next reader tries again.
+                let _ = commit(cx, lookup, &[], Change::Delete, &mut Barrier::default());
+            }
+        }
+        Poll::Ready(Lost::ForGood)
     }
 }

@@ -19,6 +19,9 @@ use crate::state::live_data::Charge;
 use crate::state::partition::{Pin, Removal, Use};
 use crate::state::tenant::Origin;
 
+/// Nearly every match of a tag is by chance, and a value of very many chunks seldom has none.
+const ID_RETRIES_MAX: usize = 4;
+
 /// The item whose place an upload is meant to take.
 #[derive(Clone, Copy)]
 pub(crate) struct Replacing<'a> {
@@ -152,7 +155,7 @@ impl Upload {
             replacing.map_or(0, |old| 1 + old.found.chunks.map_or(0, |old| old.count()));
         let entries = 1 + Chunks::count_for(value_bytes);
         check_index_room(cx, &mut guard, entries.saturating_sub(old_entries))?;
-        let first_id = drive.ids().take(Chunks::count_for(fresh_bytes));
+        let first_id = take_ids(cx, hash, Chunks::count_for(fresh_bytes));
         let first_id = first_id.ok_or_else(|| request_room(cx, Purpose::Reclaim))?;
         let chunks = match base {
             Some(base) => base.extended(first_id, value_bytes),
@@ -245,6 +248,21 @@ impl Upload {
     pub(crate) fn has_lost_chunk(&self) -> bool {
         !self.pinned.partition().has_chunks(self.large.hash, &self.large.chunks)
     }
+}
+
+/// The first id for `count` new chunks of a key. Recovery tells a key's chunks apart by the low half
+/// of their ids, so those that may repeat an indexed chunk's are passed over.
+fn take_ids(cx: &DriveContext, hash: KeyHash, count: u64) -> Option<u64> {
+    let index = cx.drive().partition(hash).index();
+    let may_repeat = |id| index.search(hash.of_chunk(id), |_, _| Some(())).is_some();
+    let mut first = cx.drive().ids().take(count)?;
+    for _ in 0..ID_RETRIES_MAX {
+        if !(first..first + count).any(may_repeat) {
+            break;
+        }
+        first = cx.drive().ids().take(count)?;
+    }
+    Some(first)
 }
 
 /// In a store that does not evict: by how much a value will grow the live data, and how much more

@@ -337,6 +337,12 @@ impl Lookup {
         self.space().id == KeySpace::RESERVED.id
     }
 
+    /// Whether it is after a client's key, and not one of the store's or the caller's own.
+    #[inline]
+    pub(crate) fn is_of_a_client(&self) -> bool {
+        matches!(self.target, Target::Key { .. }) && !self.is_reserved()
+    }
+
     /// The token by which a client is told to resolve the lookup again.
     pub(crate) fn token(&self) -> Option<u64> {
         match self.class {
