@@ -116,11 +116,16 @@ impl Answering {
             let next = if at.page == tail.page {
                 add(Some(&tail.bytes))
             } else {
+                // A page that has just been sealed may not have reached the store.
+                let may_be_coming = at.page >= tail.durable.page;
                 drop(tail);
                 let add = |bytes: Option<&[u8]>| add(bytes.and_then(decode_page).map(|it| it.1));
                 let Poll::Ready(next) = reader.read(reading, Key::Page(at.page), add) else {
                     return Err(Wait::Read);
                 };
+                if next.is_none() && may_be_coming && Some(at) == self.question.from {
+                    return Err(Wait::Record);
+                }
                 next
             };
             // A page that does not fit, or is missing, is the first of the next answer.
@@ -130,5 +135,43 @@ impl Answering {
             *end = next;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use windrow_engine::nonblocking::{Events, Now, Store};
+    use windrow_engine::{Config, DeviceSpec, Durability};
+
+    use super::*;
+    use crate::catch_up::{Secret, Settings};
+
+    #[test]
+    fn a_page_is_not_reported_lost_while_it_is_on_its_way_to_the_store() {
+        let folder = tempfile::tempdir().unwrap();
+        let device = DeviceSpec::path(folder.path().join("store"), Some(16 << 20));
+        let (store, mut workers) = Store::open(&Config::new(vec![device])).unwrap();
+        let doorbells = vec![workers[0].doorbell()];
+        let mut worker = workers.remove(0).start();
+        while !worker.is_ready() {
+            worker.poll(Now::read(), &mut Events::default());
+        }
+        let (secret, started) = (Secret::load(None).unwrap(), Instant::now());
+        let settings = Settings { secret, drops: true, durability: Durability::Always, started };
+        let catch_up = CatchUp::new(settings, &store, Vec::new(), doorbells, None);
+        {
+            let tail = &mut *catch_up.record.tail();
+            (tail.id, tail.page, tail.durable) = (1, 1, Position { page: 0, offset: 30 });
+        }
+        let from = Some(Position { page: 0, offset: 10 });
+        let question = Question { from, wants_all: false, wants_sightings: false };
+        let mut answering = Answering::new(&catch_up, question, 0, 0);
+        assert!(matches!(answering.poll(&catch_up, (&worker, 0), 0, || true), Err(Wait::Record)));
+
+        catch_up.record.finish_round(1, Position::start_of(1));
+        assert!(answering.poll(&catch_up, (&worker, 0), 0, || true).is_ok());
+        assert_eq!(answering.end, None);
     }
 }

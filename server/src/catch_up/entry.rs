@@ -19,6 +19,11 @@ pub enum Kind {
     Return,
 }
 
+impl Kind {
+    /// It has no time, so that it stays due even if the node's clock is set back.
+    pub const FLUSH_NOW: Self = Self::Flush { due: 0 };
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry<'a> {
     pub kind: Kind,

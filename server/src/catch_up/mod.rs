@@ -54,6 +54,7 @@ pub use secret::{Handshake, Role, Secret};
 use signals::Signals;
 use windrow_engine::Durability;
 use windrow_engine::nonblocking::{Doorbell, Now, Store};
+use windrow_engine::tenants::TENANTS_MAX;
 
 /// A node that has not run for this long may have been given up by its clients.
 pub const PAUSE: Duration = Duration::from_millis(400);
@@ -178,6 +179,11 @@ impl CatchUp {
         self.peers().begin_outage(outage);
     }
 
+    /// Notes that a core has kept no client waiting up to this time. Call it more often than [`PAUSE`].
+    pub fn note_prompt(&self, core: usize, until_us: u64) {
+        self.signals.note_prompt(core, until_us);
+    }
+
     pub fn set_nodes(&self, nodes: Vec<Node>) {
         self.peers().set_nodes(nodes);
     }
@@ -202,8 +208,8 @@ impl CatchUp {
         // While all peers are in contact, an absent key is no sign that this node is a stand-in.
         entry.was_absent &= is_apart;
         self.record.add(core, &entry);
-        if matches!(entry.kind, Kind::Flush { due } if due <= unix_seconds()) {
-            lock(&self.flushed_at_us).insert(entry.tenant.into(), now_us());
+        if entry.kind == Kind::FLUSH_NOW {
+            self.note_flush(entry.tenant);
         }
         match (self.durability, change.fingerprint) {
             (Durability::Shutdown, _) => 0,
@@ -212,6 +218,14 @@ impl CatchUp {
             (Durability::Periodic, _) if !change.is_invalidation => 0,
             (_, Some(key)) => self.record.ask_unless_recent(core, (key, entry.kind), change.now_us),
         }
+    }
+
+    /// The oldest name makes way, as deleted tenants leave theirs. At worst a flush is then repeated.
+    fn note_flush(&self, tenant: &[u8]) {
+        let flushed = &mut *lock(&self.flushed_at_us);
+        flushed.insert(tenant.into(), now_us());
+        let oldest_us = flushed.values().copied().min().filter(|_| flushed.len() > TENANTS_MAX);
+        flushed.retain(|_, at_us| Some(*at_us) != oldest_us);
     }
 
     /// Records that an operator has flushed a tenant. It blocks until that is durable, so a core must
@@ -223,7 +237,7 @@ impl CatchUp {
             }
         };
         await_that(&|| self.has_room(0));
-        let (kind, tenant) = (Kind::Flush { due: unix_seconds() }, tenant.as_bytes());
+        let (kind, tenant) = (Kind::FLUSH_NOW, tenant.as_bytes());
         let change = Change { fingerprint: None, is_invalidation: true, now_us: now_us() };
         let round = self.record(0, Entry { kind, tenant, key: &[], was_absent: false }, change);
         await_that(&|| self.finished_round() >= round);

@@ -198,11 +198,12 @@ impl Peer {
         }
     }
 
-    /// Takes what an earlier run knew, or what was known under another name.
-    pub fn restore(&mut self, saved: &SavedPeer) {
+    /// Takes what an earlier run knew, or what was known under another name. A store that now
+    /// `drops` nothing owes nothing either.
+    pub fn restore(&mut self, saved: &SavedPeer, drops: bool) {
         (self.known, self.down_us) = (saved.known, (!saved.is_awaited).then_some(0));
         self.restart_at(saved.since);
-        if saved.duty == Duty::Backlog && saved.is_awaited {
+        if drops && saved.duty == Duty::Backlog && saved.is_awaited {
             (self.duty, self.is_awaited) = (Duty::Backlog, true);
         }
     }

@@ -115,6 +115,11 @@ impl Recorder {
         matches!(self.phase, Phase::Closed)
     }
 
+    /// Since when it has waited for the flush that it has asked for longest.
+    pub fn waits_since_us(&self) -> Option<u64> {
+        self.rounds.front()?.hastened_us
+    }
+
     /// Whether it waits for reclaim.
     pub fn lacks_room(&self) -> bool {
         self.writer.lacks_room

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
 use tokio::sync::watch;
 use windrow_engine::nonblocking::Doorbell;
 
-use super::now_us;
+use super::{PAUSE, now_us};
 
 /// A peer that follows the record asks again well within this time, or else is out of contact.
 const FOLLOWED_US: u64 = 2_000_000;
@@ -56,6 +56,8 @@ pub(super) struct Signals {
     nodes: AtomicUsize,
     /// The links ask again at once if they have not asked since this time.
     demand: watch::Sender<u64>,
+    /// For each core, a time up to which it is known to have answered its clients promptly.
+    prompt_us: Box<[AtomicU64]>,
     doorbells: Vec<Arc<Doorbell>>,
 }
 
@@ -75,6 +77,7 @@ impl Signals {
             has_news: AtomicBool::new(false),
             nodes: AtomicUsize::new(0),
             demand: watch::Sender::new(0),
+            prompt_us: doorbells.iter().map(|_| AtomicU64::new(0)).collect(),
             doorbells,
         }
     }
@@ -156,6 +159,17 @@ impl Signals {
 
     pub fn note_served(&self, now_us: u64) {
         self.served_us.store(now_us, Relaxed);
+    }
+
+    pub fn note_prompt(&self, core: usize, until_us: u64) {
+        self.prompt_us[core].store(until_us, SeqCst);
+    }
+
+    /// Whether a core or its drive may be keeping clients waiting. That is noted as an outage only
+    /// once it is over.
+    pub fn may_be_in_outage(&self, now_us: u64) -> bool {
+        let since_us = now_us.saturating_sub(PAUSE.as_micros() as u64);
+        self.prompt_us.iter().any(|until_us| until_us.load(SeqCst) < since_us)
     }
 
     pub fn progress(&self) -> u64 {

@@ -41,7 +41,10 @@ impl Call<'_, '_> {
                 }
             }
             (Command::FlushAll { delay: Some(delay) }, _) if self.cx.instance.limits.may_flush => {
-                Kind::Flush { due: due(seconds_left(delay).unwrap_or(0)) }
+                match seconds_left(delay) {
+                    None | Some(0) => Kind::FLUSH_NOW,
+                    Some(seconds) => Kind::Flush { due: due(seconds) },
+                }
             }
             _ => return,
         };

@@ -22,6 +22,8 @@ pub(super) struct Watch {
     running_us: Option<u64>,
     progress: u64,
     ticked_us: u64,
+    /// When the core last said that it keeps no client waiting.
+    noted_us: u64,
     work: Work,
 }
 
@@ -64,6 +66,14 @@ impl<N: Net> Core<'_, N> {
         // This core's own sleep may have been the pause.
         self.may_serve(self.now_us.max(self.watch.running_us.unwrap_or(0)));
         let (watch, progress) = (&mut self.watch, catch_up.progress());
+        if self.now_us >= watch.noted_us + TICK.as_micros() as u64 {
+            let waits_since_us = match &watch.work {
+                Work::Recording(both) => both.0.waits_since_us(),
+                _ => None,
+            };
+            catch_up.note_prompt(self.number, waits_since_us.unwrap_or(self.now_us));
+            watch.noted_us = self.now_us;
+        }
         if progress != watch.progress || self.now_us >= watch.ticked_us + TICK.as_micros() as u64 {
             (watch.progress, watch.ticked_us) = (progress, self.now_us);
             let has_waiters = !self.await_engine.is_empty();

@@ -139,7 +139,7 @@ impl Peers {
         let peer = self.list.get_mut(&id).filter(|peer| peer.contact != Contact::Myself)?;
         let is_same = |saved: &SavedPeer| saved.known.is_some_and(|it| it.record == sender.record);
         if let Some(at) = self.former.iter().position(is_same).filter(|_| peer.known.is_none()) {
-            peer.restore(&self.former.remove(at)?);
+            peer.restore(&self.former.remove(at)?, self.drops);
         }
         let (known, contact) = (peer.known, std::mem::replace(&mut peer.contact, Contact::Linked));
         let is_upgraded =
@@ -248,7 +248,10 @@ impl Peers {
                 (peer.duty, peer.until_us) = (Duty::Grace, now_us + GRACE_US);
                 self.signals.note_news();
             }
-            peer.sample(peer.cursor, older_than.clone(), now_us);
+            // The links go on while a core or a drive hangs, and must keep the way back to its start.
+            if !self.signals.may_be_in_outage(now_us) {
+                peer.sample(peer.cursor, older_than.clone(), now_us);
+            }
             (peer.asked_us, peer.older_than) = (asked.at_us, older_than);
         }
         let may_end = peer.deferred.is_none() && (is_at_end || peer.duty == Duty::StandIn);

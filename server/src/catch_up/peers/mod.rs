@@ -113,7 +113,7 @@ impl Peers {
                 self.remember(saved.clone());
                 continue;
             };
-            peer.restore(saved);
+            peer.restore(saved, self.drops);
             if goes_on && saved.is_lost {
                 peer.contact = Contact::Lost { at_us: 0, is_silent: false };
             }

@@ -1,4 +1,4 @@
-//! An upgrade in place, as the node itself and its peers see it.
+//! Upgrades in place, stalls and changed flags, as the node itself and its peers see them.
 
 use windrow_engine::{Config, DeviceSpec};
 
@@ -17,10 +17,14 @@ fn node() -> Node {
 
 /// A node that has one peer, and had this duty towards it when it stopped.
 fn reopened(duty: Duty, paused: Option<Duration>) -> Peers {
+    reopened_as(true, duty, paused)
+}
+
+fn reopened_as(drops: bool, duty: Duty, paused: Option<Duration>) -> Peers {
     let folder = tempfile::tempdir().unwrap();
     let config = Config::new(vec![DeviceSpec::path(folder.path().join("store"), Some(16 << 20))]);
     let (store, workers) = Store::open(&config).unwrap();
-    let mut peers = Peers::new(store, Arc::new(Signals::new(vec![workers[0].doorbell()])), true);
+    let mut peers = Peers::new(store, Arc::new(Signals::new(vec![workers[0].doorbell()])), drops);
     peers.set_nodes(vec![node()]);
     let (id, known) = (node().id(), Some(PEER));
     let saved = SavedPeer { id, known, since: SINCE, is_awaited: true, is_lost: false, duty };
@@ -67,4 +71,23 @@ fn a_peer_that_closes_its_link_was_cut_off_unless_it_is_a_new_process() {
         assert_eq!(hear_from(&mut peers, process), was_cut_off.then_some(SINCE));
         assert_eq!(peers.is_hiding, was_cut_off);
     }
+}
+
+#[test]
+fn a_cache_that_has_become_a_store_owes_no_backlog() {
+    let mut peers = reopened_as(false, Duty::Backlog, None);
+    assert_eq!(hear_from(&mut peers, 1), None);
+}
+
+#[test]
+fn a_stall_is_caught_up_with_from_its_start_however_long_it_lasts() {
+    let (mut stalled, mut prompt) = (reopened(Duty::None, SHORT), reopened(Duty::None, SHORT));
+    let began_us = now_us();
+    while prompt.saved().1[0].since == SINCE {
+        prompt.signals.note_prompt(0, now_us());
+        [&mut stalled, &mut prompt].into_iter().for_each(|peers| _ = hear_from(peers, 1));
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    stalled.begin_outage(Outage::Stall { began_us });
+    assert_eq!(stalled.ask(node().id()).unwrap().question.from, Some(SINCE));
 }
