@@ -58,7 +58,7 @@ spec:
       containers:
         - name: windrow
           # Build it from the Dockerfile, and name it as your registry has it.
-          image: windrow:0.1.0
+          image: windrow:0.2.0
           args:
             - --memory-limit=1024
             - --threads=2

@@ -31,6 +31,7 @@ fn the_package_is_whole_and_serves_with_its_own_flags() {
     assert_eq!(shell(&setup, "cat DEBIAN/conffiles"), "/etc/windrow.conf\n");
     shell(&setup, "md5sum --quiet --check DEBIAN/md5sums");
     shell(&setup, "grep -q '^rustls v.*: .*Apache-2.0' usr/share/doc/windrow/libraries");
+    shell(&setup, "test -f usr/share/doc/windrow/deploy/monitoring/alerts.yml");
 
     check_manual(&setup);
     check_completions(&setup);
