@@ -70,7 +70,12 @@ fn reach_with_each() -> Option<()> {
         output_of(command.current_dir(setup.path("")))
     };
 
-    run(python("django, pylibmc", "hosted.py")?.args([&port, &certified.1, password]));
+    run(python("django, pylibmc", "hosted.py")?.args([
+        &port,
+        &certified.1,
+        &anonymous.1,
+        password,
+    ]));
     let has_libraries = succeeds(installed("ruby")?.args(["-e", "require 'dalli'"]))
         && succeeds(installed("php")?.args(["--ri", "memcached"]))
         && Path::new(SPYMEMCACHED).exists();
