@@ -38,6 +38,7 @@ fn a_node_that_was_down_all_along_is_not_waited_for_unless_another_has_seen_it()
     await_only(&mut fleet.node(1).client(), "untouched", "untouched");
 
     fleet.kill(1);
+    await_stat(&mut fleet, 2, "peers_in_contact", 0);
     fleet.start(3, "");
     await_stat(&mut fleet, 2, "peers_in_contact", 1);
     delete_on(&mut fleet, 3, "deleted");
