@@ -155,7 +155,7 @@ const REFUSED_AS_DAMAGED: &str = "--accept-damage";
 
 #[test]
 fn every_failpoint_is_caught_by_its_own_check() {
-    for (failpoint, words, suits) in CAUGHT_BY {
+    let check = |(failpoint, words, suits): (Failpoint, &str, Suits)| {
         ENABLED.set(Some(failpoint));
         let is_caught = |&seed: &u64| run(seed).is_err_and(|failure| failure.contains(words));
         let seeds = (0..).filter(|&seed| suits(&Scenario::draw(&mut Rng::with_seed(seed))));
@@ -164,5 +164,10 @@ fn every_failpoint_is_caught_by_its_own_check() {
         let seed = seed.unwrap_or_else(|| panic!("{failpoint:?} never gave \"{words}\""));
         println!("{failpoint:?} is caught with seed {seed}");
         assert!(run(seed).is_ok(), "seed {seed} fails without {failpoint:?} too");
-    }
+    };
+    std::thread::scope(|scope| {
+        for catch in CAUGHT_BY {
+            scope.spawn(move || check(catch));
+        }
+    });
 }
