@@ -17,6 +17,8 @@ fn a_server_without_tenants_has_health_and_metrics() {
         client.converse("set k 0 0 1|v|get k j|delete k|stats reset|"),
         "STORED|VALUE k 0 1|v|END|DELETED|RESET|"
     );
+    // A request is timed after its reply has been sent.
+    client.converse("");
     for path in ["/healthz", "/readyz"] {
         assert_eq!(admin.request(&format!("GET {path}"), None, ""), (200, "ok\n".to_owned()));
     }

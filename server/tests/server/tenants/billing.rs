@@ -48,6 +48,9 @@ fn totals_survive_an_upgrade_a_restart_and_a_crash() {
     client.converse(work);
     server.upgrade();
     client.converse(work);
+    // A reply is counted after it has been sent, but before its connection is closed.
+    client.send("quit\r\n");
+    assert_eq!(client.line_unless_closed(), None);
     let twice = totals(&admin);
     let counts = ["gets", "hits", "sets", "others"].map(|name| twice[name].as_u64().unwrap());
     assert_eq!(counts, [4, 2, 2, 6]);
