@@ -25,6 +25,7 @@ pub struct Answering {
     question: Question,
     asked_us: u64,
     round: u64,
+    is_witness: bool,
     /// The end of the record once the round was over, and whether it was.
     head: Option<(Position, bool)>,
     /// How far the entries reach.
@@ -41,10 +42,12 @@ impl Answering {
         if question.wants_all {
             catch_up.signals.note_followed(now_us);
         }
+        let is_witness = question.unwitnessed.is_some_and(|run| catch_up.peers().witness(run));
         Self {
             question,
             asked_us: now_us,
-            round: if question.wants_all { catch_up.record.ask(core) } else { 0 },
+            round: if question.wants_all || is_witness { catch_up.record.ask(core) } else { 0 },
+            is_witness,
             head: None,
             end: question.from,
             entries: Vec::new(),
@@ -77,7 +80,10 @@ impl Answering {
             has_memory().then_some(()).ok_or(Wait::Memory)?;
             self.read(catch_up, reading, head)?;
         }
-        let (stamp, sightings) = catch_up.peers().sightings(self.question.wants_sightings);
+        let (stamp, sightings) = {
+            let peers = catch_up.peers();
+            (peers.stamp(), if self.question.wants_sightings { peers.sightings() } else { vec![] })
+        };
         let answer = Answer {
             sender: Known { record, stamp },
             unix_seconds: unix_seconds(),
@@ -86,6 +92,7 @@ impl Answering {
             has_all,
             end: self.end.filter(|&end| end <= head),
             sightings,
+            is_witness: self.is_witness && has_all,
         };
         Ok(Reply::Answer(answer).encode(&self.entries))
     }
@@ -166,7 +173,8 @@ mod tests {
             (tail.id, tail.page, tail.durable) = (1, 1, Position { page: 0, offset: 30 });
         }
         let from = Some(Position { page: 0, offset: 10 });
-        let question = Question { from, wants_all: false, wants_sightings: false };
+        let question =
+            Question { from, wants_all: false, wants_sightings: false, unwitnessed: None };
         let mut answering = Answering::new(&catch_up, question, 0, 0);
         assert!(matches!(answering.poll(&catch_up, (&worker, 0), 0, || true), Err(Wait::Record)));
 

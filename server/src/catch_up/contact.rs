@@ -233,8 +233,7 @@ impl Task<'_> {
                 let cause = format!("it has the store of {}; check the list", other.name);
                 return Some(Failure { loss: Loss::Refusal, cause });
             }
-            let own_record = catch_up.record.tail().id;
-            let order = catch_up.peers().hear((self.id, link.process), asked, &answer, own_record);
+            let order = catch_up.peers().hear((self.id, link.process), asked, &answer);
             let empties = order.as_ref().is_some_and(|order| order.reason_to_empty.is_some());
             has_undurable_drops |= empties || (order.is_some() && !entries.is_empty());
             let is_needed = |order: &Order| has_undurable_drops || order.pass == Pass::Deferred;
@@ -254,7 +253,8 @@ impl Task<'_> {
             }
             drop(_permit);
             if catch_up.peers().advance(self.id, asked, &answer, empties) {
-                self.rest(PERIOD, true).await;
+                let seeks_witness = catch_up.signals.holds_replies();
+                self.rest(if seeks_witness { 10 * PERIOD_MIN } else { PERIOD }, true).await;
             }
         }
     }

@@ -42,6 +42,8 @@ pub struct Question {
     /// Asks for every change that has been acknowledged, and not only those that are durable.
     pub(super) wants_all: bool,
     pub(super) wants_sightings: bool,
+    /// The asker's run, while that needs a witness.
+    pub(super) unwitnessed: Option<Known>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,6 +66,8 @@ pub struct Answer {
     /// Where the entries that follow end. It is none if the record lacks those that were asked for.
     pub(super) end: Option<Position>,
     pub(super) sightings: Vec<Sighting>,
+    /// The sender has saved the question's run, and will tell others of it.
+    pub(super) is_witness: bool,
 }
 
 /// What a node knows of one of its peers.

@@ -31,7 +31,7 @@ mod signals;
 mod stored;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -92,6 +92,8 @@ pub struct CatchUp {
     record: Record,
     peers: Mutex<Peers>,
     signals: Arc<Signals>,
+    /// While replies wait for a witness: the last round from before the outage.
+    unheld_round: AtomicU64,
     jobs: Jobs,
     /// As in the saved state.
     is_tainted: AtomicBool,
@@ -158,6 +160,7 @@ impl CatchUp {
             record: Record::new(doorbells),
             peers: Mutex::new(peers),
             signals,
+            unheld_round: AtomicU64::new(0),
             is_tainted: AtomicBool::new(false),
             flushed_at_us: Mutex::default(),
             counts: Counts::default(),
@@ -176,6 +179,7 @@ impl CatchUp {
 
     /// Hides the items, and has the peers asked.
     pub fn note_outage(&self, outage: Outage) {
+        self.unheld_round.store(self.finished_round(), SeqCst);
         self.peers().begin_outage(outage);
     }
 
@@ -212,6 +216,7 @@ impl CatchUp {
             self.note_flush(entry.tenant);
         }
         match (self.durability, change.fingerprint) {
+            _ if self.signals.holds_replies() => self.record.ask(core),
             (Durability::Shutdown, _) => 0,
             (Durability::Always, _) | (_, None) => self.record.ask(core),
             _ if is_apart || self.signals.is_followed(change.now_us) => self.record.ask(core),
@@ -243,9 +248,10 @@ impl CatchUp {
         await_that(&|| self.finished_round() >= round);
     }
 
-    /// The last round of the record that is durable.
+    /// The last round of the record whose replies may go.
     pub fn finished_round(&self) -> u64 {
-        self.record.finished()
+        let durable = self.record.finished();
+        if self.signals.holds_replies() { self.unheld_round.load(SeqCst) } else { durable }
     }
 
     /// Notes that a core will record nothing more.

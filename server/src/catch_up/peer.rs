@@ -74,6 +74,12 @@ pub(super) struct Peer {
     pub contact: Contact,
     /// None until it has answered.
     pub known: Option<Known>,
+    /// Its latest run, from its own answers or questions, or from another peer.
+    pub seen: Option<Known>,
+    /// A peer that is in contact with it, while this node is not.
+    pub seen_by: Option<u64>,
+    /// When it last told of its own sightings.
+    pub told_us: u64,
     pub process: u64,
     /// Since when it is known not to have served.
     pub down_us: Option<u64>,
@@ -113,6 +119,9 @@ impl Peer {
             node,
             contact: Contact::Untried,
             known: None,
+            seen: None,
+            seen_by: None,
+            told_us: 0,
             process: 0,
             down_us: None,
             was_alone: false,
@@ -145,8 +154,23 @@ impl Peer {
     pub fn may_stand_in(&self, began_us: u64) -> bool {
         match self.duty {
             Duty::Backlog if self.is_awaited => true,
-            _ => self.known.is_some() && self.down_us.is_none_or(|down_us| down_us > began_us),
+            // It has run out of this node's reach.
+            _ if self.known.is_some() && self.known != self.seen => true,
+            _ => self.seen.is_some() && self.down_us.is_none_or(|down_us| down_us > began_us),
         }
+    }
+
+    /// Notes what it has said of itself in an answer, which one of its questions may have overtaken.
+    pub fn meet(&mut self, run: Known) {
+        let later = self.seen.filter(|seen| seen.record == run.record && seen.stamp > run.stamp);
+        (self.known, self.seen) = (Some(run), later.or(Some(run)));
+    }
+
+    /// Notes a sign that it has not been down all along. Returns whether that is news.
+    pub fn note_running(&mut self) -> bool {
+        let was_excused = self.duty == Duty::Backlog && !self.is_awaited;
+        self.is_awaited |= was_excused;
+        self.down_us.take().is_some() || was_excused
     }
 
     /// Notes that all of its record before `position` has been applied, or is of no concern.
@@ -191,6 +215,7 @@ impl Peer {
         SavedPeer {
             id: self.node.id(),
             known: self.known,
+            seen: self.seen,
             since: self.samples.front().map(|sample| sample.position).unwrap_or_default(),
             is_awaited: self.may_stand_in(u64::MAX),
             is_lost: self.is_lost(),
@@ -201,7 +226,8 @@ impl Peer {
     /// Takes what an earlier run knew, or what was known under another name. A store that now
     /// `drops` nothing owes nothing either.
     pub fn restore(&mut self, saved: &SavedPeer, drops: bool) {
-        (self.known, self.down_us) = (saved.known, (!saved.is_awaited).then_some(0));
+        (self.known, self.seen) = (saved.known, saved.seen);
+        self.down_us = (!saved.is_awaited).then_some(0);
         self.restart_at(saved.since);
         if drops && saved.duty == Duty::Backlog && saved.is_awaited {
             (self.duty, self.is_awaited) = (Duty::Backlog, true);

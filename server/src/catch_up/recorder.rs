@@ -227,6 +227,8 @@ impl Recorder {
 
     fn start_round(&mut self, catch_up: &CatchUp, now_us: u64, is_wanted: bool) {
         (self.last_round, self.last_round_us) = (catch_up.record.start_round(), now_us);
+        // A witness asks for this round once it has news, which must then be saved in it.
+        self.must_save |= catch_up.signals.take_news();
         // A clearing has taken the state and the pieces, and the pages too, which leaves a gap.
         let clearings = catch_up.store.clearings();
         if std::mem::replace(&mut self.clearings, clearings) != clearings {
@@ -353,6 +355,7 @@ impl Recorder {
                 catch_up.note_outage(Outage::Stall { began_us });
             }
             if matches!(self.phase, Phase::Announcing) {
+                catch_up.peers().note_record(self.state.record);
                 let mut tail = catch_up.record.tail();
                 (tail.id, tail.start) = (self.state.record, self.state.start);
             }

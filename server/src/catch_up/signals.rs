@@ -31,6 +31,7 @@ pub(super) struct Summary {
     pub returned_us: u64,
     pub had_queue: bool,
     pub asked_us: u64,
+    pub held_until_us: u64,
     pub nodes: usize,
 }
 
@@ -48,6 +49,8 @@ pub(super) struct Signals {
     had_queue: AtomicBool,
     /// The peers that the gate waits for have all been asked since this time.
     asked_us: AtomicU64,
+    /// Until then replies to changes wait for a witness. It is 0 once there is no need.
+    held_until_us: AtomicU64,
     /// About when a request last passed the gate, while the node was alone.
     served_us: AtomicU64,
     progress: AtomicU64,
@@ -72,6 +75,7 @@ impl Signals {
             returned_us: AtomicU64::new(0),
             had_queue: AtomicBool::new(false),
             asked_us: AtomicU64::new(0),
+            held_until_us: AtomicU64::new(0),
             served_us: AtomicU64::new(0),
             progress: AtomicU64::new(0),
             has_news: AtomicBool::new(false),
@@ -97,7 +101,8 @@ impl Signals {
     }
 
     pub fn publish(&self, summary: Summary) {
-        let Summary { gate, is_apart, returned_us, had_queue, asked_us, nodes } = summary;
+        let Summary { gate, is_apart, returned_us, had_queue, asked_us, held_until_us, nodes } =
+            summary;
         self.had_queue.store(had_queue, SeqCst);
         self.nodes.store(nodes, Relaxed);
         if self.is_apart() {
@@ -106,7 +111,9 @@ impl Signals {
         self.is_apart.store(is_apart, SeqCst);
         self.returned_us.store(returned_us, SeqCst);
         let was_asked_us = self.asked_us.swap(asked_us, SeqCst);
-        let has_changed = self.gate.swap(gate as u8, SeqCst) != gate as u8;
+        let held_until_us = if now_us() < held_until_us { held_until_us } else { 0 };
+        let has_changed = (self.held_until_us.swap(held_until_us, SeqCst) != held_until_us)
+            | (self.gate.swap(gate as u8, SeqCst) != gate as u8);
         if has_changed || (asked_us > was_asked_us && self.is_demanded(was_asked_us)) {
             self.wake_cores();
         }
@@ -129,6 +136,12 @@ impl Signals {
     #[inline]
     pub fn is_apart(&self) -> bool {
         self.is_apart.load(SeqCst)
+    }
+
+    #[inline]
+    pub fn holds_replies(&self) -> bool {
+        let until_us = self.held_until_us.load(SeqCst);
+        until_us != 0 && now_us() < until_us
     }
 
     pub fn note_followed(&self, now_us: u64) {

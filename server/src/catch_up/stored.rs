@@ -10,7 +10,7 @@ use crate::storage::reserved::{Key, Reader, TOKEN, Writer};
 
 /// The state is kept under several keys, so that it is likely to outlast the loss of a drive.
 pub(super) const STATE_COPIES: u8 = 4;
-const STATE_VERSION: u8 = 1;
+const STATE_VERSION: u8 = 2;
 
 /// What a node remembers from one run to the next.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,7 +37,9 @@ pub(super) struct State {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct SavedPeer {
     pub id: u64,
+    /// Its run at its last answer, and the latest that any node is known to have seen.
     pub known: Option<Known>,
+    pub seen: Option<Known>,
     /// Where to read its record from after an outage.
     pub since: Position,
     /// It may take this node's changes, so after an outage the items stay hidden until it answers.
@@ -46,7 +48,7 @@ pub(super) struct SavedPeer {
     pub duty: Duty,
 }
 
-/// What a peer last said of itself.
+/// What a node says of itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Known {
     pub record: u64,

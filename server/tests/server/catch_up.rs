@@ -10,6 +10,7 @@ mod outages;
 mod peers;
 mod record;
 mod relay;
+mod sightings;
 mod upgrades;
 
 use crate::support::{Client, Fleet, eventually};
@@ -48,14 +49,4 @@ fn delete_on(fleet: &mut Fleet, number: usize, key: &str) {
 fn await_stat(fleet: &mut Fleet, number: usize, name: &str, value: u64) {
     let mut client = fleet.node(number).client();
     eventually(&format!("{name} is {value}"), || client.stat(name) == value);
-}
-
-/// Kills a node, and waits until `witness` has noticed and saved that it is down.
-fn kill_in_sight_of(fleet: &mut Fleet, victim: usize, witness: usize) {
-    let before = fleet.node(witness).client().stat("peers_out_of_contact");
-    fleet.kill(victim);
-    await_stat(fleet, witness, "peers_out_of_contact", before + 1);
-    // Only a refused connection makes that certain, and each of these waits for two rounds.
-    std::thread::sleep(std::time::Duration::from_millis(500));
-    store(&mut fleet.node(witness).client(), "filler filler");
 }

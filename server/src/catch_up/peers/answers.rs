@@ -2,7 +2,7 @@
 
 use super::{GRACE_US, Peers};
 use crate::catch_up::dropper::{Order, Pass};
-use crate::catch_up::messages::{Answer, Question, Sighting};
+use crate::catch_up::messages::{Answer, Question};
 use crate::catch_up::now_us;
 use crate::catch_up::peer::{Contact, Deferred, Moment, Node, Peer};
 use crate::catch_up::record::Position;
@@ -34,17 +34,19 @@ impl Peers {
 
     pub fn ask(&self, id: u64) -> Option<Asked> {
         let (peer, at_us) = (self.list.get(&id)?, now_us());
-        let generation = peer.generation;
+        let (generation, unwitnessed) =
+            (peer.generation, self.signals.holds_replies().then_some(self.own));
         if let Some(deferred) = peer.deferred.as_ref().filter(|deferred| deferred.is_due) {
             let from = Some(deferred.cursor);
-            let question = Question { from, wants_all: false, wants_sightings: false };
+            let question = Question { from, wants_all: false, wants_sightings: false, unwitnessed };
             return Some(Asked { question, at_us, generation, is_deferred: true });
         }
         let question = Question {
             from: (peer.duty != Duty::None && peer.contact == Contact::Linked)
                 .then_some(peer.cursor),
             wants_all: peer.duty >= Duty::Grace,
-            wants_sightings: peer.duty == Duty::Backlog,
+            wants_sightings: self.wants_sightings(id, peer, at_us),
+            unwitnessed,
         };
         Some(Asked { question, at_us, generation, is_deferred: false })
     }
@@ -63,9 +65,12 @@ impl Peers {
         (id, process): (u64, u64),
         asked: Asked,
         answer: &Answer,
-        own_record: u64,
     ) -> Option<Order> {
-        self.believe(&answer.sightings, own_record);
+        if asked.question.wants_sightings {
+            self.believe(id, &answer.sightings);
+        }
+        self.unwitnessed
+            .take_if(|_| answer.is_witness && asked.question.unwitnessed == Some(self.own));
         let is_replaced = self.meet(id, process, answer)?;
         if self.queue_until_us.is_some_and(|until_us| now_us() < until_us) {
             self.note_moment();
@@ -117,21 +122,6 @@ impl Peers {
         }
     }
 
-    /// A peer that seemed to be down all along is waited for if another has seen it run since.
-    fn believe(&mut self, sightings: &[Sighting], own_record: u64) {
-        for Sighting { id, known, is_in_contact } in sightings {
-            let Some(peer) = self.list.get_mut(id) else { continue };
-            if known.record == own_record && peer.known.is_none() {
-                // This node need not be able to reach itself under its name.
-                (peer.contact, peer.duty) = (Contact::Myself, Duty::None);
-            } else if peer.duty == Duty::Backlog && peer.counts() && !peer.is_awaited {
-                peer.is_awaited =
-                    *is_in_contact || peer.known.is_some_and(|own| own.stamp < known.stamp);
-                self.signals.note_news();
-            }
-        }
-    }
-
     /// Works out what has happened to a peer since its last answer. Returns whether it has another
     /// record in place of one that this node needs.
     fn meet(&mut self, id: u64, process: u64, answer: &Answer) -> Option<bool> {
@@ -149,7 +139,7 @@ impl Peers {
         if contact != Contact::Linked {
             tracing::info!("in contact with {}", peer.node.name);
         }
-        let is_replaced = known.is_some_and(|known| known.record != sender.record);
+        let is_replaced = known.or(peer.seen).is_some_and(|known| known.record != sender.record);
         if is_replaced && peer.duty == Duty::Backlog && peer.is_awaited {
             // It stays unknown until the cache has been emptied.
             return Some(true);
@@ -158,7 +148,8 @@ impl Peers {
             self.signals.note_news();
         }
         let was_alone = std::mem::take(&mut peer.was_alone);
-        (peer.known, peer.process, peer.down_us) = (Some(sender), process, None);
+        peer.meet(sender);
+        (peer.process, peer.down_us, peer.seen_by) = (process, None, None);
         if known.is_none() || is_replaced {
             let is_concerned = is_replaced || peer.duty == Duty::Backlog;
             peer.restart_at(if is_concerned { answer.start } else { answer.head });
@@ -232,7 +223,7 @@ impl Peers {
         let last_page = Position::start_of(answer.head.page);
         match (asked.question.from, answer.end) {
             _ if has_emptied => {
-                peer.known = Some(answer.sender);
+                peer.meet(answer.sender);
                 peer.restart_at(answer.head);
             }
             (None, _) if peer.duty != Duty::None => return false,

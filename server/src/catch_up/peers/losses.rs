@@ -25,6 +25,7 @@ impl Peers {
     /// Notes that a link, or an attempt at one, has failed. It began to wait at `began_us`.
     pub fn lose(&mut self, id: u64, loss: Loss, began_us: u64, cause: &str) {
         let now_us = now_us();
+        self.list.values_mut().for_each(|peer| _ = peer.seen_by.take_if(|&mut by| by == id));
         let Some(peer) = self.list.get_mut(&id).filter(|peer| peer.contact != Contact::Myself)
         else {
             return;
@@ -53,10 +54,10 @@ impl Peers {
             _ => {}
         }
         if !peer.counts() {
-            (peer.known, peer.duty) = (None, Duty::None);
+            (peer.known, peer.seen, peer.duty) = (None, None, Duty::None);
         } else if before != Contact::Linked {
             peer.asked_us = began_us.max(peer.asked_us);
-            if peer.down_us.is_none() {
+            if peer.down_us.is_none() && peer.seen_by.is_none() {
                 peer.down_us = Some(now_us);
                 self.signals.note_news();
             }

@@ -7,6 +7,7 @@
 
 mod answers;
 mod losses;
+mod sightings;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -18,10 +19,11 @@ use std::time::Duration;
 use windrow_engine::nonblocking::Store;
 
 pub(super) use losses::Loss;
+use sightings::Unwitnessed;
 
 use super::peer::{Contact, Moment, Node, Peer};
 use super::signals::Signals;
-use super::stored::{Duty, SavedPeer, State};
+use super::stored::{Duty, Known, SavedPeer, State};
 use super::{PAUSE, arrival, now_us};
 use crate::process::clock::since_epoch;
 
@@ -50,8 +52,8 @@ pub(super) struct Peers {
     list: BTreeMap<u64, Peer>,
     /// The last peers that have left the list. One may come back under another name.
     former: VecDeque<SavedPeer>,
-    /// Rises with each of this node's outages.
-    stamp: u64,
+    own: Known,
+    unwitnessed: Option<Unwitnessed>,
     outages: u64,
     returned_us: u64,
     /// Requests may have queued in the last outage. Until this time every copy counts as older.
@@ -73,7 +75,8 @@ impl Peers {
             drops,
             list: BTreeMap::new(),
             former: VecDeque::new(),
-            stamp: 0,
+            own: Known { record: 0, stamp: 0 },
+            unwitnessed: None,
             outages: 0,
             returned_us: 0,
             queue_until_us: None,
@@ -107,7 +110,7 @@ impl Peers {
         let goes_on = state.is_closed
             && paused.is_some_and(|paused| paused < PAUSE)
             && state.peers.iter().all(|saved| saved.duty != Duty::Backlog);
-        self.stamp = state.stamp;
+        self.own = Known { record: state.record, stamp: state.stamp };
         for saved in &state.peers {
             let Some(peer) = self.list.get_mut(&saved.id) else {
                 self.remember(saved.clone());
@@ -125,6 +128,7 @@ impl Peers {
         self.history.push_back(now);
         if state.record == 0 {
             self.raise_stamp();
+            self.seek_witness();
         } else if !goes_on {
             self.begin_outage(Outage::Start { took: took.max(paused.unwrap_or_default()) });
         }
@@ -133,8 +137,11 @@ impl Peers {
 
     pub fn begin_outage(&mut self, outage: Outage) {
         self.raise_stamp();
+        if !matches!(outage, Outage::CutOff { .. }) {
+            self.seek_witness();
+        }
         if !self.drops {
-            return;
+            return self.publish();
         }
         let now = self.now();
         let (began_us, what) = match outage {
@@ -158,7 +165,7 @@ impl Peers {
 
     fn raise_stamp(&mut self) {
         // The wall clock only keeps the stamp rising if the store is replaced.
-        self.stamp = (self.stamp + 1).max(since_epoch().as_millis() as u64);
+        self.own.stamp = (self.own.stamp + 1).max(since_epoch().as_millis() as u64);
         self.signals.note_news();
     }
 

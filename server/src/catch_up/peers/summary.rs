@@ -1,7 +1,6 @@
 //! What follows from the state of all peers: for the items, for the cores, and for those who ask.
 
-use super::{NODES_MAX, Peers};
-use crate::catch_up::messages::Sighting;
+use super::Peers;
 use crate::catch_up::peer::{Contact, Peer};
 use crate::catch_up::signals::{Gate, Summary};
 use crate::catch_up::stored::{Duty, SavedPeer};
@@ -10,7 +9,7 @@ use crate::catch_up::{Report, now_us};
 impl Peers {
     /// Call this after every change.
     pub(super) fn publish(&mut self) {
-        let returned_us = self.returned_us;
+        let (returned_us, held_until_us) = (self.returned_us, self.held_until_us());
         let is_excused =
             |peer: &Peer| !peer.is_awaited && peer.is_lost() && peer.asked_us >= returned_us;
         let owes = |peer: &Peer| peer.duty == Duty::Backlog && peer.hides;
@@ -50,6 +49,7 @@ impl Peers {
             returned_us,
             had_queue: self.queue_until_us.is_some(),
             asked_us,
+            held_until_us,
             nodes: self.list.len(),
         });
         if std::mem::replace(&mut self.is_hiding_suspects, is_hiding_suspects)
@@ -73,21 +73,12 @@ impl Peers {
         lost.filter(is_awaited).map(|peer| &*peer.node.name)
     }
 
-    /// This node's stamp, and what it knows of its peers if that is wanted.
-    pub fn sightings(&self, are_wanted: bool) -> (u64, Vec<Sighting>) {
-        let sighting = |(&id, peer): (&u64, &Peer)| {
-            Some(Sighting {
-                id,
-                known: peer.known?,
-                is_in_contact: peer.contact == Contact::Linked,
-            })
-        };
-        let peers = self.list.iter().take(if are_wanted { NODES_MAX } else { 0 });
-        (self.stamp, peers.filter_map(sighting).collect())
+    pub fn stamp(&self) -> u64 {
+        self.own.stamp
     }
 
     pub fn saved(&self) -> (u64, Vec<SavedPeer>) {
-        (self.stamp, self.list.values().filter(|peer| peer.counts()).map(Peer::save).collect())
+        (self.own.stamp, self.list.values().filter(|peer| peer.counts()).map(Peer::save).collect())
     }
 
     /// The fields that are not about peers are 0.

@@ -27,20 +27,33 @@ fn reopened_as(drops: bool, duty: Duty, paused: Option<Duration>) -> Peers {
     let mut peers = Peers::new(store, Arc::new(Signals::new(vec![workers[0].doorbell()])), drops);
     peers.set_nodes(vec![node()]);
     let (id, known) = (node().id(), Some(PEER));
-    let saved = SavedPeer { id, known, since: SINCE, is_awaited: true, is_lost: false, duty };
+    let saved =
+        SavedPeer { id, known, seen: known, since: SINCE, is_awaited: true, is_lost: false, duty };
     let state =
         State { record: 1, is_closed: true, stamp: 5, peers: vec![saved], ..State::default() };
     peers.open(&state, paused, Duration::ZERO);
     peers
 }
 
+fn answer(is_witness: bool) -> Answer {
+    let (start, head, sightings) = (Position::default(), Position::start_of(9), Vec::new());
+    Answer {
+        sender: PEER,
+        unix_seconds: 0,
+        start,
+        head,
+        has_all: true,
+        end: None,
+        sightings,
+        is_witness,
+    }
+}
+
 /// Has the peer answer from `process`. Returns where the next question reads from.
 fn hear_from(peers: &mut Peers, process: u64) -> Option<Position> {
-    let (id, head) = (node().id(), Position::start_of(9));
-    let (asked, start, sightings) = (peers.ask(id).unwrap(), Position::default(), Vec::new());
-    let answer =
-        Answer { sender: PEER, unix_seconds: 0, start, head, has_all: true, end: None, sightings };
-    assert!(peers.hear((id, process), asked, &answer, 1).is_none());
+    let (id, answer) = (node().id(), answer(false));
+    let asked = peers.ask(id).unwrap();
+    assert!(peers.hear((id, process), asked, &answer).is_none());
     peers.advance(id, asked, &answer, false);
     peers.ask(id).unwrap().question.from
 }
@@ -56,7 +69,7 @@ fn a_short_pause_is_no_outage_but_what_was_under_way_goes_on() {
         (Duty::None, None, true, true),
     ] {
         let mut peers = reopened(duty, paused);
-        assert_eq!((peers.is_hiding, peers.stamp > 5), (is_outage, is_outage), "{duty:?}");
+        assert_eq!((peers.is_hiding, peers.stamp() > 5), (is_outage, is_outage), "{duty:?}");
         assert_eq!(hear_from(&mut peers, 1), reads.then_some(SINCE), "{duty:?}");
     }
 }
@@ -90,4 +103,34 @@ fn a_stall_is_caught_up_with_from_its_start_however_long_it_lasts() {
     }
     stalled.begin_outage(Outage::Stall { began_us });
     assert_eq!(stalled.ask(node().id()).unwrap().question.from, Some(SINCE));
+}
+
+#[test]
+fn after_each_outage_replies_wait_for_a_witness_of_the_new_stamp() {
+    for drops in [true, false] {
+        let (mut peers, id) = (reopened_as(drops, Duty::None, SHORT), node().id());
+        assert_eq!(peers.held_until_us(), 0);
+        let hear = |peers: &mut Peers, run, is_witness| {
+            let mut asked = peers.ask(id).unwrap();
+            asked.question.unwitnessed = Some(run);
+            peers.hear((id, 1), asked, &answer(is_witness));
+            peers.held_until_us() == 0
+        };
+        for outage in [Outage::Pause { began_us: 0 }, Outage::Stall { began_us: 0 }] {
+            let before = peers.own;
+            peers.begin_outage(outage);
+            let run = peers.own;
+            assert!(!hear(&mut peers, before, true) && !hear(&mut peers, run, false));
+            assert!(hear(&mut peers, run, true));
+        }
+    }
+}
+
+#[test]
+fn replies_wait_for_no_witness_once_every_peer_has_refused() {
+    let (before_us, mut peers) = (now_us() - 1, reopened(Duty::None, None));
+    peers.lose(node().id(), Loss::Refusal, before_us, "connection refused");
+    assert_ne!(peers.held_until_us(), 0);
+    peers.lose(node().id(), Loss::Refusal, now_us(), "connection refused");
+    assert_eq!(peers.held_until_us(), 0);
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::relay::Relay;
+use super::relay::{Relay, with_a_relay};
 use super::{await_only, await_stat, delete_on, hits, pair, store};
 use crate::support::{Fleet, eventually};
 
@@ -70,26 +70,6 @@ fn a_paused_node_catches_up_before_it_answers_what_has_waited_in_its_sockets() {
 /// Node 1 reaches the others, and they reach it, only through the relay.
 fn behind_a_relay(nodes: &[usize]) -> (Fleet, Relay) {
     with_a_relay(nodes, |pair| pair.contains(&1))
-}
-
-fn with_a_relay(nodes: &[usize], is_between: fn([usize; 2]) -> bool) -> (Fleet, Relay) {
-    let (mut fleet, relay) = (Fleet::new(), Relay::default());
-    nodes
-        .iter()
-        .for_each(|&number| relay.forward(fleet.address(20 + number), fleet.address(number)));
-    for &number in nodes {
-        let is_relayed = |other: usize| other != number && is_between([number, other]);
-        let line = |&other: &usize| {
-            format!("{}\n", fleet.address(if is_relayed(other) { 20 + other } else { other }))
-        };
-        let list: String = nodes.iter().map(line).collect();
-        std::fs::write(fleet.setup().path(&format!("{number}.list")), list).unwrap();
-        fleet.start(number, &format!("--cluster {number}.list"));
-    }
-    for &number in nodes {
-        await_stat(&mut fleet, number, "peers_in_contact", nodes.len() as u64 - 1);
-    }
-    (fleet, relay)
 }
 
 #[test]

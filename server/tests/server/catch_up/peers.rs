@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use rustix::process::Signal;
 
 use super::relay::Relay;
-use super::{await_only, await_stat, delete_on, hits, kill_in_sight_of, pair, store};
+use super::{await_only, await_stat, delete_on, hits, pair, store};
 use crate::support::{Fleet, Memcached, eventually};
 
 #[test]
@@ -25,29 +25,6 @@ fn an_unreachable_node_is_waited_for_until_it_leaves_the_list() {
     fleet.deploy("cluster.list", &[("192.0.2.3:11211\n", "")]);
     fleet.node(1).signal(Signal::HUP);
     await_only(&mut own, "deleted untouched", "untouched");
-}
-
-#[test]
-fn a_node_that_was_down_all_along_is_not_waited_for_unless_another_has_seen_it() {
-    let mut fleet = Fleet::running();
-    store(&mut fleet.node(1).client(), "deleted untouched");
-    kill_in_sight_of(&mut fleet, 3, 1);
-    await_only(&mut fleet.node(1).client(), "untouched", "untouched");
-    fleet.kill(1);
-    fleet.start(1, "");
-    await_only(&mut fleet.node(1).client(), "untouched", "untouched");
-
-    fleet.kill(1);
-    await_stat(&mut fleet, 2, "peers_in_contact", 0);
-    fleet.start(3, "");
-    await_stat(&mut fleet, 2, "peers_in_contact", 1);
-    delete_on(&mut fleet, 3, "deleted");
-    fleet.kill(3);
-    fleet.start(1, "");
-    await_stat(&mut fleet, 1, "peers_awaited", 1);
-    assert_eq!(hits(&mut fleet.node(1).client(), "deleted"), "");
-    fleet.start(3, "");
-    await_only(&mut fleet.node(1).client(), "deleted untouched", "untouched");
 }
 
 #[test]

@@ -6,6 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::await_stat;
+use crate::support::Fleet;
+
 const STEP: Duration = Duration::from_millis(2);
 
 /// Its threads end once it is dropped and the nodes have gone.
@@ -35,6 +38,28 @@ impl Relay {
     pub fn cut(&self, is_cut: bool) {
         self.is_cut.store(is_cut, SeqCst);
     }
+}
+
+/// Starts the nodes with a list each, `N.list`. `is_between` says whether the first of two nodes reaches
+/// the second through the relay.
+pub fn with_a_relay(nodes: &[usize], is_between: fn([usize; 2]) -> bool) -> (Fleet, Relay) {
+    let (mut fleet, relay) = (Fleet::new(), Relay::default());
+    nodes
+        .iter()
+        .for_each(|&number| relay.forward(fleet.address(20 + number), fleet.address(number)));
+    for &number in nodes {
+        let is_relayed = |other: usize| other != number && is_between([number, other]);
+        let line = |&other: &usize| {
+            format!("{}\n", fleet.address(if is_relayed(other) { 20 + other } else { other }))
+        };
+        let list: String = nodes.iter().map(line).collect();
+        std::fs::write(fleet.setup().path(&format!("{number}.list")), list).unwrap();
+        fleet.start(number, &format!("--cluster {number}.list"));
+    }
+    for &number in nodes {
+        await_stat(&mut fleet, number, "peers_in_contact", nodes.len() as u64 - 1);
+    }
+    (fleet, relay)
 }
 
 fn pump(mut from: TcpStream, mut to: TcpStream, is_cut: Weak<AtomicBool>) {
