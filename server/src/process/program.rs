@@ -2,9 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::io;
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -12,6 +12,7 @@ use std::process::Command;
 
 use rustix::fs::{Access, access};
 use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::thread::set_name;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,6 +33,17 @@ impl Program {
     /// The binary that is running, even if its file has been replaced.
     pub fn running(&self) -> Self {
         Self { path: "/proc/self/exe".into(), ..self.clone() }
+    }
+
+    /// The binary that is open as `file`, even if its path now leads elsewhere.
+    pub fn opened_as(&self, file: BorrowedFd<'_>) -> Self {
+        Self { path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(), ..self.clone() }
+    }
+
+    /// Gives the process the name that a start by this path would. An `exec` by one of the paths above
+    /// leaves another, which `pidof` and `pkill` would not find. Call it on the main thread.
+    pub fn name_process(&self) -> io::Result<()> {
+        Ok(set_name(&CString::new(self.path().file_name().unwrap_or_default().as_bytes())?)?)
     }
 
     pub fn path(&self) -> &Path {

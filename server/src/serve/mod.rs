@@ -43,6 +43,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     }
     let (origin, sockets, handover, connections, paused_at_us) = match upgrade::inherited()? {
         Some(Parcel { origin, sockets, store, connections, paused_at_us }) => {
+            origin.program.name_process().context("cannot name the process")?;
             (Some(origin), sockets, Some(store), connections, Some(paused_at_us))
         }
         None => Default::default(),
@@ -116,11 +117,11 @@ pub fn run(options: &ServeOptions) -> Result<()> {
     let end = supervisor.run(&signals, launch);
     // New connections wait from here on.
     let paused_at_us = Now::read().monotonic_us();
-    if end == End::Upgrade {
+    if matches!(end, End::Upgrade(_)) {
         upgrade::drain(&instance, admin);
         instance.cores.hand_over();
     }
-    if !instance.cores.is_handing_over() {
+    let (End::Upgrade(candidate), true) = (end, instance.cores.is_handing_over()) else {
         systemd::stopping();
         drop((socket_file, listeners));
         instance.cores.stop();
@@ -128,7 +129,7 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         drop(links);
         tracing::info!("stopped cleanly");
         return Ok(());
-    }
+    };
 
     let connections = threads.join(&instance)?;
     drop(links);
@@ -140,7 +141,8 @@ pub fn run(options: &ServeOptions) -> Result<()> {
         return Ok(());
     }
     signals.upgrade.pass_on();
-    let failure = upgrade::exec(Parcel { origin, sockets, store, connections, paused_at_us });
+    let failure =
+        upgrade::exec(&candidate, Parcel { origin, sockets, store, connections, paused_at_us });
     drop((socket_file, pid_file));
     failure.map(drop)
 }

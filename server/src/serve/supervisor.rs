@@ -9,7 +9,7 @@ use windrow_engine::nonblocking::Status;
 
 use super::accept::accept;
 use super::listeners::Listeners;
-use super::upgrade::{self, Origin, Preparation};
+use super::upgrade::{self, Candidate, Origin, Preparation};
 use crate::cli::ServeOptions;
 use crate::instance::Instance;
 use crate::process::daemon::Daemon;
@@ -35,11 +35,10 @@ pub enum Launch {
     Upgrade { paused_at_us: u64 },
 }
 
-#[derive(PartialEq, Eq)]
 pub enum End {
     Stop,
     /// An upgrade has been prepared.
-    Upgrade,
+    Upgrade(Candidate),
 }
 
 pub struct Supervisor<'a> {
@@ -78,8 +77,9 @@ impl Supervisor<'_> {
             if signals.reload.take() || owes_reload {
                 owes_reload = !instance.reloads.everything();
             }
-            if preparation.take_if(|one| one.has_ended()).is_some_and(Preparation::has_succeeded) {
-                return End::Upgrade;
+            let prepared = preparation.take_if(|one| one.has_ended());
+            if let Some(candidate) = prepared.and_then(Preparation::finish) {
+                return End::Upgrade(candidate);
             } else if !is_changing && signals.upgrade.take() {
                 preparation = Preparation::start(instance, options, origin, listeners);
             }

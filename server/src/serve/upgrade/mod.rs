@@ -7,20 +7,20 @@
 //!
 //! Until the drain, a failure only cancels the upgrade.
 
+mod candidate;
 pub mod check;
 mod parcel;
 
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+pub use candidate::Candidate;
 pub use parcel::{Origin, Parcel};
 use windrow_engine::nonblocking::{Handover, Now};
 
@@ -53,7 +53,7 @@ pub fn inherited() -> Result<Option<Parcel>> {
 }
 
 /// The steps of an upgrade that may take long. They run on a thread of their own.
-pub struct Preparation(JoinHandle<bool>);
+pub struct Preparation(JoinHandle<Option<Candidate>>);
 
 impl Preparation {
     pub fn start(
@@ -65,9 +65,9 @@ impl Preparation {
         let (program, instance) = (origin.program.clone(), Arc::clone(instance));
         tracing::info!("upgrading to {}", program.path().display());
         systemd::status("upgrading");
-        let config = options.config.as_ref().map(|path| program.folder().join(path));
-        let files: Vec<_> = config.into_iter().chain([program.path().to_owned()]).collect();
         let start = || {
+            let candidate = Candidate::open(&program, options.config.as_deref())
+                .context("the new binary cannot be opened")?;
             let parcel = Parcel {
                 origin: origin.clone(),
                 sockets: listeners.copy_sockets()?,
@@ -75,23 +75,25 @@ impl Preparation {
                 connections: Vec::new(),
                 paused_at_us: 0,
             };
-            std::thread::Builder::new().name("upgrade".to_owned()).spawn(move || {
-                let prepared = prepare(&instance, parcel, &files).inspect_err(|error| {
+            let body = move || {
+                let prepared = prepare(&instance, parcel, &candidate).inspect_err(|error| {
                     instance.cores.set_drain(Drain::Nothing);
                     instance.store.cancel_handover();
                     report_failure(error);
                 });
-                prepared.is_ok()
-            })
+                prepared.ok().map(|()| candidate)
+            };
+            anyhow::Ok(std::thread::Builder::new().name("upgrade".to_owned()).spawn(body)?)
         };
-        start().map(Self).map_err(|cause| report_failure(&cause.into())).ok()
+        start().map(Self).inspect_err(report_failure).ok()
     }
 
     pub fn has_ended(&self) -> bool {
         self.0.is_finished()
     }
 
-    pub fn has_succeeded(self) -> bool {
+    /// None if the upgrade is cancelled.
+    pub fn finish(self) -> Option<Candidate> {
         self.0.join().expect("a panic aborts")
     }
 }
@@ -102,11 +104,9 @@ fn report_failure(error: &anyhow::Error) {
     systemd::status(&status.replace('\n', " "));
 }
 
-/// `files` are the binary and the config file.
-fn prepare(instance: &Instance, parcel: Parcel, files: &[PathBuf]) -> Result<()> {
+fn prepare(instance: &Instance, parcel: Parcel, candidate: &Candidate) -> Result<()> {
     let store = &instance.store;
-    let versions = || files.iter().map(|path| version_of(path)).collect::<Vec<_>>();
-    let (checked, loan_bytes) = (versions(), store.resize_loan(0, CHECK_BYTES));
+    let loan_bytes = store.resize_loan(0, CHECK_BYTES);
     let outline = parcel.store.bytes.clone();
     let verdict = check::ask(parcel);
     store.resize_loan(loan_bytes, 0);
@@ -130,15 +130,10 @@ fn prepare(instance: &Instance, parcel: Parcel, files: &[PathBuf]) -> Result<()>
     );
     ensure!(is_at_rest, "reclaim does not come to rest; check the drives, and try again");
     ensure!(
-        versions() == checked,
+        !candidate.has_changed(),
         "the binary or the config file has changed meanwhile; try again"
     );
     Ok(())
-}
-
-/// The inode's change time would not do, as a new hard link or owner moves it too.
-fn version_of(path: &Path) -> Option<(u64, u64, i64, i64)> {
-    path.metadata().ok().map(|found| (found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
 }
 
 /// Ends what cannot be handed over, while plain connections are still served.
@@ -163,19 +158,19 @@ fn wait_until(timeout: Duration, condition: impl Fn() -> bool) -> bool {
 }
 
 /// Becomes the new program, or failing that the running one again.
-pub fn exec(parcel: Parcel) -> Result<Infallible> {
-    let new = parcel.origin.program.clone();
+pub fn exec(candidate: &Candidate, parcel: Parcel) -> Result<Infallible> {
+    let running = parcel.origin.program.running();
     program::close_all_on_exec();
     let packed = parcel.pack().context("cannot write down the connections")?;
     program::keep_open_on_exec(packed.file.as_fd())?;
     let exec = |program: &program::Program, failure: &str| {
-        logging::flush_within(LOG_TIMEOUT);
         let mut command = program.command(&[]);
         command.env(HANDOVER_VARIABLE, packed.file.as_raw_fd().to_string());
         command.env(FAILURE_VARIABLE, failure).exec()
     };
-    let failure = format!("cannot run the new binary: {}", exec(&new, ""));
-    Err(exec(&new.running(), &failure)).context(format!("{failure}; nor the old one again"))
+    logging::flush_within(LOG_TIMEOUT);
+    let failure = format!("cannot run the new binary: {}", exec(&candidate.program(), ""));
+    Err(exec(&running, &failure)).context(format!("{failure}; nor the old one again"))
 }
 
 /// Says how the upgrade has ended, once this program serves.

@@ -125,6 +125,16 @@ fn install(setup: &Setup, binary: &str) {
     symlink(binary, setup.path("windrow")).unwrap();
 }
 
+/// A shell writes it. A descriptor of this process could leak to a child, and keep the file busy.
+fn write_script(setup: &Setup, name: &str, script: &str) {
+    let write = "printf '#!/bin/sh\\n%s' \"$1\" >$0; chmod +x $0";
+    crate::support::output_of(
+        std::process::Command::new("sh")
+            .args(["-c", write, name, script])
+            .current_dir(setup.path("")),
+    );
+}
+
 #[test]
 fn the_server_becomes_what_is_at_its_path_unless_that_cannot_take_over() {
     let setup = Setup::new();
@@ -132,22 +142,23 @@ fn the_server_becomes_what_is_at_its_path_unless_that_cannot_take_over() {
     let mut client = server.client();
     client.set("k", b"value");
     // This is how release 0.1.0 answers.
-    let script = "#!/bin/sh\necho \"error: unexpected argument '$1' found\" >&2; exit 2";
-    crate::support::output_of(
-        std::process::Command::new("sh")
-            .args(["-c", "printf %s \"$0\" >old; chmod +x old", script])
-            .current_dir(setup.path("")),
-    );
+    write_script(&setup, "old", "echo \"error: unexpected argument '$1' found\" >&2; exit 2");
+    // These two pass the check. The second is found out only when the store has been stopped.
+    write_script(&setup, "replaced", &format!("ln -sf /bin/true windrow; exec {WINDROW} \"$@\""));
+    write_script(&setup, "spoilt", &format!("chmod -x spoilt; exec {WINDROW} \"$@\""));
     for (binary, cause) in [
         ("absent", "No such file"),
         ("/bin/true", "does not answer as windrow does"),
         ("old", "needs a restart"),
+        ("replaced", "has changed meanwhile"),
+        ("spoilt", "cannot run the new binary: Permission denied"),
     ] {
         install(&setup, binary);
         let line = server.try_upgrade();
         assert!(line.contains("not upgraded") && line.contains(cause), "{line}");
         assert_eq!(client.get("k").unwrap(), b"value");
     }
+    assert_eq!(fs::read_to_string(format!("/proc/{}/comm", server.pid())).unwrap(), "windrow\n");
 
     fs::hard_link(WINDROW, setup.path("new")).unwrap();
     install(&setup, "new");
