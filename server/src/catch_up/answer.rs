@@ -147,27 +147,12 @@ impl Answering {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Instant;
-
-    use windrow_engine::nonblocking::{Events, Now, Store};
-    use windrow_engine::{Config, DeviceSpec, Durability};
-
     use super::*;
-    use crate::catch_up::{Secret, Settings};
+    use crate::catch_up::testing::lone_node;
 
     #[test]
     fn a_page_is_not_reported_lost_while_it_is_on_its_way_to_the_store() {
-        let folder = tempfile::tempdir().unwrap();
-        let device = DeviceSpec::path(folder.path().join("store"), Some(16 << 20));
-        let (store, mut workers) = Store::open(&Config::new(vec![device])).unwrap();
-        let doorbells = vec![workers[0].doorbell()];
-        let mut worker = workers.remove(0).start();
-        while !worker.is_ready() {
-            worker.poll(Now::read(), &mut Events::default());
-        }
-        let (secret, started) = (Secret::load(None).unwrap(), Instant::now());
-        let settings = Settings { secret, drops: true, durability: Durability::Always, started };
-        let catch_up = CatchUp::new(settings, &store, Vec::new(), doorbells, None);
+        let (_folder, catch_up, worker) = lone_node(Vec::new());
         {
             let tail = &mut *catch_up.record.tail();
             (tail.id, tail.page, tail.durable) = (1, 1, Position { page: 0, offset: 30 });

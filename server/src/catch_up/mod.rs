@@ -29,6 +29,8 @@ mod reopening;
 mod secret;
 mod signals;
 mod stored;
+#[cfg(test)]
+mod testing;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

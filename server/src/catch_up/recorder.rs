@@ -417,3 +417,32 @@ fn open(catch_up: &CatchUp, worker: &Worker, saved: Option<State>, barrier: &mut
     catch_up.signals.open();
     state
 }
+
+#[cfg(test)]
+mod tests {
+    use windrow_engine::nonblocking::{Events, Now};
+
+    use super::*;
+    use crate::catch_up::testing::lone_node;
+    use crate::catch_up::{Change, Entry, Kind, Node};
+
+    #[test]
+    fn a_flush_that_takes_too_long_is_an_outage() {
+        let peer = Node { name: "peer:1".to_owned(), host: "peer".to_owned(), port: 1 };
+        let (_folder, catch_up, mut worker) = lone_node(vec![peer]);
+        let (mut recorder, mut at_us) = (Recorder::new(&catch_up), now_us());
+        for (flush_us, outages) in [(0, 0), (STALL_US, 0), (STALL_US + 1, 1)] {
+            let entry = Entry { kind: Kind::Change, tenant: &[], key: b"k", was_absent: false };
+            let change = Change { fingerprint: Some(1), is_invalidation: true, now_us: at_us };
+            let round = catch_up.record(0, entry, change);
+            recorder.poll(&catch_up, &worker, at_us);
+            at_us += flush_us;
+            while catch_up.record.finished() < round {
+                worker.poll(Now::read(), &mut Events::default());
+                recorder.poll(&catch_up, &worker, at_us);
+            }
+            let report = catch_up.report();
+            assert_eq!((report.outages, report.is_hiding), (outages, outages > 0));
+        }
+    }
+}
