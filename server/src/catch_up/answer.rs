@@ -12,6 +12,8 @@ use crate::storage::reserved::{Key, Reader};
 
 /// A slow flush must not make this node seem to be out of contact.
 const ROUND_WAIT_US: u64 = 250_000;
+/// How many missing pages one answer skips. Each takes a lookup, but no read.
+const SKIPS_MAX: u64 = 1024;
 
 /// What an answer is waiting for.
 pub enum Wait {
@@ -68,9 +70,9 @@ impl Answering {
         has_memory: impl FnOnce() -> bool,
     ) -> Result<Vec<u8>, Wait> {
         let has_all = catch_up.record.finished() >= self.round;
-        let (record, start, durable) = {
+        let (record, start, first, durable) = {
             let tail = catch_up.record.tail();
-            (tail.id, Position::start_of(tail.start), tail.durable)
+            (tail.id, Position::start_of(tail.start), tail.first, tail.durable)
         };
         if record == 0 || (!has_all && now_us < self.asked_us + ROUND_WAIT_US) {
             return Err(Wait::Record);
@@ -80,15 +82,16 @@ impl Answering {
             has_memory().then_some(()).ok_or(Wait::Memory)?;
             self.read(catch_up, reading, head)?;
         }
-        let (stamp, sightings) = {
+        let (own, sightings) = {
             let peers = catch_up.peers();
-            (peers.stamp(), if self.question.wants_sightings { peers.sightings() } else { vec![] })
+            (peers.own(), if self.question.wants_sightings { peers.sightings() } else { vec![] })
         };
         let answer = Answer {
-            sender: Known { record, stamp },
+            sender: Known { record, ..own },
             unix_seconds: unix_seconds(),
             start,
             head,
+            first,
             has_all,
             end: self.end.filter(|&end| end <= head),
             sightings,
@@ -104,8 +107,8 @@ impl Answering {
         reading: (&Worker, u64),
         head: Position,
     ) -> Result<(), Wait> {
-        let Self { end, entries, reader, .. } = self;
-        while let Some(at) = end.filter(|&at| at < head) {
+        let (Self { question, end, entries, reader, .. }, mut skips) = (self, 0);
+        while let Some(at) = end.filter(|&at| at < head && skips < SKIPS_MAX) {
             let mut add = |page: Option<&[u8]>| {
                 let (page, next) = match at.page == head.page {
                     true => (page.and_then(|page| page.get(..head.offset as usize)), head),
@@ -120,6 +123,7 @@ impl Answering {
                 }
             };
             let tail = catch_up.record.tail();
+            let after = Position::start_of(tail.first.max(at.page + 1));
             let next = if at.page == tail.page {
                 add(Some(&tail.bytes))
             } else {
@@ -130,16 +134,17 @@ impl Answering {
                 let Poll::Ready(next) = reader.read(reading, Key::Page(at.page), add) else {
                     return Err(Wait::Read);
                 };
-                if next.is_none() && may_be_coming && Some(at) == self.question.from {
+                if next.is_none() && may_be_coming && entries.is_empty() {
                     return Err(Wait::Record);
                 }
                 next
             };
             // A page that does not fit, or is missing, is the first of the next answer.
-            if next.is_none() && Some(at) != self.question.from {
+            if next.is_none() && !entries.is_empty() {
                 break;
             }
-            *end = next;
+            skips += u64::from(next.is_none());
+            *end = next.or(question.skips_gaps.then_some(after.min(head)));
         }
         Ok(())
     }
@@ -158,8 +163,13 @@ mod tests {
             (tail.id, tail.page, tail.durable) = (1, 1, Position { page: 0, offset: 30 });
         }
         let from = Some(Position { page: 0, offset: 10 });
-        let question =
-            Question { from, wants_all: false, wants_sightings: false, unwitnessed: None };
+        let question = Question {
+            from,
+            wants_all: false,
+            skips_gaps: false,
+            wants_sightings: false,
+            unwitnessed: None,
+        };
         let mut answering = Answering::new(&catch_up, question, 0, 0);
         assert!(matches!(answering.poll(&catch_up, (&worker, 0), 0, || true), Err(Wait::Record)));
 

@@ -21,7 +21,7 @@ use crate::protocol::text::PEER_COMMAND;
 pub(super) const REPLY_START: &str = "PEER ";
 /// The entries of one answer, and the rest of it at its longest.
 pub(super) const ENTRIES_BYTES_MAX: usize = 64 << 10;
-pub(super) const REPLY_BYTES_MAX: usize = ENTRIES_BYTES_MAX + (10 << 10);
+pub(super) const REPLY_BYTES_MAX: usize = ENTRIES_BYTES_MAX + (14 << 10);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -41,6 +41,8 @@ pub struct Question {
     pub(super) from: Option<Position>,
     /// Asks for every change that has been acknowledged, and not only those that are durable.
     pub(super) wants_all: bool,
+    /// Goes on after pages that the record no longer has.
+    pub(super) skips_gaps: bool,
     pub(super) wants_sightings: bool,
     /// The asker's run, while that needs a witness.
     pub(super) unwitnessed: Option<Known>,
@@ -61,12 +63,14 @@ pub struct Answer {
     /// Where the sender's record began, and where it ends.
     pub(super) start: Position,
     pub(super) head: Position,
+    /// The pages before this one have made room for newer ones.
+    pub(super) first: u64,
     /// False if `wants_all` could not be met in time.
     pub(super) has_all: bool,
     /// Where the entries that follow end. It is none if the record lacks those that were asked for.
     pub(super) end: Option<Position>,
     pub(super) sightings: Vec<Sighting>,
-    /// The sender has saved the question's run, and will tell others of it.
+    /// The sender will tell others of the question's run. Its state with that run has been flushed.
     pub(super) is_witness: bool,
 }
 

@@ -190,6 +190,11 @@ impl CatchUp {
         self.signals.note_prompt(core, until_us);
     }
 
+    /// Notes that a peer has opened a link to this node.
+    pub fn note_link(&self) {
+        self.peers().note_link();
+    }
+
     pub fn set_nodes(&self, nodes: Vec<Node>) {
         self.peers().set_nodes(nodes);
     }

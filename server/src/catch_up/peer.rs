@@ -89,8 +89,10 @@ pub(super) struct Peer {
     /// In its backlog: the items are hidden until that is read, and also if it does not answer.
     pub hides: bool,
     pub is_awaited: bool,
-    /// The backlog is read although the peer has probably only been down. A gap in it does not empty
-    /// the cache, as a peer that starts empty leaves one.
+    /// It seemed to be down all along in an outage, and has not answered since.
+    pub is_excused: bool,
+    /// The backlog is read although the peer has probably only been down. Its gaps are skipped, as a
+    /// peer that starts empty leaves one.
     pub is_precaution: bool,
     /// When a duty other than the backlog ends.
     pub until_us: u64,
@@ -128,6 +130,7 @@ impl Peer {
             duty: Duty::None,
             hides: false,
             is_awaited: false,
+            is_excused: false,
             is_precaution: false,
             until_us: 0,
             cursor: Position::default(),
@@ -154,23 +157,21 @@ impl Peer {
     pub fn may_stand_in(&self, began_us: u64) -> bool {
         match self.duty {
             Duty::Backlog if self.is_awaited => true,
-            // It has run out of this node's reach.
-            _ if self.known.is_some() && self.known != self.seen => true,
             _ => self.seen.is_some() && self.down_us.is_none_or(|down_us| down_us > began_us),
         }
     }
 
     /// Notes what it has said of itself in an answer, which one of its questions may have overtaken.
     pub fn meet(&mut self, run: Known) {
-        let later = self.seen.filter(|seen| seen.record == run.record && seen.stamp > run.stamp);
+        let later = self.seen.filter(|seen| seen.record == run.record && seen.is_later_than(run));
         (self.known, self.seen) = (Some(run), later.or(Some(run)));
     }
 
     /// Notes a sign that it has not been down all along. Returns whether that is news.
     pub fn note_running(&mut self) -> bool {
-        let was_excused = self.duty == Duty::Backlog && !self.is_awaited;
-        self.is_awaited |= was_excused;
-        self.down_us.take().is_some() || was_excused
+        let must_wait = self.duty == Duty::Backlog && !self.is_awaited;
+        self.is_awaited |= must_wait;
+        self.down_us.take().is_some() || must_wait
     }
 
     /// Notes that all of its record before `position` has been applied, or is of no concern.
@@ -219,6 +220,7 @@ impl Peer {
             since: self.samples.front().map(|sample| sample.position).unwrap_or_default(),
             is_awaited: self.may_stand_in(u64::MAX),
             is_lost: self.is_lost(),
+            is_excused: self.is_excused,
             duty: if self.deferred.is_some() { Duty::Backlog } else { self.duty },
         }
     }
@@ -226,7 +228,7 @@ impl Peer {
     /// Takes what an earlier run knew, or what was known under another name. A store that now
     /// `drops` nothing owes nothing either.
     pub fn restore(&mut self, saved: &SavedPeer, drops: bool) {
-        (self.known, self.seen) = (saved.known, saved.seen);
+        (self.known, self.seen, self.is_excused) = (saved.known, saved.seen, saved.is_excused);
         self.down_us = (!saved.is_awaited).then_some(0);
         self.restart_at(saved.since);
         if drops && saved.duty == Duty::Backlog && saved.is_awaited {

@@ -39,6 +39,8 @@ pub(super) struct Tail {
     pub id: u64,
     /// The record's first page, which may have been trimmed since.
     pub start: u64,
+    /// Its first page that has not been trimmed. After a crash that may be set too low.
+    pub first: u64,
     /// The page that takes entries. Those before it are in the store.
     pub page: u64,
     pub bytes: Vec<u8>,

@@ -179,7 +179,7 @@ impl Recorder {
         } else if !state.is_closed {
             state.first = state.first.saturating_sub(TRIMS_UNDONE_MAX);
         }
-        (tail.page, tail.bytes) = (state.settled, entries);
+        (tail.first, tail.page, tail.bytes) = (state.first, state.settled, entries);
         self.clearings = catch_up.store.clearings();
         self.seal(tail);
         self.phase = Phase::Sealing;
@@ -390,6 +390,7 @@ impl Recorder {
             }
             self.writer.delete(Key::Page(self.state.first));
             self.state.first += 1;
+            catch_up.record.tail().first = self.state.first;
             if !self.writer.poll(worker) {
                 break;
             }

@@ -45,6 +45,8 @@ pub(super) struct SavedPeer {
     /// It may take this node's changes, so after an outage the items stay hidden until it answers.
     pub is_awaited: bool,
     pub is_lost: bool,
+    /// This node has shown its items again without an answer from it.
+    pub is_excused: bool,
     pub duty: Duty,
 }
 
@@ -54,6 +56,19 @@ pub(super) struct Known {
     pub record: u64,
     /// Rises each time that it returns from an outage.
     pub stamp: u64,
+    /// Rises with each link that a peer opens to it, so it also tells of a return from a split of the
+    /// network, which may have been no outage.
+    pub links: u64,
+}
+
+impl Known {
+    pub fn is_same_run(self, other: Self) -> bool {
+        (self.record, self.stamp) == (other.record, other.stamp)
+    }
+
+    pub fn is_later_than(self, other: Self) -> bool {
+        (self.stamp, self.links) > (other.stamp, other.links)
+    }
 }
 
 /// Why a node reads a peer's record.

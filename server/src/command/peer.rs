@@ -32,6 +32,7 @@ impl Call<'_, '_> {
                     return Err(Halt::Quit.into());
                 }
                 self.new_session = Some(Session::Peer);
+                catch_up.note_link();
                 Reply::Welcome { proof: catch_up.secret.prove(Role::Answerer, &handshake) }
                     .encode(&[])
             }

@@ -17,9 +17,13 @@ use crate::support::{Client, Fleet, eventually};
 
 /// Two nodes that list only each other.
 fn pair(flags: &str) -> Fleet {
+    pair_with(&[1, 2], flags)
+}
+
+fn pair_with(running: &[usize], flags: &str) -> Fleet {
     let fleet = Fleet::new();
     fleet.deploy("cluster.list", &[("192.0.2.3:11211\n", "")]);
-    fleet.with_nodes(&[1, 2], flags)
+    fleet.with_nodes(running, flags)
 }
 
 fn store(client: &mut Client, keys: &str) {

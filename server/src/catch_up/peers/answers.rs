@@ -1,5 +1,7 @@
 //! What to ask a peer next, and what its answer means.
 
+use std::mem::take;
+
 use super::{GRACE_US, Peers};
 use crate::catch_up::dropper::{Order, Pass};
 use crate::catch_up::messages::{Answer, Question};
@@ -38,13 +40,20 @@ impl Peers {
             (peer.generation, self.signals.holds_replies().then_some(self.own));
         if let Some(deferred) = peer.deferred.as_ref().filter(|deferred| deferred.is_due) {
             let from = Some(deferred.cursor);
-            let question = Question { from, wants_all: false, wants_sightings: false, unwitnessed };
+            let question = Question {
+                from,
+                wants_all: false,
+                skips_gaps: false,
+                wants_sightings: false,
+                unwitnessed,
+            };
             return Some(Asked { question, at_us, generation, is_deferred: true });
         }
         let question = Question {
             from: (peer.duty != Duty::None && peer.contact == Contact::Linked)
                 .then_some(peer.cursor),
             wants_all: peer.duty >= Duty::Grace,
+            skips_gaps: peer.duty == Duty::StandIn || peer.is_precaution,
             wants_sightings: self.wants_sightings(id, peer, at_us),
             unwitnessed,
         };
@@ -69,8 +78,8 @@ impl Peers {
         if asked.question.wants_sightings {
             self.believe(id, &answer.sightings);
         }
-        self.unwitnessed
-            .take_if(|_| answer.is_witness && asked.question.unwitnessed == Some(self.own));
+        let is_current = asked.question.unwitnessed.is_some_and(|run| run.is_same_run(self.own));
+        self.unwitnessed.take_if(|_| answer.is_witness && is_current);
         let is_replaced = self.meet(id, process, answer)?;
         if self.queue_until_us.is_some_and(|until_us| now_us() < until_us) {
             self.note_moment();
@@ -86,7 +95,6 @@ impl Peers {
         } else if is_wanted
             && answer.end.is_none()
             && (peer.duty >= Duty::Grace || asked.is_deferred)
-            && !peer.is_precaution
         {
             Some(format!(
                 "the record of changes on {name} does not reach back far enough, or was cleared by \
@@ -140,24 +148,25 @@ impl Peers {
             tracing::info!("in contact with {}", peer.node.name);
         }
         let is_replaced = known.or(peer.seen).is_some_and(|known| known.record != sender.record);
-        if is_replaced && peer.duty == Duty::Backlog && peer.is_awaited {
+        if is_replaced && peer.duty == Duty::Backlog {
             // It stays unknown until the cache has been emptied.
             return Some(true);
         }
-        if known != Some(sender) || contact != Contact::Linked {
+        let is_same_run = known.is_some_and(|known| known.is_same_run(sender));
+        if !is_same_run || contact != Contact::Linked {
             self.signals.note_news();
         }
-        let was_alone = std::mem::take(&mut peer.was_alone);
+        let (was_alone, was_excused) = (take(&mut peer.was_alone), take(&mut peer.is_excused));
         peer.meet(sender);
         (peer.process, peer.down_us, peer.seen_by) = (process, None, None);
         if known.is_none() || is_replaced {
-            let is_concerned = is_replaced || peer.duty == Duty::Backlog;
+            let is_concerned = is_replaced || was_excused || peer.duty == Duty::Backlog;
             peer.restart_at(if is_concerned { answer.start } else { answer.head });
         }
-        let has_returned = known.is_some_and(|known| known != sender);
+        let has_returned = known.is_some() && !is_same_run;
         let is_reunion = match peer.duty {
             Duty::Backlog => peer.older_than.is_none(),
-            _ => was_apart && known == Some(sender),
+            _ => was_apart && is_same_run,
         };
         peer.is_awaited = true;
         if !self.drops {
@@ -170,13 +179,15 @@ impl Peers {
             if peer.hides {
                 self.note_return(now, true);
             }
-        } else if peer.duty == Duty::Backlog && was_apart && known == Some(sender) {
+        } else if peer.duty == Duty::Backlog && was_apart && is_same_run {
             // It has been running out of reach, so any of its entries may be from after the return.
             peer.first_head = Some(Position::default());
-        } else if has_returned && was_silent && peer.duty != Duty::Backlog {
-            // It may have stood in for this node, before or after an outage of its own.
+        } else if (was_excused || (has_returned && was_silent)) && peer.duty != Duty::Backlog {
+            // It may have stood in for this node, before or after an outage of its own. If it has
+            // filled its whole record since its last answer in this run, it has been running.
+            let is_precaution = was_excused || answer.first <= peer.cursor.page;
             peer.owe_backlog(Some(Moment { at_us: now_us, mark: self.store.mark() }), true, false);
-            peer.is_precaution = true;
+            peer.is_precaution = is_precaution;
         } else if has_returned && peer.duty != Duty::Backlog {
             match peer.duty {
                 Duty::None => peer.rewind(Duty::StandIn),
@@ -220,7 +231,6 @@ impl Peers {
             let older_than = peer.older_than.clone();
             peer.deferred = Some(Deferred { cursor, end, older_than, is_due: false });
         }
-        let last_page = Position::start_of(answer.head.page);
         match (asked.question.from, answer.end) {
             _ if has_emptied => {
                 peer.meet(answer.sender);
@@ -229,8 +239,6 @@ impl Peers {
             (None, _) if peer.duty != Duty::None => return false,
             (None, _) => peer.cursor = answer.head,
             (Some(_), Some(end)) => peer.cursor = end,
-            // A flush_all has taken the pages, which is no concern of a stand-in.
-            (Some(from), None) if from < last_page => peer.cursor = last_page,
             (Some(_), None) => peer.cursor = answer.head,
         }
         let is_at_end = peer.cursor == answer.head && answer.has_all;

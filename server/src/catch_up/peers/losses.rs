@@ -25,7 +25,7 @@ impl Peers {
     /// Notes that a link, or an attempt at one, has failed. It began to wait at `began_us`.
     pub fn lose(&mut self, id: u64, loss: Loss, began_us: u64, cause: &str) {
         let now_us = now_us();
-        self.list.values_mut().for_each(|peer| _ = peer.seen_by.take_if(|&mut by| by == id));
+        self.forget_teller(id);
         let Some(peer) = self.list.get_mut(&id).filter(|peer| peer.contact != Contact::Myself)
         else {
             return;

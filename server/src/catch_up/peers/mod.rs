@@ -75,7 +75,7 @@ impl Peers {
             drops,
             list: BTreeMap::new(),
             former: VecDeque::new(),
-            own: Known { record: 0, stamp: 0 },
+            own: Known { record: 0, stamp: 0, links: 0 },
             unwitnessed: None,
             outages: 0,
             returned_us: 0,
@@ -93,7 +93,10 @@ impl Peers {
             let id = node.id();
             self.list.insert(id, old.remove(&id).unwrap_or_else(|| Peer::new(node)));
         }
-        old.values().for_each(|peer| self.remember(peer.save()));
+        for (&id, peer) in &old {
+            self.forget_teller(id);
+            self.remember(peer.save());
+        }
         self.signals.note_news();
         self.publish();
     }
@@ -110,7 +113,7 @@ impl Peers {
         let goes_on = state.is_closed
             && paused.is_some_and(|paused| paused < PAUSE)
             && state.peers.iter().all(|saved| saved.duty != Duty::Backlog);
-        self.own = Known { record: state.record, stamp: state.stamp };
+        (self.own.record, self.own.stamp) = (state.record, state.stamp);
         for saved in &state.peers {
             let Some(peer) = self.list.get_mut(&saved.id) else {
                 self.remember(saved.clone());
@@ -164,8 +167,7 @@ impl Peers {
     }
 
     fn raise_stamp(&mut self) {
-        // The wall clock only keeps the stamp rising if the store is replaced.
-        self.own.stamp = (self.own.stamp + 1).max(since_epoch().as_millis() as u64);
+        raise(&mut self.own.stamp);
         self.signals.note_news();
     }
 
@@ -222,4 +224,9 @@ impl Peers {
         let earlier = self.history.iter().rfind(|moment| moment.at_us + REPLICA_US <= at_us);
         earlier.or(self.history.front()).cloned()
     }
+}
+
+/// The wall clock only keeps a count rising where its last value has been lost.
+fn raise(count: &mut u64) {
+    *count = (*count + 1).max(since_epoch().as_millis() as u64);
 }

@@ -4,7 +4,7 @@
 //! can have seen. Each node therefore gets a *witness* for its new stamp before it acknowledges a
 //! change, and the nodes pass on what they have seen.
 
-use super::Peers;
+use super::{Peers, raise};
 use crate::catch_up::messages::Sighting;
 use crate::catch_up::now_us;
 use crate::catch_up::peer::{Contact, Peer};
@@ -48,8 +48,13 @@ impl Peers {
     /// state has been saved. One that still needs a witness itself may never be asked.
     pub fn witness(&mut self, run: Known) -> bool {
         let Some(id) = self.id_of(run.record) else { return false };
-        self.sight(id, run);
+        // Another node's sighting of the same run is still news, as that has been in contact with it.
+        self.sight(id, Known { links: 0, ..run });
         !self.signals.holds_replies()
+    }
+
+    pub fn note_link(&mut self) {
+        raise(&mut self.own.links);
     }
 
     /// What this node knows of its peers.
@@ -71,6 +76,7 @@ impl Peers {
     /// Takes note of what the peer `teller` knows of the others.
     pub(super) fn believe(&mut self, teller: u64, sightings: &[Sighting]) {
         self.list.entry(teller).and_modify(|peer| peer.told_us = now_us());
+        self.forget_teller(teller);
         for &Sighting { id, known, is_in_contact } in sightings {
             let is_own = known.record == self.own.record;
             // Two lists may have different names for one node.
@@ -88,15 +94,17 @@ impl Peers {
                 if peer.note_running() {
                     self.signals.note_news();
                 }
-            } else {
-                peer.seen_by.take_if(|&mut by| by == teller);
             }
             self.sight(id, known);
         }
     }
 
+    pub(super) fn forget_teller(&mut self, id: u64) {
+        self.list.values_mut().for_each(|peer| _ = peer.seen_by.take_if(|&mut by| by == id));
+    }
+
     fn sight(&mut self, id: u64, run: Known) {
-        let is_new = |peer: &&mut Peer| peer.seen.is_none_or(|seen| seen.stamp < run.stamp);
+        let is_new = |peer: &&mut Peer| peer.seen.is_none_or(|seen| run.is_later_than(seen));
         if let Some(peer) = self.list.get_mut(&id).filter(is_new) {
             peer.seen = Some(run);
             peer.note_running();

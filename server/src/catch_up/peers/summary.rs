@@ -3,7 +3,7 @@
 use super::Peers;
 use crate::catch_up::peer::{Contact, Peer};
 use crate::catch_up::signals::{Gate, Summary};
-use crate::catch_up::stored::{Duty, SavedPeer};
+use crate::catch_up::stored::{Duty, Known, SavedPeer};
 use crate::catch_up::{Report, now_us};
 
 impl Peers {
@@ -15,10 +15,9 @@ impl Peers {
         let owes = |peer: &Peer| peer.duty == Duty::Backlog && peer.hides;
         let is_waiting = self.list.values().any(|peer| owes(peer) && !is_excused(peer));
         if !is_waiting {
-            self.list
-                .values_mut()
-                .filter(|peer| owes(peer))
-                .for_each(|peer| peer.duty = Duty::None);
+            for peer in self.list.values_mut().filter(|peer| owes(peer)) {
+                (peer.duty, peer.is_excused) = (Duty::None, true);
+            }
         }
 
         let others = || self.list.values().filter(|peer| peer.counts());
@@ -73,8 +72,8 @@ impl Peers {
         lost.filter(is_awaited).map(|peer| &*peer.node.name)
     }
 
-    pub fn stamp(&self) -> u64 {
-        self.own.stamp
+    pub fn own(&self) -> Known {
+        self.own
     }
 
     pub fn saved(&self) -> (u64, Vec<SavedPeer>) {

@@ -8,7 +8,7 @@ use crate::catch_up::record::Position;
 use crate::catch_up::stored::Known;
 
 const SHORT: Option<Duration> = Some(Duration::from_millis(100));
-const PEER: Known = Known { record: 7, stamp: 7 };
+const PEER: Known = Known { record: 7, stamp: 7, links: 7 };
 const SINCE: Position = Position { page: 3, offset: 30 };
 
 fn node() -> Node {
@@ -27,8 +27,16 @@ fn reopened_as(drops: bool, duty: Duty, paused: Option<Duration>) -> Peers {
     let mut peers = Peers::new(store, Arc::new(Signals::new(vec![workers[0].doorbell()])), drops);
     peers.set_nodes(vec![node()]);
     let (id, known) = (node().id(), Some(PEER));
-    let saved =
-        SavedPeer { id, known, seen: known, since: SINCE, is_awaited: true, is_lost: false, duty };
+    let saved = SavedPeer {
+        id,
+        known,
+        seen: known,
+        since: SINCE,
+        is_awaited: true,
+        is_lost: false,
+        is_excused: false,
+        duty,
+    };
     let state =
         State { record: 1, is_closed: true, stamp: 5, peers: vec![saved], ..State::default() };
     peers.open(&state, paused, Duration::ZERO);
@@ -42,6 +50,7 @@ fn answer(is_witness: bool) -> Answer {
         unix_seconds: 0,
         start,
         head,
+        first: 0,
         has_all: true,
         end: None,
         sightings,
@@ -69,7 +78,7 @@ fn a_short_pause_is_no_outage_but_what_was_under_way_goes_on() {
         (Duty::None, None, true, true),
     ] {
         let mut peers = reopened(duty, paused);
-        assert_eq!((peers.is_hiding, peers.stamp() > 5), (is_outage, is_outage), "{duty:?}");
+        assert_eq!((peers.is_hiding, peers.own.stamp > 5), (is_outage, is_outage), "{duty:?}");
         assert_eq!(hear_from(&mut peers, 1), reads.then_some(SINCE), "{duty:?}");
     }
 }

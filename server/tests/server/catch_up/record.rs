@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
+use super::relay::with_a_relay;
 use super::{await_only, await_stat, delete_on, hits, pair, store};
 use crate::support::{Client, Fleet, eventually};
 
@@ -122,6 +123,10 @@ fn a_node_that_the_record_does_not_reach_back_to_starts_empty() {
     let mut fleet = pair("");
     store(&mut fleet.node(1).client(), "old");
     store(&mut fleet.node(2).client(), "theirs");
+    // The gap that emptying leaves in its own record must not empty a peer that saw it fall silent.
+    add_entries(&mut fleet.node(1).client(), 1000);
+    fleet.node(1).signal(Signal::STOP);
+    await_stat(&mut fleet, 2, "peers_out_of_contact", 1);
     fleet.kill(1);
     let mut stand_in = fleet.node(2).client();
     add_entries(&mut stand_in, 20_000);
@@ -153,4 +158,23 @@ fn a_neighbour_that_has_run_without_its_record_or_lost_its_store_is_found_out() 
     std::fs::remove_file(fleet.setup().path("store-2")).unwrap();
     fleet.start(2, "");
     check_starts_empty(&mut fleet, "has lost its record");
+}
+
+#[test]
+fn a_flush_all_or_an_overflow_counts_on_a_peer_that_was_cut_off_and_has_restarted() {
+    for (command, entries) in [("flush_all", 1000), ("version", 20_000)] {
+        let (mut fleet, relay) = with_a_relay(&Fleet::NODES, |pair| !pair.contains(&3));
+        store(&mut fleet.node(1).client(), "old");
+        relay.cut(true);
+        await_stat(&mut fleet, 1, "peers_out_of_contact", 1);
+        let mut other = fleet.node(2).client();
+        add_entries(&mut other, 1000);
+        other.ask(command);
+        add_entries(&mut other, entries);
+        fleet.stop(2);
+        fleet.start(2, "--cluster 2.list");
+        relay.cut(false);
+        let mut own = fleet.node(1).client();
+        eventually("the cache is emptied", || hits(&mut own, "old").is_empty());
+    }
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::relay::with_a_relay;
-use super::{await_only, await_stat, delete_on, hits, pair, store};
+use super::{await_only, await_stat, delete_on, hits, pair_with, store};
 use crate::support::{Fleet, eventually};
 
 const KEYS: &str = "deleted untouched";
@@ -96,18 +96,55 @@ fn a_node_that_died_before_this_one_first_started_is_not_waited_for() {
 }
 
 #[test]
-fn the_changes_of_a_run_that_nobody_has_seen_are_dropped_once_that_node_is_back() {
-    let mut fleet = pair("");
+fn a_node_that_another_has_reached_again_was_not_down() {
+    let (mut fleet, relay) = with_a_relay(&Fleet::NODES, |[_, to]| to == 3);
     store(&mut fleet.node(1).client(), KEYS);
-    fleet.kill(2);
+    relay.cut(true);
     await_loss(&mut fleet);
     fleet.kill(1);
-    fleet.start(2, "");
-    delete_on(&mut fleet, 2, "deleted");
-    fleet.kill(2);
+    await_stat(&mut fleet, 2, "peers_in_contact", 0);
+    relay.cut(false);
+    await_stat(&mut fleet, 2, "peers_in_contact", 1);
+    assert_3_is_waited_for(&mut fleet, own_list);
+}
+
+#[test]
+fn a_node_that_has_run_and_lost_its_store_is_found_out_before_its_witness_answers() {
+    let mut fleet = Fleet::running();
+    store(&mut fleet.node(1).client(), KEYS);
+    fleet.kill(3);
+    await_loss(&mut fleet);
+    fleet.kill(1);
+    fleet.start(3, "");
+    delete_on(&mut fleet, 3, "deleted");
+    [3, 2].into_iter().for_each(|number| fleet.kill(number));
+    fleet.start(3, "--start-empty");
     fleet.start(1, "");
-    fleet.await_caught_up(1);
-    fleet.start(2, "");
-    let mut own = fleet.node(1).client();
-    eventually("the stale copy is dropped", || hits(&mut own, KEYS) == "untouched");
+    assert!(fleet.node(1).await_log("this cache starts empty").contains("has lost its record"));
+}
+
+#[test]
+fn the_changes_of_a_run_without_a_witness_are_made_up_for_once_that_node_is_back() {
+    for (has_met, change, kept) in [
+        (true, "delete deleted", "untouched"),
+        (true, "flush_all", ""),
+        (false, "delete deleted", "untouched"),
+    ] {
+        let mut fleet = pair_with(if has_met { &[1, 2] } else { &[1] }, "");
+        if has_met {
+            fleet.kill(2);
+            await_loss(&mut fleet);
+        }
+        store(&mut fleet.node(1).client(), KEYS);
+        fleet.kill(1);
+        fleet.start(2, "");
+        fleet.node(2).client().ask(change);
+        fleet.kill(2);
+        fleet.start(1, "");
+        fleet.await_caught_up(1);
+        fleet.node(1).upgrade();
+        fleet.start(2, "");
+        let mut own = fleet.node(1).client();
+        eventually("the stale copies are dropped", || hits(&mut own, KEYS) == kept);
+    }
 }
