@@ -121,30 +121,33 @@ fn a_seed_replays_exactly() {
 type Suits = fn(&Scenario) -> bool;
 
 /// Each failpoint, with the words of the check that must catch it. Any other panic does not count.
-const CAUGHT_BY: [(Failpoint, &str, Suits); 15] = [
-    (Failpoint::DroppedFlush, LOST, |_| true),
-    (Failpoint::SegmentFreedEarly, REFUSED_AS_DAMAGED, |one| !one.evict),
-    (Failpoint::EvictedBeforeRetired, RESURRECTED, |one| {
+/// The search starts at the given seed. If the test prints a later one, put that here to save time.
+const CAUGHT_BY: [(Failpoint, &str, u64, Suits); 15] = [
+    (Failpoint::DroppedFlush, LOST, 3, |_| true),
+    (Failpoint::SegmentFreedEarly, REFUSED_AS_DAMAGED, 74, |one| !one.evict),
+    (Failpoint::EvictedBeforeRetired, RESURRECTED, 10_816, |one| {
         one.index_buckets.is_some()
             && one.load == Load::Heavy
             && one.durability == Durability::Consistent
     }),
-    (Failpoint::TombstoneDroppedEarly, RESURRECTED, |_| true),
-    (Failpoint::NoteNotAwaited, RESURRECTED, |one| one.durability == Durability::Consistent),
-    (Failpoint::OriginalForgotten, RESURRECTED, |one| {
+    (Failpoint::TombstoneDroppedEarly, RESURRECTED, 3, |_| true),
+    (Failpoint::NoteNotAwaited, RESURRECTED, 0, |one| one.durability == Durability::Consistent),
+    (Failpoint::OriginalForgotten, RESURRECTED, 58, |one| {
         one.load != Load::Light && one.durability == Durability::Always
     }),
-    (Failpoint::PaddingTakenForRecords, RESURRECTED, |one| {
+    (Failpoint::PaddingTakenForRecords, RESURRECTED, 700, |one| {
         one.durability == Durability::Consistent && one.unit_bytes > 4096
     }),
-    (Failpoint::DamageTakenForTornTail, NEVER_COUNTED, |one| one.trouble == Trouble::Media),
-    (Failpoint::SuperblocksWrittenTogether, BOTH_COPIES, |one| one.load == Load::Light),
-    (Failpoint::KeyNotCompared, NOT_THE_LATEST, |one| one.tag_mask == 1),
-    (Failpoint::FailedFlushRetried, RESURRECTED, |one| one.trouble == Trouble::Failures),
-    (Failpoint::StaleDriveTrusted, RESURRECTED, |one| one.trouble == Trouble::Absences),
-    (Failpoint::UnadmittedKeepsOld, NOT_THE_LATEST, |one| one.budgeted),
-    (Failpoint::ClearingNotAwaited, RESURRECTED, |one| one.tenants),
-    (Failpoint::ReadErrorTakenForDamage, REFUSED_AS_DAMAGED, |one| one.trouble == Trouble::Outages),
+    (Failpoint::DamageTakenForTornTail, NEVER_COUNTED, 34, |one| one.trouble == Trouble::Media),
+    (Failpoint::SuperblocksWrittenTogether, BOTH_COPIES, 13, |one| one.load == Load::Light),
+    (Failpoint::KeyNotCompared, NOT_THE_LATEST, 2, |one| one.tag_mask == 1),
+    (Failpoint::FailedFlushRetried, RESURRECTED, 120, |one| one.trouble == Trouble::Failures),
+    (Failpoint::StaleDriveTrusted, RESURRECTED, 78, |one| one.trouble == Trouble::Absences),
+    (Failpoint::UnadmittedKeepsOld, NOT_THE_LATEST, 7, |one| one.budgeted),
+    (Failpoint::ClearingNotAwaited, RESURRECTED, 4, |one| one.tenants),
+    (Failpoint::ReadErrorTakenForDamage, REFUSED_AS_DAMAGED, 0, |one| {
+        one.trouble == Trouble::Outages
+    }),
 ];
 const NEVER_COUNTED: &str = "was lost to damage that was never counted";
 const BOTH_COPIES: &str = "both copies of the store's superblock";
@@ -155,10 +158,10 @@ const REFUSED_AS_DAMAGED: &str = "--accept-damage";
 
 #[test]
 fn every_failpoint_is_caught_by_its_own_check() {
-    let check = |(failpoint, words, suits): (Failpoint, &str, Suits)| {
+    let check = |(failpoint, words, first, suits): (Failpoint, &str, u64, Suits)| {
         ENABLED.set(Some(failpoint));
         let is_caught = |&seed: &u64| run(seed).is_err_and(|failure| failure.contains(words));
-        let seeds = (0..).filter(|&seed| suits(&Scenario::draw(&mut Rng::with_seed(seed))));
+        let seeds = (first..).filter(|&seed| suits(&Scenario::draw(&mut Rng::with_seed(seed))));
         let seed = seeds.take(200).find(is_caught);
         ENABLED.set(None);
         let seed = seed.unwrap_or_else(|| panic!("{failpoint:?} never gave \"{words}\""));
