@@ -12,8 +12,6 @@ use crate::storage::reserved::{Key, Reader};
 
 /// A slow flush must not make this node seem to be out of contact.
 const ROUND_WAIT_US: u64 = 250_000;
-/// How many missing pages one answer skips. Each takes a lookup, but no read.
-const SKIPS_MAX: u64 = 1024;
 
 /// What an answer is waiting for.
 pub enum Wait {
@@ -70,9 +68,9 @@ impl Answering {
         has_memory: impl FnOnce() -> bool,
     ) -> Result<Vec<u8>, Wait> {
         let has_all = catch_up.record.finished() >= self.round;
-        let (record, start, first, durable) = {
+        let (record, start, durable) = {
             let tail = catch_up.record.tail();
-            (tail.id, Position::start_of(tail.start), tail.first, tail.durable)
+            (tail.id, Position::start_of(tail.start), tail.durable)
         };
         if record == 0 || (!has_all && now_us < self.asked_us + ROUND_WAIT_US) {
             return Err(Wait::Record);
@@ -91,7 +89,7 @@ impl Answering {
             unix_seconds: unix_seconds(),
             start,
             head,
-            first,
+            emptied: Position::start_of(catch_up.record.tail().emptied),
             has_all,
             end: self.end.filter(|&end| end <= head),
             sightings,
@@ -107,8 +105,8 @@ impl Answering {
         reading: (&Worker, u64),
         head: Position,
     ) -> Result<(), Wait> {
-        let (Self { question, end, entries, reader, .. }, mut skips) = (self, 0);
-        while let Some(at) = end.filter(|&at| at < head && skips < SKIPS_MAX) {
+        let Self { end, entries, reader, .. } = self;
+        while let Some(at) = end.filter(|&at| at < head) {
             let mut add = |page: Option<&[u8]>| {
                 let (page, next) = match at.page == head.page {
                     true => (page.and_then(|page| page.get(..head.offset as usize)), head),
@@ -123,7 +121,6 @@ impl Answering {
                 }
             };
             let tail = catch_up.record.tail();
-            let after = Position::start_of(tail.first.max(at.page + 1));
             let next = if at.page == tail.page {
                 add(Some(&tail.bytes))
             } else {
@@ -143,8 +140,7 @@ impl Answering {
             if next.is_none() && !entries.is_empty() {
                 break;
             }
-            skips += u64::from(next.is_none());
-            *end = next.or(question.skips_gaps.then_some(after.min(head)));
+            *end = next;
         }
         Ok(())
     }
@@ -163,13 +159,8 @@ mod tests {
             (tail.id, tail.page, tail.durable) = (1, 1, Position { page: 0, offset: 30 });
         }
         let from = Some(Position { page: 0, offset: 10 });
-        let question = Question {
-            from,
-            wants_all: false,
-            skips_gaps: false,
-            wants_sightings: false,
-            unwitnessed: None,
-        };
+        let question =
+            Question { from, wants_all: false, wants_sightings: false, unwitnessed: None };
         let mut answering = Answering::new(&catch_up, question, 0, 0);
         assert!(matches!(answering.poll(&catch_up, (&worker, 0), 0, || true), Err(Wait::Record)));
 

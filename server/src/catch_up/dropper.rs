@@ -244,6 +244,7 @@ pub(super) fn empty(
 ) -> bool {
     tracing::warn!("this cache starts empty, because {reason}");
     catch_up.counts.clearings.fetch_add(1, Relaxed);
+    catch_up.record.note_emptying();
     let spaces = catch_up.store.tenants().map_or(vec![KeySpace::DEFAULT], |tenants| {
         tenants.list().iter().map(|tenant| tenant.space).collect()
     });

@@ -41,8 +41,6 @@ pub struct Question {
     pub(super) from: Option<Position>,
     /// Asks for every change that has been acknowledged, and not only those that are durable.
     pub(super) wants_all: bool,
-    /// Goes on after pages that the record no longer has.
-    pub(super) skips_gaps: bool,
     pub(super) wants_sightings: bool,
     /// The asker's run, while that needs a witness.
     pub(super) unwitnessed: Option<Known>,
@@ -63,8 +61,8 @@ pub struct Answer {
     /// Where the sender's record began, and where it ends.
     pub(super) start: Position,
     pub(super) head: Position,
-    /// The pages before this one have made room for newer ones.
-    pub(super) first: u64,
+    /// What came before this was lost when the sender emptied itself.
+    pub(super) emptied: Position,
     /// False if `wants_all` could not be met in time.
     pub(super) has_all: bool,
     /// Where the entries that follow end. It is none if the record lacks those that were asked for.

@@ -89,15 +89,17 @@ pub(super) struct Peer {
     /// In its backlog: the items are hidden until that is read, and also if it does not answer.
     pub hides: bool,
     pub is_awaited: bool,
-    /// It seemed to be down all along in an outage, and has not answered since.
+    /// It seemed to be down all along in an outage, and its record has not been read since.
     pub is_excused: bool,
-    /// The backlog is read although the peer has probably only been down. Its gaps are skipped, as a
-    /// peer that starts empty leaves one.
+    /// The backlog is read although the peer has probably only been down. So some gaps in it do not
+    /// empty the cache.
     pub is_precaution: bool,
     /// When a duty other than the backlog ends.
     pub until_us: u64,
     /// With a duty: how far its record has been applied.
     pub cursor: Position,
+    /// Where its record ended when this node last had all that it needed.
+    pub reached: Position,
     /// Copies from before this are dropped. It is none until a node that is cut off is back.
     pub older_than: Option<Moment>,
     /// Where its record ended at the first answer in this backlog. Later entries are from after the
@@ -134,6 +136,7 @@ impl Peer {
             is_precaution: false,
             until_us: 0,
             cursor: Position::default(),
+            reached: Position::default(),
             older_than: None,
             first_head: None,
             stood_in_us: None,
@@ -188,6 +191,7 @@ impl Peer {
     /// Forgets the samples. Nothing before `position` will be asked for again.
     pub fn restart_at(&mut self, position: Position) {
         (self.samples, self.cursor) = ([Sample { position, ..Sample::default() }].into(), position);
+        self.reached = position;
         (self.generation, self.deferred) = (self.generation + 1, None);
     }
 
@@ -219,7 +223,9 @@ impl Peer {
             seen: self.seen,
             since: self.samples.front().map(|sample| sample.position).unwrap_or_default(),
             is_awaited: self.may_stand_in(u64::MAX),
+            reached: self.reached,
             is_lost: self.is_lost(),
+            is_silent: matches!(self.contact, Contact::Lost { is_silent: true, .. }),
             is_excused: self.is_excused,
             duty: if self.deferred.is_some() { Duty::Backlog } else { self.duty },
         }
@@ -231,6 +237,7 @@ impl Peer {
         (self.known, self.seen, self.is_excused) = (saved.known, saved.seen, saved.is_excused);
         self.down_us = (!saved.is_awaited).then_some(0);
         self.restart_at(saved.since);
+        self.reached = saved.reached;
         if drops && saved.duty == Duty::Backlog && saved.is_awaited {
             (self.duty, self.is_awaited) = (Duty::Backlog, true);
         }

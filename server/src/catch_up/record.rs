@@ -39,8 +39,8 @@ pub(super) struct Tail {
     pub id: u64,
     /// The record's first page, which may have been trimmed since.
     pub start: u64,
-    /// Its first page that has not been trimmed. After a crash that may be set too low.
-    pub first: u64,
+    /// The page that was open when this node last emptied itself, which took those before it.
+    pub emptied: u64,
     /// The page that takes entries. Those before it are in the store.
     pub page: u64,
     pub bytes: Vec<u8>,
@@ -138,6 +138,12 @@ impl Record {
 
     pub fn finished(&self) -> u64 {
         self.finished.load(SeqCst)
+    }
+
+    /// Call this before the pages are cleared, so that no peer finds the gap without its cause.
+    pub fn note_emptying(&self) {
+        let tail = &mut *self.tail();
+        tail.emptied = tail.page;
     }
 
     pub fn note_stopped(&self) {

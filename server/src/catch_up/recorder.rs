@@ -179,8 +179,9 @@ impl Recorder {
         } else if !state.is_closed {
             state.first = state.first.saturating_sub(TRIMS_UNDONE_MAX);
         }
-        (tail.first, tail.page, tail.bytes) = (state.first, state.settled, entries);
+        (tail.page, tail.bytes) = (state.settled, entries);
         self.clearings = catch_up.store.clearings();
+        tail.emptied = self.state.emptied.min(tail.page);
         self.seal(tail);
         self.phase = Phase::Sealing;
         self.begin_silent_round(tail, now_us);
@@ -301,6 +302,7 @@ impl Recorder {
             && peers == self.state.peers
             && matches!(self.phase, Phase::Recording);
         (self.state.stamp, self.state.settled, self.state.peers) = (stamp, settled, peers);
+        self.state.emptied = catch_up.record.tail().emptied;
         self.state.is_tainted = catch_up.is_tainted.load(SeqCst);
         if std::mem::take(&mut self.must_save) || !is_same {
             self.state.save(&mut self.writer);
@@ -390,7 +392,6 @@ impl Recorder {
             }
             self.writer.delete(Key::Page(self.state.first));
             self.state.first += 1;
-            catch_up.record.tail().first = self.state.first;
             if !self.writer.poll(worker) {
                 break;
             }
@@ -410,6 +411,8 @@ fn open(catch_up: &CatchUp, worker: &Worker, saved: Option<State>, barrier: &mut
         empty(catch_up, worker, "it has lost track of which changes it has seen", barrier);
     } else if state.is_tainted && catch_up.drops && stats.missing_devices == 0 {
         empty(catch_up, worker, "a drive that had failed has missed changes", barrier);
+        // That is up to the record's end, which has yet to be found.
+        state.emptied = u64::MAX;
     }
     // After a crash, an end that was lost to damage looks like one that was never written.
     if !state.is_closed && stats.damaged + stats.missing_devices > 0 {

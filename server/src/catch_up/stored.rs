@@ -26,6 +26,8 @@ pub(super) struct State {
     pub start: u64,
     pub first: u64,
     pub settled: u64,
+    /// The page that was open when the node last emptied itself.
+    pub emptied: u64,
     /// The record ends at `settled`, as the server has stopped cleanly.
     pub is_closed: bool,
     /// A drive that had failed could not drop its stale copies.
@@ -42,10 +44,13 @@ pub(super) struct SavedPeer {
     pub seen: Option<Known>,
     /// Where to read its record from after an outage.
     pub since: Position,
+    /// Where its record ended when this node last had all that it needed.
+    pub reached: Position,
     /// It may take this node's changes, so after an outage the items stay hidden until it answers.
     pub is_awaited: bool,
     pub is_lost: bool,
-    /// This node has shown its items again without an answer from it.
+    pub is_silent: bool,
+    /// This node has shown its items again without having read its record.
     pub is_excused: bool,
     pub duty: Duty,
 }

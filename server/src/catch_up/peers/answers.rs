@@ -40,20 +40,13 @@ impl Peers {
             (peer.generation, self.signals.holds_replies().then_some(self.own));
         if let Some(deferred) = peer.deferred.as_ref().filter(|deferred| deferred.is_due) {
             let from = Some(deferred.cursor);
-            let question = Question {
-                from,
-                wants_all: false,
-                skips_gaps: false,
-                wants_sightings: false,
-                unwitnessed,
-            };
+            let question = Question { from, wants_all: false, wants_sightings: false, unwitnessed };
             return Some(Asked { question, at_us, generation, is_deferred: true });
         }
         let question = Question {
             from: (peer.duty != Duty::None && peer.contact == Contact::Linked)
                 .then_some(peer.cursor),
             wants_all: peer.duty >= Duty::Grace,
-            skips_gaps: peer.duty == Duty::StandIn || peer.is_precaution,
             wants_sightings: self.wants_sightings(id, peer, at_us),
             unwitnessed,
         };
@@ -95,6 +88,7 @@ impl Peers {
         } else if is_wanted
             && answer.end.is_none()
             && (peer.duty >= Duty::Grace || asked.is_deferred)
+            && after_gap(peer, answer).is_none()
         {
             Some(format!(
                 "the record of changes on {name} does not reach back far enough, or was cleared by \
@@ -156,7 +150,7 @@ impl Peers {
         if !is_same_run || contact != Contact::Linked {
             self.signals.note_news();
         }
-        let (was_alone, was_excused) = (take(&mut peer.was_alone), take(&mut peer.is_excused));
+        let (was_alone, was_excused) = (take(&mut peer.was_alone), peer.is_excused);
         peer.meet(sender);
         (peer.process, peer.down_us, peer.seen_by) = (process, None, None);
         if known.is_none() || is_replaced {
@@ -183,11 +177,9 @@ impl Peers {
             // It has been running out of reach, so any of its entries may be from after the return.
             peer.first_head = Some(Position::default());
         } else if (was_excused || (has_returned && was_silent)) && peer.duty != Duty::Backlog {
-            // It may have stood in for this node, before or after an outage of its own. If it has
-            // filled its whole record since its last answer in this run, it has been running.
-            let is_precaution = was_excused || answer.first <= peer.cursor.page;
+            // It may have stood in for this node, before or after an outage of its own.
             peer.owe_backlog(Some(Moment { at_us: now_us, mark: self.store.mark() }), true, false);
-            peer.is_precaution = is_precaution;
+            (peer.is_precaution, peer.is_excused) = (true, !was_silent);
         } else if has_returned && peer.duty != Duty::Backlog {
             match peer.duty {
                 Duty::None => peer.rewind(Duty::StandIn),
@@ -231,6 +223,7 @@ impl Peers {
             let older_than = peer.older_than.clone();
             peer.deferred = Some(Deferred { cursor, end, older_than, is_due: false });
         }
+        let last_page = Position::start_of(answer.head.page);
         match (asked.question.from, answer.end) {
             _ if has_emptied => {
                 peer.meet(answer.sender);
@@ -239,19 +232,28 @@ impl Peers {
             (None, _) if peer.duty != Duty::None => return false,
             (None, _) => peer.cursor = answer.head,
             (Some(_), Some(end)) => peer.cursor = end,
-            (Some(_), None) => peer.cursor = answer.head,
+            (Some(from), None) => {
+                // Any gap is no concern of a stand-in.
+                let rest = if from < last_page { last_page } else { answer.head };
+                peer.cursor = after_gap(peer, answer).unwrap_or(rest);
+            }
         }
         let is_at_end = peer.cursor == answer.head && answer.has_all;
         if is_at_end {
             if peer.duty == Duty::Backlog {
-                (peer.duty, peer.until_us) = (Duty::Grace, now_us + GRACE_US);
+                // No client still avoids this node for an outage that is long past.
+                let is_past = take(&mut peer.is_excused)
+                    && peer.is_precaution
+                    && now_us >= self.returned_us + GRACE_US;
+                peer.duty = if is_past { Duty::StandIn } else { Duty::Grace };
+                peer.until_us = now_us + GRACE_US;
                 self.signals.note_news();
             }
             // The links go on while a core or a drive hangs, and must keep the way back to its start.
             if !self.signals.may_be_in_outage(now_us) {
                 peer.sample(peer.cursor, older_than.clone(), now_us);
             }
-            (peer.asked_us, peer.older_than) = (asked.at_us, older_than);
+            (peer.asked_us, peer.older_than, peer.reached) = (asked.at_us, older_than, peer.cursor);
         }
         let may_end = peer.deferred.is_none() && (is_at_end || peer.duty == Duty::StandIn);
         if now_us >= peer.until_us && may_end {
@@ -267,4 +269,11 @@ impl Peers {
 /// Whether an answer is one of several for a backlog, so that its keys are only hidden for now.
 fn defers(peer: &Peer, answer: &Answer) -> bool {
     peer.duty == Duty::Backlog && peer.hides && answer.end.is_some_and(|end| end < answer.head)
+}
+
+/// Where a precaution goes on, if the gap at its cursor does not show that the peer has taken changes
+/// out of contact. The peer may have trimmed the margin before that time, or have emptied itself.
+fn after_gap(peer: &Peer, answer: &Answer) -> Option<Position> {
+    let after = peer.reached.max(answer.emptied).min(answer.head);
+    (peer.is_precaution && peer.cursor < after).then_some(after)
 }

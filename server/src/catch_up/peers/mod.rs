@@ -121,7 +121,7 @@ impl Peers {
             };
             peer.restore(saved, self.drops);
             if goes_on && saved.is_lost {
-                peer.contact = Contact::Lost { at_us: 0, is_silent: false };
+                peer.contact = Contact::Lost { at_us: 0, is_silent: saved.is_silent };
             }
             if goes_on && self.drops && saved.duty != Duty::None {
                 peer.rewind(saved.duty);

@@ -34,6 +34,8 @@ fn reopened_as(drops: bool, duty: Duty, paused: Option<Duration>) -> Peers {
         since: SINCE,
         is_awaited: true,
         is_lost: false,
+        is_silent: false,
+        reached: SINCE,
         is_excused: false,
         duty,
     };
@@ -50,7 +52,7 @@ fn answer(is_witness: bool) -> Answer {
         unix_seconds: 0,
         start,
         head,
-        first: 0,
+        emptied: start,
         has_all: true,
         end: None,
         sightings,
@@ -142,4 +144,46 @@ fn replies_wait_for_no_witness_once_every_peer_has_refused() {
     assert_ne!(peers.held_until_us(), 0);
     peers.lose(node().id(), Loss::Refusal, now_us(), "connection refused");
     assert_eq!(peers.held_until_us(), 0);
+}
+
+/// A node that has started without its peer, which is now back as a new run.
+fn rejoined(returned_us: u64) -> (Peers, Answer) {
+    let (mut peers, id) = (reopened(Duty::None, None), node().id());
+    let peer = peers.list.get_mut(&id).unwrap();
+    (peer.is_awaited, peer.reached) = (false, Position::start_of(5));
+    peers.lose(id, Loss::Refusal, now_us(), "connection refused");
+    assert!(!peers.is_hiding);
+    peers.returned_us = returned_us;
+    let answer = Answer { sender: Known { stamp: 8, ..PEER }, ..answer(false) };
+    assert!(!is_emptied_by(&mut peers, &answer));
+    (peers, answer)
+}
+
+fn is_emptied_by(peers: &mut Peers, answer: &Answer) -> bool {
+    let (id, asked) = (node().id(), peers.ask(node().id()).unwrap());
+    let empties = peers.hear((id, 1), asked, answer).is_some_and(|it| it.reason_to_empty.is_some());
+    peers.advance(id, asked, answer, empties);
+    empties
+}
+
+#[test]
+fn a_precaution_skips_only_its_margin_and_what_the_peer_lost_by_emptying_itself() {
+    for (emptied, resumed) in [(0, 5), (7, 7)] {
+        let (mut peers, gap) = rejoined(0);
+        let gap = Answer { emptied: Position::start_of(emptied), ..gap };
+        assert!(!is_emptied_by(&mut peers, &gap));
+        assert_eq!(peers.list[&node().id()].cursor, Position::start_of(resumed));
+        assert!(is_emptied_by(&mut peers, &gap));
+    }
+}
+
+#[test]
+fn a_peer_that_was_not_waited_for_is_no_stand_in_once_the_outage_is_long_past() {
+    for returned_us in [now_us(), 0] {
+        let (mut peers, answer) = rejoined(returned_us);
+        assert!(!is_emptied_by(&mut peers, &Answer { end: Some(answer.head), ..answer }));
+        let is_past = now_us() >= returned_us + GRACE_US;
+        let duty = peers.list[&node().id()].duty;
+        assert_eq!(duty, if is_past { Duty::StandIn } else { Duty::Grace });
+    }
 }

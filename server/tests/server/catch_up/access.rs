@@ -34,7 +34,7 @@ fn with_logins_only_a_node_that_has_the_secret_can_read_the_record() {
 
     // These are a question for the whole record, a greeting, and a proof of zeros.
     let (question, proof) =
-        ("windrow_peer 0201000000000000", format!("windrow_peer 01{}", "00".repeat(35)));
+        ("windrow_peer 02010000000000", format!("windrow_peer 01{}", "00".repeat(35)));
     for mut client in [client, fleet.node(2).client()] {
         assert_eq!(client.ask(question), "CLIENT_ERROR permission denied");
         assert_eq!(client.ask("windrow_peer zz"), "CLIENT_ERROR bad command line format");

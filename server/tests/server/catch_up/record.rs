@@ -162,15 +162,18 @@ fn a_neighbour_that_has_run_without_its_record_or_lost_its_store_is_found_out() 
 
 #[test]
 fn a_flush_all_or_an_overflow_counts_on_a_peer_that_was_cut_off_and_has_restarted() {
-    for (command, entries) in [("flush_all", 1000), ("version", 20_000)] {
+    for (command, entries) in [("flush_all", 1000), ("flush_all 1", 1000), ("version", 20_000)] {
         let (mut fleet, relay) = with_a_relay(&Fleet::NODES, |pair| !pair.contains(&3));
         store(&mut fleet.node(1).client(), "old");
         relay.cut(true);
         await_stat(&mut fleet, 1, "peers_out_of_contact", 1);
         let mut other = fleet.node(2).client();
         add_entries(&mut other, 1000);
+        store(&mut other, "theirs");
         other.ask(command);
         add_entries(&mut other, entries);
+        eventually("any flush is over", || command == "version" || other.get("theirs").is_none());
+        fleet.node(1).upgrade();
         fleet.stop(2);
         fleet.start(2, "--cluster 2.list");
         relay.cut(false);
