@@ -135,18 +135,13 @@ impl Recorder {
         match &mut self.phase {
             Phase::Reading(reader) => {
                 let Poll::Ready(state) = reader.poll(worker) else { return false };
-                self.phase = Phase::Reopening(Reopening::new(open(
-                    catch_up,
-                    worker,
-                    state,
-                    &mut self.writer.barrier,
-                )));
+                self.phase = Phase::Reopening(Reopening::new(state.unwrap_or_default()));
                 return true;
             }
             Phase::Reopening(reopening) => {
                 let Poll::Ready(entries) = reopening.poll(worker) else { return false };
                 self.state = std::mem::take(&mut reopening.state);
-                self.resume(catch_up, entries, now_us);
+                self.resume(catch_up, worker, entries, now_us);
             }
             Phase::Recording if catch_up.record.have_all_stopped() => {
                 self.phase = Phase::Draining;
@@ -172,17 +167,25 @@ impl Recorder {
     }
 
     /// Goes on from the end that has been found. The old run's open page takes no more entries.
-    fn resume(&mut self, catch_up: &CatchUp, entries: Vec<u8>, now_us: u64) {
-        let (state, tail) = (&mut self.state, &mut *catch_up.record.tail());
+    fn resume(&mut self, catch_up: &CatchUp, worker: &Worker, entries: Vec<u8>, now_us: u64) {
+        let state = &mut self.state;
         if state.writes == 0 {
             state.first = state.settled.saturating_sub(self.pages_max);
         } else if !state.is_closed {
             state.first = state.first.saturating_sub(TRIMS_UNDONE_MAX);
         }
-        (tail.page, tail.bytes) = (state.settled, entries);
+        {
+            let tail = &mut *catch_up.record.tail();
+            (tail.emptied, tail.page, tail.bytes) = (state.emptied, state.settled, entries);
+        }
+        // No sooner, as a clearing would hide the record's end, and its positions would be used again.
+        open(catch_up, worker, state, &mut self.writer.barrier);
         self.clearings = catch_up.store.clearings();
-        tail.emptied = self.state.emptied.min(tail.page);
-        self.seal(tail);
+        let tail = &mut *catch_up.record.tail();
+        // Even if it is empty: a crash in a clearing may have lost entries that a peer has read past.
+        if self.state.writes > 0 && !self.state.is_closed {
+            self.write_page(tail);
+        }
         self.phase = Phase::Sealing;
         self.begin_silent_round(tail, now_us);
     }
@@ -286,12 +289,16 @@ impl Recorder {
     /// Writes the open page, unless it is empty, and opens the next.
     fn seal(&mut self, tail: &mut Tail) {
         if !tail.bytes.is_empty() {
-            self.writer.put(Key::Page(tail.page), encode_page(self.state.run, &tail.bytes));
-            tail.bytes.clear();
-            tail.page += 1;
-            (self.pieced_bytes, self.pieces) = (0, 0);
-            self.note_end(tail);
+            self.write_page(tail);
         }
+    }
+
+    fn write_page(&mut self, tail: &mut Tail) {
+        self.writer.put(Key::Page(tail.page), encode_page(self.state.run, &tail.bytes));
+        tail.bytes.clear();
+        tail.page += 1;
+        (self.pieced_bytes, self.pieces) = (0, 0);
+        self.note_end(tail);
     }
 
     /// Writes the state if it has changed, or must be written.
@@ -401,25 +408,21 @@ impl Recorder {
 }
 
 /// Decides from the saved state which items may be served, and whether the record goes on.
-fn open(catch_up: &CatchUp, worker: &Worker, saved: Option<State>, barrier: &mut Barrier) -> State {
+fn open(catch_up: &CatchUp, worker: &Worker, state: &mut State, barrier: &mut Barrier) {
     let stats = catch_up.store.stats();
-    let is_lost = saved.is_none() && catch_up.store.reserved_bytes() > 0;
-    let mut state = saved.unwrap_or_default();
+    let is_lost = state.writes == 0 && catch_up.store.reserved_bytes() > 0;
     let paused = catch_up.paused_at_us.map(|at_us| Duration::from_micros(now_us() - at_us));
-    catch_up.peers().open(&state, paused, catch_up.started.elapsed());
+    catch_up.peers().open(state, paused, catch_up.started.elapsed());
     if is_lost && catch_up.drops {
         empty(catch_up, worker, "it has lost track of which changes it has seen", barrier);
     } else if state.is_tainted && catch_up.drops && stats.missing_devices == 0 {
         empty(catch_up, worker, "a drive that had failed has missed changes", barrier);
-        // That is up to the record's end, which has yet to be found.
-        state.emptied = u64::MAX;
     }
     // After a crash, an end that was lost to damage looks like one that was never written.
     if !state.is_closed && stats.damaged + stats.missing_devices > 0 {
         state.record = 0;
     }
     catch_up.signals.open();
-    state
 }
 
 #[cfg(test)]

@@ -1,6 +1,8 @@
 //! The record of changes: what it survives, its bounds, and its gaps.
 
-use std::time::Duration;
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
@@ -180,4 +182,31 @@ fn a_flush_all_or_an_overflow_counts_on_a_peer_that_was_cut_off_and_has_restarte
         let mut own = fleet.node(1).client();
         eventually("the cache is emptied", || hits(&mut own, "old").is_empty());
     }
+}
+
+#[test]
+fn a_flush_all_that_waits_for_a_neighbours_recovery_does_not_hide_the_end_of_its_record() {
+    let mut fleet = pair("");
+    store(&mut fleet.node(1).client(), "old");
+    store(&mut fleet.node(2).client(), &["filler"; 40].join(" "));
+    fleet.let_margin_pass();
+    [1, 2].into_iter().for_each(|number| fleet.kill(number));
+    let address = fleet.address(2);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let deadline = Instant::now() + Duration::from_secs(60);
+            while TcpStream::connect(address).and_then(|mut it| it.write(b"flush_all\r\n")).is_err()
+            {
+                assert!(Instant::now() < deadline, "the node does not listen");
+            }
+        });
+        fleet.start(2, "");
+    });
+    let mut other = fleet.node(2).client();
+    eventually("the flush is carried out", || other.stat("cmd_flush") == 1);
+    // These reach past where the record ended before.
+    store(&mut other, &["filler"; 50].join(" "));
+    fleet.start(1, "");
+    fleet.await_caught_up(1);
+    assert_eq!(hits(&mut fleet.node(1).client(), "old"), "");
 }
