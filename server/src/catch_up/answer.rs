@@ -6,7 +6,7 @@ use windrow_engine::nonblocking::Worker;
 
 use super::messages::{Answer, ENTRIES_BYTES_MAX, Question, REPLY_BYTES_MAX, Reply};
 use super::record::Position;
-use super::stored::{Known, decode_page};
+use super::stored::decode_page;
 use super::{CatchUp, unix_seconds};
 use crate::storage::reserved::{Key, Reader};
 
@@ -80,12 +80,12 @@ impl Answering {
             has_memory().then_some(()).ok_or(Wait::Memory)?;
             self.read(catch_up, reading, head)?;
         }
-        let (own, sightings) = {
+        let (sender, sightings) = {
             let peers = catch_up.peers();
             (peers.own(), if self.question.wants_sightings { peers.sightings() } else { vec![] })
         };
         let answer = Answer {
-            sender: Known { record, ..own },
+            sender,
             unix_seconds: unix_seconds(),
             start,
             head,

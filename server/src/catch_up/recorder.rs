@@ -218,9 +218,8 @@ impl Recorder {
             return;
         }
         let record = &catch_up.record;
-        self.must_save |= catch_up.signals.take_news();
         let is_wanted = record.is_wanted_after(self.last_round)
-            || self.must_save
+            || catch_up.signals.has_news()
             || catch_up.store.clearings() != self.clearings;
         if is_wanted || now_us >= self.last_round_us + PERIOD_US {
             self.start_round(catch_up, now_us, is_wanted);

@@ -198,8 +198,12 @@ impl Signals {
         self.doorbells[0].ring();
     }
 
+    pub fn has_news(&self) -> bool {
+        self.has_news.load(Relaxed)
+    }
+
     pub fn take_news(&self) -> bool {
-        self.has_news.load(Relaxed) && self.has_news.swap(false, SeqCst)
+        self.has_news.swap(false, SeqCst)
     }
 
     pub fn demand(&self, since_us: u64) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::relay::{Relay, with_a_relay};
+use super::relay::{Relay, own_list, with_a_relay};
 use super::{await_only, await_stat, delete_on, hits, pair, store};
 use crate::support::{Fleet, eventually};
 
@@ -115,7 +115,7 @@ fn a_node_that_has_lost_one_peer_catches_up_although_that_has_restarted_meanwhil
     store(&mut fleet.node(1).client(), "deleted kept");
     delete_on(&mut fleet, 2, "deleted");
     fleet.kill(2);
-    fleet.start(2, "--cluster 2.list");
+    fleet.start(2, &own_list(2));
     relay.cut(false);
     let mut own = fleet.node(1).client();
     eventually("the stale copy is dropped", || hits(&mut own, "deleted kept") == "kept");
@@ -126,7 +126,7 @@ fn a_key_that_both_sides_change_before_the_returned_node_has_caught_up_is_droppe
     let (mut fleet, relay) = behind_a_relay(&[1, 2]);
     fleet.stop(1);
     relay.cut(true);
-    fleet.start(1, "--cluster 1.list");
+    fleet.start(1, &own_list(1));
     fleet.node(1).await_log("stay hidden until this node hears from");
     let mut own = fleet.node(1).client();
     store(&mut own, "both kept");

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use super::relay::with_a_relay;
+use super::relay::{own_list, with_a_relay};
 use super::{await_only, await_stat, delete_on, hits, pair, store};
 use crate::support::{Client, Fleet, eventually};
 
@@ -177,7 +177,7 @@ fn a_flush_all_or_an_overflow_counts_on_a_peer_that_was_cut_off_and_has_restarte
         eventually("any flush is over", || command == "version" || other.get("theirs").is_none());
         fleet.node(1).upgrade();
         fleet.stop(2);
-        fleet.start(2, "--cluster 2.list");
+        fleet.start(2, &own_list(2));
         relay.cut(false);
         let mut own = fleet.node(1).client();
         eventually("the cache is emptied", || hits(&mut own, "old").is_empty());
@@ -194,6 +194,7 @@ fn a_flush_all_that_waits_for_a_neighbours_recovery_does_not_hide_the_end_of_its
     let address = fleet.address(2);
     std::thread::scope(|scope| {
         scope.spawn(|| {
+            // It does not sleep between attempts, as the recovery takes only milliseconds.
             let deadline = Instant::now() + Duration::from_secs(60);
             while TcpStream::connect(address).and_then(|mut it| it.write(b"flush_all\r\n")).is_err()
             {

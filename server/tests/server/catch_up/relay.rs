@@ -54,12 +54,17 @@ pub fn with_a_relay(nodes: &[usize], is_between: fn([usize; 2]) -> bool) -> (Fle
         };
         let list: String = nodes.iter().map(line).collect();
         std::fs::write(fleet.setup().path(&format!("{number}.list")), list).unwrap();
-        fleet.start(number, &format!("--cluster {number}.list"));
+        fleet.start(number, &own_list(number));
     }
     for &number in nodes {
         await_stat(&mut fleet, number, "peers_in_contact", nodes.len() as u64 - 1);
     }
     (fleet, relay)
+}
+
+/// The flag that starts such a node again.
+pub fn own_list(number: usize) -> String {
+    format!("--cluster {number}.list")
 }
 
 fn pump(mut from: TcpStream, mut to: TcpStream, is_cut: Weak<AtomicBool>) {

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::relay::with_a_relay;
+use super::relay::{own_list, with_a_relay};
 use super::{await_only, await_stat, delete_on, hits, pair_with, store};
 use crate::support::{Fleet, eventually};
 
@@ -31,16 +31,17 @@ fn assert_3_is_waited_for(fleet: &mut Fleet, flags: impl Fn(usize) -> String) {
     await_only(&mut fleet.node(1).client(), KEYS, "untouched");
 }
 
-fn own_list(number: usize) -> String {
-    format!("--cluster {number}.list")
+/// A fleet whose node 1 has the keys, and knows that node 3 is down.
+fn with_3_down(mut fleet: Fleet) -> Fleet {
+    store(&mut fleet.node(1).client(), KEYS);
+    fleet.kill(3);
+    await_loss(&mut fleet);
+    fleet
 }
 
 #[test]
 fn a_node_that_was_down_all_along_is_not_waited_for_unless_it_has_run_meanwhile() {
-    let mut fleet = Fleet::running();
-    store(&mut fleet.node(1).client(), KEYS);
-    fleet.kill(3);
-    await_loss(&mut fleet);
+    let mut fleet = with_3_down(Fleet::running());
     fleet.kill(1);
     fleet.start(1, "");
     await_only(&mut fleet.node(1).client(), KEYS, KEYS);
@@ -52,10 +53,8 @@ fn a_node_that_was_down_all_along_is_not_waited_for_unless_it_has_run_meanwhile(
 
 #[test]
 fn a_run_that_no_peer_has_asked_about_is_known_from_its_own_questions() {
-    let (mut fleet, relay) = with_a_relay(&Fleet::NODES, |pair| pair == [2, 3]);
-    store(&mut fleet.node(1).client(), KEYS);
-    fleet.kill(3);
-    await_loss(&mut fleet);
+    let (fleet, relay) = with_a_relay(&Fleet::NODES, |pair| pair == [2, 3]);
+    let mut fleet = with_3_down(fleet);
     relay.cut(true);
     fleet.kill(1);
     fleet.start(3, &own_list(3));
@@ -110,10 +109,7 @@ fn a_node_that_another_has_reached_again_was_not_down() {
 
 #[test]
 fn a_node_that_has_run_and_lost_its_store_is_found_out_before_its_witness_answers() {
-    let mut fleet = Fleet::running();
-    store(&mut fleet.node(1).client(), KEYS);
-    fleet.kill(3);
-    await_loss(&mut fleet);
+    let mut fleet = with_3_down(Fleet::running());
     fleet.kill(1);
     fleet.start(3, "");
     delete_on(&mut fleet, 3, "deleted");
