@@ -149,7 +149,8 @@ fn a_large_value_that_cannot_be_read_for_now_is_not_replaced_by_an_empty_one() {
 fn a_drive_whose_owner_cannot_be_confirmed_takes_no_writes_and_is_given_up() {
     let Some(target) = NvmfTarget::start(32 << 20, 512) else { return };
     let setup = Setup::new();
-    let server = setup.start(&format!("--device {} -t 1", target.device()));
+    let mut server = setup.start(&format!("--device {} -t 1", target.device()));
+    server.await_log("ready after");
     let mut client = server.client();
     target.inject("read", 1_000_000, (2, 0x81));
     let await_errors = |client: &mut Client| {
