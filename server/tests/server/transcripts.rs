@@ -36,7 +36,6 @@ fn lasting() -> Transcripts {
         ("cas k 0 0 1 0|a|set k 0 0 1|a|cas k 0 0 1 0|b|", "NOT_FOUND|STORED|EXISTS|"),
         ("incr k 1|decr k 1|touch k 1|delete k|", "NOT_FOUND|NOT_FOUND|NOT_FOUND|NOT_FOUND|"),
         ("set k 3 0 1|9|incr k 1|decr k 3|get k|decr k 99|", "STORED|10|7|VALUE k 3 2|7 |END|0|"),
-        ("set k 0 0 20|18446744073709551615|incr k 2|", "STORED|1|"),
         (
             "set k 0 0 2|-1|incr k 1|",
             "STORED|CLIENT_ERROR cannot increment or decrement non-numeric value|",
@@ -91,6 +90,8 @@ fn current() -> Transcripts {
     let (long_key, opaque) = ("k".repeat(251), "o".repeat(31));
     let flags = |count| " P".repeat(count);
     let fixed = [
+        // Before 1.6.22, memcached refuses so large a number by chance.
+        ("set k 0 0 20|18446744073709551615|incr k 2|", "STORED|1|"),
         // A refused value is skipped.
         (
             &format!("set k 0 0 1|a|set {long_key} 0 0 8|delete k|mg k|")[..],

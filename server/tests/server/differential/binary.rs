@@ -5,8 +5,7 @@ use crate::support::packet;
 
 impl Script<'_> {
     pub(super) fn binary(&mut self, first: bool) {
-        let arithmetic = first && self.random.bool();
-        let key = self.key(arithmetic);
+        let (key, arithmetic) = self.target(first);
         let exptime = match self.random.u8(..20) {
             // Unlike the text protocol, this one has Unix times past 2038.
             0 => 3_000_000_000,

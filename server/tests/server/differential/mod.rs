@@ -13,13 +13,15 @@ mod text;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use peer::Peer;
+use peer::{Item, Peer};
 
 use crate::support::{Memcached, Server};
 
 /// The first two may get large values, and take no arithmetic.
 const KEYS: [&str; 6] = ["big", "\x01\x7f", "a", "b", "c", "noreply"];
 const LARGE_KEYS: usize = 2;
+/// The length of 2⁶³ in decimal.
+const LARGE_NUMBER_DIGITS: usize = 19;
 /// How far apart two times left may be. Each server counts whole seconds, and memcached's Unix time
 /// may be a second slow besides.
 const CLOCK_SECONDS: u64 = 3;
@@ -27,8 +29,8 @@ const CLOCK_SECONDS: u64 = 3;
 /// Makes the same requests for each server, but for the CAS values in them.
 struct Script<'a> {
     random: Rng,
-    /// Each key's CAS when the round began.
-    known: &'a [u64],
+    /// Each key's item when the round began.
+    known: &'a [Item],
     /// The Unix time when the test began.
     started_at: u32,
     /// Whether memcached is the release that windrow follows.
@@ -37,8 +39,14 @@ struct Script<'a> {
 }
 
 impl Script<'_> {
-    fn key(&mut self, arithmetic: bool) -> usize {
-        self.random.usize(if arithmetic { LARGE_KEYS } else { 0 }..KEYS.len())
+    /// The next command's key, and whether the command is arithmetic.
+    fn target(&mut self, first: bool) -> (usize, bool) {
+        let arithmetic = first && self.random.bool();
+        let key = self.random.usize(if arithmetic { LARGE_KEYS } else { 0 }..KEYS.len());
+        // Before 1.6.22, memcached looks for a minus sign in the memory past a number of 2⁶³ or
+        // more, and so refuses such a number by chance.
+        let is_reliable = self.is_current || self.known[key].value_bytes_max < LARGE_NUMBER_DIGITS;
+        (key, arithmetic && is_reliable)
     }
 
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -53,8 +61,7 @@ impl Script<'_> {
                 (0..self.random.usize(60_000..140_000)).map(|n| b'A' + (n % 23) as u8).collect()
             }
             30..60 => b"\r\ndelete a\r\ndelete b".into(),
-            // Older releases look for a sign in the memory past a large number.
-            60..90 if self.is_current => self.pick(&["-0", "-1", "5 x", "5x"]).into(),
+            60..90 => self.pick(&["-0", "-1", "5 x", "5x"]).into(),
             ..500 => self.pick(&["0", "7", "99", "100", " 5", "+3", "18446744073709551615"]).into(),
             _ => (0..self.random.usize(..12)).map(|_| self.random.uppercase() as u8).collect(),
         }
@@ -62,7 +69,7 @@ impl Script<'_> {
 
     /// Mostly the key's own, else none, one that is too old, or one that is too new.
     fn cas(&mut self, key: usize) -> u64 {
-        let known = self.known[key];
+        let known = self.known[key].cas;
         self.pick(&[known, known, known, 0, 1, 1 << 62])
     }
 
@@ -109,7 +116,7 @@ fn replies_agree_with_memcached() {
             let [(_, theirs), (requests, ours)] = peers.each_mut().map(|peer| {
                 let mut script = Script {
                     random: Rng::with_seed(seed),
-                    known: &peer.cas_values(),
+                    known: &peer.items(),
                     started_at,
                     is_current,
                     out: Vec::new(),

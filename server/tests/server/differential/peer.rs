@@ -10,6 +10,15 @@ use fastrand::Rng;
 use super::{KEYS, show};
 use crate::support::{Client, packet};
 
+/// What an item's size counts besides its key, its value, and its flags unless they are zero.
+const OVERHEAD_BYTES: usize = 59;
+
+pub(super) struct Item {
+    /// One that is too old, if the key is absent.
+    pub cas: u64,
+    pub value_bytes_max: usize,
+}
+
 pub(super) struct Reply {
     bytes: Vec<u8>,
     seconds_left: Option<u64>,
@@ -46,10 +55,17 @@ impl Peer {
         Self { text, binary, descriptions: Default::default() }
     }
 
-    /// Each key's CAS, or one that is too old.
-    pub fn cas_values(&self) -> [u64; KEYS.len()] {
-        let cas = |line: &String| field(line, "cas=").map_or(1, |cas| cas.parse().unwrap());
-        self.descriptions.each_ref().map(cas)
+    /// Each key's item when it was last inspected.
+    pub fn items(&self) -> [Item; KEYS.len()] {
+        std::array::from_fn(|key| {
+            let line = &self.descriptions[key];
+            Item {
+                cas: field(line, "cas=").map_or(1, |cas| cas.parse().unwrap()),
+                value_bytes_max: field(line, "size=").map_or(0, |size| {
+                    size.parse::<usize>().unwrap() - OVERHEAD_BYTES - KEYS[key].len()
+                }),
+            }
+        })
     }
 
     /// Each item's size and its time left. No reply may have shown them.

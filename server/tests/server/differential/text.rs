@@ -12,8 +12,7 @@ pub(super) struct Command {
 
 impl Script<'_> {
     pub(super) fn text(&mut self, first: bool) {
-        let arithmetic = first && self.random.bool();
-        let key = self.key(arithmetic);
+        let (key, arithmetic) = self.target(first);
         let mut command = if self.random.bool() {
             self.classic(key, arithmetic)
         } else {
