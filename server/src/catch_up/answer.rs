@@ -84,12 +84,17 @@ impl Answering {
             let peers = catch_up.peers();
             (peers.own(), if self.question.wants_sightings { peers.sightings() } else { vec![] })
         };
+        let [first, emptied] = {
+            let tail = catch_up.record.tail();
+            [tail.first, tail.emptied].map(Position::start_of)
+        };
         let answer = Answer {
             sender,
             unix_seconds: unix_seconds(),
             start,
+            first,
             head,
-            emptied: Position::start_of(catch_up.record.tail().emptied),
+            emptied,
             has_all,
             end: self.end.filter(|&end| end <= head),
             sightings,

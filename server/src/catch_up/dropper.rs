@@ -232,6 +232,9 @@ fn flush(
     }
     tracing::info!("repeating a flush_all that a peer has taken, which is due in {seconds} s");
     catch_up.counts.clearings.fetch_add(1, Relaxed);
+    if seconds == 0 {
+        note_emptying(catch_up);
+    }
     worker.clear(space, worker.expiry_in(seconds.into()), barrier)
 }
 
@@ -244,7 +247,7 @@ pub(super) fn empty(
 ) -> bool {
     tracing::warn!("this cache starts empty, because {reason}");
     catch_up.counts.clearings.fetch_add(1, Relaxed);
-    catch_up.record.note_emptying();
+    note_emptying(catch_up);
     let spaces = catch_up.store.tenants().map_or(vec![KeySpace::DEFAULT], |tenants| {
         tenants.list().iter().map(|tenant| tenant.space).collect()
     });
@@ -257,4 +260,11 @@ pub(super) fn empty(
         }
     }
     is_empty
+}
+
+/// Only without tenants does a clearing take the record along.
+fn note_emptying(catch_up: &CatchUp) {
+    if catch_up.store.tenants().is_none() {
+        catch_up.record.note_emptying();
+    }
 }

@@ -58,8 +58,9 @@ pub enum Reply {
 pub struct Answer {
     pub(super) sender: Known,
     pub(super) unix_seconds: u32,
-    /// Where the sender's record began, and where it ends.
+    /// Where the sender's record began, how far it has been trimmed, and where it ends.
     pub(super) start: Position,
+    pub(super) first: Position,
     pub(super) head: Position,
     /// What came before this was lost when the sender emptied itself.
     pub(super) emptied: Position,

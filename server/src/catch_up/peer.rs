@@ -89,7 +89,7 @@ pub(super) struct Peer {
     /// In its backlog: the items are hidden until that is read, and also if it does not answer.
     pub hides: bool,
     pub is_awaited: bool,
-    /// It seemed to be down all along in an outage, and its record has not been read since.
+    /// It seemed to be down all along in an outage, and has not answered since.
     pub is_excused: bool,
     /// The backlog is read although the peer has probably only been down. So some gaps in it do not
     /// empty the cache.

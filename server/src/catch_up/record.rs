@@ -37,8 +37,9 @@ impl Position {
 pub(super) struct Tail {
     /// Names the record. It is 0 until the record has been opened.
     pub id: u64,
-    /// The record's first page, which may have been trimmed since.
+    /// The record's first page, and its first that has not been trimmed.
     pub start: u64,
+    pub first: u64,
     /// The page that was open when this node last emptied itself, which took those before it.
     pub emptied: u64,
     /// The page that takes entries. Those before it are in the store.

@@ -101,7 +101,7 @@ impl Recorder {
             pieced_bytes: 0,
             pieces: 0,
             next_slot: 0,
-            clearings: 0,
+            clearings: catch_up.store.clearings(),
             may_trim: true,
             bytes_max: (stats.device_bytes / DEVICE_BYTES_PER_RECORD_BYTE).min(RECORD_BYTES_MAX),
             pages_max: stats.index_capacity / INDEX_ENTRIES_PER_PAGE,
@@ -169,6 +169,7 @@ impl Recorder {
     /// Goes on from the end that has been found. The old run's open page takes no more entries.
     fn resume(&mut self, catch_up: &CatchUp, worker: &Worker, entries: Vec<u8>, now_us: u64) {
         let state = &mut self.state;
+        catch_up.record.tail().first = state.first;
         if state.writes == 0 {
             state.first = state.settled.saturating_sub(self.pages_max);
         } else if !state.is_closed {
@@ -178,8 +179,17 @@ impl Recorder {
             let tail = &mut *catch_up.record.tail();
             (tail.emptied, tail.page, tail.bytes) = (state.emptied, state.settled, entries);
         }
+        // After a crash, an end that was lost to damage, or to a delayed clearing that has just come
+        // due, looks like one that was never written.
+        let stats = catch_up.store.stats();
+        let is_end_in_doubt = !state.is_closed
+            && (stats.damaged + stats.missing_devices > 0
+                || catch_up.store.clearings() != self.clearings);
         // No sooner, as a clearing would hide the record's end, and its positions would be used again.
         open(catch_up, worker, state, &mut self.writer.barrier);
+        if is_end_in_doubt {
+            state.record = 0;
+        }
         self.clearings = catch_up.store.clearings();
         let tail = &mut *catch_up.record.tail();
         // Even if it is empty: a crash in a clearing may have lost entries that a peer has read past.
@@ -402,12 +412,14 @@ impl Recorder {
                 break;
             }
         }
+        let tail = &mut *catch_up.record.tail();
+        tail.first = tail.first.max(self.state.first);
         self.state.first != before
     }
 }
 
-/// Decides from the saved state which items may be served, and whether the record goes on.
-fn open(catch_up: &CatchUp, worker: &Worker, state: &mut State, barrier: &mut Barrier) {
+/// Decides from the saved state which items may be served.
+fn open(catch_up: &CatchUp, worker: &Worker, state: &State, barrier: &mut Barrier) {
     let stats = catch_up.store.stats();
     let is_lost = state.writes == 0 && catch_up.store.reserved_bytes() > 0;
     let paused = catch_up.paused_at_us.map(|at_us| Duration::from_micros(now_us() - at_us));
@@ -417,16 +429,12 @@ fn open(catch_up: &CatchUp, worker: &Worker, state: &mut State, barrier: &mut Ba
     } else if state.is_tainted && catch_up.drops && stats.missing_devices == 0 {
         empty(catch_up, worker, "a drive that had failed has missed changes", barrier);
     }
-    // After a crash, an end that was lost to damage looks like one that was never written.
-    if !state.is_closed && stats.damaged + stats.missing_devices > 0 {
-        state.record = 0;
-    }
     catch_up.signals.open();
 }
 
 #[cfg(test)]
 mod tests {
-    use windrow_engine::nonblocking::{Events, Now};
+    use windrow_engine::nonblocking::{Events, KeySpace, Now};
 
     use super::*;
     use crate::catch_up::testing::lone_node;
@@ -450,5 +458,24 @@ mod tests {
             let report = catch_up.report();
             assert_eq!((report.outages, report.is_hiding), (outages, outages > 0));
         }
+    }
+
+    #[test]
+    fn a_record_that_is_cleared_while_its_end_is_sought_is_replaced() {
+        let (_folder, catch_up, mut worker) = lone_node(Vec::new());
+        // Each recorder but the first finds the store as a crash would leave it.
+        let ids = [false, false, true].map(|mut is_due| {
+            let mut recorder = Recorder::new(&catch_up);
+            while !matches!(recorder.phase, Phase::Recording) {
+                if matches!(recorder.phase, Phase::Reopening(_)) && std::mem::take(&mut is_due) {
+                    let now = worker.expiry_in(0);
+                    worker.clear(KeySpace::DEFAULT, now, &mut Barrier::default()).unwrap();
+                }
+                worker.poll(Now::read(), &mut Events::default());
+                recorder.poll(&catch_up, &worker, now_us());
+            }
+            catch_up.record.tail().id
+        });
+        assert_eq!((ids[0] == ids[1], ids[1] == ids[2]), (true, false));
     }
 }

@@ -150,7 +150,7 @@ impl Peers {
         if !is_same_run || contact != Contact::Linked {
             self.signals.note_news();
         }
-        let (was_alone, was_excused) = (take(&mut peer.was_alone), peer.is_excused);
+        let (was_alone, was_excused) = (take(&mut peer.was_alone), take(&mut peer.is_excused));
         peer.meet(sender);
         (peer.process, peer.down_us, peer.seen_by) = (process, None, None);
         if known.is_none() || is_replaced {
@@ -173,13 +173,13 @@ impl Peers {
             if peer.hides {
                 self.note_return(now, true);
             }
-        } else if peer.duty == Duty::Backlog && was_apart && is_same_run {
-            // It has been running out of reach, so any of its entries may be from after the return.
+        } else if peer.duty == Duty::Backlog && was_apart {
+            // It may have run out of reach, so any of its entries may be from after the return.
             peer.first_head = Some(Position::default());
         } else if (was_excused || (has_returned && was_silent)) && peer.duty != Duty::Backlog {
             // It may have stood in for this node, before or after an outage of its own.
             peer.owe_backlog(Some(Moment { at_us: now_us, mark: self.store.mark() }), true, false);
-            (peer.is_precaution, peer.is_excused) = (true, !was_silent);
+            peer.is_precaution = true;
         } else if has_returned && peer.duty != Duty::Backlog {
             match peer.duty {
                 Duty::None => peer.rewind(Duty::StandIn),
@@ -223,7 +223,6 @@ impl Peers {
             let older_than = peer.older_than.clone();
             peer.deferred = Some(Deferred { cursor, end, older_than, is_due: false });
         }
-        let last_page = Position::start_of(answer.head.page);
         match (asked.question.from, answer.end) {
             _ if has_emptied => {
                 peer.meet(answer.sender);
@@ -233,20 +232,15 @@ impl Peers {
             (None, _) => peer.cursor = answer.head,
             (Some(_), Some(end)) => peer.cursor = end,
             (Some(from), None) => {
-                // Any gap is no concern of a stand-in.
-                let rest = if from < last_page { last_page } else { answer.head };
-                peer.cursor = after_gap(peer, answer).unwrap_or(rest);
+                // A missing page is no concern of a stand-in.
+                let next_page = Position::start_of(from.page + 1).min(answer.head);
+                peer.cursor = after_gap(peer, answer).unwrap_or(next_page);
             }
         }
         let is_at_end = peer.cursor == answer.head && answer.has_all;
         if is_at_end {
             if peer.duty == Duty::Backlog {
-                // No client still avoids this node for an outage that is long past.
-                let is_past = take(&mut peer.is_excused)
-                    && peer.is_precaution
-                    && now_us >= self.returned_us + GRACE_US;
-                peer.duty = if is_past { Duty::StandIn } else { Duty::Grace };
-                peer.until_us = now_us + GRACE_US;
+                (peer.duty, peer.until_us) = (Duty::Grace, now_us + GRACE_US);
                 self.signals.note_news();
             }
             // The links go on while a core or a drive hangs, and must keep the way back to its start.
@@ -274,6 +268,9 @@ fn defers(peer: &Peer, answer: &Answer) -> bool {
 /// Where a precaution goes on, if the gap at its cursor does not show that the peer has taken changes
 /// out of contact. The peer may have trimmed the margin before that time, or have emptied itself.
 fn after_gap(peer: &Peer, answer: &Answer) -> Option<Position> {
-    let after = peer.reached.max(answer.emptied).min(answer.head);
+    let has_overflowed = answer.first > peer.reached;
+    let is_in_margin = peer.cursor < peer.reached;
+    let after = if is_in_margin || has_overflowed { peer.reached } else { answer.emptied };
+    let after = after.min(answer.head);
     (peer.is_precaution && peer.cursor < after).then_some(after)
 }

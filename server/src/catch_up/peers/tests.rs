@@ -51,6 +51,7 @@ fn answer(is_witness: bool) -> Answer {
         sender: PEER,
         unix_seconds: 0,
         start,
+        first: start,
         head,
         emptied: start,
         has_all: true,
@@ -146,14 +147,14 @@ fn replies_wait_for_no_witness_once_every_peer_has_refused() {
     assert_eq!(peers.held_until_us(), 0);
 }
 
-/// A node that has started without its peer, which is now back as a new run.
-fn rejoined(returned_us: u64) -> (Peers, Answer) {
+/// A node that has started long ago without its peer, which is now back as a new run.
+fn rejoined() -> (Peers, Answer) {
     let (mut peers, id) = (reopened(Duty::None, None), node().id());
     let peer = peers.list.get_mut(&id).unwrap();
     (peer.is_awaited, peer.reached) = (false, Position::start_of(5));
     peers.lose(id, Loss::Refusal, now_us(), "connection refused");
     assert!(!peers.is_hiding);
-    peers.returned_us = returned_us;
+    peers.returned_us = 0;
     let answer = Answer { sender: Known { stamp: 8, ..PEER }, ..answer(false) };
     assert!(!is_emptied_by(&mut peers, &answer));
     (peers, answer)
@@ -168,22 +169,29 @@ fn is_emptied_by(peers: &mut Peers, answer: &Answer) -> bool {
 
 #[test]
 fn a_precaution_skips_only_its_margin_and_what_the_peer_lost_by_emptying_itself() {
-    for (emptied, resumed) in [(0, 5), (7, 7)] {
-        let (mut peers, gap) = rejoined(0);
-        let gap = Answer { emptied: Position::start_of(emptied), ..gap };
-        assert!(!is_emptied_by(&mut peers, &gap));
-        assert_eq!(peers.list[&node().id()].cursor, Position::start_of(resumed));
+    for (first, emptied, resumed) in [(0, 0, &[5][..]), (5, 7, &[5, 7]), (6, 7, &[5])] {
+        let (mut peers, gap) = rejoined();
+        let [first, emptied] = [first, emptied].map(Position::start_of);
+        let gap = Answer { first, emptied, ..gap };
+        for &page in resumed {
+            assert!(!is_emptied_by(&mut peers, &gap));
+            assert_eq!(peers.list[&node().id()].cursor, Position::start_of(page));
+        }
         assert!(is_emptied_by(&mut peers, &gap));
     }
 }
 
 #[test]
-fn a_peer_that_was_not_waited_for_is_no_stand_in_once_the_outage_is_long_past() {
-    for returned_us in [now_us(), 0] {
-        let (mut peers, answer) = rejoined(returned_us);
-        assert!(!is_emptied_by(&mut peers, &Answer { end: Some(answer.head), ..answer }));
-        let is_past = now_us() >= returned_us + GRACE_US;
-        let duty = peers.list[&node().id()].duty;
-        assert_eq!(duty, if is_past { Duty::StandIn } else { Duty::Grace });
-    }
+fn a_peer_that_was_not_waited_for_may_have_stood_in_however_late_it_is_back() {
+    let (mut peers, answer) = rejoined();
+    assert!(!is_emptied_by(&mut peers, &Answer { end: Some(answer.head), ..answer }));
+    assert_eq!(peers.list[&node().id()].duty, Duty::Grace);
+}
+
+#[test]
+fn a_stand_in_skips_only_the_pages_that_are_missing() {
+    let mut peers = reopened(Duty::StandIn, SHORT);
+    assert_eq!(hear_from(&mut peers, 1), Some(SINCE));
+    assert!(!is_emptied_by(&mut peers, &answer(false)));
+    assert_eq!(peers.list[&node().id()].cursor, Position::start_of(SINCE.page + 1));
 }

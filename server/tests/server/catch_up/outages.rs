@@ -123,18 +123,24 @@ fn a_node_that_has_lost_one_peer_catches_up_although_that_has_restarted_meanwhil
 
 #[test]
 fn a_key_that_both_sides_change_before_the_returned_node_has_caught_up_is_dropped() {
-    let (mut fleet, relay) = behind_a_relay(&[1, 2]);
-    fleet.stop(1);
-    relay.cut(true);
-    fleet.start(1, &own_list(1));
-    fleet.node(1).await_log("stay hidden until this node hears from");
-    let mut own = fleet.node(1).client();
-    store(&mut own, "both kept");
-    // A copy that is only a second older than a change may be its replica.
-    std::thread::sleep(Duration::from_millis(1500));
-    delete_on(&mut fleet, 2, "both");
-    relay.cut(false);
-    eventually("the stale copy is dropped", || hits(&mut own, "both kept") == "kept");
+    for restarts in [false, true] {
+        let (mut fleet, relay) = behind_a_relay(&[1, 2]);
+        fleet.stop(1);
+        relay.cut(true);
+        fleet.start(1, &own_list(1));
+        fleet.node(1).await_log("stay hidden until this node hears from");
+        let mut own = fleet.node(1).client();
+        store(&mut own, "both kept");
+        // A copy that is only a second older than a change may be its replica.
+        std::thread::sleep(Duration::from_millis(1500));
+        delete_on(&mut fleet, 2, "both");
+        if restarts {
+            fleet.stop(2);
+            fleet.start(2, &own_list(2));
+        }
+        relay.cut(false);
+        eventually("the stale copy is dropped", || hits(&mut own, "both kept") == "kept");
+    }
 }
 
 #[test]

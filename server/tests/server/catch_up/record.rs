@@ -16,6 +16,12 @@ fn add_entries(client: &mut Client, count: usize) {
     client.converse(&(0..count).map(delete).collect::<String>());
 }
 
+/// Fills the record more than once.
+fn overflow(client: &mut Client) {
+    add_entries(client, 20_000);
+    eventually("the record is trimmed", || client.stat("change_record_bytes") <= (64 << 20) / 50);
+}
+
 fn check_starts_empty(fleet: &mut Fleet, reason: &str) {
     fleet.start(1, "");
     assert_eq!(hits(&mut fleet.node(1).client(), "old"), "");
@@ -131,8 +137,7 @@ fn a_node_that_the_record_does_not_reach_back_to_starts_empty() {
     await_stat(&mut fleet, 2, "peers_out_of_contact", 1);
     fleet.kill(1);
     let mut stand_in = fleet.node(2).client();
-    add_entries(&mut stand_in, 20_000);
-    eventually("the record is trimmed", || stand_in.stat("change_record_bytes") <= (64 << 20) / 50);
+    overflow(&mut stand_in);
     check_starts_empty(&mut fleet, "does not reach back far enough");
     await_stat(&mut fleet, 2, "peers_in_contact", 1);
     await_only(&mut stand_in, "theirs", "theirs");
@@ -182,6 +187,44 @@ fn a_flush_all_or_an_overflow_counts_on_a_peer_that_was_cut_off_and_has_restarte
         let mut own = fleet.node(1).client();
         eventually("the cache is emptied", || hits(&mut own, "old").is_empty());
     }
+}
+
+#[test]
+fn an_overflow_counts_although_that_peer_has_emptied_itself_since() {
+    let (mut fleet, relay) = with_a_relay(&Fleet::NODES, |pair| !pair.contains(&3));
+    store(&mut fleet.node(1).client(), "old");
+    relay.cut(true);
+    await_stat(&mut fleet, 1, "peers_out_of_contact", 1);
+    delete_on(&mut fleet, 2, "old");
+    overflow(&mut fleet.node(2).client());
+    fleet.stop(2);
+    // This empties only the node that is away.
+    fleet.stop(3);
+    fleet.start(3, &format!("{} --start-empty", own_list(3)));
+    fleet.start(2, &own_list(2));
+    fleet.node(2).await_log("this cache starts empty");
+    relay.cut(false);
+    let mut own = fleet.node(1).client();
+    eventually("the cache is emptied", || hits(&mut own, "old").is_empty());
+}
+
+#[test]
+fn a_node_that_repeats_a_flush_all_does_not_empty_its_peer_again() {
+    // Node 2 reads node 1's record only once that has been cleared.
+    let (mut fleet, relay) = with_a_relay(&[1, 2], |[from, _]| from == 2);
+    relay.cut(true);
+    await_stat(&mut fleet, 2, "peers_out_of_contact", 1);
+    fleet.kill(1);
+    let mut other = fleet.node(2).client();
+    assert_eq!(other.ask("flush_all"), "OK");
+    store(&mut other, "deleted untouched");
+    fleet.start(1, &own_list(1));
+    fleet.node(1).await_log("repeating a flush_all");
+    fleet.await_caught_up(1);
+    delete_on(&mut fleet, 1, "deleted");
+    relay.cut(false);
+    let keys = "deleted untouched";
+    eventually("only the stale copy is dropped", || hits(&mut other, keys) == "untouched");
 }
 
 #[test]
