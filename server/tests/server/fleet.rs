@@ -31,7 +31,7 @@ fn behind_ketama_with_replicas_a_killed_node_costs_no_key_and_comes_back_warm() 
 
 #[test]
 fn the_replicas_built_into_libmemcached_serve_a_killed_nodes_keys() {
-    let mut fleet = Fleet::running();
+    let mut fleet = Fleet::without_catching_up();
     let Some(mut writer) = Php::with_built_in_replicas(&fleet) else { return };
     let model = Model::fill(&mut writer, 0, 60);
     writer.finish();
@@ -165,7 +165,8 @@ fn discard_after_empties_the_returning_node_but_not_the_one_that_stood_in() {
 #[test]
 fn a_discovery_client_finds_the_nodes_and_follows_a_changed_list() {
     let Some(mut django) = python("django_elastipymemcache", "discovery.py") else { return };
-    let mut fleet = Fleet::running();
+    // These hide nothing, even if a busy machine stalls them.
+    let mut fleet = Fleet::new().with_nodes(&Fleet::NODES, "-M");
     django.arg(fleet.address(1).to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut django = django.spawn().unwrap();
     let mut answers = BufReader::new(django.stdout.take().unwrap()).lines();

@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use super::{await_only, hits, pair, store};
+use super::{await_only, await_stat, hits, pair, store};
 use crate::support::{Admin, Client, Fleet, Login, TENANTS, TLS, TOKEN, make_certificates};
 
 const SECRET: &str = "--cluster-secret secret";
@@ -129,6 +129,7 @@ fn a_secret_counts_without_logins_too() {
     let mut fleet = pair("");
     fs::write(fleet.setup().path("secret"), "0123456789abcdef").unwrap();
     fleet.kill(2);
+    await_stat(&mut fleet, 1, "peers_in_contact", 0);
     fleet.start(2, SECRET);
     fleet.node(2).await_log("it has another secret");
     assert_eq!(fleet.node(1).client().stat("peers_in_contact"), 0);

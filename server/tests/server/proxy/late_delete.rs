@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, RwLock};
 use std::thread::spawn;
 
-use super::process::{PATIENT, Proxy, THREADS, copies};
+use super::process::{PATIENT, Proxy, THREADS, copies, copy};
 use crate::support::eventually;
 
 /// Passes a proxy's connections on to a node. Deletes wait while `gate` is locked for writing.
@@ -39,8 +39,7 @@ fn the_repair_is_undone() {
     relay(fleet.address(23), fleet.address(3), gate.clone());
     let relayed = [PATIENT, ("192.0.2.2:", "192.0.2.22:"), ("192.0.2.3:", "192.0.2.23:")];
     let (slow, direct) = (Proxy::with(&fleet, &relayed), Proxy::start(&fleet));
-    let (mut deleter, mut reader, mut node) =
-        (slow.client(), direct.client(), fleet.node(1).client());
+    let (mut deleter, mut reader, mut node) = (slow.client(), direct.client(), copy(&mut fleet, 1));
     reader.set("lock", b"held");
 
     let closed = gate.write().unwrap();

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use super::process::{PATIENT, Proxy, bring_back, copies};
+use super::process::{PATIENT, Proxy, bring_back, copies, copy};
 use crate::support::{Fleet, eventually};
 
 #[test]
@@ -45,7 +45,7 @@ fn what_was_deleted_during_an_outage_can_be_added_after_it() {
     assert_eq!(client.converse(&format!("md lock C{token}|delete count|")), "HD|DELETED|");
     assert_eq!(client.converse("delete count|"), "NOT_FOUND|");
     bring_back(&mut fleet, 1, "", &[&proxy]);
-    assert_eq!(fleet.node(1).client().get("lock").unwrap(), b"a");
+    assert_eq!(copy(&mut fleet, 1).get("lock").unwrap(), b"a");
     assert_eq!(client.converse("get lock|add lock 0 0 1|b|"), "END|STORED|");
     assert_eq!(client.converse("incr count 1|ma count v N0 J1|"), "NOT_FOUND|VA 1|1|");
 }
@@ -54,7 +54,7 @@ fn what_was_deleted_during_an_outage_can_be_added_after_it() {
 fn repairs_that_run_together_copy_each_key_its_own_value() {
     let Some(mut fleet) = copies() else { return };
     let proxy = Proxy::start(&fleet);
-    let (mut client, mut node) = (proxy.client(), fleet.node(1).client());
+    let (mut client, mut node) = (proxy.client(), copy(&mut fleet, 1));
     let keys: Vec<_> = (0..30).map(|number| format!("key:{number}")).collect();
     for (number, key) in keys.iter().enumerate() {
         let value = number.to_string().repeat(number * 10);
@@ -76,7 +76,7 @@ fn a_repair_keeps_the_shortest_life_that_a_copy_has() {
     let (whole, cut_off) = (Proxy::start(&fleet), Proxy::cut_off_from(&fleet, 1));
     whole.client().set("key", b"1");
     assert_eq!(cut_off.client().ask("touch key 5000"), "TOUCHED");
-    let mut node = fleet.node(3).client();
+    let mut node = copy(&mut fleet, 3);
     assert_eq!(node.ask("delete key"), "DELETED");
     assert_eq!(whole.client().get("key").unwrap(), b"1");
     let ttl_s: i64 = node.ask("mg key t").strip_prefix("HD t").unwrap().parse().unwrap();
@@ -93,7 +93,7 @@ fn a_copy_that_missed_changes_while_it_ran_brings_no_old_value_back() {
         let (_, token) = client.gets("replaced").unwrap();
         let changes = "delete deleted|set expired 0 -1 1|2|set replaced 0 0 1|2|incr count 1|";
         assert_eq!(cut_off.client().converse(changes), "DELETED|STORED|STORED|2|");
-        assert_eq!(fleet.node(stale).client().get("deleted").unwrap(), b"1");
+        assert_eq!(copy(&mut fleet, stale).get("deleted").unwrap(), b"1");
 
         // The first of these hears only the stale copy and one other.
         for proxy in [&Proxy::cut_off_from(&fleet, other), &whole] {
@@ -105,7 +105,7 @@ fn a_copy_that_missed_changes_while_it_ran_brings_no_old_value_back() {
             let changes = format!("touch deleted 0|gat 0 expired|cas replaced 0 0 1 {token}|3|");
             assert_eq!(client.converse(&changes), "NOT_FOUND|END|EXISTS|");
         }
-        assert_eq!(fleet.node(stale).client().get("replaced").unwrap(), b"2");
+        assert_eq!(copy(&mut fleet, stale).get("replaced").unwrap(), b"2");
     }
 }
 
@@ -119,7 +119,7 @@ fn a_counter_goes_on_from_the_newer_of_two_copies_and_never_from_one_alone() {
     assert_eq!(cut_off.client().converse("incr count 5|add lone 0 0 1|7|"), "15|STORED|");
     fleet.kill(3);
     assert_eq!(client.converse("incr count 1|"), "16|");
-    assert_eq!([1, 2].map(|number| fleet.node(number).client().get("count").unwrap()), [b"16"; 2]);
+    assert_eq!([1, 2].map(|number| copy(&mut fleet, number).get("count").unwrap()), [b"16"; 2]);
 
     // The key is either held or deleted, and the copy that could tell is down.
     assert_eq!(client.converse("get lone|add lone 0 0 1|0|"), "END|NOT_STORED|");
@@ -138,7 +138,7 @@ fn with_two_copies_down_every_request_fails_and_changes_nothing() {
     for request in ["get key", "set key 0 0 1|2", "add new 0 0 1|2", "incr key 1", "delete key"] {
         assert_eq!(client.converse(&format!("{request}|")), "SERVER_ERROR backend failure|");
     }
-    assert_eq!(fleet.node(1).client().converse("get key new|"), "VALUE key 0 1|1|END|");
+    assert_eq!(copy(&mut fleet, 1).converse("get key new|"), "VALUE key 0 1|1|END|");
 }
 
 #[test]

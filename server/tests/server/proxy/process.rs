@@ -58,7 +58,7 @@ impl Proxy {
     /// Returns once every thread repairs a key on a node, which takes all its connections to that
     /// node. The proxy retries a failed connection each second.
     pub fn await_node(&self, fleet: &mut Fleet, number: usize) {
-        let mut node = fleet.node(number).client();
+        let mut node = copy(fleet, number);
         for mut client in [(); THREADS].map(|()| self.client()) {
             let key = format!("reached:{}", fastrand::u64(..));
             eventually("the proxy reaches the node", || {
@@ -89,6 +89,14 @@ pub fn copies() -> Option<Fleet> {
         return None;
     }
     Some(Fleet::running())
+}
+
+/// A connection to one node that, like the proxy's, sees hidden items and has no change recorded. A
+/// busy machine can make any node catch up.
+pub fn copy(fleet: &mut Fleet, number: usize) -> Client {
+    let mut client = fleet.node(number).client();
+    assert_eq!(client.ask("mg absent Lquorum"), "EN");
+    client
 }
 
 /// Starts a node again with `flags`, and returns once the proxies use it.

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use super::process::{Proxy, THREADS, bring_back, copies};
+use super::process::{Proxy, THREADS, bring_back, copies, copy};
 use crate::support::{Client, eventually};
 
 /// A number that clients raise by one.
@@ -176,7 +176,7 @@ fn no_lock_is_granted_twice_and_no_change_is_lost_or_repeated() {
             await_progress();
             let floors = [("counter", race.counter.highest()), ("swapped", race.swapped.highest())];
             bring_back(&mut fleet, number, flags, &proxies.each_ref());
-            let mut node = fleet.node(number).client();
+            let mut node = copy(&mut fleet, number);
             for (key, floor) in floors {
                 eventually("the copy is repaired", || number_at(&mut node, key) >= Some(floor));
             }

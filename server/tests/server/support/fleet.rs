@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::{Server, Setup, TREE, eventually};
@@ -27,7 +29,10 @@ impl Fleet {
 
     /// None of its nodes runs yet.
     pub fn new() -> Self {
-        let network = format!("127.{}.{}.", fastrand::u8(1..), fastrand::u8(..));
+        // The random start keeps two runs of the tests apart.
+        static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(256..60_000).into());
+        let [high, low] = NEXT.fetch_add(1, Relaxed).to_be_bytes();
+        let network = format!("127.{high}.{low}.");
         let fleet =
             Self { nodes: Default::default(), network, setup: Setup::new(), catches_up: true };
         fleet.deploy("cluster.list", &[]);

@@ -84,6 +84,7 @@ fn replies_that_are_half_read_go_on_and_so_do_the_requests_behind_them() {
         streamed.send(format!("get huge\r\n{}", behind.replace("incr n 1", "mn")));
         await_backlog(&server);
         // The value that is being sent outlives its key.
+        streamed.stream().peek(&mut [0]).unwrap();
         assert_eq!(writer.ask("delete huge"), "DELETED");
         server.upgrade();
         for (number, name) in names.iter().enumerate() {
