@@ -205,8 +205,9 @@ fn an_overflow_counts_although_that_peer_has_emptied_itself_since() {
     fleet.start(2, &own_list(2));
     fleet.node(2).await_log("this cache starts empty");
     relay.cut(false);
+    fleet.node(1).await_log("does not reach back far enough");
     let mut own = fleet.node(1).client();
-    eventually("the cache is emptied", || hits(&mut own, "old").is_empty());
+    eventually("the cache is emptied", || own.stat("curr_items") == 0);
 }
 
 #[test]
