@@ -169,27 +169,19 @@ impl Recorder {
     /// Goes on from the end that has been found. The old run's open page takes no more entries.
     fn resume(&mut self, catch_up: &CatchUp, worker: &Worker, entries: Vec<u8>, now_us: u64) {
         let state = &mut self.state;
-        catch_up.record.tail().first = state.first;
+        {
+            let tail = &mut *catch_up.record.tail();
+            (tail.first, tail.emptied) = (state.first, state.emptied);
+            (tail.page, tail.bytes) = (state.settled, entries);
+        }
         if state.writes == 0 {
             state.first = state.settled.saturating_sub(self.pages_max);
         } else if !state.is_closed {
             state.first = state.first.saturating_sub(TRIMS_UNDONE_MAX);
         }
-        {
-            let tail = &mut *catch_up.record.tail();
-            (tail.emptied, tail.page, tail.bytes) = (state.emptied, state.settled, entries);
-        }
-        // After a crash, an end that was lost to damage, or to a delayed clearing that has just come
-        // due, looks like one that was never written.
-        let stats = catch_up.store.stats();
-        let is_end_in_doubt = !state.is_closed
-            && (stats.damaged + stats.missing_devices > 0
-                || catch_up.store.clearings() != self.clearings);
+        let was_cleared = catch_up.store.clearings() != self.clearings;
         // No sooner, as a clearing would hide the record's end, and its positions would be used again.
-        open(catch_up, worker, state, &mut self.writer.barrier);
-        if is_end_in_doubt {
-            state.record = 0;
-        }
+        open(catch_up, worker, state, was_cleared, &mut self.writer.barrier);
         self.clearings = catch_up.store.clearings();
         let tail = &mut *catch_up.record.tail();
         // Even if it is empty: a crash in a clearing may have lost entries that a peer has read past.
@@ -418,8 +410,15 @@ impl Recorder {
     }
 }
 
-/// Decides from the saved state which items may be served.
-fn open(catch_up: &CatchUp, worker: &Worker, state: &State, barrier: &mut Barrier) {
+/// Decides from the saved state which items may be served, and whether the record goes on.
+/// `was_cleared` says that a delayed clearing came due while the record's end was sought.
+fn open(
+    catch_up: &CatchUp,
+    worker: &Worker,
+    state: &mut State,
+    was_cleared: bool,
+    barrier: &mut Barrier,
+) {
     let stats = catch_up.store.stats();
     let is_lost = state.writes == 0 && catch_up.store.reserved_bytes() > 0;
     let paused = catch_up.paused_at_us.map(|at_us| Duration::from_micros(now_us() - at_us));
@@ -428,6 +427,10 @@ fn open(catch_up: &CatchUp, worker: &Worker, state: &State, barrier: &mut Barrie
         empty(catch_up, worker, "it has lost track of which changes it has seen", barrier);
     } else if state.is_tainted && catch_up.drops && stats.missing_devices == 0 {
         empty(catch_up, worker, "a drive that had failed has missed changes", barrier);
+    }
+    // After a crash, an end that was lost to damage or a clearing looks like one never written.
+    if !state.is_closed && (was_cleared || stats.damaged + stats.missing_devices > 0) {
+        state.record = 0;
     }
     catch_up.signals.open();
 }

@@ -96,9 +96,8 @@ fn a_long_backlog_is_hidden_first_and_dropped_for_good_afterwards() {
         await_only(&mut own, "untouched", "untouched");
         if waits {
             assert_eq!(own.converse(&gets), "");
-            eventually("all are dropped", || {
-                ["curr_items", "catch_up_dropping"].map(|name| own.stat(name)) == [1, 0]
-            });
+            eventually("all are dropped", || own.stat("catch_up_dropping") == 0);
+            assert_eq!(own.stat("curr_items"), 1);
         }
         fleet.kill(1);
     }
